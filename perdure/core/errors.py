@@ -1,0 +1,97 @@
+"""Every error that users can meet."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from perdure.core.results import Result
+
+
+class PerdureError(Exception):
+    """The base of all of Perdure's errors."""
+
+
+class ConfigurationError(PerdureError):
+    """An agent, tool, model or setting cannot work as given."""
+
+
+class InputRefused(PerdureError):
+    """An input was refused whole, and nothing changed."""
+
+
+class SessionBusy(InputRefused):
+    """The session already has an open reply."""
+
+
+class UnknownAgent(InputRefused):
+    """The worker serves no agent of that name."""
+
+
+class LimitExceeded(InputRefused):
+    """A value is past one of the `Limits`."""
+
+
+class NotFound(PerdureError):
+    """There is no such session, reply or event log."""
+
+
+class ServerUnavailable(PerdureError):
+    """Temporal cannot be reached or started, or it turned a request down."""
+
+
+class StoreError(PerdureError):
+    """The store cannot be used, or does not hold what it should."""
+
+
+class StoreUnavailable(StoreError):
+    """The store is down, locked or full. Trying again later may work."""
+
+
+class ModelError(PerdureError):
+    """One attempt at a model call failed.
+
+    Args:
+        retryable: Whether the same request may succeed later.
+        retry_after: The delay in seconds that the provider asked for.
+        overflow: Whether the provider found the request too long.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        retryable: bool = False,
+        retry_after: float | None = None,
+        overflow: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+        self.retry_after = retry_after
+        self.overflow = overflow
+
+
+class OutcomeUnknown(PerdureError):
+    """Raised by a tool that cannot tell whether its effect happened; `on_unknown` then applies."""
+
+
+class ReplyFailed(PerdureError):
+    """The reply ended as `error`."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"Reply {self.result.reply_id} failed: {self.result.error}"
+
+
+class ReplyCancelled(PerdureError):
+    """The reply was cancelled, and its agent has `interruption_raise_cancelled_error`."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"Reply {self.result.reply_id} was cancelled."

@@ -1,0 +1,178 @@
+"""Messages and the blocks that they are made of."""
+
+import base64
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, TypeAdapter, field_validator, model_validator
+
+from perdure.core.permissions import PermissionRule
+from perdure.core.record import Json, Record, Timestamp, new_id, now
+
+
+class CallState(StrEnum):
+    PENDING = "pending"
+    ASKING = "asking"
+    ALLOWED = "allowed"
+    SUBMITTED = "submitted"
+    FINISHED = "finished"
+
+
+class ResultState(StrEnum):
+    RUNNING = "running"
+    SUCCESS = "success"
+    ERROR = "error"
+    DENIED = "denied"
+    INTERRUPTED = "interrupted"
+
+
+class Usage(Record):
+    """Tokens spent. `input_tokens` includes those read from and written to the prompt cache."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(**{name: count + getattr(other, name) for name, count in self})
+
+
+class TextBlock(Record):
+    type: Literal["text"] = "text"
+    id: str = Field(default_factory=new_id)
+    text: str
+    extras: Json | None = None
+    """What a provider needs back with this block, under the adapter's name."""
+
+
+class DataSource(Record):
+    """Base64 `data`, or a `url`."""
+
+    media_type: str
+    data: str | None = None
+    url: str | None = None
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.data is None) == (self.url is None):
+            raise ValueError("give either data or url")
+        return self
+
+
+class DataBlock(Record):
+    """An image or a file."""
+
+    type: Literal["data"] = "data"
+    id: str = Field(default_factory=new_id)
+    name: str | None = None
+    source: DataSource
+
+    @classmethod
+    def from_bytes(cls, data: bytes, media_type: str, name: str | None = None) -> Self:
+        encoded = base64.b64encode(data).decode()
+        return cls(name=name, source=DataSource(media_type=media_type, data=encoded))
+
+    @classmethod
+    def from_url(cls, url: str, media_type: str, name: str | None = None) -> Self:
+        return cls(name=name, source=DataSource(media_type=media_type, url=url))
+
+
+class ThinkingBlock(Record):
+    type: Literal["thinking"] = "thinking"
+    id: str = Field(default_factory=new_id)
+    thinking: str
+    extras: Json | None = None
+
+
+class ToolCallBlock(Record):
+    type: Literal["tool_call"] = "tool_call"
+    id: str
+    name: str
+    input: str
+    """The arguments as the model wrote them: JSON, if all went well."""
+    state: CallState = CallState.PENDING
+    suggested_rules: list[PermissionRule] = Field(default_factory=list)
+    outcome_unknown: bool = False
+    rerun: int = 0
+    """The number that an approval must name to run a call with an unknown outcome again."""
+    extras: Json | None = None
+
+
+Content = Annotated[TextBlock | DataBlock, Field(discriminator="type")]
+Output = str | list[Content]
+
+
+class ToolResultBlock(Record):
+    type: Literal["tool_result"] = "tool_result"
+    id: str
+    name: str
+    output: Output
+    state: ResultState
+    metadata: Json = Field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return text_of(self.output)
+
+
+Block = Annotated[
+    TextBlock | DataBlock | ThinkingBlock | ToolCallBlock | ToolResultBlock,
+    Field(discriminator="type"),
+]
+BLOCK: TypeAdapter[Block] = TypeAdapter(Block)
+
+
+class Msg(Record):
+    id: str = Field(default_factory=new_id)
+    name: str = "user"
+    role: Literal["system", "user", "assistant"] = "user"
+    content: list[Block]
+    metadata: Json = Field(default_factory=dict)
+    created_at: Timestamp = Field(default_factory=now)
+    finished_at: Timestamp | None = None
+    usage: Usage | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _accept_strings(cls, content: Any) -> Any:
+        blocks = [content] if isinstance(content, str) else content
+        if not isinstance(blocks, list | tuple):
+            return content
+        return [TextBlock(text=block) if isinstance(block, str) else block for block in blocks]
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content)
+
+
+def text_of(content: str | Sequence[Block]) -> str:
+    if isinstance(content, str):
+        return content
+    return "".join(block.text for block in content if isinstance(block, TextBlock))
+
+
+def blocks_of(output: Output) -> list[Content]:
+    return [TextBlock(text=output)] if isinstance(output, str) else output
+
+
+def join_output(*parts: Output) -> Output:
+    """One output from several: neighbouring text merges, and text alone is a string."""
+    merged: list[Content] = []
+    texts: list[str] = []
+    for part in parts:
+        for item in [part] if isinstance(part, str) else part:
+            if isinstance(item, DataBlock):
+                merged += [TextBlock(text="".join(texts)), item] if any(texts) else [item]
+                texts = []
+            else:
+                texts.append(item if isinstance(item, str) else item.text)
+    text = "".join(texts)
+    if not merged:
+        return text
+    return [*merged, TextBlock(text=text)] if text else merged

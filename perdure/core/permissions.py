@@ -1,0 +1,82 @@
+"""Whether a call may run, must be asked about, or is denied."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ConfigDict
+
+from perdure.core.record import Record
+
+Mode = Literal["default", "accept_edits", "explore", "bypass", "dont_ask"]
+Behavior = Literal["allow", "ask", "deny"]
+Permission = Behavior | Literal["passthrough"]
+
+
+class PermissionRule(Record):
+    """Without `rule_content` it matches every call of the tool; otherwise `match_rule` judges."""
+
+    # A mistyped `rule_content` must not widen a rule to the whole tool.
+    model_config = ConfigDict(extra="forbid")
+
+    tool_name: str
+    rule_content: str | None = None
+    behavior: Behavior
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class PermissionDecision:
+    """A tool's own answer. An `ask` that is `bypass_immune` outranks allow rules."""
+
+    behavior: Permission
+    message: str = ""
+    bypass_immune: bool = False
+
+
+@dataclass(frozen=True)
+class PermissionContext:
+    """What a tool may consider, besides the input, when it answers."""
+
+    mode: Mode
+    working_directories: tuple[Path, ...]
+
+
+_MODES: tuple[Mode, ...] = ("default", "accept_edits", "explore", "bypass", "dont_ask")
+# The first row that applies, and has an entry for the mode, decides.
+# fmt: off
+_TABLE: dict[str, tuple[Behavior | None, ...]] = {
+    #               default  accept_edits  explore  bypass   dont_ask
+    "deny rule":   ("deny",  "deny",       "deny",  "deny",  "deny"),
+    "ask rule":    ("ask",   "ask",        "ask",   "ask",   "deny"),
+    "read-only":   (None,    "allow",      "allow", None,    None),
+    "tool allows": ("allow", "allow",      "deny",  "allow", "allow"),
+    "tool denies": ("deny",  "deny",       "deny",  "deny",  "deny"),
+    "safety ask":  ("ask",   "ask",        "deny",  "allow", "deny"),
+    "allow rule":  ("allow", "allow",      "deny",  "allow", "allow"),
+    "otherwise":   ("ask",   "ask",        "deny",  "allow", "deny"),
+}
+# fmt: on
+
+
+def decide(
+    mode: Mode, matched: Collection[Behavior], read_only: bool, own: PermissionDecision
+) -> Behavior:
+    """Decide one call, given the behaviours of the rules that match it and the tool's answer."""
+    applies = {
+        "deny rule": "deny" in matched,
+        "ask rule": "ask" in matched,
+        "read-only": read_only,
+        "tool allows": own.behavior == "allow",
+        "tool denies": own.behavior == "deny",
+        "safety ask": own.behavior == "ask" and own.bypass_immune,
+        "allow rule": "allow" in matched,
+        "otherwise": True,
+    }
+    column = _MODES.index(mode)
+    return next(entry for check, row in _TABLE.items() if applies[check] and (entry := row[column]))
+
+
+def strictest(behaviors: Iterable[Behavior]) -> Behavior:
+    return max(behaviors, key=("allow", "ask", "deny").index)

@@ -1,0 +1,31 @@
+"""Keeps credentials out of error messages, which travel to logs, history and the store."""
+
+# The variables in which Perdure itself expects a credential.
+SECRET_VARIABLES = (
+    "OPENAI_API_KEY",
+    "ANTHROPIC_API_KEY",
+    "ANTHROPIC_AUTH_TOKEN",
+    "TEMPORAL_API_KEY",
+    "PERDURE_STORE",
+    "PGPASSWORD",
+)
+# Anything shorter is a placeholder, and masking it would garble ordinary words.
+_SHORTEST_SECRET = 8
+_secrets: set[str] = set()
+
+
+def keep_secret(value: object) -> None:
+    if isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
+        _secrets.add(value)
+
+
+def redact(text: str) -> str:
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
+
+
+def describe(error: BaseException) -> str:
+    """An exception's type and message, fit to be shown and stored."""
+    message = redact(str(error))
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

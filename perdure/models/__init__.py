@@ -1,0 +1,1 @@
+"""Models: the base class and the providers' adapters."""

@@ -1,0 +1,60 @@
+"""What the runtime asks of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from perdure.core.chunks import ModelChunk
+from perdure.core.messages import Msg
+from perdure.core.record import Json
+from perdure.core.text import utf8_size
+
+
+@dataclass(frozen=True)
+class ToolSchema:
+    name: str
+    description: str
+    input_schema: Json
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRequest:
+    """One attempt at a model call. Middleware changes it with `dataclasses.replace`.
+
+    An assistant message holds whole turns in order: a turn's thinking, text and calls, then the
+    results of those calls as they finished, then the next turn.
+    """
+
+    model: "Model"
+    system_prompt: str
+    messages: Sequence[Msg]
+    tools: Sequence[ToolSchema] = ()
+    tool_choice: str = "auto"
+    """`auto`, `none`, `required`, or the name of a tool."""
+    cache_key: str | None = None
+    """The same for all requests of a session."""
+    turn: int = 0
+    """How many model turns the session has had."""
+    is_summary: bool = False
+    """Whether this asks for a compression's summary, as a call of the only tool."""
+
+
+class Model(ABC):
+    """Subclass this to add a provider."""
+
+    name: str = "model"
+    context_size: int = 128_000
+
+    @abstractmethod
+    def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
+        """Make one attempt, with no retries. Fail with `ModelError`."""
+
+    def count_tokens(self, text: str) -> float:
+        """Estimate one piece of text. Only sums are rounded."""
+        return utf8_size(text) / 4
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `ConfigurationError` if no call could work. Runs when a worker starts."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Release connections. Runs when a worker stops; the model may be used again later."""

@@ -1,0 +1,1 @@
+"""Tools: the base class, `@tool`, MCP servers and the workspace tools."""

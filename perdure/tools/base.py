@@ -1,0 +1,150 @@
+"""What the runtime asks of a tool."""
+
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack, get_args
+
+from perdure.core.errors import ConfigurationError, InputRefused
+from perdure.core.permissions import PermissionContext, PermissionDecision, PermissionRule
+from perdure.core.record import Json
+from perdure.tools.schema import compile_schema, violations
+
+PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_Answer = Literal["allow", "ask", "deny", "passthrough"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolContext:
+    """Where a call comes from. A tool receives it by declaring a parameter of this type."""
+
+    session: str = ""
+    reply_id: str = ""
+    call_id: str = ""
+    idempotency_key: str = ""
+    """The same each time this call runs, and different for every other call."""
+    metadata: Json = field(default_factory=dict)
+    working_directories: tuple[Path, ...] = ()
+    emit: Callable[[str, Any], None] = field(default=lambda name, value: None, repr=False)
+    """Send subscribers a `CUSTOM` event with a name and a JSON value."""
+    cancellation: threading.Event = field(default_factory=threading.Event, repr=False)
+    """Set on an interrupt or a timeout. A sync tool can wait on it in place of sleeping."""
+
+    @property
+    def cancelled(self) -> bool:
+        return self.cancellation.is_set()
+
+    @property
+    def session_id(self) -> str:
+        return self.session
+
+
+class ToolOptions(TypedDict, total=False):
+    read_only: bool
+    concurrency_safe: bool
+    idempotent: bool
+    permission: _Answer | PermissionDecision
+    external: bool
+    timeout: timedelta | float | None
+    retries: int
+    on_unknown: Literal["report", "ask"]
+    confirm_timeout: timedelta | float | None
+    external_timeout: timedelta | float | None
+
+
+class Tool:
+    """A tool with a raw JSON Schema. Subclass it, and override `run` and any of the checks."""
+
+    def __init__(
+        self, name: str, description: str, input_schema: Json, **options: Unpack[ToolOptions]
+    ) -> None:
+        _check_options(name, options)
+        read_only, external = options.get("read_only", False), options.get("external", False)
+        permission = options.get("permission", "allow" if read_only or external else "ask")
+        self.name = name
+        self.description = description
+        self.input_schema = input_schema
+        self.is_read_only = read_only
+        self.is_external_tool = external
+        self.is_concurrency_safe = options.get("concurrency_safe", read_only)
+        self.is_idempotent = options.get("idempotent", read_only)
+        self.permission = (
+            PermissionDecision(permission) if isinstance(permission, str) else permission
+        )
+        self.retries = options.get("retries", 0)
+        self.on_unknown = options.get("on_unknown", "report")
+        self.timeout = seconds(options.get("timeout"), "timeout")
+        self.confirm_timeout = seconds(options.get("confirm_timeout"), "confirm_timeout")
+        self.external_timeout = seconds(options.get("external_timeout"), "external_timeout")
+        self._validator = compile_schema(name, input_schema)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    def run(self, ctx: ToolContext, input: Json) -> Any:
+        """Do the work. An override may be a function or a generator, sync or async."""
+        raise NotImplementedError(f"Tool {self.name} must override run(), or be external.")
+
+    def validate(self, input: Json) -> None:
+        """Raise `InputRefused`, with a message for the model, if `input` will not do."""
+        if problems := violations(self._validator, input):
+            raise InputRefused(problems)
+
+    async def check_permissions(
+        self, input: Json, context: PermissionContext
+    ) -> PermissionDecision:
+        """The tool's own answer, which the mode and the rules may overrule."""
+        return self.permission
+
+    def check_read_only(self, input: Json) -> bool:
+        return self.is_read_only
+
+    def match_rule(self, rule: PermissionRule, input: Json, context: PermissionContext) -> bool:
+        """Whether a rule for this tool that has `rule_content` covers this call."""
+        return False
+
+    def suggested_rules(self, input: Json, context: PermissionContext) -> list[PermissionRule]:
+        """What "always allow" means for this call."""
+        return [PermissionRule(tool_name=self.name, behavior="allow", source="suggested")]
+
+
+class Toolset(ABC):
+    """Tools that are only known at run time, such as those of an MCP server."""
+
+    @abstractmethod
+    async def tools(self) -> Sequence[Tool]:
+        """The current tools. Called before every model call and tool call, so keep it cheap."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Release connections. Runs when a worker stops; the set may be used again later."""
+
+
+def seconds(duration: timedelta | float | None, name: str) -> float | None:
+    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if value is not None and not (isinstance(value, int | float) and 0 < value < 3e9):
+        raise ConfigurationError(f"{name} is {duration!r}. Give a positive timedelta, or None.")
+    return value
+
+
+def _check_options(name: str, options: ToolOptions) -> None:
+    permission, retries = options.get("permission", "ask"), options.get("retries", 0)
+    if not (isinstance(name, str) and PORTABLE_NAME.fullmatch(name)):
+        problem = "providers reject that name. Use up to 64 of A-Z, a-z, 0-9, _ and -"
+    elif unknown := options.keys() - ToolOptions.__optional_keys__:
+        known = ", ".join(ToolOptions.__annotations__)
+        problem = f"there is no option {min(unknown)!r}. The options are {known}"
+    elif not isinstance(permission, PermissionDecision) and permission not in get_args(_Answer):
+        problem = f"permission is {permission!r}. Use one of {', '.join(get_args(_Answer))}"
+    elif options.get("on_unknown", "report") not in ("report", "ask"):
+        problem = f"on_unknown is {options['on_unknown']!r}. Use 'report' or 'ask'"
+    elif not isinstance(retries, int) or retries < 0:
+        problem = f"retries is {retries!r}. Give a whole number, 0 or more"
+    elif retries and not options.get("idempotent", options.get("read_only")):
+        problem = "a retry could repeat its effect. Add idempotent=True, or drop retries"
+    else:
+        return
+    raise ConfigurationError(f"Tool {name!r}: {problem}.")
