@@ -1,0 +1,5 @@
+from perdure.models.provider import ProviderModel
+
+
+class AnthropicModel(ProviderModel):
+    pass

@@ -1,0 +1,45 @@
+"""Model strings, such as `openai:NAME`."""
+
+from difflib import get_close_matches
+
+from perdure.core.errors import ConfigurationError
+from perdure.models.anthropic_messages import AnthropicModel
+from perdure.models.base import Model
+from perdure.models.openai_chat import OpenAIChatModel
+from perdure.models.openai_responses import OpenAIResponsesModel
+from perdure.models.provider import ProviderModel
+
+_PREFIXES: dict[str, type[ProviderModel]] = {
+    "openai": OpenAIChatModel,
+    "openai-responses": OpenAIResponsesModel,
+    "anthropic": AnthropicModel,
+}
+_FORMS = ", ".join(f"'{prefix}:NAME'" for prefix in _PREFIXES)
+
+
+def resolve_model(model: str | Model) -> Model:
+    """The model that a string names. A `Model` is returned as it is."""
+    if isinstance(model, Model):
+        return model
+    hint = ""
+    if isinstance(model, str):
+        prefix, _, name = model.partition(":")
+        if prefix in _PREFIXES and name.strip():
+            return _PREFIXES[prefix](name.strip())
+        if guess := _guess(model):
+            hint = f" Did you mean {guess!r}?"
+    raise ConfigurationError(
+        f"{model!r} is not a model. Give one of {_FORMS}, or a Model object.{hint}"
+    )
+
+
+def _guess(text: str) -> str | None:
+    for separator in ":/":
+        prefix, _, name = text.partition(separator)
+        if near := get_close_matches(prefix.strip().lower(), _PREFIXES, n=1):
+            if ":" in prefix or "/" in prefix:
+                continue
+            return f"{near[0]}:{name.strip() or 'NAME'}"
+    if text.startswith("claude"):
+        return f"anthropic:{text}"
+    return f"openai:{text}" if text.startswith("gpt") else None

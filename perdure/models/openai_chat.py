@@ -1,0 +1,5 @@
+from perdure.models.provider import ProviderModel
+
+
+class OpenAIChatModel(ProviderModel):
+    pass
