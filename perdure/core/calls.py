@@ -1,0 +1,249 @@
+"""The life of a tool call. Each transition returns the changed call with its events."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from perdure.core import events as ev
+from perdure.core.answers import Answer, Confirmation
+from perdure.core.errors import InputRefused
+from perdure.core.messages import (
+    CallState,
+    DataBlock,
+    Output,
+    ResultState,
+    ToolCallBlock,
+    ToolResultBlock,
+    blocks_of,
+    join_output,
+    text_of,
+)
+from perdure.core.permissions import PermissionRule
+from perdure.core.record import Json, Record, Timestamp
+from perdure.core.state import Call, Child
+from perdure.core.text import clip
+
+MAY_HAVE_RUN = "It may or may not have taken effect. Check before you try it again."
+_DELTA_CHARS = 256 * 1024
+
+
+class Decision(Record):
+    """Who answered a call, how and when."""
+
+    verdict: Literal["approved", "denied", "submitted", "expired"]
+    at: Timestamp
+    by: str | None = None
+    reason: str | None = None
+    replaced_input: str | None = None
+    """What the input was before this approval edited it."""
+
+
+class Claim(Record):
+    """Committed before a tool is entered."""
+
+    token: str
+    repeatable: bool
+
+
+class CallRecord(Call):
+    """All that is known of a call. Its `input` is whole."""
+
+    flaw: str | None = None
+    suggested_rules: list[PermissionRule] = Field(default_factory=list)
+    announced: bool = False
+    """Whether `TOOL_RESULT_START` has been sent."""
+    claim: Claim | None = None
+    decisions: tuple[Decision, ...] = ()
+    late_result: str | None = None
+    """What the tool returned after its call had been given up on."""
+
+    @property
+    def is_approved(self) -> bool:
+        return any(decision.verdict == "approved" for decision in self.decisions)
+
+    @property
+    def is_edited(self) -> bool:
+        return any(decision.replaced_input is not None for decision in self.decisions)
+
+    def outline(self) -> Call:
+        # Whoever must answer needs to see more of the input than someone reading the history.
+        input = "" if self.result else clip(self.input, 1000 if self.is_waiting else 160)
+        fields = {name: getattr(self, name) for name in Call.model_fields}
+        return Call(**fields | {"input": input, "truncated": bool(input) and input != self.input})
+
+    def block(self) -> ToolCallBlock:
+        return ToolCallBlock.model_validate(self, from_attributes=True)
+
+
+@dataclass(frozen=True)
+class Change:
+    """A call's new state, with what must be committed together with it."""
+
+    call: CallRecord
+    events: Sequence[ev.Event] = ()
+    result: ToolResultBlock | None = None
+
+
+def ask(call: CallRecord, suggested: list[PermissionRule], deadline: float | None) -> Change:
+    call = _next(call, state=CallState.ASKING, suggested_rules=suggested, deadline=deadline)
+    return Change(call, [ev.RequireUserConfirm(tool_calls=[call.block()])])
+
+
+def submit(call: CallRecord, deadline: float | None) -> Change:
+    call = _next(call, state=CallState.SUBMITTED, announced=True, deadline=deadline)
+    return Change(call, [announce(call), ev.RequireExternalExecution(tool_calls=[call.block()])])
+
+
+def start(call: CallRecord, claim: Claim) -> Change:
+    call = _next(call, state=CallState.ALLOWED, announced=True, claim=claim)
+    return Change(call, [announce(call)])
+
+
+def delegate(call: CallRecord, child: Child) -> Change:
+    call = _next(call, state=CallState.ALLOWED, announced=True, child=child)
+    value = {"tool_call_id": call.id, "agent": child.agent, "session": child.id}
+    return Change(call, [announce(call), ev.Custom(name="subagent", value=value)])
+
+
+def finish(
+    call: CallRecord,
+    state: ResultState,
+    notice: str = "",
+    *,
+    kept: Output = "",
+    unsent: Output = "",
+    metadata: Json | None = None,
+) -> Change:
+    """Give a call its result, which is `kept` and then `notice`.
+
+    Subscribers get `unsent`, the part of the whole output that they have not seen, and `notice`.
+    """
+    if notice and (kept or unsent):
+        notice = f"\n{notice}"
+    output = join_output(kept, notice)
+    events = [] if call.announced else [announce(call)]
+    events += deltas(call.id, join_output(unsent, notice))
+    events.append(ev.ToolResultEnd(tool_call_id=call.id, state=state))
+    result = ToolResultBlock(
+        id=call.id, name=call.name, output=output, state=state, metadata=metadata or {}
+    )
+    preview = clip(text_of(output), 160)
+    call = _next(call, state=CallState.FINISHED, announced=True, result=state, output=preview)
+    return Change(call.but(deadline=None), events, result)
+
+
+def lose_track(
+    call: CallRecord, why: str, on_unknown: str, deadline: float | None, kept: Output = ""
+) -> Change:
+    """The tool was entered, and nobody knows how it ended."""
+    call = call.but(outcome_unknown=True)
+    if on_unknown == "ask":
+        return ask(call.but(claim=None, rerun=call.rerun + 1), [], deadline)
+    notice = f"The outcome of {call.name} is unknown: {why}. {MAY_HAVE_RUN}"
+    return finish(call, ResultState.ERROR, notice, kept=kept, metadata={"outcome_unknown": True})
+
+
+def close(call: CallRecord) -> Change:
+    """The reply is ending, and this call has no result."""
+    if call.claim or call.rerun or call.child or call.state == CallState.SUBMITTED:
+        notice = f"The call was interrupted. {MAY_HAVE_RUN}"
+    else:
+        notice = "The call was interrupted before it ran."
+    return finish(call, ResultState.INTERRUPTED, notice)
+
+
+def confirm(call: CallRecord, answer: Confirmation, at: datetime) -> Change:
+    reason = answer.reason and clip(answer.reason, 10_000)
+    if not answer.confirmed:
+        call = decided(call, Decision(verdict="denied", at=at, by=answer.by, reason=reason))
+        return _deny(call, f"The user denied {call.name}" + (f": {reason}" if reason else "."))
+    decision = Decision(verdict="approved", at=at, by=answer.by, reason=reason)
+    if (edit := answer.raw_input) is not None:
+        call, decision = call.but(input=edit), decision.but(replaced_input=call.input)
+    call = decided(call, decision)
+    return Change(_next(call, state=CallState.ALLOWED, deadline=None, outcome_unknown=False))
+
+
+def expire(call: CallRecord, at: datetime) -> Change:
+    call = decided(call, Decision(verdict="expired", at=at))
+    if call.state == CallState.ASKING:
+        return _deny(call, f"{call.name} was denied: nobody answered within confirm_timeout.")
+    notice = f"{call.name} timed out: no result came within external_timeout. {MAY_HAVE_RUN}"
+    return finish(call, ResultState.ERROR, notice)
+
+
+def decided(call: CallRecord, decision: Decision) -> CallRecord:
+    return call.but(decisions=(*call.decisions, decision))
+
+
+def remembered_rules(call: CallRecord, answer: Confirmation) -> list[PermissionRule]:
+    if not answer.confirmed:
+        return []
+    return [*(answer.rules or ()), *(call.suggested_rules if answer.remember else ())]
+
+
+def check_answers(
+    reply_id: str, calls: Mapping[str, Call], answers: Sequence[Answer], sent_at: datetime
+) -> None:
+    """Refuse all of `answers` unless each one fits a different waiting call."""
+    seen: set[str] = set()
+    for answer in answers:
+        if answer.reply_id not in (None, reply_id):
+            problem = f"the answer is for reply {clip(str(answer.reply_id), 100)!r}"
+        elif answer.call_id in seen:
+            problem = "it is answered twice in one list"
+        elif not (problem := _misfit(calls.get(answer.call_id), answer, sent_at)):
+            seen.add(answer.call_id)
+            continue
+        raise InputRefused(
+            f"Cannot answer call {clip(answer.call_id, 100)!r} of reply {clip(reply_id, 100)!r}: "
+            f"{problem}. See the pending calls for what is waiting."
+        )
+
+
+def _misfit(call: Call | None, answer: Answer, sent_at: datetime) -> str:
+    if call is None:
+        return "there is no such call"
+    if not call.is_waiting:
+        return f"it is not waiting, but {call.state}" + (f" ({call.result})" if call.result else "")
+    if call.deadline is not None and sent_at.timestamp() > call.deadline:
+        return "its deadline has passed"
+    if not isinstance(answer, Confirmation):
+        takes_result = call.state == CallState.SUBMITTED or call.outcome_unknown
+        return "" if takes_result else "it waits for a confirmation, not a result"
+    if call.state == CallState.SUBMITTED:
+        return "it waits for an external result, not a confirmation"
+    if answer.confirmed and (answer.rerun or 0) != call.rerun:
+        if call.rerun:
+            return f"it may have run already; to run it again, approve with rerun={call.rerun}"
+        return "it has never run, so leave rerun out"
+    return ""
+
+
+def announce(call: Call) -> ev.Event:
+    return ev.ToolResultStart(tool_call_id=call.id, tool_call_name=call.name)
+
+
+def deltas(call_id: str, output: Output) -> list[ev.Event]:
+    events: list[ev.Event] = []
+    for block in blocks_of(output):
+        if isinstance(block, DataBlock):
+            source = dict(block.source)
+            events.append(ev.ToolResultDataDelta(tool_call_id=call_id, block_id=block.id, **source))
+        else:
+            for at in range(0, len(block.text), _DELTA_CHARS):
+                piece = block.text[at : at + _DELTA_CHARS]
+                events.append(ev.ToolResultTextDelta(tool_call_id=call_id, delta=piece))
+    return events
+
+
+def _deny(call: CallRecord, notice: str) -> Change:
+    earlier = " An earlier run of it may or may not have taken effect." if call.rerun else ""
+    return finish(call, ResultState.DENIED, notice + earlier)
+
+
+def _next(call: CallRecord, **changes: Any) -> CallRecord:
+    return call.but(version=call.version + 1, **changes)

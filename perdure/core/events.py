@@ -1,0 +1,194 @@
+"""What subscribers see. Tell events apart by `type`, or match on their classes."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from perdure.core.answers import Confirmation
+from perdure.core.messages import Msg, ResultState, ToolCallBlock, ToolResultBlock
+from perdure.core.record import Record, Timestamp
+from perdure.core.results import FinishedReason
+
+
+class _Event(Record):
+    # The store fills these in as it appends the event.
+    reply_id: str = ""
+    offset: int = 0
+    created_at: Timestamp = datetime.fromtimestamp(0, UTC)
+
+
+class ReplyStart(_Event):
+    type: Literal["REPLY_START"] = "REPLY_START"
+    session_id: str
+    name: str
+    role: Literal["assistant"] = "assistant"
+
+
+class ReplyEnd(_Event):
+    type: Literal["REPLY_END"] = "REPLY_END"
+    session_id: str
+    finished_reason: FinishedReason
+    error: str | None = None
+
+
+class ModelCallStart(_Event):
+    type: Literal["MODEL_CALL_START"] = "MODEL_CALL_START"
+    model_name: str
+    attempt: int
+
+
+class ModelCallEnd(_Event):
+    type: Literal["MODEL_CALL_END"] = "MODEL_CALL_END"
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    finished_reason: Literal["completed", "interrupted"]
+
+
+class BlockStart(_Event):
+    type: Literal["TEXT_BLOCK_START", "THINKING_BLOCK_START"]
+    block_id: str
+
+
+class BlockDelta(_Event):
+    type: Literal["TEXT_BLOCK_DELTA", "THINKING_BLOCK_DELTA"]
+    block_id: str
+    delta: str
+
+
+class BlockEnd(_Event):
+    type: Literal["TEXT_BLOCK_END", "THINKING_BLOCK_END"]
+    block_id: str
+
+
+class ToolCallStart(_Event):
+    type: Literal["TOOL_CALL_START"] = "TOOL_CALL_START"
+    tool_call_id: str
+    tool_call_name: str
+
+
+class ToolCallDelta(_Event):
+    type: Literal["TOOL_CALL_DELTA"] = "TOOL_CALL_DELTA"
+    tool_call_id: str
+    delta: str
+
+
+class ToolCallEnd(_Event):
+    type: Literal["TOOL_CALL_END"] = "TOOL_CALL_END"
+    tool_call_id: str
+
+
+class ToolResultStart(_Event):
+    type: Literal["TOOL_RESULT_START"] = "TOOL_RESULT_START"
+    tool_call_id: str
+    tool_call_name: str
+
+
+class ToolResultTextDelta(_Event):
+    type: Literal["TOOL_RESULT_TEXT_DELTA"] = "TOOL_RESULT_TEXT_DELTA"
+    tool_call_id: str
+    delta: str
+
+
+class ToolResultDataDelta(_Event):
+    type: Literal["TOOL_RESULT_DATA_DELTA"] = "TOOL_RESULT_DATA_DELTA"
+    tool_call_id: str
+    block_id: str
+    media_type: str
+    data: str | None = None
+    url: str | None = None
+
+
+class ToolResultEnd(_Event):
+    type: Literal["TOOL_RESULT_END"] = "TOOL_RESULT_END"
+    tool_call_id: str
+    state: ResultState
+
+
+class RequireUserConfirm(_Event):
+    type: Literal["REQUIRE_USER_CONFIRM"] = "REQUIRE_USER_CONFIRM"
+    tool_calls: list[ToolCallBlock]
+
+
+class RequireExternalExecution(_Event):
+    type: Literal["REQUIRE_EXTERNAL_EXECUTION"] = "REQUIRE_EXTERNAL_EXECUTION"
+    tool_calls: list[ToolCallBlock]
+
+
+class ExceedMaxIters(_Event):
+    type: Literal["EXCEED_MAX_ITERS"] = "EXCEED_MAX_ITERS"
+    name: str
+
+
+class ContextCompressed(_Event):
+    type: Literal["CONTEXT_COMPRESSED"] = "CONTEXT_COMPRESSED"
+    tokens_before: int
+    tokens_after: int
+
+
+class InputRefusedEvent(_Event):
+    type: Literal["INPUT_REFUSED"] = "INPUT_REFUSED"
+    reason: str
+    answer_id: str | None = None
+
+
+class Custom(_Event):
+    type: Literal["CUSTOM"] = "CUSTOM"
+    name: str
+    value: Any = None
+
+
+class UserConfirmResult(_Event):
+    type: Literal["USER_CONFIRM_RESULT"] = "USER_CONFIRM_RESULT"
+    confirm_results: list[Confirmation]
+    answer_id: str | None = None
+
+
+class ExternalExecutionResult(_Event):
+    type: Literal["EXTERNAL_EXECUTION_RESULT"] = "EXTERNAL_EXECUTION_RESULT"
+    execution_results: list[ToolResultBlock]
+    answer_id: str | None = None
+
+
+class UserInterrupt(_Event):
+    type: Literal["USER_INTERRUPT"] = "USER_INTERRUPT"
+
+
+class UserMessage(_Event):
+    """A steering message has joined the context, and the next model call sees it."""
+
+    type: Literal["USER_MESSAGE"] = "USER_MESSAGE"
+    message_id: str
+    messages: list[Msg]
+
+
+Event = Annotated[
+    ReplyStart
+    | ReplyEnd
+    | ModelCallStart
+    | ModelCallEnd
+    | BlockStart
+    | BlockDelta
+    | BlockEnd
+    | ToolCallStart
+    | ToolCallDelta
+    | ToolCallEnd
+    | ToolResultStart
+    | ToolResultTextDelta
+    | ToolResultDataDelta
+    | ToolResultEnd
+    | RequireUserConfirm
+    | RequireExternalExecution
+    | ExceedMaxIters
+    | ContextCompressed
+    | InputRefusedEvent
+    | Custom
+    | UserConfirmResult
+    | ExternalExecutionResult
+    | UserInterrupt
+    | UserMessage,
+    Field(discriminator="type"),
+]
+EVENT: TypeAdapter[Event] = TypeAdapter(Event)

@@ -1,0 +1,97 @@
+"""The reasoning-acting loop, as a function from state to the next action."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from perdure.core.messages import CallState, ResultState
+from perdure.core.results import Ending, FinishedReason
+from perdure.core.state import Call, ReplyState
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Call the model."""
+
+
+@dataclass(frozen=True)
+class Compress:
+    """Summarise the older part of the context."""
+
+
+@dataclass(frozen=True)
+class Act:
+    """Advance the calls of a batch together."""
+
+    batch: Sequence[Call]
+
+
+@dataclass(frozen=True)
+class Park:
+    """Wait for an answer."""
+
+
+Action = Reason | Compress | Act | Park | Ending
+
+
+def next_action(state: ReplyState) -> Action:
+    """Choose what the reply does next. The first rule that applies wins."""
+    if state.error is not None:
+        return Ending(reason=FinishedReason.ERROR, error=state.error, error_type=state.error_type)
+    if state.interrupted:
+        cancelled = state.cancelled and state.settings.raise_cancelled
+        return Ending(reason=FinishedReason.INTERRUPTED, cancelled=cancelled)
+
+    for batch in batches(state.calls):
+        if any(call.can_advance for call in batch):
+            return Act(batch)
+        if any(call.is_waiting for call in batch):
+            return Park()
+        if state.settings.stop_on_reject and any(c.result == ResultState.DENIED for c in batch):
+            return Ending(reason=FinishedReason.REJECTED)
+
+    answered = state.answered or any(call.final for call in state.calls)
+    out_of_turns = state.turns >= state.settings.max_iters
+    if answered and (state.read >= state.received or out_of_turns or state.budget_spent):
+        return Ending(reason=FinishedReason.COMPLETED)
+    if out_of_turns:
+        return Ending(reason=FinishedReason.EXCEED_MAX_ITERS)
+    if state.budget_spent:
+        return Ending(reason=FinishedReason.EXCEED_TOKEN_BUDGET)
+    return Compress() if state.step.compressing else Reason()
+
+
+def batches(calls: Sequence[Call]) -> Iterator[list[Call]]:
+    """Neighbouring concurrent calls go together, and every other call goes alone."""
+    batch: list[Call] = []
+    for call in calls:
+        if batch and not (call.concurrent and batch[-1].concurrent):
+            yield batch
+            batch = []
+        batch.append(call)
+    if batch:
+        yield batch
+
+
+def is_parked(calls: Sequence[Call], child_is_parked: Callable[[Call], bool]) -> bool:
+    """Whether a turn's calls can only wait, counting those that sub-agents serve."""
+    for batch in batches(calls):
+        if unfinished := [call for call in batch if call.state != CallState.FINISHED]:
+            return all(c.is_waiting or (c.child and child_is_parked(c)) for c in unfinished)
+    return False
+
+
+def is_tree_parked(state: ReplyState) -> bool:
+    return isinstance(next_action(state), Act | Park) and is_parked(
+        state.calls, lambda call: call.id in state.reports and state.reports[call.id].parked
+    )
+
+
+def waiting_calls(state: ReplyState) -> list[Call]:
+    """The calls that wait for someone, here or in a sub-agent."""
+    waiting: list[Call] = []
+    for call in state.calls:
+        if call.is_waiting:
+            waiting.append(call)
+        elif call.can_advance and call.id in state.reports:
+            waiting += state.reports[call.id].pending
+    return waiting

@@ -1,0 +1,57 @@
+"""How a reply ended."""
+
+from enum import StrEnum
+from typing import Any
+
+from perdure.core.messages import Usage
+from perdure.core.record import Record
+
+
+class FinishedReason(StrEnum):
+    COMPLETED = "completed"
+    EXCEED_MAX_ITERS = "exceed_max_iters"
+    EXCEED_TOKEN_BUDGET = "exceed_token_budget"
+    INTERRUPTED = "interrupted"
+    REJECTED = "rejected"
+    ERROR = "error"
+
+
+class Result(Record):
+    reply_id: str
+    session_id: str
+    finished_reason: FinishedReason
+    text: str
+    """The last model turn's text if the reply completed, and otherwise a notice."""
+    usage: Usage = Usage()
+    output: Any = None
+    """The validated answer of an agent with an `output_type`."""
+    error: str | None = None
+    error_type: str | None = None
+    cancelled: bool = False
+    """Whether a cancellation propagates to the caller."""
+
+    @property
+    def id(self) -> str:
+        return self.reply_id
+
+
+INTERRUPTION_MESSAGE = "I was interrupted, and have stopped."
+
+
+class Ending(Record):
+    """A decision to end a reply. The first one that the store commits stands."""
+
+    reason: FinishedReason
+    error: str | None = None
+    error_type: str | None = None
+    cancelled: bool = False
+
+    def notice(self, interruption_message: str = INTERRUPTION_MESSAGE) -> str:
+        """The result's text where the model gave no answer."""
+        return {
+            FinishedReason.EXCEED_MAX_ITERS: "The reply reached max_iters without an answer.",
+            FinishedReason.EXCEED_TOKEN_BUDGET: "The reply spent its token_budget.",
+            FinishedReason.INTERRUPTED: interruption_message,
+            FinishedReason.REJECTED: "The reply stopped because a tool call was denied.",
+            FinishedReason.ERROR: f"The reply failed: {self.error}",
+        }.get(self.reason, "")

@@ -1,0 +1,198 @@
+"""What the loop knows of a reply. It lives in Temporal's history, so all of it is small."""
+
+from collections.abc import Container, Iterable
+from typing import Literal, Self
+
+from pydantic import Field
+
+from perdure.core.messages import CallState, ResultState
+from perdure.core.record import Record
+
+LONGEST_BACKOFF = 60.0
+# A provider that asks for a longer wait than this is treated as having said no.
+LONGEST_RETRY_AFTER = 3600.0
+
+
+class Settings(Record):
+    """The agent's settings that steer the loop, fixed when the reply opens."""
+
+    agent: str
+    model: str
+    fallback_model: str | None = None
+    max_iters: int
+    max_retries: int
+    retry_delay: float
+    stop_on_reject: bool = False
+    raise_cancelled: bool = False
+    local: bool = False
+    heartbeat_timeout: float
+
+
+class Child(Record):
+    """The sub-agent's reply that serves a call. Its session has the same id."""
+
+    agent: str
+    id: str
+
+
+class Call(Record):
+    """The outline of a call; the store has the whole."""
+
+    id: str
+    name: str
+    input: str = ""
+    truncated: bool = False
+    concurrent: bool = False
+    state: CallState = CallState.PENDING
+    version: int = 0
+    """Rises with each change, so that news arriving out of order does no harm."""
+    deadline: float | None = None
+    outcome_unknown: bool = False
+    rerun: int = 0
+    child: Child | None = None
+    result: ResultState | None = None
+    output: str = ""
+    final: bool = False
+    """Whether this call delivered the reply's typed output."""
+
+    @property
+    def can_advance(self) -> bool:
+        return self.state in (CallState.PENDING, CallState.ALLOWED)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in (CallState.ASKING, CallState.SUBMITTED)
+
+
+class Report(Record):
+    """What a sub-agent tells its parent about itself and its descendants."""
+
+    call_id: str
+    parked: bool = False
+    pending: tuple[Call, ...] = ()
+
+    def without(self, answered: Container[str]) -> Self:
+        left = tuple(call for call in self.pending if call.id not in answered)
+        return self if len(left) == len(self.pending) else self.but(parked=False, pending=left)
+
+
+class Reasoned(Record):
+    """The outcome of a reasoning step: a stored turn, or why no model was called."""
+
+    declined: Literal["context_full", "budget_spent"] | None = None
+    text: str = ""
+    calls: tuple[Call, ...] = ()
+    answered: bool = False
+    tokens: tuple[int, int] = (0, 0)
+    received: int = 0
+    read: int = 0
+
+
+class Failure(Record):
+    """One failed attempt at a model call."""
+
+    message: str = ""
+    retryable: bool = False
+    retry_after: float | None = None
+    overflow: bool = False
+
+
+Cause = Literal["trigger", "overflow"]
+
+
+class Step(Record):
+    """Progress towards the next model turn."""
+
+    attempts: int = 0
+    failures: int = 0
+    """Of the model in use, or of the compression under way."""
+    on_fallback: bool = False
+    delay: float = 0
+    compressing: Cause | None = None
+    compressed: tuple[Cause, ...] = ()
+
+
+class ReplyState(Record):
+    reply_id: str
+    settings: Settings
+    turns: int = 0
+    calls: tuple[Call, ...] = ()
+    """Those of the latest turn."""
+    answered: bool = False
+    step: Step = Step()
+    received: int = 0
+    read: int = 0
+    """Of the steering messages received, how many the model has seen."""
+    reports: dict[str, Report] = Field(default_factory=dict)
+    budget_spent: bool = False
+    interrupted: bool = False
+    cancelled: bool = False
+    error: str | None = None
+    error_type: str | None = None
+
+    @property
+    def cur_iter(self) -> int:
+        unfinished = any(call.state != CallState.FINISHED for call in self.calls)
+        return self.turns - (unfinished or self.answered)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.interrupted or self.error is not None
+
+    def after_reasoning(self, outcome: Reasoned) -> Self:
+        if outcome.declined == "budget_spent":
+            return self.but(budget_spent=True)
+        if outcome.declined == "context_full":
+            return self._compressing("trigger")
+        return self.after_messages(outcome.received).but(
+            turns=self.turns + 1,
+            calls=outcome.calls,
+            answered=outcome.answered,
+            read=outcome.read,
+            step=Step(),
+            reports={},
+        )
+
+    def after_compression(self) -> Self:
+        done = (*self.step.compressed, self.step.compressing)
+        return self.but(step=self.step.but(compressing=None, compressed=done, failures=0, delay=0))
+
+    def after_failure(self, failure: Failure) -> Self:
+        """Compress, retry, fall back or give up: the first of these that can help."""
+        settings, step = self.settings, self.step
+        step = step.but(attempts=step.attempts + (not step.compressing), delay=0)
+        if failure.overflow and not step.compressing and "overflow" not in step.compressed:
+            return self.but(step=step)._compressing("overflow")
+        backoff = min(settings.retry_delay * 2 ** min(step.failures, 30), LONGEST_BACKOFF)
+        delay = backoff if failure.retry_after is None else failure.retry_after
+        if (
+            failure.retryable
+            and step.failures < settings.max_retries
+            and delay <= LONGEST_RETRY_AFTER
+        ):
+            return self.but(step=step.but(failures=step.failures + 1, delay=delay))
+        if settings.fallback_model and not (step.on_fallback or step.compressing):
+            return self.but(step=step.but(failures=0, on_fallback=True))
+        return self.after_error(failure.message, "ModelError")
+
+    def after_calls(self, changed: Iterable[Call]) -> Self:
+        """Take news of calls, unless it is older than what is known."""
+        news = {call.id: call for call in changed}
+        calls = tuple(
+            new if (new := news.get(old.id)) and new.version > old.version else old
+            for old in self.calls
+        )
+        reports = {id: report.without(news) for id, report in self.reports.items()}
+        return self.but(calls=calls, reports=reports)
+
+    def after_report(self, report: Report) -> Self:
+        return self.but(reports=self.reports | {report.call_id: report})
+
+    def after_messages(self, received: int) -> Self:
+        return self.but(received=max(self.received, received))
+
+    def after_error(self, message: str, type: str | None) -> Self:
+        return self if self.error is not None else self.but(error=message, error_type=type)
+
+    def _compressing(self, cause: Cause) -> Self:
+        return self.but(step=self.step.but(compressing=cause, failures=0, delay=0))
