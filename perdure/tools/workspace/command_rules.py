@@ -1,0 +1,61 @@
+"""Which commands a rule covers. An allow rule is read narrowly, a deny or ask rule broadly."""
+
+import re
+from fnmatch import fnmatchcase
+
+from perdure.core.permissions import PermissionRule
+
+_EXACT = "="
+_BLANK = " \t\n"
+# One program and its arguments: no operator, redirection or substitution can hide in these.
+_SIMPLE = re.compile(
+    r"""(?:
+        [^;&|<>()$`\\'"]
+        | \\.
+        | '[^']*+'
+        | "(?:[^$`\\"]|\\.)*+"
+    )++""",
+    re.VERBOSE,
+)
+_QUOTING = re.compile(r"""\\\n|[\\'"]""")
+_TOKEN = re.compile(r"[;&|]|[^\s;&|<>(){}$`]+")
+
+
+def covers(rule: PermissionRule, command: str) -> bool:
+    content, command = (rule.rule_content or "").strip(_BLANK), command.strip(_BLANK)
+    exact = content.removeprefix(_EXACT)
+    is_prefix = exact == content and (content == "*" or content.endswith(" *"))
+    wanted = content[:-1] if is_prefix else exact
+    if rule.behavior != "allow":
+        return _mentions(command, wanted)
+    return _begins(command, wanted) if is_prefix else command == wanted
+
+
+def exactly(command: str) -> str:
+    """The content of a rule that allows this command and no other."""
+    command = command.strip(_BLANK)
+    misread = not command or command.endswith("*") or command.startswith(_EXACT)
+    return _EXACT + command if misread else command
+
+
+def _begins(command: str, prefix: str) -> bool:
+    """The prefix ends in a space, so it matches whole words only."""
+    is_simple = command.isprintable() and _SIMPLE.fullmatch(command) is not None
+    return is_simple and f"{command} ".startswith(prefix)
+
+
+def _mentions(command: str, phrase: str) -> bool:
+    """Whether the words occur in a row anywhere: after `&&` or `sudo`, in `$(…)` or `sh -c '…'`."""
+    words, wanted = _words(command), _words(phrase)
+    return any(
+        all(map(_is_like, words[start : start + len(wanted)], wanted))
+        for start in range(len(words) - len(wanted) + 1)
+    )
+
+
+def _words(text: str) -> list[str]:
+    return _TOKEN.findall(_QUOTING.sub("", text))
+
+
+def _is_like(word: str, wanted: str) -> bool:
+    return word == wanted or fnmatchcase(word, wanted) or word.endswith(f"/{wanted}")

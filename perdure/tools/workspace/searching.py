@@ -1,0 +1,135 @@
+"""The `glob` and `grep` tools."""
+
+import asyncio
+import json
+import signal
+import sys
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, suppress
+from itertools import islice
+from pathlib import Path
+from subprocess import PIPE
+
+from perdure.core.errors import InputRefused, PerdureError
+from perdure.core.record import Json
+from perdure.core.text import clip, scrub
+from perdure.tools.base import ToolContext
+from perdure.tools.workspace import lines
+from perdure.tools.workspace.globs import Glob, expand
+from perdure.tools.workspace.paths import Workspace
+
+SEARCH_SECONDS = 30
+_MOST_FILES = 500
+_MOST_MATCHES = 200
+_PATTERN_CHARACTERS = 1000
+
+
+def glob(ctx: ToolContext, pattern: str, path: str = ".") -> str:
+    """List files by name. Folders such as .git and node_modules are left out unless named.
+
+    Args:
+        pattern: Such as `*.md`, `src/**/*.{ts,tsx}` or, for everything, `**`.
+        path: The folder that the pattern starts from.
+    """
+    workspace = Workspace(ctx.working_directories)
+    if not (top := workspace.locate(path)).is_dir():
+        raise InputRefused(f"{path} is not a folder. Give one, or leave path out.")
+    files = islice(_files(ctx, top, _scope(pattern)), _MOST_FILES + 1)
+    rows = [workspace.label(file) for file, _ in files]
+    if len(rows) > _MOST_FILES:
+        rows[-1] = f"[Cut at {_MOST_FILES} files. Narrow the pattern or the path.]"
+    return scrub("\n".join(rows)) or "[No file matches.]"
+
+
+async def grep(
+    ctx: ToolContext, pattern: str, path: str = ".", glob: str = "*", ignore_case: bool = False
+) -> str:
+    """Search text files, and list the matching lines as file:line:text.
+
+    Folders such as .git and node_modules are left out unless named.
+
+    Args:
+        pattern: A Python regular expression, tried on each line.
+        path: The file or folder to search.
+        glob: Search only such files, as in `*.py` or `src/**/*.ts`.
+        ignore_case: Whether capitals and small letters count as the same.
+    """
+    workspace = Workspace(ctx.working_directories)
+    files = await asyncio.to_thread(_candidates, ctx, path, grep_scope({"glob": glob}))
+    job = {"pattern": pattern, "ignore_case": ignore_case, "paths": [str(r) for _, r in files]}
+    rows: list[str] = []
+    skipped: dict[str, None] = {}
+    async with aclosing(_matches(job)) as matches:
+        async for index, number, text in matches:
+            name = workspace.label(files[index][0])
+            if text is None:
+                skipped[name] = None
+            elif len(rows) < _MOST_MATCHES:
+                rows.append(f"{name}:{number}:{text}")
+            else:
+                rows.append(f"[Cut at {_MOST_MATCHES} lines. Narrow the pattern, path or glob.]")
+                break
+    rows = rows or ["[No line matches.]"]
+    if skipped:
+        names = clip(", ".join(skipped), 300)
+        rows.append(f"[Binary, unreadable or with too long a line to search in full: {names}]")
+    return scrub("\n".join(rows))
+
+
+def glob_scope(input: Json) -> Glob:
+    return _scope(input["pattern"])
+
+
+def grep_scope(input: Json) -> Glob:
+    pattern = input.get("glob") or "*"
+    return _scope(pattern if "/" in pattern else f"**/{pattern}")
+
+
+def _scope(pattern: str) -> Glob:
+    if len(pattern) > _PATTERN_CHARACTERS:
+        raise InputRefused(f"The pattern is over {_PATTERN_CHARACTERS} characters. Shorten it.")
+    if any(one.startswith("/") or ".." in one.split("/") for one in expand(pattern)):
+        raise InputRefused(f"The pattern {pattern} leaves its folder. Give the folder as path.")
+    return Glob(pattern)
+
+
+def _candidates(ctx: ToolContext, path: str, scope: Glob) -> list[tuple[Path, Path]]:
+    top = Workspace(ctx.working_directories).locate(path)
+    if top.is_dir():
+        return list(_files(ctx, top, scope))
+    lines.require_regular(top, top.lstat())
+    return [(top, top)]
+
+
+def _files(ctx: ToolContext, top: Path, scope: Glob) -> Iterator[tuple[Path, Path]]:
+    deadline = time.monotonic() + SEARCH_SECONDS
+    for found in Workspace(ctx.working_directories).walk(top, scope):
+        if ctx.cancelled or time.monotonic() > deadline:
+            raise PerdureError(f"Listing {top} was stopped before its end. Narrow the path.")
+        if found:
+            yield found
+
+
+async def _matches(job: Json) -> AsyncGenerator[tuple[int, int, str | None]]:
+    command = [sys.executable, "-I", "-S", "-W", "ignore", lines.__file__]
+    search = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+    assert search.stdin and search.stdout and search.stderr
+    try:
+        search.stdin.write(json.dumps(job | {"seconds": SEARCH_SECONDS}).encode())
+        search.stdin.close()
+        async for row in search.stdout:
+            yield json.loads(row)
+        if await search.wait() == -signal.SIGALRM:
+            raise PerdureError(
+                f"The search was stopped after {SEARCH_SECONDS} s. "
+                "Simplify the pattern, or narrow the path or glob."
+            )
+        if search.returncode:
+            complaint = (await search.stderr.read()).decode(errors="replace").strip()
+            raise PerdureError(complaint or f"The search ended with code {search.returncode}.")
+    finally:
+        with suppress(ProcessLookupError):
+            search.kill()
+        await search.stdout.read()  # the process is not reaped while its pipe is full
+        await search.wait()

@@ -1,0 +1,128 @@
+"""The `shell` tool."""
+
+import asyncio
+import codecs
+import os
+import shutil
+import signal
+from collections.abc import AsyncGenerator
+from contextlib import closing, suppress
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
+from typing import Annotated
+
+from pydantic import Field
+
+from perdure.core.chunks import ToolChunk
+from perdure.core.redaction import SECRET_VARIABLES
+from perdure.tools.base import ToolContext
+from perdure.tools.workspace.paths import Workspace
+
+_HEAD_CHARACTERS = 30_000
+_TAIL_CHARACTERS = 20_000
+_GRACE_SECONDS = 1.0
+
+
+async def shell(
+    ctx: ToolContext, command: str, timeout: Annotated[float, Field(gt=0, le=3600)] = 120
+) -> AsyncGenerator[str | ToolChunk]:
+    """Run a bash command in the working directory, and show its output and exit code.
+
+    Each call has a new shell and no input. Background processes end with the call.
+
+    Args:
+        command: The command line.
+        timeout: The seconds after which the command is ended.
+    """
+    run = _Run()
+    folder = Workspace(ctx.working_directories).base
+    # A task of its own keeps the timeout, and finishes the killing, whatever the reader does.
+    supervisor = asyncio.create_task(run.supervise(command, folder, timeout))
+    supervisor.add_done_callback(lambda _: run.head.put_nowait(None))
+    try:
+        while text := await run.head.get():
+            yield text
+    finally:
+        run.over.set()
+        code = await asyncio.shield(supervisor)
+    yield ToolChunk(
+        f"{run.rest()}[{_verdict(code, timeout)}]",
+        state="success" if code == 0 else "error",
+        metadata={"exit_code": code},
+    )
+
+
+def _verdict(code: int | None, timeout: float) -> str:
+    if code is None:
+        return f"Ended after {timeout:g} s, perhaps with its work half done. Raise timeout."
+    return f"Exit code {code}" if code >= 0 else f"Killed by signal {-code}"
+
+
+class _Run(asyncio.SubprocessProtocol):
+    """One command. The start of its output streams, the end is kept, the middle is dropped."""
+
+    def __init__(self) -> None:
+        self.head: asyncio.Queue[str | None] = asyncio.Queue()
+        self.over = asyncio.Event()
+        self._finished = asyncio.Event()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._size = 0
+        self._tail = ""
+        self._last = "\n"
+
+    async def supervise(self, command: str, folder: Path, timeout: float) -> int | None:
+        """Run the command and leave nothing of it behind. With no exit code, it was ended."""
+        process, _ = await asyncio.get_running_loop().subprocess_exec(
+            lambda: self,
+            *(shutil.which("bash") or "/bin/sh", "-c", "--", command),
+            cwd=folder,
+            env={key: value for key, value in os.environ.items() if key not in SECRET_VARIABLES},
+            stdin=DEVNULL,
+            stdout=PIPE,
+            stderr=STDOUT,
+            start_new_session=True,
+        )
+        with closing(process):
+            try:
+                await _wait(self.over, timeout)
+                if (code := process.get_returncode()) is None:
+                    _signal_group(process, signal.SIGTERM)
+                await _wait(self._finished, _GRACE_SECONDS)
+            finally:
+                _signal_group(process, signal.SIGKILL)
+            await _wait(self._finished, _GRACE_SECONDS)
+        return code
+
+    def rest(self) -> str:
+        """The output that was not streamed, up to the start of a line."""
+        dropped = self._size - _HEAD_CHARACTERS - _TAIL_CHARACTERS
+        gap = f"\n[{dropped} characters cut]\n" if dropped > 0 else ""
+        return gap + self._tail + "\n" * (self._last != "\n")
+
+    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        assert isinstance(data, bytes)
+        text = self._decoder.decode(data)
+        room = max(0, _HEAD_CHARACTERS - self._size)
+        if text[:room]:
+            self.head.put_nowait(text[:room])
+        self._tail = (self._tail + text[room:])[-_TAIL_CHARACTERS:]
+        self._size += len(text)
+        self._last = text[-1:] or self._last
+
+    def process_exited(self) -> None:
+        self.over.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        """The shell has exited, and no child holds its pipe any more."""
+        self._finished.set()
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+
+
+def _signal_group(process: asyncio.SubprocessTransport, number: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
+        os.killpg(process.get_pid(), number)
