@@ -1,0 +1,90 @@
+"""One of a server's tools: its name, its schema and its results."""
+
+import hashlib
+import json
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import mcp_types as wire
+from referencing import Registry, Resource
+from referencing.jsonschema import DRAFT202012
+
+from perdure.core.chunks import ToolChunk
+from perdure.core.errors import InputRefused
+from perdure.core.messages import Content, DataBlock, DataSource, TextBlock
+from perdure.core.record import Json
+from perdure.core.redaction import redact
+from perdure.core.text import scrub
+from perdure.tools.base import PORTABLE_NAME, Tool, ToolContext, ToolOptions
+
+Send = Callable[[str, Json, float | None], Awaitable[wire.CallToolResult]]
+
+
+class RemoteTool(Tool):
+    def __init__(self, spec: wire.Tool, prefix: str, options: ToolOptions, send: Send) -> None:
+        description = spec.description or spec.title or ""
+        super().__init__(portable(prefix + spec.name), description, spec.input_schema, **options)
+        # The sender keeps the time, since only it knows whether the request went out.
+        self._call_timeout, self.timeout = self.timeout, None
+        self._remote_name, self._send = spec.name, send
+        schema = Resource.from_contents(spec.input_schema, DRAFT202012)
+        _follow_references(schema, Registry().resolver_with_root(schema))
+
+    def validate(self, input: Json) -> None:
+        super().validate(input)
+        # The SDK would drop the connection, and every call on it, over a lone surrogate.
+        if scrub(text := json.dumps(input, ensure_ascii=False)) != text:
+            raise InputRefused("The input is not valid Unicode. Remove the lone surrogate.")
+
+    async def run(self, ctx: ToolContext, input: Json) -> ToolChunk:
+        return chunk_of(await self._send(self._remote_name, input, self._call_timeout))
+
+
+def portable(name: str) -> str:
+    """Depends on `name` alone, so no change of the list can pass an approval to another tool."""
+    if PORTABLE_NAME.fullmatch(name):
+        return name
+    digest = hashlib.sha256(name.encode()).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:55]}_{digest}"
+
+
+def _follow_references(schema: Resource[Any], resolver: Any) -> None:
+    """Raise now for a `$ref` that leads nowhere, rather than at every call."""
+    if isinstance(schema.contents, dict) and "$ref" in schema.contents:
+        resolver.lookup(schema.contents["$ref"])
+    for inner in schema.subresources():
+        _follow_references(inner, resolver.in_subresource(inner))
+
+
+def chunk_of(result: wire.CallToolResult) -> ToolChunk:
+    parts = [_part(item) for item in result.content]
+    data = result.structured_content
+    # Servers repeat structured content as text. Only one that does not needs it added.
+    if data is not None and not any(isinstance(item, wire.TextContent) for item in result.content):
+        parts.append(json.dumps(data, ensure_ascii=False))
+    blocks: list[Content] = []
+    for part in parts:
+        if isinstance(part, str):
+            gap = "\n" if blocks and isinstance(blocks[-1], TextBlock) else ""
+            blocks.append(TextBlock(text=gap + (redact(part) if result.is_error else part)))
+        else:
+            blocks.append(part)
+    metadata = None if data is None or result.is_error else {"structured_content": data}
+    return ToolChunk(blocks, "error" if result.is_error else None, metadata)
+
+
+def _part(item: wire.ContentBlock) -> str | DataBlock:
+    match item:
+        case wire.TextContent():
+            return item.text
+        case wire.ImageContent() | wire.AudioContent():
+            return DataBlock(source=DataSource(media_type=item.mime_type, data=item.data))
+        case wire.ResourceLink():
+            return f"[Resource {item.name}: {item.uri}] {item.description or ''}".rstrip()
+    if isinstance(resource := item.resource, wire.TextResourceContents):
+        return f"[Resource {resource.uri}]\n{resource.text}"
+    media_type = resource.mime_type or "application/octet-stream"
+    return DataBlock(
+        name=resource.uri, source=DataSource(media_type=media_type, data=resource.blob)
+    )
