@@ -1,5 +1,6 @@
 """Model strings, such as `openai:NAME`."""
 
+import re
 from difflib import get_close_matches
 
 from perdure.core.errors import ConfigurationError
@@ -34,12 +35,9 @@ def resolve_model(model: str | Model) -> Model:
 
 
 def _guess(text: str) -> str | None:
-    for separator in ":/":
-        prefix, _, name = text.partition(separator)
-        if near := get_close_matches(prefix.strip().lower(), _PREFIXES, n=1):
-            if ":" in prefix or "/" in prefix:
-                continue
-            return f"{near[0]}:{name.strip() or 'NAME'}"
+    prefix, *rest = re.split("[:/]", text.strip(), maxsplit=1)
+    if near := get_close_matches(prefix.lower(), _PREFIXES, n=1):
+        return f"{near[0]}:{''.join(rest).strip() or 'NAME'}"
     if text.startswith("claude"):
         return f"anthropic:{text}"
     return f"openai:{text}" if text.startswith("gpt") else None

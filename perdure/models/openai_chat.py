@@ -1,5 +1,113 @@
-from perdure.models.provider import ProviderModel
+"""OpenAI's Chat Completions API: the request."""
+
+import re
+from collections.abc import Iterator
+
+from perdure.core.record import Json
+from perdure.models.base import ModelRequest, ToolSchema
+from perdure.models.clients import OPENAI
+from perdure.models.exchange import Exchange
+from perdure.models.history import Call, ModelTurn, Text, UserTurn, arrange
+from perdure.models.media import Part, text_only
+from perdure.models.openai_chat_reader import ChatReader
+from perdure.models.origin import Origin
+from perdure.models.provider import ProviderModel, prompt_cache_key
+from perdure.models.wire import PORTABLE_ID, clean, clean_json
+
+_MISTRAL_MODEL = re.compile(r"[sx]tral", re.IGNORECASE)  # Mistral, Mixtral, Devstral, ...
+_MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 class OpenAIChatModel(ProviderModel):
-    pass
+    """A model behind Chat Completions, at OpenAI or on a compatible server."""
+
+    _sdk = OPENAI
+    _path = "/chat/completions"
+    _refused = dict.fromkeys(("n",), "An agent reads one answer; remove it.")
+    _optional = ("prompt_cache_key", "stream_options")
+
+    def _exchange(self, request: ModelRequest, host: str) -> Exchange:
+        # Models of one family take, and may require, each other's extras.
+        origin = Origin("openai", self.name.partition("-")[0], host)
+        body = self._body(
+            request,
+            [_tool(tool) for tool in request.tools],
+            _tool_choice(request.tool_choice),
+            messages=list(self._messages(request, origin)),
+            prompt_cache_key=prompt_cache_key(request),
+            stream_options={"include_usage": True} if self.stream else None,
+        )
+        return Exchange(body, ChatReader(origin))
+
+    def _messages(self, request: ModelRequest, origin: Origin) -> Iterator[Json]:
+        if request.system_prompt.strip():
+            yield {"role": "system", "content": clean(request.system_prompt)}
+        id_form = _MISTRAL_ID if _MISTRAL_MODEL.search(self.name) else PORTABLE_ID
+        for turn in arrange(request.messages, id_form):
+            if isinstance(turn, UserTurn):
+                yield _user_message(turn.parts)
+            else:
+                yield _assistant_message(turn, origin)
+                yield from _results(turn.calls)
+
+
+def _tool(tool: ToolSchema) -> Json:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    return {"type": "function", "function": function}
+
+
+def _tool_choice(choice: str) -> str | Json:
+    if choice in ("auto", "none", "required"):
+        return choice
+    return {"type": "function", "function": {"name": choice}}
+
+
+def _user_message(parts: list[Part]) -> Json:
+    return {"role": "user", "content": text_only(parts) or [_part(part) for part in parts]}
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if part.is_image:
+        return {"type": "image_url", "image_url": {"url": part.uri}}
+    if part.url:  # This API does not fetch files.
+        return _part(part.note())
+    return {"type": "file", "file": {"filename": part.filename, "file_data": part.uri}}
+
+
+def _assistant_message(turn: ModelTurn, origin: Origin) -> Json:
+    message: Json = {"role": "assistant", "content": None}
+    for piece in turn.pieces:
+        if isinstance(piece, Call):
+            message.setdefault("tool_calls", []).append(_call(piece, origin))
+        elif isinstance(piece, Text):
+            message["content"] = (message["content"] or "") + piece.text
+        elif field := origin.unpack(piece.extras).get("field"):
+            message[field] = message.get(field, "") + piece.text
+    return message
+
+
+def _call(call: Call, origin: Origin) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    wire: Json = {"id": call.id, "type": "function", "function": function}
+    if extra_content := origin.unpack(call.extras).get("extra_content"):
+        wire["extra_content"] = clean_json(extra_content)
+    return wire
+
+
+def _results(calls: list[Call]) -> Iterator[Json]:
+    # Tool messages hold only text, so attachments follow in a user message.
+    attachments: list[Part] = []
+    for call in calls:
+        text = text_only(call.result)
+        if text is None:
+            text = "\n\n".join(
+                part if isinstance(part, str) else "[An attachment follows the results.]"
+                for part in call.result
+            )
+            attachments.append(f"Attached to the result of {call.name} (call {call.id}):")
+            attachments += [part for part in call.result if not isinstance(part, str)]
+        yield {"role": "tool", "tool_call_id": call.id, "content": text}
+    if attachments:
+        yield _user_message(attachments)

@@ -1,17 +1,151 @@
 """What the providers' adapters have in common."""
 
-from collections.abc import AsyncIterator
-from typing import Any
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any, ClassVar
 
 from perdure.core.chunks import ModelChunk
+from perdure.core.errors import ConfigurationError, ModelError
+from perdure.core.record import Json
+from perdure.core.redaction import redact
 from perdure.models.base import Model, ModelRequest
+from perdure.models.clients import Clients, Sdk
+from perdure.models.exchange import Exchange
+from perdure.models.failures import Rejection
+from perdure.models.parameters import split_parameters
+from perdure.models.transport import Transport
+from perdure.models.wire import PORTABLE_ID, clean_json, fingerprint
 
 
 class ProviderModel(Model):
-    def __init__(self, name: str, *, context_size: int = 128_000, **parameters: Any) -> None:
-        self.name = name
-        self.context_size = context_size
-        self.parameters = parameters
+    """A model behind a provider's HTTP API.
 
-    def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
-        raise NotImplementedError
+    Args:
+        name: The provider's name for the model.
+        client: An async SDK client to use as it is. Its owner closes it.
+        base_url: Defaults to the SDK's environment variable, then to the provider's own address.
+        api_key: Defaults to the SDK's environment variable.
+        stream: Whether to ask for the response as a stream.
+        context_size: How many tokens the model holds.
+        parameters: Fields of every request, where `None` leaves a field out; also
+            `extra_headers`, `extra_query`, `extra_body` and `timeout`.
+    """
+
+    _sdk: ClassVar[Sdk]
+    _path: ClassVar[str]
+    _refused: ClassVar[Mapping[str, str]]
+    """Parameters that cannot work, each with its remedy."""
+    _optional: ClassVar[tuple[str, ...]]
+    """Fields that the adapter adds of its own accord, and that some servers reject."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        client: Any = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        stream: bool = True,
+        context_size: int = 128_000,
+        **parameters: Any,
+    ) -> None:
+        owner = type(self).__name__
+        if not isinstance(name, str) or not name.strip():
+            raise ConfigurationError(f"{owner} needs the name of a model, not {name!r}.")
+        if not isinstance(context_size, int) or context_size <= 0:
+            raise ConfigurationError(
+                f"context_size= of {owner} must be a positive integer, not {context_size!r}."
+            )
+        self.name = name
+        self.stream = stream
+        self.context_size = context_size
+        self._fields, self._options = split_parameters(parameters, owner, self._refused)
+        self._clients = Clients(self._sdk, client, base_url, api_key)
+        self._unsupported: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def check(self) -> None:
+        self._clients.prepare()
+
+    async def aclose(self) -> None:
+        await self._clients.aclose()
+
+    async def generate(self, request: ModelRequest) -> AsyncGenerator[ModelChunk, None]:
+        try:
+            client = self._clients.current()
+            transport = Transport(self._sdk, client, self._path, self._options)
+            exchange = self._exchange(request, client.base_url.host)
+            body: Json | None = exchange.body
+            while body:
+                response = await self._send(transport, body, self._dispensable(request))
+                async with aclosing(transport.read(response, exchange.reader)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                body = exchange.reader.follow_up(body)
+        except ConfigurationError as error:
+            raise self._explained(ModelError(str(error))) from None
+        except ModelError as error:
+            raise self._explained(error) from None
+
+    @abstractmethod
+    def _exchange(self, request: ModelRequest, host: str) -> Exchange:
+        """The body to send to `host`, and the reader of its response."""
+
+    def _body(self, request: ModelRequest, tools: list[Json], choice: Any, **fields: Any) -> Json:
+        """Join the adapter's fields and the user's, which win. The user's tools are added."""
+        names = ("auto", "none", "required", *(tool.name for tool in request.tools))
+        if request.tool_choice not in names:
+            raise ModelError(f"tool_choice is {request.tool_choice!r}; use one of {names}.")
+        if not request.is_summary:
+            tools = [*tools, *self._fields.get("tools", ())]
+        body = {"model": self.name, "stream": bool(self.stream), **fields, **self._fields}
+        body["tools"] = clean_json(tools) or None
+        if not tools:
+            body["parallel_tool_calls"] = None
+        elif request.tool_choice != "auto":
+            body["tool_choice"] = choice
+        return {name: value for name, value in body.items() if value is not None}
+
+    def _dispensable(self, request: ModelRequest) -> set[str]:
+        # Some models cannot be forced to call a tool, and only say so when asked.
+        forced = () if request.tool_choice in ("auto", "none") else ("tool_choice",)
+        return {*self._optional, *forced} - self._fields.keys()
+
+    async def _send(self, transport: Transport, body: Json, dispensable: set[str]) -> Any:
+        """Send `body`, doing without the dispensable fields that this server objects to."""
+        dropped = dispensable & self._unsupported
+        while True:
+            body = {name: value for name, value in body.items() if name not in dropped}
+            try:
+                response = await transport.send(body)
+            except Rejection as rejection:
+                blamed = set(filter(rejection.blames, dispensable & body.keys()))
+                if not blamed:
+                    raise
+                dropped |= blamed
+            else:
+                self._unsupported |= dropped
+                return response
+
+    def _explained(self, error: ModelError) -> ModelError:
+        remedy = ""
+        if isinstance(error, Rejection):
+            remedy = error.remedy(self._sdk.key_variable)
+            if blamed := ", ".join(f"{name}=" for name in self._fields if error.blames(name)):
+                remedy = f"Change or remove {blamed} where {self!r} is made."
+        return ModelError(
+            redact(f"{self._sdk.provider} model {self.name!r} failed: {error} {remedy}".rstrip()),
+            retryable=error.retryable,
+            retry_after=error.retry_after,
+            overflow=error.overflow,
+        )
+
+
+def prompt_cache_key(request: ModelRequest) -> str | None:
+    """The session's cache key, within the 64 characters that OpenAI allows."""
+    if not (key := request.cache_key):
+        return None
+    return key if PORTABLE_ID.fullmatch(key) else fingerprint(key)
