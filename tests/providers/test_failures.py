@@ -1,0 +1,178 @@
+"""Every failure is one `ModelError` that says whether to try again."""
+
+import asyncio
+import socket
+import time
+import traceback
+from email.utils import formatdate
+
+import pytest
+
+from perdure.models import TextChunk
+from tests.providers.servers import KEY, Answer, HttpError, Raw
+from tests.providers.support import ask, failure, request_for, streamed_or_not
+
+
+async def test_the_status_decides_unless_the_server_disagrees(server, make, api):
+    model = make(api)
+    cases = [(status, {}, True) for status in (408, 409, 429, 500, 503, 529)]
+    cases += [(status, {}, False) for status in (400, 401, 403, 404, 422)]
+    cases += [(503, {"x-should-retry": "false"}, False), (400, {"x-should-retry": "true"}, True)]
+    for status, headers, retryable in cases:
+        server.add(HttpError(status, headers=headers))
+        error = await failure(model)
+        assert (error.retryable, error.retry_after, error.overflow) == (retryable, None, False)
+    assert len(server.requests) == len(cases)
+
+
+async def test_the_requested_delay_is_reported_and_not_slept(server, make, api):
+    model = make(api)
+    for headers, delay in [
+        ({"retry-after-ms": "1500", "retry-after": "9"}, 1.5),
+        ({"retry-after-ms": "soon", "retry-after": "3600"}, 3600),
+        (
+            {"retry-after": formatdate(time.time() + 9000, usegmt=True)},
+            pytest.approx(9000, abs=200),
+        ),
+        ({"retry-after": "-1"}, 0),
+        ({"retry-after": "nan"}, None),
+    ]:
+        server.add(HttpError(429, headers=headers))
+        error = await failure(model)
+        assert (error.retryable, error.retry_after) == (True, delay)
+
+
+async def test_an_empty_account_is_not_retried(server, make, api):
+    code = "enforced_spend_limit_reached" if api == "anthropic" else "insufficient_quota"
+    server.add(HttpError(429, code=code))
+    error = await failure(make(api))
+    assert not error.retryable
+    assert code in str(error)
+    assert "Add credit" in str(error)
+
+
+async def test_overflow_is_recognised(server, make, api):
+    model = make(api)
+    llama = {"error": {"code": 400, "message": "No room", "type": "exceed_context_size_error"}}
+    for step in [
+        HttpError(400, code="context_length_exceeded"),
+        HttpError(400, "prompt is too long: 210000 tokens > 200000 maximum"),
+        HttpError(400, body=llama),
+        HttpError(413, body="<html>Too large</html>"),
+    ]:
+        server.add(step)
+        error = await failure(model)
+        assert (error.overflow, error.retryable) == (True, False)
+
+
+async def test_the_message_has_cause_and_remedy_but_no_key(server, make, api):
+    server.add(HttpError(401, f"Bad key {KEY} or proxy-secret-42."))
+    error = await failure(make(api, "m1", extra_headers={"X-Proxy-Token": "proxy-secret-42"}))
+    provider = "Anthropic" if api == "anthropic" else "OpenAI"
+    assert str(error) == (
+        f"{provider} model 'm1' failed: HTTP 401 (authentication_error): Bad key *** or ***. "
+        f"Check the API key ({provider.upper()}_API_KEY, unless the model was given its own)."
+    )
+    assert KEY not in "".join(traceback.format_exception(error))
+
+
+async def test_a_key_is_hidden_even_where_the_message_is_cut(server, make, api):
+    server.add(HttpError(500, "x" * 585 + KEY + "y" * 5000))
+    message = str(await failure(make(api)))
+    assert KEY[:10] not in message
+    assert len(message) < 800
+
+
+async def test_a_stream_that_breaks_or_ends_early_is_retried(server, make, api):
+    model = make(api)
+    server.add(Answer("a b c d e f", drop_after=4), Answer("a b c d e f", end_after=6))
+    dropped, short = await failure(model), await failure(model)
+    assert (dropped.retryable, short.retryable) == (True, True)
+    assert "connection" in str(dropped)
+    assert "ended before" in str(short)
+
+
+@streamed_or_not
+async def test_a_response_that_makes_no_sense_is_retried(server, make, api, stream):
+    model = make(api, stream=stream)
+    steps = [Raw("<html>Sign in</html>", "text/html"), Raw("{oops"), Raw({}), Raw([])]
+    steps += [Raw(["event: message_start\ndata: {oops\n\n"]), Raw(["event: x\ndata: [1]\n\n"])]
+    steps += [Raw([{"type": "content_block_delta", "choices": [7]}]), Answer("a", drop_after=0)]
+    for step in steps:
+        server.add(step)
+        assert (await failure(model)).retryable, step
+
+
+def nested(kind, **fields):
+    return {"type": "error", "error": {"type": kind, "message": "Boom", **fields}}
+
+
+def failed(code):
+    return {"type": "response.failed", "response": {"error": {"code": code, "message": "Boom"}}}
+
+
+@pytest.mark.parametrize(
+    ("api", "event", "retryable", "overflow"),
+    [
+        ("openai", {"error": {"message": "Boom"}}, True, False),
+        ("openai", {"error": {"message": "Boom", "code": 400}}, False, False),
+        ("openai", {"error": {"message": "Boom", "code": "insufficient_quota"}}, False, False),
+        ("openai-responses", {"type": "error", "message": "Boom", "code": None}, True, False),
+        ("openai-responses", nested("x", code="context_length_exceeded"), False, True),
+        ("openai-responses", failed("server_error"), True, False),
+        ("openai-responses", failed("invalid_prompt"), False, False),
+        ("anthropic", nested("overloaded_error"), True, False),
+        ("anthropic", nested("invalid_request_error"), False, False),
+    ],
+)
+async def test_an_error_inside_a_200(server, make, api, event, retryable, overflow):
+    server.add(Raw([event]))
+    error = await failure(make(api))
+    assert (error.retryable, error.overflow) == (retryable, overflow)
+    assert "Boom" in str(error)
+
+
+async def test_an_error_as_the_body_of_a_200(server, make, api):
+    server.add(Raw({"error": {"message": "Boom", "code": 502}}))
+    error = await failure(make(api, stream=False))
+    assert error.retryable
+    assert "HTTP 502: Boom" in str(error)
+
+
+async def test_a_server_that_is_down_is_named(make, api):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        error = await failure(make(api, base_url=f"http://me:hunter2@{address}"))
+    assert error.retryable
+    assert address in str(error)
+    assert "hunter2" not in str(error)
+
+
+@streamed_or_not
+async def test_a_stall_times_out_despite_pings(server, make, api, stream):
+    server.add(Answer("a b", stall_after=1))
+    error = await failure(make(api, timeout=0.2, stream=stream))
+    assert error.retryable
+    assert "timed out" in str(error)
+
+
+async def test_closing_the_generator_hangs_up(server, make, api):
+    server.add(Answer("a b", stall_after=1))
+    model = make(api)
+    chunks = model.generate(request_for(model))
+    while not isinstance(await anext(chunks), TextChunk):
+        pass
+    await chunks.aclose()
+    assert await asyncio.to_thread(server.hung_up.wait, 30)
+
+
+@streamed_or_not
+async def test_cancelling_hangs_up(server, make, api, stream):
+    server.add(Answer("a b", stall_after=1))
+    task = asyncio.create_task(ask(make(api, stream=stream)))
+    await asyncio.to_thread(server.stalled.wait, 30)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert await asyncio.to_thread(server.hung_up.wait, 30)
