@@ -16,7 +16,7 @@ from perdure.core.redaction import describe, keep_secret
 
 # The SDKs' five seconds would mean a new TLS handshake after every slow tool.
 _KEEP_ALIVE_SECONDS = 60
-_CREDENTIAL_HEADER = re.compile(r"auth|(?<!idempotency-)key|token|secret", re.IGNORECASE)
+_CREDENTIAL_HEADER = re.compile(r"auth|key|token|secret", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class Clients:
             _check_given(sdk, given, has_settings=base_url is not None or api_key is not None)
             _keep_client_secrets(given)
         keep_secret(api_key)
-        self._sdk = sdk
+        self.sdk = sdk
+        self.is_given = given is not None
         self._given = given
         self._base_url = base_url
         self._api_key = api_key
@@ -62,11 +63,11 @@ class Clients:
 
     def prepare(self) -> None:
         """Import the SDK and load the certificates now, so that no model call waits for it."""
-        if self._given is None and self._unused is None and not self._by_loop:
+        if not self.is_given and self._unused is None and not self._by_loop:
             self._unused = self._create()
 
     def current(self) -> Any:
-        if self._given is not None:
+        if self.is_given:
             return self._given
         loop = asyncio.get_running_loop()
         if loop not in self._by_loop:
@@ -82,7 +83,7 @@ class Clients:
 
     def _create(self) -> Any:
         api_key = self._key()
-        package = self._sdk.load()
+        package = self.sdk.load()
         limits = copy.copy(package.DEFAULT_CONNECTION_LIMITS)
         limits.keepalive_expiry = _KEEP_ALIVE_SECONDS
         try:
@@ -93,20 +94,20 @@ class Clients:
             )
         except Exception as error:
             raise ConfigurationError(
-                f"Cannot set up the {self._sdk.provider} client: {describe(error)}"
+                f"Cannot set up the {self.sdk.provider} client: {describe(error)}"
             ) from None
         if client.base_url.scheme not in ("http", "https"):
             raise ConfigurationError(
-                f"The {self._sdk.provider} base URL must begin with http:// or https://. "
-                f"Correct base_url= or {self._sdk.provider.upper()}_BASE_URL."
+                f"The {self.sdk.provider} base URL must begin with http:// or https://. "
+                f"Correct base_url= or {self.sdk.provider.upper()}_BASE_URL."
             )
         _keep_client_secrets(client)
         return client
 
     def _key(self) -> str | None:
-        variable = self._sdk.key_variable
+        variable = self.sdk.key_variable
         key = (self._api_key or os.environ.get(variable, "")).strip()
-        if not key and not any(map(os.environ.get, self._sdk.other_credentials)):
+        if not key and not any(map(os.environ.get, self.sdk.other_credentials)):
             raise ConfigurationError(
                 f"{variable} is not set. Set it where the worker runs, or pass api_key= to the "
                 "model. For a local server that needs no key, any value does."
@@ -126,8 +127,9 @@ def keep_header_secrets(headers: Mapping[str, str]) -> None:
 
 
 def _keep_client_secrets(client: Any) -> None:
-    for name in ("api_key", "auth_token"):
+    for name in ("api_key", "auth_token", "access_token"):
         keep_secret(getattr(client, name, None))
+    keep_header_secrets(client.default_headers)
 
 
 def _check_given(sdk: Sdk, client: Any, *, has_settings: bool) -> None:

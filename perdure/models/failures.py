@@ -4,7 +4,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -18,6 +18,8 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _OUT_OF_CREDIT = re.compile(r"insufficient_quota|spend_limit_reached\b|billing_error")
+# Tokens that a client fetches for itself were never shown to `keep_secret`.
+_TOKEN = re.compile(r"(?<=Bearer )[\w.~+/=-]{20,}|\beyJ[\w-]{8,}\.[\w.-]+")
 # An error inside a 200 has no status of its own. These are the kinds that would only recur.
 _LASTING = re.compile(
     r"invalid|authentication|permission|not_found|policy|mismatch|image|content_filter"
@@ -46,7 +48,7 @@ class Rejection(ModelError):
         hopeless = overflow or self.out_of_credit
         heading = f"HTTP {status}" if status else "an error in the response"
         # Redact first: a key that is cut in two is no longer recognised.
-        cause = clip(" ".join(redact(cause).split()), 600).rstrip(".")
+        cause = clip(_TOKEN.sub("***", " ".join(redact(cause).split())), 600).rstrip(".")
         super().__init__(
             f"{heading} ({kinds}): {cause}." if kinds else f"{heading}: {cause}.",
             retryable=not hopeless and _may_pass(status, kinds, headers or {}),
@@ -97,11 +99,12 @@ def _may_pass(status: int | None, kinds: str, headers: Mapping[str, str]) -> boo
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, parse in (
-        ("retry-after-ms", _milliseconds),
-        ("retry-after", _seconds),
-        ("retry-after", _seconds_until),
-    ):
+    readings: list[tuple[str, Callable[[str], float]]] = [
+        ("retry-after-ms", lambda value: float(value) / 1000),
+        ("retry-after", float),
+        ("retry-after", lambda value: parsedate_to_datetime(value).timestamp() - time.time()),
+    ]
+    for name, parse in readings:
         try:
             delay = parse(headers[name])
         except (KeyError, ValueError, OverflowError):
@@ -109,15 +112,3 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
         if math.isfinite(delay):
             return max(delay, 0.0)
     return None
-
-
-def _seconds(value: str) -> float:
-    return float(value)
-
-
-def _milliseconds(value: str) -> float:
-    return float(value) / 1000
-
-
-def _seconds_until(value: str) -> float:
-    return parsedate_to_datetime(value).timestamp() - time.time()

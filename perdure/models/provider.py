@@ -75,9 +75,8 @@ class ProviderModel(Model):
 
     async def generate(self, request: ModelRequest) -> AsyncGenerator[ModelChunk, None]:
         try:
-            client = self._clients.current()
-            transport = Transport(self._sdk, client, self._path, self._options)
-            exchange = self._exchange(request, client.base_url.host)
+            transport = Transport(self._clients, self._path, self._options)
+            exchange = self._exchange(request, transport.host)
             body: Json | None = exchange.body
             while body:
                 response = await self._send(transport, body, self._dispensable(request))

@@ -9,12 +9,14 @@ import json
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
+from pydantic_core import to_json
+
 from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ModelError
 from perdure.core.record import Json
 from perdure.core.redaction import describe
 from perdure.core.text import clip
-from perdure.models.clients import Sdk, keep_header_secrets
+from perdure.models.clients import Clients
 from perdure.models.exchange import Reader
 from perdure.models.failures import Rejection
 
@@ -23,21 +25,25 @@ _TAIL_SECONDS = 2.0
 
 
 class Transport:
-    def __init__(self, sdk: Sdk, client: Any, path: str, options: Json) -> None:
-        self._package = sdk.load()
-        self._client = client
+    def __init__(self, clients: Clients, path: str, options: Json) -> None:
+        self._client = clients.current()
+        self._package = clients.sdk.load()
+        self._is_given = clients.is_given
         self._path = path
-        self._options = {**sdk.request_options, **options, "max_retries": 0}
-        timeout = options.get("timeout", client.timeout)
+        self._options = {**clients.sdk.request_options, **options, "max_retries": 0}
+        self.host: str = self._client.base_url.host
+        timeout = options.get("timeout", self._client.timeout)
         self._patience: float | None = getattr(timeout, "read", timeout)
 
     async def send(self, body: Json) -> Any:
         """The open stream if `body` asks for one, and otherwise the whole response."""
         try:
+            # Bytes are much the quicker, but cloud clients route by what the body holds.
+            payload: Json = {"body": body} if self._is_given else {"content": to_json(body)}
             async with asyncio.timeout(self._patience):
                 return await self._client.post(
                     self._path,
-                    body=body,
+                    **payload,
                     options=self._options,
                     cast_to=object,
                     stream=bool(body.get("stream")),
@@ -72,8 +78,6 @@ class Transport:
     def _failure(self, error: Exception, *, sent: bool) -> ModelError:
         package, url = self._package, self._client.base_url
         address = url.netloc.decode()
-        if isinstance(error, package.APIError):
-            keep_header_secrets(error.request.headers)
         if isinstance(error, TimeoutError | package.APITimeoutError):
             message = f"timed out waiting for {address}. If the model is slow, raise timeout=."
             return ModelError(message, retryable=True)

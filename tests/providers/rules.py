@@ -21,7 +21,7 @@ def check(request, paused=None):
     """Raise `Invalid` for a bad request. `paused`: the last response was a `pause_turn`."""
     body = request.body
     need(request.messages, "at least one message is required")
-    need(not re.search(r"(?<!\\)(\\\\)*\\u0000", json.dumps(body)), "a string holds a NUL")
+    need("\\u0000" not in json.dumps(body).replace("\\\\", ""), "a string holds a NUL")
     need(body.get("tools") != [], "tools is an empty array")
     for field in ("tool_choice", "parallel_tool_calls"):
         need(field not in body or "tools" in body, f"{field} is only allowed with tools")

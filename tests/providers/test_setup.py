@@ -106,6 +106,8 @@ async def test_parameters_reach_the_provider(server, make, api):
     sent = server.requests[0]
     assert (sent.body["max_tokens"], sent.body["c"], sent.headers["x-a"]) == (9, 3, "1")
     assert sent.path.endswith("?b=2")
+    assert sent.headers["content-type"] == "application/json"
+    assert KEY in sent.headers.get("x-api-key", sent.headers.get("authorization"))
     assert not {"timeout", *extras} & sent.body.keys()
 
 
@@ -203,17 +205,18 @@ async def test_a_given_client_does_not_retry_and_is_left_open(server, api):
 
 
 async def test_an_azure_client_routes_and_authenticates(server):
-    server.add("Ok", HttpError(401, "Expired: a-rotating-token"))
+    token = "eyJhbGciOiJub25lIn0.eyJzdWIiOiJtZSJ9.c2ln"
+    server.add("Ok", HttpError(401, f"Expired: {token}"))
     async with openai.AsyncAzureOpenAI(
         base_url=f"{server.url}/openai",
         api_version="v9",
-        azure_ad_token_provider=lambda: "a-rotating-token",
+        azure_ad_token_provider=lambda: token,
     ) as client:
         model = OpenAIChatModel("mine", client=client)
         await ask(model)
         assert "Expired: ***" in str(await failure(model))
     assert server.requests[0].path == "/openai/deployments/mine/chat/completions?api-version=v9"
-    assert server.requests[0].headers["authorization"] == "Bearer a-rotating-token"
+    assert server.requests[0].headers["authorization"] == f"Bearer {token}"
 
 
 async def test_bedrock_and_vertex_clients_route_and_authenticate(server):
