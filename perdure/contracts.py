@@ -1,5 +1,6 @@
 """Names and payloads on the wire. Histories hold these, so they only ever gain optional fields."""
 
+from datetime import timedelta
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ from perdure.core.answers import Input
 from perdure.core.messages import CallState
 from perdure.core.record import Json, Record
 from perdure.core.results import Ending, FinishedReason, Result
-from perdure.core.state import Call, Cause, Settings
+from perdure.core.state import Call, Cause, ReplyState, Settings
 from perdure.core.text import clip
 
 # What any Temporal client may use.
@@ -19,6 +20,7 @@ STATUS_QUERY = "status"
 AGENT_ATTRIBUTE = "PerdureAgent"
 STATUS_ATTRIBUTE = "PerdureStatus"
 RESULT_TEXT_BYTES = 64 * 1024
+REFUSALS_KEPT = 5
 
 
 class Signal(StrEnum):
@@ -91,6 +93,8 @@ class Status(Record):
     pending: list[PendingCall] = Field(default_factory=list)
     refusals: list[str] = Field(default_factory=list)
     finished_reason: FinishedReason | None = None
+    offset: int | None = None
+    """That of the latest event. Only the store knows it, so the query leaves it out."""
 
     def __eq__(self, other: object) -> bool:
         return self.status == other if isinstance(other, str) else super().__eq__(other)
@@ -107,6 +111,9 @@ def bounded(result: Result, encoded_output: str) -> Json:
 # Between the workflows and the activities.
 
 QUEUE_WORKFLOW = "PerdureQueue"
+# A workflow task that a dead worker held is lost for this long. A task that runs local activities
+# sees signals only when it is renewed, at 80% of this, hence the shorter one for local execution.
+TASK_TIMEOUTS = {False: timedelta(seconds=5), True: timedelta(seconds=2)}
 MODEL_FAILURE = "ModelError"
 
 
@@ -117,6 +124,7 @@ class Activity(StrEnum):
     ACT = "perdure.act"
     DELIVER = "perdure.deliver"
     REFRESH = "perdure.refresh"
+    STOP = "perdure.stop"
     CLOSE = "perdure.close"
     START_QUEUED = "perdure.start_queued"
 
@@ -129,11 +137,23 @@ class OpenRequest(Record):
 
 class Opened(Record):
     reply_id: str
-    settings: Settings | None = None
-    """Missing if the reply has already ended."""
+    settings: Settings = Settings()
+    error: str | None = None
+    """Set if the loop must go straight to the close, which returns any result already stored."""
+    error_type: str | None = None
+    agent: str
     asked: str = ""
     searchable: bool = False
     parent_call: str | None = None
+
+
+class Carried(Record):
+    """What a run hands to the next when it continues as new. No signal is unread by then."""
+
+    opened: Opened
+    state: ReplyState
+    refusals: list[str] = Field(default_factory=list)
+    signals: int = 0
 
 
 class ReasonRequest(Record):
@@ -165,6 +185,9 @@ class Letter(Record):
 
     signal: Signal
     number: int
+    received_at: float
+    maybe_late: bool = False
+    """Whether a deadline had passed by then, so that it matters when the signal was sent."""
     payload: Any = None
     problem: str | None = None
     """Why the workflow could not even pass the payload on."""
@@ -196,6 +219,7 @@ class News(Record):
 
 class CloseRequest(Record):
     reply_id: str
+    agent: str
     ending: Ending
 
 

@@ -23,7 +23,7 @@ class Answer(Input):
     call_id: str
     by: str | None = Field(default=None, max_length=1000)
     reply_id: str | None = None
-    answer_id: str | None = Field(default=None, max_length=100)
+    answer_id: str | None = Field(default=None, max_length=64)
     """Echoed by the event that accepts or refuses this answer."""
 
 

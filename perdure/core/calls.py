@@ -57,8 +57,6 @@ class CallRecord(Call):
     """Whether `TOOL_RESULT_START` has been sent."""
     claim: Claim | None = None
     decisions: tuple[Decision, ...] = ()
-    late_result: str | None = None
-    """What the tool returned after its call had been given up on."""
 
     @property
     def is_approved(self) -> bool:
@@ -141,7 +139,7 @@ def lose_track(
     """The tool was entered, and nobody knows how it ended."""
     call = call.but(outcome_unknown=True)
     if on_unknown == "ask":
-        return ask(call.but(claim=None, rerun=call.rerun + 1), [], deadline)
+        return ask(call.but(claim=None, announced=False, rerun=call.rerun + 1), [], deadline)
     notice = f"The outcome of {call.name} is unknown: {why}. {MAY_HAVE_RUN}"
     return finish(call, ResultState.ERROR, notice, kept=kept, metadata={"outcome_unknown": True})
 

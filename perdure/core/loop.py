@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from perdure.core.messages import CallState, ResultState
 from perdure.core.results import Ending, FinishedReason
-from perdure.core.state import Call, ReplyState
+from perdure.core.state import Call, Child, ReplyState
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,19 @@ def batches(calls: Sequence[Call]) -> Iterator[list[Call]]:
         yield batch
 
 
-def is_parked(calls: Sequence[Call], child_is_parked: Callable[[Call], bool]) -> bool:
+def is_parked(calls: Sequence[Call], child_is_parked: Callable[[str, Child], bool]) -> bool:
     """Whether a turn's calls can only wait, counting those that sub-agents serve."""
     for batch in batches(calls):
         if unfinished := [call for call in batch if call.state != CallState.FINISHED]:
-            return all(c.is_waiting or (c.child and child_is_parked(c)) for c in unfinished)
+            return all(
+                c.is_waiting or (c.child and child_is_parked(c.id, c.child)) for c in unfinished
+            )
     return False
 
 
 def is_tree_parked(state: ReplyState) -> bool:
     return isinstance(next_action(state), Act | Park) and is_parked(
-        state.calls, lambda call: call.id in state.reports and state.reports[call.id].parked
+        state.calls, lambda id, child: id in state.reports and state.reports[id].parked
     )
 
 

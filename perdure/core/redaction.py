@@ -1,5 +1,7 @@
 """Keeps credentials out of error messages, which travel to logs, history and the store."""
 
+import traceback
+
 # The variables in which Perdure itself expects a credential.
 SECRET_VARIABLES = (
     "OPENAI_API_KEY",
@@ -29,3 +31,7 @@ def describe(error: BaseException) -> str:
     """An exception's type and message, fit to be shown and stored."""
     message = redact(str(error))
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def traceback_of(error: BaseException) -> str:
+    return redact("".join(traceback.format_exception(error)))

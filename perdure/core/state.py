@@ -16,16 +16,15 @@ LONGEST_RETRY_AFTER = 3600.0
 class Settings(Record):
     """The agent's settings that steer the loop, fixed when the reply opens."""
 
-    agent: str
-    model: str
+    model: str = ""
     fallback_model: str | None = None
-    max_iters: int
-    max_retries: int
-    retry_delay: float
+    max_iters: int = 0
+    max_retries: int = 0
+    retry_delay: float = 0
     stop_on_reject: bool = False
     raise_cancelled: bool = False
     local: bool = False
-    heartbeat_timeout: float
+    heartbeat_timeout: float = 0
 
 
 class Child(Record):
@@ -33,6 +32,7 @@ class Child(Record):
 
     agent: str
     id: str
+    local: bool = False
 
 
 class Call(Record):

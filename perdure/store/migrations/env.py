@@ -1,0 +1,8 @@
+"""Alembic's entry point. `perdure.store.migrate` supplies the connection and the transaction."""
+
+from alembic import context
+
+context.configure(
+    connection=context.config.attributes["connection"], version_table="perdure_version"
+)
+context.run_migrations()

@@ -1,0 +1,116 @@
+"""Writing the events of running attempts, in small batches that all replies share."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from perdure.core.errors import StoreError
+from perdure.core.events import Event
+from perdure.core.record import new_id
+from perdure.store.records import Batch, Superseded
+from perdure.store.store import Store
+from perdure.store.transaction import Transaction
+
+_LINGER = 0.008
+_MOST_EVENTS, _MOST_BYTES = 512, 2 * 1024 * 1024
+
+
+class Courier:
+    """Commits what all outboxes hold in one transaction, and has one under way at a time."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._waiting: set[Outbox] = set()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._round: asyncio.Task[None] | None = None
+
+    def collect(self, outbox: "Outbox", *, at_once: bool) -> None:
+        self._waiting.add(outbox)
+        if self._round is not None:
+            return
+        if at_once:
+            self._set_off()
+        elif self._alarm is None:
+            self._alarm = asyncio.get_running_loop().call_later(_LINGER, self._set_off)
+
+    def forget(self, outbox: "Outbox") -> None:
+        self._waiting.discard(outbox)
+
+    def _set_off(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm, self._round = None, asyncio.create_task(self._deliver())
+
+    async def _deliver(self) -> None:
+        outboxes, self._waiting = list(self._waiting), set()
+        batches = [outbox.batch() for outbox in outboxes]
+        try:
+            written = await self._store.write(_write_batches, batches) if batches else []
+        except StoreError:  # each attempt meets the cause itself, when it next writes
+            written = [False] * len(batches)
+        finally:
+            self._round = None
+        for outbox, batch, accepted in zip(outboxes, batches, written, strict=True):
+            outbox.acknowledge(batch, accepted)
+        if self._waiting:
+            self._set_off()
+
+
+class Outbox:
+    """One attempt's events on their way to the store. Sending a batch twice does no harm."""
+
+    def __init__(self, courier: Courier, reply_id: str, step: str, started: float) -> None:
+        self.token = new_id()
+        self._courier = courier
+        self._identity = (reply_id, step, self.token, started)
+        self._events: list[Event] = []
+        self._written = 0
+        self._bytes = 0
+        self._refused = False
+        self._progress = asyncio.Event()
+
+    def emit(self, events: Sequence[Event], *, size: int = 0, at_once: bool = False) -> None:
+        if events and not self._refused:
+            self._events += events
+            self._bytes += size
+            self._courier.collect(self, at_once=at_once)
+
+    async def make_room(self) -> None:
+        """Wait while too much is unwritten. Raises `Superseded` if this attempt is over."""
+        while not self._refused and (len(self._events) > _MOST_EVENTS or self._bytes > _MOST_BYTES):
+            self._progress.clear()
+            self._courier.collect(self, at_once=True)
+            await self._progress.wait()
+        if self._refused:
+            raise Superseded(self._identity[1])
+
+    def batch(self) -> Batch:
+        """All that is not known to be written, for a caller who will commit it."""
+        self._courier.forget(self)
+        return Batch(*self._identity, first=self._written, events=list(self._events))
+
+    def acknowledge(self, batch: Batch, accepted: bool) -> None:
+        del self._events[: batch.first + len(batch.events) - self._written]
+        self._written = batch.first + len(batch.events)
+        self._bytes = 0
+        self._refused |= not accepted
+        self._progress.set()
+
+
+def write_batch(tx: Transaction, batch: Batch) -> None:
+    tx.open_ledger(batch.reply_id).write(batch)
+
+
+def write_events(tx: Transaction, reply_id: str, events: Sequence[Event]) -> None:
+    tx.ledger(reply_id).emit(*events)
+
+
+def _write_batches(tx: Transaction, batches: Sequence[Batch]) -> list[bool]:
+    ledgers = tx.ledgers(batch.reply_id for batch in batches)
+    written = [False] * len(batches)
+    for position, batch in enumerate(batches):
+        if ledger := ledgers.get(batch.reply_id):
+            with suppress(Superseded):
+                ledger.write(batch)
+                written[position] = True
+    return written

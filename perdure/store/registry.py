@@ -1,0 +1,27 @@
+"""The agents that workers have announced."""
+
+from collections.abc import Mapping
+
+from sqlalchemy import bindparam, select, update
+
+from perdure.store.schema import agents
+from perdure.store.transaction import Transaction
+
+_IS_AGENT = (agents.c.task_queue == bindparam("queue")) & (agents.c.name == bindparam("agent"))
+_EXECUTION = select(agents.c.execution).where(_IS_AGENT)
+
+
+def announce(tx: Transaction, task_queue: str, executions: Mapping[str, str]) -> None:
+    for name, execution in sorted(executions.items()):
+        if not tx.insert_if_new(agents, task_queue=task_queue, name=name, execution=execution):
+            row = {"queue": task_queue, "agent": name, "execution": execution}
+            tx.execute(update(agents).where(_IS_AGENT), row)
+
+
+def is_local(tx: Transaction, task_queue: str, agent: str) -> bool:
+    return tx.execute(_EXECUTION, {"queue": task_queue, "agent": agent}).scalar() == "local"
+
+
+def announced(tx: Transaction, task_queue: str) -> list[str]:
+    names = select(agents.c.name).where(agents.c.task_queue == task_queue)
+    return sorted(tx.execute(names).scalars())

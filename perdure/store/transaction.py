@@ -1,0 +1,211 @@
+"""A transaction, and the replies that it has locked."""
+
+import time
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any
+
+from sqlalchemy import Connection, Insert, Row, Table, bindparam, insert, select, update
+from sqlalchemy.dialects import postgresql, sqlite
+
+from perdure.core.calls import CallRecord, Change
+from perdure.core.events import Event, RequireExternalExecution, RequireUserConfirm
+from perdure.core.messages import Block, CallState, Msg, ToolCallBlock
+from perdure.core.record import Json, now
+from perdure.store.records import Batch, Books, Entry, Fence, Memory, ReplyEnded, Superseded, lost
+from perdure.store.schema import calls, decode, encode, entries, events, replies, sessions
+
+# Statements are built once: building one costs more than running it.
+_LOCK = (
+    select(*(c for c in replies.c if c.name not in ("metadata", "result")))
+    .where(replies.c.id.in_(bindparam("ids", expanding=True)))
+    .order_by(replies.c.created_at)
+)
+_LOCK_FOR_UPDATE = _LOCK.with_for_update()
+_SAVE_REPLY = update(replies).where(replies.c.id == bindparam("reply"))
+_IS_CALL = (calls.c.root_session == bindparam("root")) & (calls.c.id == bindparam("call"))
+_CALL = select(calls.c.record).where(_IS_CALL, calls.c.reply_id == bindparam("reply"))
+_SAVE_CALL = update(calls).where(_IS_CALL)
+_TURN = (
+    select(calls.c.record)
+    .where(calls.c.reply_id == bindparam("reply"), calls.c.turn == bindparam("turn"))
+    .order_by(calls.c.position)
+)
+_MEMORY = select(sessions.c.memory).where(sessions.c.id == bindparam("session"))
+_SAVE_MEMORY = update(sessions).where(sessions.c.id == bindparam("session"))
+_ADD_EVENTS, _ADD_ENTRIES = insert(events), insert(entries)
+
+
+@cache
+def _insert_if_new(dialect: str, table: Table) -> Insert:
+    make = postgresql.insert if dialect == "postgresql" else sqlite.insert
+    return make(table).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+
+
+class Transaction:
+    def __init__(self, connection: Connection, *, writes: bool) -> None:
+        self.execute = connection.execute
+        self.dialect = connection.dialect.name
+        self._writes = writes
+        self._ledgers: dict[str, Ledger] = {}
+        self._new_entries: list[Json] = []
+
+    def insert_if_new(self, table: Table, **row: Any) -> bool:
+        return self.execute(_insert_if_new(self.dialect, table), row).rowcount == 1
+
+    def ledgers(self, reply_ids: Iterable[str]) -> dict[str, "Ledger"]:
+        """Those of the replies that exist; locked, oldest first, if this transaction writes."""
+        wanted = list(reply_ids)
+        if missing := [id for id in wanted if id not in self._ledgers]:
+            for row in self.execute(_LOCK_FOR_UPDATE if self._writes else _LOCK, {"ids": missing}):
+                self._ledgers[row.id] = Ledger(self, row)
+        return {id: self._ledgers[id] for id in wanted if id in self._ledgers}
+
+    def ledger(self, reply_id: str) -> "Ledger":
+        if not (found := self.ledgers([reply_id])):
+            raise lost(f"reply {reply_id!r}")
+        return found[reply_id]
+
+    def open_ledger(self, reply_id: str) -> "Ledger":
+        if (ledger := self.ledger(reply_id)).ended_at is not None:
+            raise ReplyEnded(reply_id)
+        return ledger
+
+    def memory(self, session: str) -> Memory:
+        stored = self.execute(_MEMORY, {"session": session}).scalar()
+        if stored is None:
+            raise lost(f"session {session!r}")
+        return Memory.model_validate(decode(stored))
+
+    def remember(self, session: str, memory: Memory) -> None:
+        self.execute(_SAVE_MEMORY, {"session": session, "memory": encode(memory.dump())})
+
+    def add_entry(self, session: str, entry: Entry) -> None:
+        call_id = entry.block.id if isinstance(entry.block, ToolCallBlock) else None
+        body = encode(entry.dump())
+        self._new_entries.append({"session_id": session, "call_id": call_id, "body": body})
+
+    def flush_entries(self) -> None:
+        if self._new_entries:
+            self.execute(_ADD_ENTRIES, self._new_entries)
+            self._new_entries = []
+
+    def flush(self) -> dict[str, list[Json]]:
+        """Write what the ledgers have gathered, and return the new events of each reply."""
+        ledgers = self._ledgers.values()
+        if not (self._writes and ledgers):
+            return {}
+        self.flush_entries()
+        emitted = {ledger.id: ledger.new_events for ledger in ledgers if ledger.new_events}
+        if emitted:
+            rows = [
+                {"reply_id": id, "position": event["offset"], "body": encode(event)}
+                for id, batch in emitted.items()
+                for event in batch
+            ]
+            self.execute(_ADD_EVENTS, rows)
+        self.execute(_SAVE_REPLY, [ledger.row() for ledger in ledgers])
+        return emitted
+
+
+class Ledger:
+    """One reply. Its state, its transcript and its events change together or not at all."""
+
+    def __init__(self, tx: Transaction, row: Row[Any]) -> None:
+        self._tx = tx
+        self.id: str = row.id
+        self.session: str = row.session_id
+        self.agent: str = row.agent
+        self.run_id: str = row.run_id
+        self.created_at: float = row.created_at
+        self.ended_at: float | None = row.ended_at
+        self.last_offset: int = row.last_offset
+        self.pruned: bool = row.pruned
+        self.books = Books.model_validate(decode(row.books))
+        ancestors = self.books.ancestors
+        self.root_reply = ancestors[0].reply_id if ancestors else self.id
+        self.root_session = ancestors[0].session if ancestors else self.session
+        self.new_events: list[Json] = []
+
+    def row(self) -> Json:
+        return {
+            "reply": self.id,
+            "run_id": self.run_id,
+            "ended_at": self.ended_at,
+            "last_offset": self.last_offset,
+            "books": encode(self.books.model_dump(exclude_defaults=True)),
+        }
+
+    def lineage(self) -> list["Ledger"]:
+        """This reply's ancestors, and itself."""
+        return [*self._tx.ledgers(a.reply_id for a in self.books.ancestors).values(), self]
+
+    def emit(self, *events: Event) -> None:
+        if self.ended_at is not None:
+            return
+        stamp = {"reply_id": self.id, "created_at": now().isoformat()}
+        for event in events:
+            self.last_offset += 1
+            self.new_events.append(event.dump() | stamp | {"offset": self.last_offset})
+
+    def hold(self, batch: Batch) -> None:
+        """Give a step to the batch's attempt, unless one that started later has it."""
+        fence = self.books.fences.get(batch.step)
+        if fence is None or (fence.token != batch.token and fence.started <= batch.started):
+            self.books.fences[batch.step] = Fence(token=batch.token, started=batch.started)
+        self.write(batch)
+
+    def write(self, batch: Batch) -> None:
+        """Emit those of an attempt's events that are new, if it still holds its step."""
+        fence = self.books.fences.get(batch.step)
+        if fence is None or fence.token != batch.token:
+            raise Superseded(batch.step)
+        self.emit(*batch.events[fence.written - batch.first :])
+        fence.written = max(fence.written, batch.first + len(batch.events))
+
+    def release(self, step: str) -> None:
+        self.books.fences.pop(step, None)
+
+    def add_messages(self, messages: Iterable[Msg]) -> None:
+        for message in messages:
+            head = message.but(content=[])
+            for position, block in enumerate(message.content):
+                self._tx.add_entry(self.session, Entry(head=head, block=block, opens=position == 0))
+                head = head.but(metadata={})
+
+    def add_blocks(self, blocks: Sequence[Block]) -> None:
+        """Extend the reply's own message."""
+        created_at = datetime.fromtimestamp(self.created_at, UTC)
+        head = Msg(id=self.id, name=self.agent, role="assistant", content=[], created_at=created_at)
+        for block in blocks:
+            # By the time a model sees a call it is finished. Until then, readers ask `calls`.
+            settled = block.but(state=CallState.FINISHED) if block.type == "tool_call" else block
+            self._tx.add_entry(self.session, Entry(head=head, block=settled))
+
+    def call(self, call_id: str) -> CallRecord:
+        keys = {"root": self.root_session, "call": call_id, "reply": self.id}
+        if (record := self._tx.execute(_CALL, keys).scalar()) is None:
+            raise lost(f"call {call_id!r} of reply {self.id!r}")
+        return CallRecord.model_validate(decode(record))
+
+    def calls(self, turn: int | None = None) -> list[CallRecord]:
+        """The calls of a turn; by default the latest."""
+        keys = {"reply": self.id, "turn": self.books.turns - 1 if turn is None else turn}
+        records = self._tx.execute(_TURN, keys).scalars()
+        return [CallRecord.model_validate(decode(record)) for record in records]
+
+    def apply(self, change: Change) -> None:
+        call = change.call
+        row = {
+            "record": encode(call.compact()),
+            "waiting_since": time.time() if call.is_waiting else None,
+        }
+        self._tx.execute(_SAVE_CALL, {"root": self.root_session, "call": call.id} | row)
+        self.emit(*change.events)
+        if change.result:
+            self.add_blocks([change.result])
+        if call.is_waiting and self.books.ancestors:
+            requests = (RequireUserConfirm, RequireExternalExecution)
+            root = self._tx.ledger(self.root_reply)
+            root.emit(*(event for event in change.events if isinstance(event, requests)))

@@ -1,0 +1,145 @@
+"""Model turns and compressions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import bindparam, insert, select
+
+from perdure.core.calls import CallRecord
+from perdure.core.events import ContextCompressed
+from perdure.core.messages import Block, Msg, Usage
+from perdure.core.record import Json, new_id
+from perdure.core.state import Reasoned
+from perdure.store import inbox
+from perdure.store.lifecycle import metadata_of
+from perdure.store.records import Batch, Entry, Memory, lost
+from perdure.store.schema import calls, decode, encode, entries
+from perdure.store.transaction import Ledger, Transaction
+
+TURN = "turn"
+_ENTRIES = (
+    select(entries.c.id, entries.c.body)
+    .where(entries.c.session_id == bindparam("session"), entries.c.id > bindparam("after"))
+    .order_by(entries.c.id)
+)
+_IS_TAKEN = select(calls.c.id).where(
+    calls.c.root_session == bindparam("session"), calls.c.id == bindparam("call")
+)
+_ADD_CALLS = insert(calls)
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a model call needs from the store."""
+
+    ledger: Ledger
+    metadata: Json
+    memory: Memory
+    entries: list[tuple[int, Entry]]
+    """The context, less what the caller has cached."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishedTurn:
+    blocks: Sequence[Block]
+    calls: Sequence[CallRecord]
+    usage: Usage
+    answered: bool
+    text: str = ""
+    output: Any = None
+    feedback: Sequence[Msg] = field(default_factory=tuple)
+
+
+def begin(
+    tx: Transaction, batch: Batch, turn: int, cached: tuple[str, int] | None
+) -> Reasoned | Briefing:
+    """Take over a turn, unless it is stored already or there are no tokens left for it.
+
+    `cached` is the epoch and the last entry of the caller's copy of the context.
+    """
+    ledger = tx.open_ledger(batch.reply_id)
+    if ledger.books.turns > turn:
+        return _stored(ledger, turn, ledger.calls(turn))
+    if ledger.books.turns < turn:
+        raise lost(f"turn {turn} of reply {ledger.id!r}")
+    for books in (relative.books for relative in ledger.lineage()):
+        if books.token_budget is not None and books.usage.total_tokens >= books.token_budget:
+            return Reasoned(declined="budget_spent")
+    ledger.hold(batch)
+    inbox.absorb(tx, ledger)
+    tx.flush_entries()
+    memory = tx.memory(ledger.session)
+    after = cached[1] if cached and cached[0] == memory.epoch else memory.context_after
+    new = read_entries(tx, ledger.session, after)
+    return Briefing(ledger, metadata_of(tx, ledger.id), memory, new)
+
+
+def commit(tx: Transaction, batch: Batch, turn: int, finished: FinishedTurn) -> Reasoned:
+    ledger = tx.open_ledger(batch.reply_id)
+    books = ledger.books
+    if books.turns > turn:
+        return _stored(ledger, turn, ledger.calls(turn))
+    ledger.write(batch)
+    ledger.release(TURN)
+    ledger.add_blocks(finished.blocks)
+    ledger.add_messages(finished.feedback)
+    if finished.calls:
+        where = {"root_session": ledger.root_session, "root_reply": ledger.root_reply}
+        where |= {"reply_id": ledger.id}
+        rows = [
+            where | {"id": call.id, "turn": turn, "position": at, "record": encode(call.compact())}
+            for at, call in enumerate(finished.calls)
+        ]
+        tx.execute(_ADD_CALLS, rows)
+    _spend(ledger, finished.usage)
+    books.turns, books.read, books.compressions = turn + 1, books.absorbed, []
+    books.answered, books.text, books.output = finished.answered, finished.text, finished.output
+    return _stored(ledger, turn, finished.calls)
+
+
+def commit_compression(
+    tx: Transaction,
+    batch: Batch,
+    cause: str,
+    summary: str,
+    last_dropped: int,
+    usage: Usage,
+    event: ContextCompressed,
+) -> None:
+    ledger = tx.open_ledger(batch.reply_id)
+    if cause in ledger.books.compressions:
+        return
+    ledger.write(batch)
+    ledger.emit(event)
+    ledger.books.compressions.append(cause)
+    _spend(ledger, usage)
+    memory = tx.memory(ledger.session)
+    tx.remember(
+        ledger.session, memory.but(summary=summary, context_after=last_dropped, epoch=new_id())
+    )
+
+
+def is_call_id_taken(tx: Transaction, session: str, call_id: str) -> bool:
+    return tx.execute(_IS_TAKEN, {"session": session, "call": call_id}).first() is not None
+
+
+def read_entries(tx: Transaction, session: str, after: int) -> list[tuple[int, Entry]]:
+    rows = tx.execute(_ENTRIES, {"session": session, "after": after})
+    return [(id, Entry.model_validate(decode(body))) for id, body in rows]
+
+
+def _spend(ledger: Ledger, usage: Usage) -> None:
+    for relative in ledger.lineage():
+        relative.books.usage += usage
+
+
+def _stored(ledger: Ledger, turn: int, records: Sequence[CallRecord]) -> Reasoned:
+    books = ledger.books
+    is_latest = turn == books.turns - 1
+    return Reasoned(
+        calls=tuple(call.outline() for call in records),
+        answered=books.answered and is_latest,
+        received=books.received,
+        read=books.read if is_latest else 0,
+    )
