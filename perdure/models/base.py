@@ -43,6 +43,7 @@ class Model(ABC):
     """Subclass this to add a provider."""
 
     name: str = "model"
+    provider: str = "custom"
     context_size: int = 128_000
 
     @abstractmethod

@@ -58,6 +58,7 @@ class ProviderModel(Model):
                 f"context_size= of {owner} must be a positive integer, not {context_size!r}."
             )
         self.name = name
+        self.provider = self._sdk.package
         self.stream = stream
         self.context_size = context_size
         self._fields, self._options = split_parameters(parameters, owner, self._refused)

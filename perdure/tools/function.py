@@ -34,7 +34,7 @@ class FunctionTool(Tool, Generic[P, R]):
         name = name or getattr(function, "__name__", repr(function))
         summary, notes = read_docstring(inspect.getdoc(function) or "")
         types = _parameter_types(name, function)
-        self.function = function
+        self.function: Callable[..., R] = function
         self._context_names = [key for key in types if types[key] in _CONTEXT_TYPES]
         parameters = inspect.signature(function).parameters
         self._arguments, schema = _arguments_model(

@@ -97,14 +97,14 @@ async def _outlast_cancellation(work: Future[Any]) -> Any:
     return await asyncio.shield(future)
 
 
-async def _iterate_off_loop(generator: Generator[Any]) -> AsyncGenerator[Any]:
+async def _iterate_off_loop(generator: Generator[Any, Any, Any]) -> AsyncGenerator[Any]:
     """Step a generator on one thread, for it may hold something that is tied to its thread."""
     task, context = asyncio.current_task(), contextvars.copy_context()
     assert task is not None
     thread = ThreadPoolExecutor(1)
     try:
         while True:
-            step = thread.submit(context.run, next, generator, _EXHAUSTED)
+            step = thread.submit(context.run, lambda: next(generator, _EXHAUSTED))
             if (item := await _outlast_cancellation(step)) is _EXHAUSTED:
                 return
             yield item

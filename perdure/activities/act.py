@@ -1,0 +1,287 @@
+"""Advancing one tool call: validate, check permission, apply the decision, execute, record."""
+
+import asyncio
+import json
+import time
+from functools import partial
+from uuid import NAMESPACE_OID, uuid5
+
+from perdure import tracing
+from perdure.activities.execute import End, Execution
+from perdure.activities.offloading import truncate
+from perdure.activities.permit import Permit
+from perdure.activities.runtime import Runtime, uninterrupted
+from perdure.agent import AgentTool
+from perdure.contracts import ActRequest
+from perdure.core import calls
+from perdure.core.arguments import parse_arguments
+from perdure.core.calls import MAY_HAVE_RUN, CallRecord, Change, Claim
+from perdure.core.errors import InputRefused, OutcomeUnknown, PerdureError
+from perdure.core.messages import (
+    CallState,
+    Msg,
+    Output,
+    ResultState,
+    ToolResultBlock,
+    text_of,
+)
+from perdure.core.record import Json
+from perdure.core.redaction import describe, traceback_of
+from perdure.core.results import FinishedReason
+from perdure.core.state import Call, Child
+from perdure.core.text import clip
+from perdure.log import log
+from perdure.middleware import ToolRequest
+from perdure.store import acting
+from perdure.store.acting import Situation
+from perdure.store.inbox import Contents
+from perdure.store.records import Superseded
+from perdure.tools.base import Tool, ToolContext
+
+_RETRY_DELAY, _LONGEST_RETRY_DELAY = 0.2, 30.0
+_LATE_RESULT_BYTES = 100_000
+_late_writes: set[asyncio.Task[None]] = set()
+
+
+async def act(rt: Runtime, request: ActRequest) -> Call:
+    ids = (request.reply_id, request.call_id)
+    situation = await rt.store.read(acting.situation, *ids, request.version)
+    call = situation.call
+    if call.can_advance:
+        attempt = _Attempt(rt, situation)
+        if call.child:
+            call = await attempt.collect(call.child, request.child_closed)
+        else:
+            call = await attempt.advance()
+        log().info("tool call", tool=call.name, state=str(call.result or call.state))
+    return call.outline()
+
+
+class _Attempt:
+    def __init__(self, rt: Runtime, situation: Situation) -> None:
+        self._rt, self._ledger, self._rules = rt, situation.ledger, situation.rules
+        self._call = situation.call
+        self._agent = rt.agent(self._ledger.agent)
+        self._outbox = rt.outbox(self._ledger.id, f"call:{self._call.id}")
+        self._ctx = rt.context(self._ledger, situation.metadata, self._outbox.emit)
+        # The same for this call wherever and whenever it runs.
+        self._key = uuid5(
+            NAMESPACE_OID, json.dumps([self._ledger.session, self._ledger.id, self._call.id])
+        )
+
+    async def advance(self) -> CallRecord:
+        call, agent = self._call, self._agent
+        tool, missing = await self._find_tool()
+        if call.claim and not (call.claim.repeatable and (tool is None or tool.is_idempotent)):
+            return await self._commit(self._lose_track(tool, "its worker was lost while it ran"))
+        if tool is None:
+            return await self._fail(missing)
+        try:
+            if call.flaw:
+                raise InputRefused(call.flaw)
+            tool.validate(input := parse_arguments(call.input, self._rt.limits))
+            held_back = None if tool is agent.output_tool else await self._permit(tool, input)
+        except InputRefused as error:
+            return await self._fail(f"Invalid input for {call.name}, so it did not run: {error}")
+        except Exception as error:
+            log().error("tool check raised", error=describe(error), traceback=traceback_of(error))
+            return await self._fail(f"{call.name} did not run: its checks raised {describe(error)}")
+
+        if held_back:
+            return await self._commit(held_back)
+        if tool is agent.output_tool:
+            return await self._conclude(input)
+        if isinstance(tool, AgentTool):
+            return await self._delegate(tool, input["task"])
+        if tool.is_external_tool:
+            timeout = tool.external_timeout or agent.external_timeout
+            return await self._commit(calls.submit(call, _deadline(timeout)))
+        return await self._execute(tool, input)
+
+    async def collect(self, child: Child, child_closed: bool) -> CallRecord:
+        """Turn a sub-agent's result into this call's, if it has one."""
+        result = await self._rt.store.write(acting.child_result, child.id, child_closed)
+        if result is None:
+            return (
+                await self._fail(f"{child.agent} could not start.") if child_closed else self._call
+            )
+        if result.finished_reason == FinishedReason.COMPLETED:
+            return await self._commit(await self._finish(ResultState.SUCCESS, unsent=result.text))
+        return await self._fail(f"{child.agent} ended as {result.finished_reason}. {result.text}")
+
+    async def _find_tool(self) -> tuple[Tool | None, str]:
+        """The tool, or what to tell the model."""
+        name = self._call.name
+        for tool in self._agent.tools:  # these do not depend on any server being up
+            if isinstance(tool, Tool) and tool.name == name:
+                return tool, ""
+        try:
+            tools = await self._rt.tools(self._agent, has_offloads=True)
+        except PerdureError as error:
+            return None, f"{name} is unavailable: {error}"
+        return tools.get(name), f"There is no tool {name!r}. Call one of those that you were given."
+
+    async def _permit(self, tool: Tool, input: Json) -> Change | None:
+        """What becomes of the call, if it may not go ahead."""
+        call = self._call
+        ancestors = [self._rt.agent(ancestor.agent) for ancestor in self._ledger.books.ancestors]
+        permit = Permit(self._agent, ancestors, self._rules, tool, input)
+        if call.state == CallState.PENDING:
+            behavior, reason = await permit.decide()
+        elif call.is_edited and not call.claim and await permit.meets_deny_rule():
+            behavior, reason = "deny", "A deny rule covers the edited input."
+        else:
+            return None
+        if behavior == "deny":
+            notice = f"Permission to use {call.name} was denied. {reason}".strip()
+            return calls.finish(call, ResultState.DENIED, notice)
+        if behavior == "ask":
+            return calls.ask(call, permit.suggested_rules(), self._confirm_deadline(tool))
+        return None
+
+    async def _conclude(self, output: Json) -> CallRecord:
+        change = calls.finish(self._call.but(final=True), ResultState.SUCCESS, "Answer recorded.")
+        text = json.dumps(output, ensure_ascii=False)
+        return await self._rt.store.write(
+            acting.conclude, self._outbox.batch(), change, output, text
+        )
+
+    async def _delegate(self, tool: AgentTool, task: str) -> CallRecord:
+        limits, agent = self._rt.limits, tool.agent
+        if len(self._ledger.books.ancestors) >= limits.subagent_depth:
+            return await self._fail(str(limits.exceeded("subagent_depth", "A further sub-agent")))
+        child = Child(
+            agent=agent.name, id=f"{agent.name}-{self._key.hex}", local=agent.execution == "local"
+        )
+        contents = Contents(messages=[Msg(content=task)], metadata=self._ctx.metadata)
+        change = calls.delegate(self._call, child)
+        return await self._rt.store.write(acting.delegate, self._outbox.batch(), change, contents)
+
+    async def _execute(self, tool: Tool, input: Json) -> CallRecord:
+        store = self._rt.store
+        start = calls.start(
+            self._call, Claim(token=self._outbox.token, repeatable=tool.is_idempotent)
+        )
+        write = store.write if tool.is_idempotent else store.write_durably
+        self._call = await write(acting.advance, self._outbox.batch(), start)
+        if self._call != start.call:
+            return self._call
+
+        for retry in range(tool.retries + 1):
+            if retry:
+                await asyncio.sleep(
+                    min(_RETRY_DELAY * 2 ** min(retry - 1, 10), _LONGEST_RETRY_DELAY)
+                )
+                self._outbox.emit([calls.announce(self._call)])
+            execution, end = await self._run_once(tool, input)
+            if end not in (End.RAISED, End.TIMED_OUT):
+                break
+        call = await uninterrupted(self._record(tool, execution, end))
+        if end is End.MIDDLEWARE_RAISED and isinstance(execution.error, Exception):
+            raise execution.error
+        return call
+
+    async def _run_once(self, tool: Tool, input: Json) -> tuple[Execution, End]:
+        call = self._call
+        ctx = ToolContext(
+            session=self._ctx.session,
+            reply_id=self._ctx.reply_id,
+            call_id=call.id,
+            idempotency_key=str(self._key),
+            metadata=self._ctx.metadata,
+            working_directories=self._agent.working_directories,
+            emit=self._ctx.emit,
+        )
+        execution = Execution(tool, ctx, self._ctx, self._outbox, self._rt.limits)
+        with tracing.tool_span(self._ledger.books.trace, call.name, call.id) as mark_failed:
+            end = await execution.run(
+                ToolRequest(call.id, call.name, input), self._agent.middleware
+            )
+            if end is End.RAISED and (error := execution.error):
+                log().warning("tool raised", error=describe(error), traceback=traceback_of(error))
+                mark_failed(type(error).__name__)
+            elif end is not End.RETURNED:
+                mark_failed(end.name.lower())
+        return execution, end
+
+    async def _record(self, tool: Tool, execution: Execution, end: End) -> CallRecord:
+        """Commit how the run ended. If the call was given up on, keep any result aside."""
+        keep = partial(self._keep_late_result, self._call.id)
+        try:
+            if end is End.CANCELLED and not await self._rt.is_stopping(self._ledger.id):
+                raise Superseded(self._call.id)
+            change = await self._outcome(tool, execution, end)
+            call = await self._commit(change)
+        except BaseException:
+            execution.on_late_result(keep)
+            raise
+        if call != change.call or end is End.TIMED_OUT or not execution.stopped:
+            execution.on_late_result(keep)
+        return call
+
+    async def _outcome(self, tool: Tool, execution: Execution, end: End) -> Change:
+        finish = partial(self._finish, sent=execution.output, metadata=execution.metadata)
+        error = clip(describe(execution.error), 4000) if execution.error else ""
+        if end is End.RETURNED:
+            past = self._rt.limits.exceeded("tool_output_bytes", "The output")
+            return await finish(execution.state, f"[Cut off. {past}]" if execution.cut_off else "")
+        if end is End.CANCELLED:
+            return await finish(ResultState.INTERRUPTED, _interruption_notice(tool, execution))
+        if end is End.TIMED_OUT:
+            error = f"{tool.name} timed out after {tool.timeout:g} s"
+        unsure = end is End.TIMED_OUT or isinstance(execution.error, OutcomeUnknown)
+        if unsure and not tool.is_idempotent:
+            return self._lose_track(tool, error, await self._truncate(execution.output))
+        return await finish(ResultState.ERROR, error)
+
+    def _lose_track(self, tool: Tool | None, why: str, kept: Output = "") -> Change:
+        log().warning("tool outcome unknown", tool=self._call.name, why=why)
+        if tool is None:
+            return calls.lose_track(self._call, why, "report", None)
+        return calls.lose_track(
+            self._call, why, tool.on_unknown, self._confirm_deadline(tool), kept
+        )
+
+    async def _finish(
+        self,
+        state: ResultState,
+        notice: str = "",
+        *,
+        sent: Output = "",
+        unsent: Output = "",
+        metadata: Json | None = None,
+    ) -> Change:
+        kept = await self._truncate(sent or unsent, state)
+        return calls.finish(self._call, state, notice, kept=kept, unsent=unsent, metadata=metadata)
+
+    async def _truncate(self, output: Output, state: ResultState = ResultState.ERROR) -> Output:
+        result = ToolResultBlock(id=self._call.id, name=self._call.name, output=output, state=state)
+        return await truncate(self._agent, self._rt.offloader(self._agent), self._ctx, result)
+
+    async def _fail(self, notice: str) -> CallRecord:
+        return await self._commit(calls.finish(self._call, ResultState.ERROR, clip(notice, 4000)))
+
+    async def _commit(self, change: Change) -> CallRecord:
+        return await self._rt.store.write(acting.advance, self._outbox.batch(), change)
+
+    def _confirm_deadline(self, tool: Tool) -> float | None:
+        return _deadline(tool.confirm_timeout or self._agent.confirm_timeout)
+
+    def _keep_late_result(self, call_id: str, output: Output) -> None:
+        log().warning("tool returned after its call was given up on", tool=self._call.name)
+        text, session = clip(text_of(output), _LATE_RESULT_BYTES), self._ledger.root_session
+        write = self._rt.store.write(acting.keep_late_result, session, call_id, text)
+        _late_writes.add(task := asyncio.create_task(write))
+        task.add_done_callback(_late_writes.discard)
+
+
+def _interruption_notice(tool: Tool, execution: Execution) -> str:
+    if execution.returned:
+        return "The call was interrupted, but the tool had returned by the time it could stop."
+    if not execution.stopped:
+        return f"The call was interrupted, but the tool could not be stopped. {MAY_HAVE_RUN}"
+    return "The call was interrupted." + ("" if tool.is_read_only else f" {MAY_HAVE_RUN}")
+
+
+def _deadline(timeout: float | None) -> float | None:
+    return timeout and time.time() + timeout

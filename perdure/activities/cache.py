@@ -1,0 +1,65 @@
+"""Contexts kept between steps, so that each entry is read, validated and counted once.
+
+Only speed rests on this: the store says what is new, and when a copy is void.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from perdure.core.context import Counter, count_block
+from perdure.core.messages import DataBlock, Msg, ToolResultBlock
+from perdure.store.queries import group
+from perdure.store.records import Entry
+
+_MOST_BYTES = 64 * 1024 * 1024
+_BYTES_PER_ENTRY = 2048
+
+
+@dataclass
+class Context:
+    epoch: str
+    entries: list[tuple[int, Entry]] = field(default_factory=list)
+    messages: list[Msg] = field(default_factory=list)
+    tokens: float = 0
+    size: int = 0
+
+    @property
+    def position(self) -> tuple[str, int] | None:
+        return (self.epoch, self.entries[-1][0]) if self.entries else None
+
+    def extend(self, new: Sequence[tuple[int, Entry]], count: Counter) -> None:
+        # An earlier request may still hold these lists.
+        last = [message.but(content=list(message.content)) for message in self.messages[-1:]]
+        self.messages = self.messages[:-1] + group((entry for _, entry in new), last)
+        self.entries += new
+        for _, entry in new:
+            self.tokens += (tokens := count_block(entry.block, count))
+            self.size += _BYTES_PER_ENTRY + int(tokens) * 4 + _data_size(entry)
+
+
+class ContextCache:
+    def __init__(self) -> None:
+        self._contexts: OrderedDict[str, Context] = OrderedDict()
+        self._size = 0
+
+    def take(self, session: str) -> Context | None:
+        """Taken, not lent, so that two attempts never extend one copy."""
+        if context := self._contexts.pop(session, None):
+            self._size -= context.size
+        return context
+
+    def put(self, session: str, context: Context) -> None:
+        self.take(session)
+        self._contexts[session] = context
+        self._size += context.size
+        while self._size > _MOST_BYTES and len(self._contexts) > 1:
+            self.take(next(iter(self._contexts)))
+
+
+def _data_size(entry: Entry) -> int:
+    block = entry.block
+    inner = block.output if isinstance(block, ToolResultBlock) else [block]
+    if isinstance(inner, str):
+        return 0
+    return sum(len(part.source.data or "") for part in inner if isinstance(part, DataBlock))

@@ -1,0 +1,165 @@
+"""Opening and closing a reply."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from temporalio import activity
+
+from perdure import contracts, tracing
+from perdure.activities.runtime import Runtime
+from perdure.agent import Agent
+from perdure.contracts import CloseRequest, Opened, OpenRequest, Start
+from perdure.core.answers import read, read_messages
+from perdure.core.errors import InputRefused, StoreError
+from perdure.core.events import Event
+from perdure.core.record import Json
+from perdure.core.redaction import describe, traceback_of
+from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason, Result
+from perdure.core.state import Settings
+from perdure.core.text import clip, visible
+from perdure.dispatch import preview
+from perdure.log import log
+from perdure.middleware import ReplyContext
+from perdure.store import inbox, lifecycle, queries
+from perdure.store.inbox import Contents
+from perdure.store.lifecycle import Opening
+from perdure.store.outbox import write_events
+from perdure.store.transaction import Ledger, Transaction
+
+
+async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
+    """Raises only if there can be no reply. Otherwise even a refusal ends with `REPLY_END`."""
+    start = read(Start, request.start, "workflow input")
+    check_store(rt, start.store)
+    opening, asked = _opening(rt, start, request.run_id)
+    ledger = await rt.hasty_store.write(lifecycle.open_reply, opening)
+    opened = Opened(
+        reply_id=ledger.id,
+        agent=ledger.agent,
+        asked=asked,
+        searchable=rt.searchable,
+        parent_call=start.parent and start.parent.call_id,
+    )
+    if ledger.ended_at is not None:
+        return opened.but(error="The reply has already ended.")
+    agent = rt.agent(ledger.agent)
+    log().info("reply started", reply_id=ledger.id, agent=agent.name)
+    await _start_trace(rt, ledger, opening.parent)
+
+    async def greet(ctx: ReplyContext) -> None:
+        for layer in agent.middleware:
+            await layer.on_reply_start(ctx)
+
+    is_new = not (ledger.books.turns or ledger.books.fences)
+    if agent.middleware and is_new and (failure := await _run_hooks(rt, ledger, greet)):
+        return opened.but(error=failure.error, error_type=failure.error_type)
+    return opened.but(settings=_settings(rt, agent))
+
+
+async def stop_reply(rt: Runtime, request: CloseRequest) -> None:
+    await rt.hasty_store.write(lifecycle.stop, request.reply_id, request.ending)
+
+
+async def close_reply(rt: Runtime, request: CloseRequest) -> Json:
+    ending, agent = request.ending, rt.agents.get(request.agent)
+    message = agent.interruption_message if agent else INTERRUPTION_MESSAGE
+    if agent and agent.middleware:
+        ledger = await rt.hasty_store.read(Transaction.ledger, request.reply_id)
+
+        async def bid_farewell(ctx: ReplyContext) -> None:
+            for layer in reversed(agent.middleware):
+                await layer.on_reply_end(ctx, lifecycle.result_for(ledger, ending, message))
+
+        if ledger.ended_at is None:
+            ending = await _run_hooks(rt, ledger, bid_farewell) or ending
+
+    def close(tx: Transaction) -> tuple[Result, bool]:
+        result = lifecycle.close_reply(tx, request.reply_id, ending, message)
+        return result, inbox.next_queued(tx, result.session_id) is not None
+
+    result, has_queue = await rt.hasty_store.write(close)
+    if has_queue:
+        await rt.dispatcher().wake_queue(result.session_id)
+    log().info("reply ended", finished_reason=str(result.finished_reason))
+    return contracts.bounded(result, json.dumps(result.output))
+
+
+def check_store(rt: Runtime, senders: str | None) -> None:
+    if senders not in (None, rt.store.id):
+        raise StoreError(
+            f"The client and the worker use different stores: the worker's is {rt.store.name}. "
+            "Give both the same PERDURE_STORE, or run both with the same PERDURE_HOME."
+        )
+
+
+def _opening(rt: Runtime, start: Start, run_id: str) -> tuple[Opening, str]:
+    """What to open, and a preview of what was asked."""
+    reply_id = run_id if start.reply_id is None else start.reply_id
+    session = str(activity.info().workflow_id)
+    rt.limits.check_id(reply_id, "reply_id")
+    rt.limits.check_id(session, "session id")
+    opening = Opening(
+        reply_id=reply_id,
+        session=session,
+        agent=visible(clip(start.agent, 80)),
+        run_id=run_id,
+        contents=start.parcel or Contents(messages=[], metadata={}),
+        parent=start.parent.reply_id if start.parent else None,
+    )
+    try:
+        opening = replace(opening, token_budget=rt.agent(start.agent).token_budget)
+        messages = read_messages(start.input, rt.limits)
+        rt.limits.check_json(start.metadata, "the metadata")
+    except InputRefused as error:
+        log().warning(str(error), reply_id=reply_id)
+        return replace(opening, refusal=_failure(str(error), error)), ""
+    contents = start.parcel or Contents(messages=messages, metadata=start.metadata or {})
+    return replace(opening, contents=contents), preview(messages)
+
+
+def _settings(rt: Runtime, agent: Agent) -> Settings:
+    return Settings(
+        model=clip(agent.model.name, 80),
+        fallback_model=agent.fallback_model and clip(agent.fallback_model.name, 80),
+        max_iters=agent.max_iters,
+        max_retries=agent.max_retries,
+        retry_delay=agent.retry_delay,
+        stop_on_reject=agent.stop_on_reject,
+        raise_cancelled=agent.interruption_raise_cancelled_error,
+        local=agent.execution == "local",
+        heartbeat_timeout=rt.heartbeat_timeout,
+    )
+
+
+async def _start_trace(rt: Runtime, ledger: Ledger, parent_id: str | None) -> None:
+    if ledger.books.trace or not tracing.is_on():
+        return
+    parent = await rt.hasty_store.read(queries.find_reply, parent_id) if parent_id else None
+    trace = tracing.start_trace(
+        ledger.agent, ledger.session, ledger.id, parent.books.trace if parent else None
+    )
+    await rt.hasty_store.write(lifecycle.keep_trace, ledger.id, trace)
+
+
+async def _run_hooks(
+    rt: Runtime, ledger: Ledger, hooks: Callable[[ReplyContext], Awaitable[None]]
+) -> Ending | None:
+    """Run middleware, and say how the reply must end if it raised."""
+    events: list[Event] = []
+    metadata = await rt.hasty_store.read(lifecycle.metadata_of, ledger.id)
+    failure = None
+    try:
+        await hooks(rt.context(ledger, metadata, events.extend))
+    except Exception as error:
+        log().error("middleware raised", error=describe(error), traceback=traceback_of(error))
+        failure = _failure(describe(error), error)
+    if events:
+        await rt.hasty_store.write(write_events, ledger.id, events)
+    return failure
+
+
+def _failure(message: str, error: Exception) -> Ending:
+    return Ending(
+        reason=FinishedReason.ERROR, error=clip(message, 1000), error_type=type(error).__name__
+    )

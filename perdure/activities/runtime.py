@@ -1,0 +1,119 @@
+"""What a worker's activities have to hand."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from pydantic_core import to_jsonable_python
+from temporalio import activity
+
+from perdure.activities.cache import ContextCache
+from perdure.activities.offloading import ReadOffloaded, StoreOffloader
+from perdure.agent import Agent, name_taken
+from perdure.core.errors import UnknownAgent
+from perdure.core.events import Custom, Event
+from perdure.core.limits import Limits
+from perdure.core.record import Json
+from perdure.core.text import clip
+from perdure.dispatch import Dispatcher
+from perdure.middleware import Offloader, ReplyContext
+from perdure.store import Store, queries
+from perdure.store.outbox import Courier, Outbox
+from perdure.store.transaction import Ledger
+from perdure.tools.base import Tool, Toolset
+
+T = TypeVar("T")
+_LAST_WORDS = 2.0
+
+
+class Runtime:
+    def __init__(
+        self,
+        store: Store,
+        agents: Mapping[str, Agent],
+        limits: Limits,
+        heartbeat_interval: float,
+        heartbeat_timeout: float,
+    ) -> None:
+        # Giving up on the store would lose a finished turn or a tool's result. Bookkeeping loses
+        # nothing, and must not hold a workflow task, so it leaves the waiting to Temporal.
+        self.store = store.with_patience(math.inf)
+        self.hasty_store = store.with_patience(1)
+        self.agents = agents
+        self.limits = limits
+        self.heartbeat_interval = heartbeat_interval
+        self.heartbeat_timeout = heartbeat_timeout
+        self.searchable = False
+        self.contexts = ContextCache()
+        self._courier = Courier(self.store)
+        self._reader = ReadOffloaded(self.store)
+
+    def agent(self, name: str) -> Agent:
+        if name not in self.agents:
+            raise UnknownAgent(
+                f"There is no agent {clip(name, 80)!r}: the worker on queue "
+                f"{activity.info().task_queue!r} serves {', '.join(sorted(self.agents))}. "
+                "Choose one of those, or add the agent to that worker and restart it."
+            )
+        return self.agents[name]
+
+    def dispatcher(self) -> Dispatcher:
+        return Dispatcher(activity.client(), activity.info().task_queue, self.hasty_store)
+
+    def outbox(self, reply_id: str, step: str) -> Outbox:
+        return Outbox(self._courier, reply_id, step, activity.info().started_time.timestamp())
+
+    def offloader(self, agent: Agent) -> Offloader | None:
+        return StoreOffloader(self.store) if isinstance(agent.offloader, str) else agent.offloader
+
+    async def tools(self, agent: Agent, *, has_offloads: bool) -> dict[str, Tool]:
+        """All that the model may call, in a stable order."""
+        tools: list[Tool] = []
+        for entry in agent.tools:
+            tools += await entry.tools() if isinstance(entry, Toolset) else [entry]
+        tools += [agent.output_tool] if agent.output_tool else []
+        tools += [self._reader] if has_offloads and agent.offloader == "store" else []
+        by_name: dict[str, Tool] = {}
+        for tool in tools:
+            if by_name.setdefault(tool.name, tool) is not tool:
+                raise name_taken(agent, tool)
+        return by_name
+
+    def context(
+        self, ledger: Ledger, metadata: Json, emit: Callable[[Sequence[Event]], None]
+    ) -> ReplyContext:
+        loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
+
+        def emit_custom(name: str, value: Any) -> None:
+            value = to_jsonable_python(value) if not isinstance(value, str) else value
+            self.limits.check_json(value, "a custom event")
+            send = partial(emit, [Custom(name=name, value=value)])
+            send() if threading.get_ident() == loop_thread else loop.call_soon_threadsafe(send)
+
+        return ReplyContext(
+            session=ledger.session,
+            reply_id=ledger.id,
+            agent=ledger.agent,
+            metadata=metadata,
+            emit=emit_custom,
+        )
+
+    async def is_stopping(self, reply_id: str) -> bool:
+        """Whether a cancellation came from the loop, and not from a timeout or a shutdown."""
+        ledger = await self.hasty_store.read(queries.find_reply, reply_id)
+        return bool(ledger and ledger.books.stopping)
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """Give work that must not be lost a little longer, if the activity is cancelled meanwhile."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task], timeout=_LAST_WORDS)
+        if task.cancel():
+            raise
+        return task.result()

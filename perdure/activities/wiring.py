@@ -1,0 +1,104 @@
+"""What every activity shares: heartbeats, log context, and which errors Temporal retries."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import structlog
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from perdure.activities.runtime import Runtime
+from perdure.contracts import MODEL_FAILURE, Activity
+from perdure.core.errors import ModelError, PerdureError, ServerUnavailable, StoreUnavailable
+from perdure.core.record import Json, Record
+from perdure.core.redaction import describe, redact, traceback_of
+from perdure.core.state import Failure
+from perdure.core.text import clip
+from perdure.log import log
+from perdure.store.records import ReplyEnded, Superseded
+
+R = TypeVar("R", bound=Record)
+_MESSAGE_BYTES = 700
+
+
+def as_activity(
+    rt: Runtime,
+    name: Activity,
+    request_type: type[R],
+    work: Callable[[Runtime, R], Awaitable[Any]],
+) -> Callable[..., Any]:
+    @activity.defn(name=name.value)
+    async def run(payload: Any) -> Any:
+        info = activity.info()
+        ids: Json = {key: payload[key] for key in ("reply_id", "call_id") if key in payload}
+        # Each activity is a task of its own, so this context needs no undoing.
+        structlog.contextvars.bind_contextvars(session=info.workflow_id, **ids)
+        try:
+            with _heartbeats(None if info.is_local else rt.heartbeat_interval):
+                result = await work(rt, request_type.model_validate(payload))
+            return result.compact() if isinstance(result, Record) else result
+        except asyncio.CancelledError:
+            if (details := activity.cancellation_details()) and details.cancel_requested:
+                raise
+            failure = _failure("The worker gave this attempt up.", "Abandoned", retry=True)
+        except Exception as error:
+            failure = _translate(error)
+        # Raised out here, so that no traceback or cause goes into the history.
+        raise failure
+
+    return run
+
+
+def _translate(error: Exception) -> ApplicationError:
+    kind = type(error).__name__
+    if isinstance(error, Superseded):
+        return _failure("Another attempt took this step over.", kind, retry=True)
+    if isinstance(error, ReplyEnded):
+        return _failure("The reply has already ended.", kind)
+    if isinstance(error, ModelError):
+        log().warning("model call failed", error=redact(str(error)), retryable=error.retryable)
+        facts = Failure(
+            retryable=error.retryable, retry_after=error.retry_after, overflow=error.overflow
+        )
+        return _failure(str(error), MODEL_FAILURE, facts.compact())
+    if isinstance(error, StoreUnavailable | ServerUnavailable):
+        log().warning(str(error))
+        return _failure(str(error), kind, retry=True)
+    if isinstance(error, PerdureError):
+        log().error(redact(str(error)))
+        return _failure(str(error), kind)
+    log().error("reply failed", error=describe(error), traceback=traceback_of(error))
+    return _failure(describe(error), kind)
+
+
+def _failure(message: str, kind: str, *details: Any, retry: bool = False) -> ApplicationError:
+    return ApplicationError(
+        clip(redact(message), _MESSAGE_BYTES),
+        *details,
+        type=kind,
+        non_retryable=not retry,
+        category=ApplicationErrorCategory.BENIGN,  # already logged, with its ids
+    )
+
+
+@contextmanager
+def _heartbeats(interval: float | None) -> Iterator[None]:
+    """A heartbeat shows that the worker lives, and its answer is how a cancellation arrives."""
+    if interval is None:
+        yield
+        return
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def beat() -> None:
+        nonlocal timer
+        activity.heartbeat()
+        timer = loop.call_later(interval, beat)
+
+    timer = loop.call_later(interval, beat)
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -1,0 +1,223 @@
+"""An agent: a model, tools, and the settings of their loop."""
+
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from os import PathLike
+from pathlib import Path
+from string import Formatter
+from typing import Any, Literal, Unpack, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from perdure.core.errors import ConfigurationError
+from perdure.core.permissions import Mode, PermissionRule
+from perdure.core.record import Json, explain
+from perdure.core.results import INTERRUPTION_MESSAGE
+from perdure.core.summary import COMPRESSION_PROMPT, SUMMARY_TEMPLATE, Summary
+from perdure.middleware import Middleware, Offloader
+from perdure.models.base import Model
+from perdure.models.names import resolve_model
+from perdure.tools.base import PORTABLE_NAME, Tool, ToolOptions, Toolset, seconds
+from perdure.tools.structured import StructuredTool
+
+FINAL_ANSWER, READ_OFFLOADED = "final_answer", "read_offloaded"
+
+
+class Agent:
+    """A definition, with no state: one object serves any number of sessions.
+
+    docs/agents.md describes each argument.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        model: str | Model,
+        system_prompt: str = "",
+        tools: Iterable[Tool | Toolset] = (),
+        output_type: type[BaseModel] | None = None,
+        middleware: Iterable[Middleware] = (),
+        execution: Literal["activities", "local"] = "activities",
+        max_iters: int = 20,
+        token_budget: int | None = None,
+        stop_on_reject: bool = False,
+        interruption_message: str = INTERRUPTION_MESSAGE,
+        interruption_raise_cancelled_error: bool = False,
+        mode: Mode = "default",
+        rules: Iterable[PermissionRule | Json] = (),
+        working_directories: Iterable[str | PathLike[str]] = (),
+        confirm_timeout: timedelta | float | None = None,
+        external_timeout: timedelta | float | None = None,
+        fallback_model: str | Model | None = None,
+        max_retries: int = 5,
+        retry_delay: timedelta | float = 1.0,
+        trigger_ratio: float = 0.8,
+        reserve_ratio: float = 0.1,
+        compression_prompt: str = COMPRESSION_PROMPT,
+        summary_schema: type[BaseModel] | Json = Summary,
+        summary_template: str = SUMMARY_TEMPLATE,
+        tool_result_limit: int = 50_000,
+        offloader: Offloader | Literal["store"] | None = "store",
+    ) -> None:
+        self.name = name
+        self.model = resolve_model(model)
+        self.system_prompt = system_prompt
+        self.tools = self._listed("tools", tools)
+        self.output_type = output_type
+        self.middleware: Sequence[Middleware] = self._listed("middleware", middleware)
+        self.execution = execution
+        self.max_iters = max_iters
+        self.token_budget = token_budget
+        self.stop_on_reject = stop_on_reject
+        self.interruption_message = interruption_message
+        self.interruption_raise_cancelled_error = interruption_raise_cancelled_error
+        self.mode = mode
+        self.rules = [self._rule(rule) for rule in self._listed("rules", rules)]
+        self.working_directories = tuple(
+            Path(directory).expanduser().resolve()
+            for directory in self._listed("working_directories", working_directories)
+        )
+        self.confirm_timeout = seconds(confirm_timeout, "confirm_timeout")
+        self.external_timeout = seconds(external_timeout, "external_timeout")
+        self.fallback_model = None if fallback_model is None else resolve_model(fallback_model)
+        self.max_retries = max_retries
+        self.retry_delay = seconds(retry_delay or None, "retry_delay") or 0.0
+        self.trigger_ratio = trigger_ratio
+        self.reserve_ratio = reserve_ratio
+        self.compression_prompt = compression_prompt
+        self.summary_tool = StructuredTool("summary", "Record the summary.", summary_schema)
+        self.summary_template = summary_template
+        self.tool_result_limit = tool_result_limit
+        self.offloader = offloader
+        self.output_tool = (
+            StructuredTool(FINAL_ANSWER, _FINAL, output_type) if output_type else None
+        )
+        self._check_settings()
+        self._check_parts()
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name}>"
+
+    def as_tool(
+        self,
+        name: str | None = None,
+        description: str | None = None,
+        **options: Unpack[ToolOptions],
+    ) -> Tool:
+        """A tool that hands a task to this agent, which works on it in a context of its own."""
+        return AgentTool(self, name, description, **options)
+
+    def _check_settings(self) -> None:
+        name = self.name
+        valid_name = isinstance(name, str) and bool(PORTABLE_NAME.fullmatch(name))
+        self._require(valid_name, "name", "up to 64 of A-Z, a-z, 0-9, _ and -")
+        self._require(self.mode in get_args(Mode), "mode", f"one of {', '.join(get_args(Mode))}")
+        self._require(self.execution in ("activities", "local"), "execution", "activities or local")
+        for text in ("system_prompt", "interruption_message", "compression_prompt"):
+            self._require(isinstance(getattr(self, text), str), text, "a string")
+        counts = {"max_iters": 1, "max_retries": 0, "tool_result_limit": 1}
+        if self.token_budget is not None:
+            counts["token_budget"] = 1
+        for count, least in counts.items():
+            value = getattr(self, count)
+            self._require(isinstance(value, int) and value >= least, count, f"{least} or more")
+        for ratio in ("trigger_ratio", "reserve_ratio"):
+            value = getattr(self, ratio)
+            in_range = isinstance(value, float) and 0 < value < 0.9
+            self._require(in_range, ratio, "a number strictly between 0 and 0.9")
+        fields = self.summary_tool.input_schema.get("properties", {})
+        slots = {slot for _, slot, _, _ in Formatter().parse(self.summary_template) if slot}
+        remedy = f"a template with slots from summary_schema ({', '.join(fields)})"
+        self._require(slots <= fields.keys(), "summary_template", remedy)
+
+    def _check_parts(self) -> None:
+        is_offloader = self.offloader in ("store", None) or isinstance(self.offloader, Offloader)
+        self._require(is_offloader, "offloader", "'store', None or an Offloader")
+        are_middleware = all(isinstance(layer, Middleware) for layer in self.middleware)
+        self._require(are_middleware, "middleware", "instances of Middleware subclasses")
+        taken = {READ_OFFLOADED} if self.offloader == "store" else set()
+        taken |= {FINAL_ANSWER} if self.output_type else set()
+        for tool in self.tools:
+            if not isinstance(tool, Tool | Toolset):
+                raise ConfigurationError(
+                    f"Agent {self.name!r}: {tool!r} is not a tool. "
+                    "Decorate a function with @tool, or call as_tool() on an agent."
+                )
+            if isinstance(tool, Tool):
+                if tool.name in taken:
+                    raise name_taken(self, tool)
+                taken.add(tool.name)
+
+    def _require(self, condition: bool, setting: str, remedy: str) -> None:
+        if not condition:
+            raise ConfigurationError(
+                f"Agent {self.name!r}: {setting} is {getattr(self, setting)!r}. Give {remedy}."
+            )
+
+    def _listed(self, setting: str, values: Any) -> tuple[Any, ...]:
+        if isinstance(values, str | dict | BaseModel) or not isinstance(values, Iterable):
+            raise ConfigurationError(f"Agent {self.name!r}: {setting} is {values!r}. Give a list.")
+        return tuple(values)
+
+    def _rule(self, rule: PermissionRule | Json) -> PermissionRule:
+        try:
+            return PermissionRule.model_validate(rule)
+        except ValidationError as error:
+            raise ConfigurationError(
+                f"Agent {self.name!r}: a rule is malformed: {explain(error)}. "
+                "Give tool_name, behavior and, if you like, rule_content."
+            ) from None
+
+
+_FINAL = "Give your final answer. Call this once, when you are done."
+_TASK = {"type": "string", "description": "The whole task. The agent sees nothing else."}
+
+
+class AgentTool(Tool):
+    """A call of this tool is served by a reply of `agent`, in a child workflow."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        name: str | None,
+        description: str | None,
+        **options: Unpack[ToolOptions],
+    ) -> None:
+        if misplaced := options.keys() - {"permission", "concurrency_safe", "confirm_timeout"}:
+            raise ConfigurationError(
+                f"as_tool() takes no {min(misplaced)}. Set it on the tools of {agent.name!r}."
+            )
+        is_safe = all(isinstance(tool, Tool) and tool.is_concurrency_safe for tool in agent.tools)
+        options.setdefault("concurrency_safe", is_safe)
+        # Delegating changes nothing by itself: each call of the sub-agent is judged in turn.
+        options["read_only"] = options.get("permission", "allow") == "allow"
+        super().__init__(
+            name or agent.name,
+            description or f"Hand a task to the agent {agent.name}, and get its answer.",
+            {"type": "object", "properties": {"task": _TASK}, "required": ["task"]},
+            **options,
+        )
+        self.agent = agent
+
+
+def name_taken(agent: Agent, tool: Tool) -> ConfigurationError:
+    return ConfigurationError(
+        f"Agent {agent.name!r}: the tool name {tool.name!r} is taken. "
+        "Rename one with @tool(name=...), or give its MCP server a prefix."
+    )
+
+
+def by_name(agents: Iterable[Agent]) -> dict[str, Agent]:
+    """The agents and all their sub-agents."""
+    found: dict[str, Agent] = {}
+    queue = list(agents)
+    for agent in queue:
+        if not isinstance(agent, Agent):
+            raise ConfigurationError(f"{agent!r} is not an Agent. Give a list of Agent objects.")
+        if agent.name not in found:
+            found[agent.name] = agent
+            queue += (tool.agent for tool in agent.tools if isinstance(tool, AgentTool))
+        elif found[agent.name] is not agent:
+            raise ConfigurationError(f"Two agents are called {agent.name!r}. Rename one.")
+    return found

@@ -1,0 +1,217 @@
+"""What clients and activities ask of Temporal."""
+
+import asyncio
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState
+from temporalio.client import (
+    Client,
+    WorkflowExecutionStatus,
+    WorkflowFailureError,
+    WorkflowQueryFailedError,
+    WorkflowQueryRejectedError,
+)
+from temporalio.common import QueryRejectCondition
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure import contracts
+from perdure.contracts import QueueRequest, Signal
+from perdure.core.errors import ServerUnavailable
+from perdure.core.markdown import code
+from perdure.core.messages import Msg
+from perdure.core.record import Json
+from perdure.core.redaction import redact
+from perdure.core.text import clip
+from perdure.store import Store, queries
+
+_RPC_TIMEOUT = timedelta(seconds=10)
+# Long enough for another worker to take over, should one die between REPLY_END and the close.
+_CLOSING_TIME = 20.0
+
+
+@dataclass(frozen=True)
+class Run:
+    """The latest run of a workflow id."""
+
+    first_run_id: str
+    is_open: bool
+    unclaimed: float | None
+    """If a task waits for a worker: when it was scheduled."""
+
+
+def preview(messages: list[Msg]) -> str:
+    return clip(" ".join(message.text[:300] for message in messages), 300)
+
+
+def queue_id(session: str) -> str:
+    return f"perdure-queue-{hashlib.sha256(session.encode()).hexdigest()[:32]}"
+
+
+@dataclass(frozen=True)
+class Dispatcher:
+    temporal: Client
+    task_queue: str
+    store: Store
+
+    async def start(self, session: str, start: Json, *, local: bool) -> str | None:
+        """Start a reply's run, and return its id; or None if another reply has the session."""
+        asked = start.get("input")
+        summary = start["agent"] + (f": {code(clip(asked, 120))}" if isinstance(asked, str) else "")
+        while True:
+            with self.reaching(), suppress(WorkflowAlreadyStartedError):
+                handle = await self.temporal.start_workflow(
+                    contracts.REPLY_WORKFLOW,
+                    start,
+                    id=session,
+                    task_queue=self.task_queue,
+                    task_timeout=contracts.TASK_TIMEOUTS[local],
+                    static_summary=summary,
+                    request_eager_start=True,
+                    rpc_timeout=_RPC_TIMEOUT,
+                )
+                return handle.first_execution_run_id or handle.result_run_id
+            if (holder := await self.holder(session)) is None:
+                continue
+            reply_id, run_id = holder
+            if reply_id == start["reply_id"]:
+                return run_id
+            reply = await self.store.read(queries.find_reply, reply_id)
+            if not (reply and reply.ended_at):
+                return None
+            if not await self.wait_for_close(session, run_id, _CLOSING_TIME):
+                return None
+
+    async def describe(self, workflow_id: str) -> Run | None:
+        with self.reaching(), self.unless_missing():
+            handle = self.temporal.get_workflow_handle(workflow_id)
+            description = await handle.describe(rpc_timeout=_RPC_TIMEOUT)
+            raw = description.raw_description
+            waits = [
+                activity.scheduled_time
+                for activity in raw.pending_activities
+                if activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+            ]
+            task = raw.pending_workflow_task
+            if task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED:
+                waits.append(task.scheduled_time)
+            return Run(
+                first_run_id=raw.workflow_execution_info.first_run_id,
+                is_open=description.status == WorkflowExecutionStatus.RUNNING,
+                unclaimed=min((wait.ToMilliseconds() / 1000 for wait in waits), default=None),
+            )
+        return None
+
+    async def holder(self, session: str) -> tuple[str, str] | None:
+        """The reply and the first run id of a session's open run, even before a worker sees it."""
+        if (run := await self.describe(session)) is None or not run.is_open:
+            return None
+        latest = await self.store.read(queries.latest_reply, session)
+        if latest and latest.run_id == run.first_run_id:
+            return latest.id, latest.run_id
+        first = self.temporal.get_workflow_handle(session, run_id=run.first_run_id)
+        with self.reaching(), self.unless_missing(), suppress(Exception):
+            event = await anext(first.fetch_history_events(page_size=1, rpc_timeout=_RPC_TIMEOUT))
+            payloads = event.workflow_execution_started_event_attributes.input.payloads
+            [start] = await self.temporal.data_converter.decode(payloads)
+            return start["reply_id"] or run.first_run_id, run.first_run_id
+        return run.first_run_id, run.first_run_id
+
+    async def signal(self, session: str, signal: Signal, payload: Any) -> bool:
+        """Whether there was an open run to take it."""
+        with self.reaching(), self.unless_missing():
+            handle = self.temporal.get_workflow_handle(session)
+            await handle.signal(signal.value, payload, rpc_timeout=_RPC_TIMEOUT)
+            return True
+        return False
+
+    async def status(self, session: str) -> str | None:
+        """The status of a session's run, or None if no worker tells it promptly."""
+        handle = self.temporal.get_workflow_handle(session)
+        try:
+            async with asyncio.timeout(2):
+                status = await handle.query(
+                    contracts.STATUS_QUERY, reject_condition=QueryRejectCondition.NOT_OPEN
+                )
+        except WorkflowQueryRejectedError:
+            return "ended"
+        except (RPCError, RuntimeError, WorkflowQueryFailedError, TimeoutError):
+            return None
+        return str(status["status"])
+
+    async def cancel(self, session: str, run_id: str) -> None:
+        with self.reaching(), self.unless_missing():
+            handle = self.temporal.get_workflow_handle(session, first_execution_run_id=run_id)
+            await handle.cancel(rpc_timeout=_RPC_TIMEOUT)
+
+    async def wait_for_close(self, session: str, run_id: str, timeout: float) -> bool:
+        try:
+            async with asyncio.timeout(timeout):
+                await self.failure_of(session, run_id)
+        except TimeoutError:
+            return False
+        return True
+
+    async def failure_of(self, workflow_id: str, run_id: str) -> BaseException | None:
+        """Wait for a run and its continuations to close, and say what went wrong, if anything."""
+        try:
+            with self.reaching(), self.unless_missing():
+                await self.temporal.get_workflow_handle(workflow_id, run_id=run_id).result()
+        except WorkflowFailureError as error:
+            return error.cause
+        return None
+
+    async def wake_queue(self, session: str) -> None:
+        """Have the session's queued messages started, one after another."""
+        with self.reaching():
+            await self.temporal.start_workflow(
+                contracts.QUEUE_WORKFLOW,
+                QueueRequest(session=session, store=self.store.id).compact(),
+                id=queue_id(session),
+                task_queue=self.task_queue,
+                task_timeout=contracts.TASK_TIMEOUTS[False],
+                start_signal=Signal.WAKE.value,
+                static_summary=f"Queued messages of {code(clip(session, 120))}",
+                rpc_timeout=_RPC_TIMEOUT,
+            )
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (RPCError, RuntimeError) as error:
+            # The SDK reports a lazy connection that fails as a bare RuntimeError.
+            if isinstance(error, RuntimeError) and "connect" not in str(error).lower():
+                raise
+            address = self.temporal.service_client.config.target_host
+            raise unreachable(address, self.temporal.namespace, error) from None
+
+    @contextmanager
+    def unless_missing(self) -> Iterator[None]:
+        try:
+            yield
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND or _is_about_namespace(error):
+                raise
+
+
+def unreachable(address: str, namespace: str, error: Exception) -> ServerUnavailable:
+    if isinstance(error, RPCError) and _is_about_namespace(error):
+        return ServerUnavailable(
+            f"The Temporal server at {address} has no namespace {namespace!r}. "
+            "Create it, or correct TEMPORAL_NAMESPACE."
+        )
+    cause = "connection refused" if "refused" in str(error).lower() else redact(str(error))
+    return ServerUnavailable(
+        f"Cannot use the Temporal server at {address} ({clip(cause, 300)}). Start one with "
+        "`perdure dev`, or correct TEMPORAL_ADDRESS and the TLS and API key settings."
+    )
+
+
+def _is_about_namespace(error: RPCError) -> bool:
+    return any("NamespaceNotFound" in detail.type_url for detail in error.grpc_status.details)

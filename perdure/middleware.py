@@ -1,0 +1,90 @@
+"""Hooks around a reply, its model calls and its tool calls, and the offloader's interface."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+from perdure.core.chunks import ModelChunk, ToolChunk
+from perdure.core.messages import Msg, ToolResultBlock
+from perdure.core.record import Json
+from perdure.core.results import Result
+from perdure.models.base import ModelRequest
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyContext:
+    session: str
+    reply_id: str
+    agent: str
+    metadata: Json
+    emit: Callable[[str, Any], None] = field(repr=False)
+    """Send subscribers a `CUSTOM` event with a name and a JSON value."""
+
+
+@dataclass(frozen=True)
+class ToolRequest:
+    id: str
+    name: str
+    input: Json
+
+
+@dataclass(frozen=True)
+class CompressionRequest:
+    summary: str | None
+    """The summary that the new one replaces."""
+    messages: Sequence[Msg]
+    """What leaves the context."""
+
+
+class Middleware:
+    """Override the hooks that you need. They run in activities, and again after a crash.
+
+    The first middleware listed is outermost. A hook that is given `next` may change the request
+    (with `dataclasses.replace`) or the output, or not call `next` at all. An exception ends the
+    reply as `error`.
+    """
+
+    async def on_reply_start(self, ctx: ReplyContext) -> None:
+        """Runs before the first model call."""
+
+    async def on_reply_end(self, ctx: ReplyContext, result: Result) -> None:
+        """Runs before `REPLY_END`, innermost first."""
+
+    async def on_system_prompt(self, ctx: ReplyContext, prompt: str) -> str:
+        return prompt
+
+    async def on_compress_context(
+        self,
+        ctx: ReplyContext,
+        request: CompressionRequest,
+        next: Callable[[CompressionRequest], Awaitable[str]],
+    ) -> str:
+        """Wraps a compression, and returns the new summary."""
+        return await next(request)
+
+    def on_model_call(
+        self,
+        ctx: ReplyContext,
+        request: ModelRequest,
+        next: Callable[[ModelRequest], AsyncIterator[ModelChunk]],
+    ) -> AsyncIterator[ModelChunk]:
+        """Wraps one attempt. Override it with an async generator."""
+        return next(request)
+
+    def on_acting(
+        self,
+        ctx: ReplyContext,
+        request: ToolRequest,
+        next: Callable[[ToolRequest], AsyncIterator[ToolChunk]],
+    ) -> AsyncIterator[ToolChunk]:
+        """Wraps the run of a valid, permitted call. Override it with an async generator."""
+        return next(request)
+
+
+@runtime_checkable
+class Offloader(Protocol):
+    """Keeps what no longer fits the context, and returns a reference for the model to see."""
+
+    async def offload_context(self, ctx: ReplyContext, messages: Sequence[Msg]) -> str: ...
+
+    async def offload_tool_result(self, ctx: ReplyContext, remainder: ToolResultBlock) -> str: ...
