@@ -1,0 +1,6 @@
+"""Control: deterministic code that Temporal replays. docs/contributing.md says how to change it."""
+
+from perdure.workflows.queue import QueueWorkflow
+from perdure.workflows.reply import ReplyWorkflow
+
+WORKFLOWS = (ReplyWorkflow, QueueWorkflow)

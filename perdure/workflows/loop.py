@@ -1,0 +1,190 @@
+"""The loop: ask the core for the next action, and perform it."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from temporalio import workflow
+from temporalio.exceptions import ChildWorkflowError, FailureError, WorkflowAlreadyStartedError
+
+from perdure.workflows import steps
+from perdure.workflows.clerk import Clerk
+from perdure.workflows.progress import Progress
+
+with workflow.unsafe.imports_passed_through():
+    from perdure import contracts
+    from perdure.contracts import (
+        Activity,
+        ActRequest,
+        CompressRequest,
+        Parent,
+        ReasonRequest,
+        Start,
+    )
+    from perdure.core.loop import Act, Compress, Park, Reason
+    from perdure.core.markdown import code, label
+    from perdure.core.messages import CallState
+    from perdure.core.record import Record
+    from perdure.core.results import Ending
+    from perdure.core.state import Call, Child, Failure, Reasoned
+
+# How long cancelled work has to record its partial output before the reply closes without it.
+_STOP_SECONDS = 4
+# Temporal's own suggestion comes later, and never inside a task that runs local activities. This
+# keeps a replay, and so waking a parked reply, well inside a workflow task's timeout.
+_STEPS_PER_RUN = 400
+_ADOPTED_CHILD_POLL = 10
+
+
+class Loop:
+    def __init__(self, progress: Progress, clerk: Clerk) -> None:
+        self._progress = progress
+        self._clerk = clerk
+        self._steps = 0
+
+    async def run(self) -> Ending | None:
+        """Run until the reply should end, or, returning None, should continue as new."""
+        progress = self._progress
+        while True:
+            await self._clerk.catch_up()
+            match progress.action:
+                case Ending() as ending:
+                    return ending
+                case _ if self._needs_new_run():
+                    return None
+                case Reason():
+                    await self._until_stopped(self._reason())
+                case Compress():
+                    await self._until_stopped(self._compress())
+                case Act(batch):
+                    await self._until_stopped(self._act(batch))
+                case Park():
+                    await workflow.wait_condition(
+                        lambda: not isinstance(progress.action, Park) or self._needs_new_run()
+                    )
+
+    async def _reason(self) -> None:
+        state = self._progress.state
+        settings, step = state.settings, state.step
+        request = ReasonRequest(
+            reply_id=state.reply_id,
+            turn=state.turns,
+            attempt=step.attempts + 1,
+            on_fallback=step.on_fallback,
+            compressed=bool(step.compressed),
+        )
+        model = (step.on_fallback and settings.fallback_model) or settings.model
+        await self._back_off()
+        outcome = await self._work(Activity.REASON, request, f"model {label(model)}")
+        self._progress.update(
+            self._progress.state.after_reasoning(Reasoned.model_validate(outcome))
+        )
+
+    async def _compress(self) -> None:
+        state = self._progress.state
+        request = CompressRequest(
+            reply_id=state.reply_id, turn=state.turns, cause=state.step.compressing
+        )
+        await self._back_off()
+        await self._work(Activity.COMPRESS, request, "compress the context")
+        self._progress.update(self._progress.state.after_compression())
+
+    async def _back_off(self) -> None:
+        if delay := self._progress.state.step.delay:
+            await workflow.sleep(delay, summary="wait before trying the model again")
+
+    async def _act(self, batch: Sequence[Call]) -> None:
+        calls = (self._guarded(self._see_through(call.id)) for call in batch)
+        # With return_exceptions, a cancelled gather waits for every call to have stopped.
+        for outcome in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    async def _see_through(self, call_id: str) -> None:
+        """Advance one call whenever it can be, for as long as any call of its batch can."""
+        progress, batch = self._progress, self._progress.batch_key
+        while progress.batch_key == batch:
+            if call := progress.ready.get(call_id):
+                await self._advance(call)
+            else:
+                await workflow.wait_condition(
+                    lambda: call_id in progress.ready or progress.batch_key != batch
+                )
+
+    async def _advance(self, call: Call) -> None:
+        child_closed = bool(call.child and await self._run_child(call, call.child))
+        if self._progress.state.is_stopping:
+            return
+        request = ActRequest(
+            reply_id=self._progress.state.reply_id,
+            call_id=call.id,
+            tool=call.name,
+            input=call.input if call.state == CallState.PENDING else "",
+            version=call.version,
+            child_closed=child_closed,
+        )
+        with self._clerk.holding(call):
+            outcome = await self._work(Activity.ACT, request, f"tool {label(call.name)}")
+            self._progress.update(self._progress.state.after_calls([Call.model_validate(outcome)]))
+
+    async def _run_child(self, call: Call, child: Child) -> bool:
+        """Run a sub-agent's reply, and say whether its run has closed."""
+        parent = Parent(reply_id=self._progress.state.reply_id, call_id=call.id)
+        start = Start(
+            agent=child.agent, input=call.input, reply_id=child.id, parcel=child.id, parent=parent
+        )
+        try:
+            await workflow.execute_child_workflow(
+                contracts.REPLY_WORKFLOW,
+                start.compact(),
+                id=child.id,
+                task_timeout=contracts.TASK_TIMEOUTS[child.local],
+                parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+                static_summary=f"{child.agent}: {code(call.input)}",
+            )
+        except WorkflowAlreadyStartedError:  # by this very call, before a reset
+            await workflow.sleep(_ADOPTED_CHILD_POLL, summary="wait for the sub-agent")
+            return False
+        except ChildWorkflowError:  # the store knows how it ended
+            pass
+        return True
+
+    def _work(self, name: Activity, request: Record, summary: str) -> Awaitable[Any]:
+        self._steps += 1
+        return steps.work(name, request, self._progress.state.settings, summary)
+
+    async def _until_stopped(self, work: Awaitable[None]) -> None:
+        """Do `work`, and cancel it if the reply is interrupted or fails meanwhile."""
+        progress = self._progress
+        task = asyncio.create_task(self._guarded(work))
+        await workflow.wait_condition(lambda: task.done() or progress.state.is_stopping)
+        if isinstance(ending := progress.action, Ending) and not task.done():
+            with suppress(FailureError):  # with the store down, cancel all the same
+                await steps.bookkeeping(Activity.STOP, progress.closing(ending), "stop", once=True)
+            task.cancel()
+            with suppress(TimeoutError):
+                await workflow.wait_condition(
+                    task.done, timeout=_STOP_SECONDS, timeout_summary="wait for work to stop"
+                )
+        if task.done() and not task.cancelled():
+            task.result()
+
+    async def _guarded(self, work: Awaitable[None]) -> None:
+        """Turn an activity's failure into state, for the core to decide on."""
+        try:
+            await work
+        except FailureError as error:
+            state, cause = self._progress.state, steps.cause_of(error)
+            if state.is_stopping:
+                return
+            if cause.type == contracts.MODEL_FAILURE and isinstance(
+                self._progress.action, Reason | Compress
+            ):
+                failure = Failure.model_validate(cause.details[0] | {"message": cause.message})
+                self._progress.update(state.after_failure(failure))
+            else:
+                self._progress.update(state.after_error(cause.message, cause.type))
+
+    def _needs_new_run(self) -> bool:
+        return self._steps >= _STEPS_PER_RUN or workflow.info().is_continue_as_new_suggested()

@@ -1,0 +1,80 @@
+"""A reply's state inside its workflow, and all that is derived from it when it changes."""
+
+from temporalio import workflow
+
+from perdure.workflows import display
+
+with workflow.unsafe.imports_passed_through():
+    from perdure.contracts import REFUSALS_KEPT, CloseRequest, Opened, PendingCall, Status
+    from perdure.core.loop import Act, is_tree_parked, next_action, waiting_calls
+    from perdure.core.results import Ending, FinishedReason
+    from perdure.core.state import ReplyState, Report
+
+# Bounds a sub-agent's reports. The other waiting calls show as these are answered.
+_MOST_REPORTED = 50
+
+
+class Progress:
+    """Temporal evaluates every wait condition very often, so conditions only read these fields."""
+
+    def __init__(self, opened: Opened, state: ReplyState, refusals: list[str]) -> None:
+        self.opened = opened
+        self.refusals = refusals
+        self._finished_reason: FinishedReason | None = None
+        self._label: str | None = None
+        self._shown: object = None
+        self.update(state)
+
+    def update(self, state: ReplyState) -> None:
+        self.state = state
+        self.action = next_action(state)
+        batch = self.action.batch if isinstance(self.action, Act) else ()
+        self.ready = {call.id: call for call in batch if call.can_advance}
+        self.batch_key = batch[0].id if batch else None
+        self.waiting = [] if self.is_over else waiting_calls(state)
+        deadlines = (call.deadline for call in state.calls if call.deadline and not self.is_over)
+        self.deadline = min(deadlines, default=None)
+        self.report: Report | None = None
+        if (call_id := self.opened.parent_call) and not self.is_over:
+            pending = tuple(self.waiting[:_MOST_REPORTED])
+            self.report = Report(call_id=call_id, parked=is_tree_parked(state), pending=pending)
+        self._show()
+
+    @property
+    def is_over(self) -> bool:
+        return isinstance(self.action, Ending) or self._finished_reason is not None
+
+    def closing(self, ending: Ending) -> CloseRequest:
+        return CloseRequest(reply_id=self.state.reply_id, agent=self.opened.agent, ending=ending)
+
+    def refuse(self, reason: str) -> None:
+        self.refusals = [*self.refusals, reason][-REFUSALS_KEPT:]
+        self._show()
+
+    def end(self, reason: FinishedReason) -> None:
+        self._finished_reason = reason
+        self.update(self.state)
+
+    def status(self) -> Status:
+        session, state, reason = workflow.info().workflow_id, self.state, self._finished_reason
+        return Status(
+            reply_id=state.reply_id,
+            status="ended" if reason else "parked" if is_tree_parked(state) else "running",
+            cur_iter=state.cur_iter,
+            pending=[PendingCall.of(call, session, state.reply_id) for call in self.waiting],
+            refusals=self.refusals,
+            finished_reason=reason,
+        )
+
+    def _show(self) -> None:
+        if self._shown == (shown := (self.waiting, self.refusals, self._finished_reason)):
+            return
+        self._shown, opened, status = shown, self.opened, self.status()
+        workflow.set_current_details(display.details(opened.agent, opened.asked, status))
+        # A sub-agent's waits show on its root, which is where they are answered.
+        label = "running" if opened.parent_call and status.pending else display.status_label(status)
+        if opened.searchable and label != self._label:
+            self._label = label
+            workflow.upsert_search_attributes(
+                [display.AGENT.value_set(opened.agent), display.STATUS.value_set(str(label))]
+            )

@@ -1,0 +1,39 @@
+"""The workflow that starts a session's queued messages, one after another."""
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+
+from perdure.workflows import steps
+
+with workflow.unsafe.imports_passed_through():
+    from perdure.contracts import QUEUE_WORKFLOW, Activity, QueueRequest, Signal
+
+_HEARTBEAT_TIMEOUT = timedelta(seconds=5)
+_FIRST_NAP, _LONGEST_NAP = 1, 60
+
+
+@workflow.defn(name=QUEUE_WORKFLOW)
+class QueueWorkflow:
+    def __init__(self) -> None:
+        self._woken = False
+
+    @workflow.run
+    async def run(self, payload: Any) -> None:
+        request, nap = QueueRequest.model_validate(payload), _FIRST_NAP
+        while not workflow.info().is_continue_as_new_suggested():
+            self._woken = False
+            if await steps.remote(Activity.START_QUEUED, request, _HEARTBEAT_TIMEOUT, "start next"):
+                # A reply wakes the queue as it ends. The timer is for one that is terminated.
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(lambda: self._woken, timeout=nap)
+                nap = _FIRST_NAP if self._woken else min(nap * 2, _LONGEST_NAP)
+            elif not self._woken:
+                return
+        workflow.continue_as_new(payload)
+
+    @workflow.signal(name=Signal.WAKE.value)
+    def wake(self, *_: Any) -> None:
+        self._woken = True

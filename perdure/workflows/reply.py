@@ -1,0 +1,160 @@
+"""The `Reply` workflow: a reply as Temporal sees it, from its input to its result."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from temporalio import workflow
+from temporalio.api.common.v1 import Payload
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError, CancelledError, FailureError
+
+from perdure.workflows import steps
+from perdure.workflows.clerk import Clerk
+from perdure.workflows.loop import Loop
+from perdure.workflows.mailbox import Mailbox, json_problem
+from perdure.workflows.progress import Progress
+
+with workflow.unsafe.imports_passed_through():
+    from perdure.contracts import (
+        REPLY_WORKFLOW,
+        STATUS_QUERY,
+        Activity,
+        Carried,
+        Opened,
+        OpenRequest,
+        Signal,
+        Status,
+    )
+    from perdure.core.record import Json
+    from perdure.core.results import FinishedReason
+    from perdure.core.state import ReplyState, Report
+
+_NO_INPUT = RawValue(Payload())
+_CARRIED = "perdure.carried"
+
+
+# A start with too many arguments raises TypeError, which must fail the run and not wedge it.
+@workflow.defn(name=REPLY_WORKFLOW, failure_exception_types=[TypeError])
+class ReplyWorkflow:
+    @workflow.init
+    def __init__(self, start: RawValue = _NO_INPUT) -> None:
+        self._start = _decode(start)
+        fields = self._start if isinstance(self._start, dict) else {}
+        carried = Carried.model_validate(fields[_CARRIED]) if _CARRIED in fields else None
+        given = carried.state.reply_id if carried else fields.get("reply_id")
+        self._reply_id = given if isinstance(given, str) else workflow.info().first_execution_run_id
+        self._carried = carried
+        self._mailbox = Mailbox(carried.signals if carried else 0)
+        self._progress: Progress | None = None
+        self._early_stop: Json = {}
+        # The seed changes only in a reset, after which the store is ahead of this history.
+        workflow.register_random_seed_callback(lambda seed: self.wake())
+
+    @workflow.run
+    async def run(self, start: RawValue = _NO_INPUT) -> Any:
+        # The reply has a task of its own, so that a cancellation reaches it only as an interrupt.
+        reply = asyncio.create_task(self._reply())
+        while not reply.done():
+            try:
+                await workflow.wait_condition(reply.done)
+            except asyncio.CancelledError:
+                self._stop(interrupted=True, cancelled=True)
+        try:
+            result = reply.result()
+        except FailureError as error:  # the store has no reply in which to record this
+            cause = steps.cause_of(error)
+            raise ApplicationError(cause.message, type=cause.type, non_retryable=True) from None
+        if isinstance(result, Carried):
+            workflow.continue_as_new({_CARRIED: result.compact()})
+        if result["finished_reason"] == FinishedReason.ERROR:
+            kind = result.get("error_type")
+            raise ApplicationError(result["error"], result, type=kind, non_retryable=True)
+        if result["cancelled"] and workflow.cancellation_reason() is not None:
+            raise CancelledError()
+        return result
+
+    @workflow.signal(name=Signal.CONFIRM.value, description="Approve or deny calls that are asking")
+    def confirm(self, *arguments: Any) -> None:
+        self._mailbox.add(Signal.CONFIRM, arguments)
+
+    @workflow.signal(name=Signal.EXTERNAL_RESULT.value, description="Give external calls' results")
+    def external_result(self, *arguments: Any) -> None:
+        self._mailbox.add(Signal.EXTERNAL_RESULT, arguments)
+
+    @workflow.signal(name=Signal.MESSAGE.value, description="Steer this reply, or queue the next")
+    def message(self, *arguments: Any) -> None:
+        self._mailbox.add(Signal.MESSAGE, arguments)
+
+    @workflow.signal(name=Signal.INTERRUPT.value, description="Stop this reply")
+    def interrupt(self, *arguments: Any) -> None:
+        accepted: tuple[Any, ...] = (
+            None,
+            {},
+            {"reply_id": None},
+            {"reply_id": self._reply_id},
+            self._reply_id,
+        )
+        if all(argument in accepted for argument in arguments):
+            self._stop(interrupted=True)
+        else:
+            problem = "The interrupt is not for this reply. Send nothing, or its reply_id."
+            self._mailbox.add(Signal.INTERRUPT, arguments, problem)
+
+    @workflow.signal(name=Signal.REPORT.value, description="For Perdure's own use")
+    def report(self, *arguments: Any) -> None:
+        if progress := self._progress:
+            with suppress(ValueError, IndexError):
+                progress.update(progress.state.after_report(Report.model_validate(arguments[0])))
+
+    @workflow.signal(name=Signal.WAKE.value, description="For Perdure's own use")
+    def wake(self, *_: Any) -> None:
+        self._mailbox.is_stale = True
+
+    @workflow.query(name=STATUS_QUERY, description="Where the reply is, and what it waits for")
+    def status(self) -> Any:
+        if self._progress is None:
+            return Status(reply_id=self._reply_id, status="running").dump()
+        return self._progress.status().dump()
+
+    def _stop(self, **flags: bool) -> None:
+        if progress := self._progress:
+            progress.update(progress.state.but(**flags))
+        else:
+            self._early_stop |= flags
+
+    async def _reply(self) -> Json | Carried:
+        start = self._carried or await self._open()
+        progress = self._progress = Progress(
+            start.opened, start.state.but(**self._early_stop), start.refusals
+        )
+        clerk = Clerk(progress, self._mailbox)
+        with clerk.on_duty():
+            if (ending := await Loop(progress, clerk).run()) is None:
+                return start.but(
+                    state=progress.state, refusals=progress.refusals, signals=self._mailbox.received
+                )
+            result: Json = await steps.bookkeeping(
+                Activity.CLOSE, progress.closing(ending), "close"
+            )
+            progress.end(FinishedReason(result["finished_reason"]))
+            await clerk.catch_up()  # a message that came too late starts the next reply
+            return result
+
+    async def _open(self) -> Carried:
+        start, self._start = self._start, None
+        if problem := json_problem(start):
+            raise ApplicationError(problem, type="InputRefused")
+        request = OpenRequest(start=start, run_id=workflow.info().first_execution_run_id)
+        opened = Opened.model_validate(await steps.bookkeeping(Activity.OPEN, request, "open"))
+        state = ReplyState(reply_id=opened.reply_id, settings=opened.settings)
+        if opened.error is not None:
+            state = state.after_error(opened.error, opened.error_type)
+        return Carried(opened=opened, state=state)
+
+
+def _decode(value: RawValue) -> Any:
+    try:
+        return workflow.payload_converter().from_payload(value.payload)
+    except Exception:  # refused, with a reason, when the reply opens
+        return None
