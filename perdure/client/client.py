@@ -1,0 +1,233 @@
+"""The client."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self, get_args
+
+import temporalio.client
+from pydantic import BaseModel
+
+from perdure import settings
+from perdure.client.connecting import connect_temporal
+from perdure.client.erasing import delete_histories
+from perdure.client.reply import Reply
+from perdure.client.starting import OnBusy, Sending
+from perdure.contracts import PendingCall
+from perdure.core.answers import read_messages
+from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, SessionBusy
+from perdure.core.limits import Limits
+from perdure.core.messages import DataBlock, Msg, TextBlock
+from perdure.core.record import Json, new_id
+from perdure.dispatch import Dispatcher
+from perdure.store import Store, housekeeping, inbox, queries
+from perdure.store.inbox import Contents
+from perdure.store.queries import CallAudit, Context, SessionInfo
+
+if TYPE_CHECKING:
+    from perdure.agent import Agent
+
+Input = str | Msg | Json | Sequence[str | TextBlock | DataBlock | Msg | Json] | None
+
+
+class Client:
+    """Starts replies through Temporal, and reads them from the store. Make one with `connect`."""
+
+    def __init__(self, dispatcher: Dispatcher, limits: Limits) -> None:
+        self.temporal = dispatcher.temporal
+        self.task_queue = dispatcher.task_queue
+        self.limits = limits
+        self._dispatcher, self._store = dispatcher, dispatcher.store
+        self._output_types: dict[str, type[BaseModel] | None] = {}
+
+    @classmethod
+    async def connect(
+        cls,
+        temporal: temporalio.client.Client | str | None = None,
+        *,
+        store: str | None = None,
+        task_queue: str | None = None,
+        home: settings.Directory | None = None,
+        limits: Limits | None = None,
+        lazy: bool = False,
+    ) -> Self:
+        """Connect. Whatever is not given comes from the environment.
+
+        Args:
+            temporal: A Temporal client of your own, or an address.
+            store: `sqlite:///PATH` or `postgresql://...`.
+            home: The folder of the embedded server and the default store.
+            lazy: Reach Temporal only when it is needed. Reading from the store does not need it.
+        """
+        limits = limits or settings.limits()
+        if not isinstance(temporal, temporalio.client.Client):
+            temporal = await connect_temporal(temporal, home, lazy=lazy)
+        opened = await Store.open(settings.store_address(store, home))
+        return cls(Dispatcher(temporal, settings.task_queue(task_queue), opened), limits)
+
+    async def close(self) -> None:
+        await self._store.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def start(
+        self,
+        agent: "str | Agent",
+        input: Input = None,
+        *,
+        session: str | None = None,
+        reply_id: str | None = None,
+        metadata: Json | None = None,
+        on_busy: OnBusy = "refuse",
+    ) -> Reply:
+        """Start a reply, and return it once a worker has opened it or none seems to be up.
+
+        Args:
+            session: The conversation to continue; by default a new one.
+            reply_id: Makes this call idempotent: the same id returns the same reply.
+            metadata: JSON for tools and middleware. The model does not see it.
+            on_busy: If the session has an open reply: `refuse` this input, `steer` that reply
+                with it, `queue` it for the next, or `interrupt` that reply and queue it.
+        """
+        name = self._name_of(agent)
+        reply_id = new_id() if reply_id is None else reply_id
+        session = reply_id if session is None else session
+        self.limits.check_id(reply_id, "reply_id")
+        self.limits.check_id(session, "session id")
+        if on_busy not in get_args(OnBusy):
+            raise InputRefused(f"on_busy is {on_busy!r}. Use {', '.join(get_args(OnBusy))}.")
+        if not isinstance(metadata, dict | None):
+            raise InputRefused(f"metadata is a {type(metadata).__name__}. Give a dict.")
+        self.limits.check_json(metadata, "the metadata")
+        contents = Contents(messages=read_messages(input, self.limits), metadata=metadata or {})
+        if on_busy == "steer" and not contents.messages:
+            raise InputRefused("There is no input to steer with. Give one.")
+
+        sent = await Sending(self._dispatcher, name, session, reply_id, input, contents).send(
+            on_busy
+        )
+        reply = self._handle(session, sent.reply_id, name, sent.run_id)
+        if sent.run_id:
+            await reply._await_opening()
+        return reply
+
+    async def reply(self, session: str, reply_id: str | None = None) -> Reply:
+        """A session's open or latest reply, or the one with the given id."""
+        self.limits.check_id(session, "session id")
+        if reply_id is not None:
+            return await self._reply_by_id(session, reply_id)
+        latest = await self._store.read(queries.latest_reply, session)
+        if latest is None or latest.ended_at:  # a newer one may still be waiting for a worker
+            holder = await self._holder(session)
+            if holder and not (latest and latest.id == holder[0]):
+                return self._handle(session, holder[0], None, holder[1])
+        if latest is None:
+            raise self._no_session(session)
+        return self._handle(session, latest.id, latest.agent)
+
+    async def interrupt(self, session: str) -> None:
+        """Interrupt a session's open reply, if it has one."""
+        try:
+            reply = await self.reply(session)
+        except NotFound:
+            return
+        await reply.interrupt()
+
+    async def history(self, session: str) -> list[Msg]:
+        """The whole transcript."""
+        self.limits.check_id(session, "session id")
+        return await self._store.read(queries.history, session)
+
+    async def context(self, session: str) -> Context:
+        """The summary and the messages that the model still sees."""
+        self.limits.check_id(session, "session id")
+        return await self._store.read(queries.context, session)
+
+    async def calls(self, session: str) -> list[CallAudit]:
+        """Every tool call of a session and its sub-agents, with who decided what and when."""
+        self.limits.check_id(session, "session id")
+        return await self._store.read(queries.audit, session)
+
+    async def pending(self, session: str | None = None) -> list[PendingCall]:
+        """The calls that wait for someone, oldest first, in one session or in all."""
+        if session is not None:
+            self.limits.check_id(session, "session id")
+        return await self._store.read(queries.pending, session)
+
+    async def sessions(self, *, limit: int = 100, offset: int = 0) -> list[SessionInfo]:
+        """A page of sessions, the one with the newest reply first."""
+        if not (0 < limit < 2**31 and 0 <= offset < 2**31):
+            raise InputRefused(
+                f"limit is {limit} and offset {offset}. Give 1 or more and 0 or more."
+            )
+        return await self._store.read(queries.list_sessions, limit, offset)
+
+    async def delete(self, session: str) -> None:
+        """Erase an idle session and its sub-agents, from the store and from Temporal."""
+        self.limits.check_id(session, "session id")
+        if (latest := await self._store.read(queries.latest_reply, session)) is None:
+            raise self._no_session(session)
+        if latest.books.ancestors:
+            raise InputRefused(f"That is a sub-agent's. Delete {latest.root_session!r} instead.")
+        await self._handle(session, latest.id, None)._watch.check()  # ends it, if terminated
+        busy = SessionBusy(f"Session {session!r} has an open reply. Interrupt it, then delete it.")
+        if holder := await self._dispatcher.holder(session):
+            ended = holder[0] == latest.id and latest.ended_at
+            if not (ended and await self._dispatcher.wait_for_close(session, holder[1], 5)):
+                raise busy
+        # Temporal first: the store's list of runs is what lets a failed attempt be repeated.
+        await delete_histories(
+            self._dispatcher, await self._store.read(housekeeping.runs_of, session)
+        )
+        if not await self._store.write(housekeeping.erase, session):
+            raise busy
+
+    async def prune(self, older_than: timedelta) -> int:
+        """Drop the events of replies that ended that long ago, and return how many replies."""
+        before, total = time.time() - older_than.total_seconds(), 0
+        while pruned := await self._store.write(housekeeping.prune, before):
+            total += pruned
+        return total
+
+    def _name_of(self, agent: Any) -> str:
+        if isinstance(agent, str):
+            self.limits.check_id(agent, "agent name")
+            return agent
+        if not hasattr(agent, "output_type"):
+            raise InputRefused(f"{agent!r} is not an agent. Give an Agent, or its name.")
+        self._output_types[agent.name] = agent.output_type
+        return str(agent.name)
+
+    def _handle(self, session: str, id: str, agent: str | None, run_id: str | None = None) -> Reply:
+        output_type = self._output_types.get(agent or "")
+        return Reply(self._dispatcher, self.limits, session, id, run_id, output_type)
+
+    async def _reply_by_id(self, session: str, reply_id: str) -> Reply:
+        self.limits.check_id(reply_id, "reply_id")
+        is_queued = await self._store.read(inbox.is_queued, session, reply_id)
+        ledger = await self._store.read(queries.find_reply, reply_id)
+        if ledger and ledger.session == session:
+            return self._handle(session, reply_id, ledger.agent)
+        if is_queued:
+            return self._handle(session, reply_id, None)
+        if (holder := await self._holder(session)) and holder[0] == reply_id:
+            return self._handle(session, reply_id, None, holder[1])
+        raise NotFound(f"Session {session!r} has no reply {reply_id!r}. Its history has their ids.")
+
+    async def _holder(self, session: str) -> tuple[str, str] | None:
+        try:
+            async with asyncio.timeout(2):
+                return await self._dispatcher.holder(session)
+        except (ServerUnavailable, TimeoutError):  # what the store knows is still worth having
+            return None
+
+    def _no_session(self, session: str) -> NotFound:
+        return NotFound(
+            f"There is no session {session!r} in {self._store.name}. "
+            "`perdure sessions` lists those that there are."
+        )

@@ -1,0 +1,258 @@
+"""A handle on one reply."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from contextlib import aclosing, suppress
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from perdure.client.watch import Watch, error_named
+from perdure.contracts import Signal, Status
+from perdure.core.answers import Answer, Confirmation, ExternalResult, read_answers
+from perdure.core.errors import (
+    InputRefused,
+    NotFound,
+    ReplyCancelled,
+    ReplyFailed,
+    ServerUnavailable,
+)
+from perdure.core.events import Event, InputRefusedEvent, ReplyEnd
+from perdure.core.limits import Limits, fits_history
+from perdure.core.permissions import PermissionRule
+from perdure.core.record import Json, new_id, now
+from perdure.core.results import FinishedReason, Result
+from perdure.dispatch import Dispatcher
+from perdure.store import answering, inbox, lifecycle, parcels, queries
+from perdure.store.transaction import Transaction
+
+Receipt = Literal["accepted", "queued"]
+_END = 2**31 - 1
+# How long to wait for a worker to act on a start or a signal before returning without it.
+BRIEFLY = 5.0
+_AT_REST = ("parked", None)
+
+
+class Reply:
+    """Any number of handles, in any processes, may follow and answer one reply."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        limits: Limits,
+        session: str,
+        id: str,
+        run_id: str | None = None,
+        output_type: type[BaseModel] | None = None,
+    ) -> None:
+        self.id = id
+        self.session = session
+        self._dispatcher, self._store, self._limits = dispatcher, dispatcher.store, limits
+        self._watch = Watch(dispatcher, session, id, run_id)
+        self._output_type = output_type
+        self._unjudged: set[str] = set()
+        self._must_end = False
+
+    def __repr__(self) -> str:
+        return f"<Reply {self.id!r} of session {self.session!r}>"
+
+    async def events(self, after: int = 0) -> AsyncIterator[Event]:
+        """Each event past an offset, once and in order, up to `REPLY_END`."""
+        if not (isinstance(after, int) and after >= 0):
+            raise InputRefused(f"after is {after!r}. Give the last offset that you saw, or 0.")
+        async with aclosing(self._watch.follow(min(after, _END))) as events:
+            async for event in events:
+                if event:
+                    yield event
+
+    async def result(self, output_type: type[BaseModel] | None = None) -> Result:
+        """Wait for the end.
+
+        Args:
+            output_type: The model of `result.output`, if this process does not know the agent.
+
+        Raises:
+            ReplyFailed: If the reply ended as `error`.
+            ReplyCancelled: If it was cancelled, and its agent propagates that.
+        """
+        while (result := await self._store.read(lifecycle.result_of, self.id)) is None:
+            async for _ in self._watch.follow(_END):
+                pass
+        if self._watch.run_id:  # let Temporal catch up, so that it agrees with what is returned
+            with suppress(ServerUnavailable):
+                await self._dispatcher.wait_for_close(self.session, self._watch.run_id, 1)
+        if result.finished_reason == FinishedReason.ERROR:
+            raise ReplyFailed(result)
+        if result.cancelled:
+            raise ReplyCancelled(result)
+        if (model := output_type or self._output_type) and result.output is not None:
+            return result.but(output=model.model_validate(result.output))
+        return result
+
+    async def status(self) -> Status:
+        """Where the reply is right now, according to the store."""
+        status = await self._store.read(queries.status, self.id)
+        return status or Status(reply_id=self.id, status="running", offset=0)
+
+    async def wait(self) -> Status:
+        """Wait until this handle's answers are handled, and the reply has parked or ended."""
+        while True:
+            status, offset = await self._store.read(self._settled_status)
+            if status is None:
+                async with aclosing(self._watch.follow(offset, longest_quiet=1)) as events:
+                    async for event in events:
+                        if event is None or not event.type.endswith(("_DELTA", "_START")):
+                            break
+            # The store is an instant ahead of the run, so ask that too, if anyone can answer.
+            elif status == "ended" or await self._dispatcher.status(self.session) in _AT_REST:
+                return status
+            else:
+                await asyncio.sleep(0.01)
+                await self._watch.check()
+
+    async def confirm(
+        self,
+        call_id: str,
+        *,
+        input: Json | str | None = None,
+        remember: bool = False,
+        rules: Iterable[PermissionRule | Json] | None = None,
+        by: str | None = None,
+        rerun: int | None = None,
+    ) -> Receipt:
+        """Approve a call.
+
+        Args:
+            input: Replaces the model's input.
+            remember: Adds the call's suggested rules to the session's.
+            rules: Further rules for the session.
+            by: Who approves, for the record.
+            rerun: The call's `rerun` number, to run again one whose outcome is unknown.
+        """
+        answer = {"call_id": call_id, "confirmed": True, "input": input, "remember": remember}
+        rules = None if rules is None else list(rules)
+        return await self.answer([answer | {"rules": rules, "by": by, "rerun": rerun}])
+
+    async def deny(
+        self, call_id: str, *, reason: str | None = None, by: str | None = None
+    ) -> Receipt:
+        """Deny a call. The model is told the `reason`."""
+        answer = {"call_id": call_id, "confirmed": False, "reason": reason, "by": by}
+        return await self.answer([answer])
+
+    async def submit(
+        self,
+        call_id: str,
+        output: Any,
+        *,
+        state: str = "success",
+        metadata: Json | None = None,
+        by: str | None = None,
+    ) -> Receipt:
+        """Give the result of an external call, or of one whose outcome is unknown."""
+        answer = {"call_id": call_id, "output": output, "state": state, "by": by}
+        return await self.answer([answer | {"metadata": metadata or {}}])
+
+    async def answer(self, answers: Sequence[Confirmation | ExternalResult | Json]) -> Receipt:
+        """Send several confirmations, or several results: all are accepted, or none is.
+
+        Returns:
+            `accepted`; or `queued` if no worker has judged them yet, and they wait in Temporal.
+
+        Raises:
+            InputRefused: If any of them does not fit a waiting call.
+        """
+        signal, stamped = self._read(answers, answer_id := new_id())
+        offset = await self._store.read(self._check, stamped)
+        payload: Any = [answer.dump() for answer in stamped]
+        if not fits_history(payload):
+            await self._store.write(parcels.put, self.session, answer_id, payload)
+            ids = {"call_id": stamped[0].call_id, "reply_id": self.id, "answer_id": answer_id}
+            payload = ids | {"parcel": answer_id}
+        if not await self._dispatcher.signal(self.session, signal, payload):
+            await self._watch.check()
+            raise self._has_ended()
+        self._unjudged.add(answer_id)
+        async with aclosing(self._briefly(offset)) as events:
+            async for event in events:
+                if getattr(event, "answer_id", None) == answer_id:
+                    if isinstance(event, InputRefusedEvent):
+                        raise InputRefused(event.reason)
+                    return "accepted"
+                if isinstance(event, ReplyEnd):
+                    raise self._has_ended()
+        return "queued"
+
+    async def interrupt(self) -> None:
+        """Stop the reply, which then ends as `interrupted`. Does nothing if it has ended."""
+        await self._stop(cancel=False)
+
+    async def cancel(self) -> None:
+        """Like `interrupt`, as a Temporal cancellation."""
+        await self._stop(cancel=True)
+
+    async def _stop(self, *, cancel: bool) -> None:
+        self._must_end = True
+        if await self._store.write(inbox.withdraw, self.session, self.id):
+            return
+        ledger = await self._store.read(queries.find_reply, self.id)
+        if ledger and ledger.ended_at:
+            return
+        if cancel and (run_id := ledger.run_id if ledger else self._watch.run_id):
+            await self._dispatcher.cancel(self.session, run_id)
+        else:
+            await self._dispatcher.signal(self.session, Signal.INTERRUPT, {"reply_id": self.id})
+        with suppress(NotFound):
+            async for _ in self._briefly(_END):
+                pass
+
+    async def _await_opening(self) -> None:
+        """Give a worker a moment to open the reply, so that a refusal is raised where it began."""
+        async with aclosing(self._briefly(0)) as events:
+            await anext(events, None)
+        result = await self._store.read(lifecycle.result_of, self.id)
+        if result and isinstance(
+            refusal := error_named(result.error_type, str(result.error)), InputRefused
+        ):
+            raise refusal
+
+    async def _briefly(self, after: int) -> AsyncGenerator[Event]:
+        """Events, until it is plain that no worker is about to act."""
+        deadline = time.monotonic() + BRIEFLY
+        async with aclosing(self._watch.follow(after, longest_quiet=1)) as events:
+            async for event in events:
+                if event:
+                    yield event
+                if (event is None and self._watch.is_stalled) or time.monotonic() > deadline:
+                    return
+
+    def _read(self, answers: Sequence[Any], answer_id: str) -> tuple[Signal, list[Answer]]:
+        items = [dict(a) if isinstance(a, Answer) else a for a in answers]
+        confirms = any(isinstance(item, dict) and "confirmed" in item for item in items)
+        kind: type[Answer] = Confirmation if confirms else ExternalResult
+        stamped = [
+            answer.but(reply_id=answer.reply_id or self.id, answer_id=answer_id)
+            for answer in read_answers(kind, items, self._limits)
+        ]
+        return Signal.CONFIRM if confirms else Signal.EXTERNAL_RESULT, stamped
+
+    def _check(self, tx: Transaction, answers: Sequence[Answer]) -> int:
+        if (ledger := queries.find_reply(tx, self.id)) is None:
+            raise InputRefused(
+                f"The store has no calls of reply {self.id!r}. It has not begun yet, or "
+                "PERDURE_STORE is not the worker's, or the store has lost it."
+            )
+        answering.check(tx, self.id, answers, now())
+        return ledger.last_offset
+
+    def _settled_status(self, tx: Transaction) -> tuple[Status | None, int]:
+        """The status if `wait` may return it, and the offset at which that was judged."""
+        if (status := queries.status(tx, self.id)) is None:
+            return None, 0
+        self._unjudged -= {k for k in set(self._unjudged) if answering.find_verdict(tx, self.id, k)}
+        is_parked = status.status == "parked" and not (self._unjudged or self._must_end)
+        return status if is_parked or status.status == "ended" else None, status.offset or 0
+
+    def _has_ended(self) -> InputRefused:
+        return InputRefused(f"Reply {self.id!r} has ended, so none of its calls is waiting.")

@@ -1,0 +1,117 @@
+"""Getting an input to a session, whether it is free or busy."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from perdure.client.reply import BRIEFLY
+from perdure.contracts import Message, Signal, Start
+from perdure.core.errors import SessionBusy
+from perdure.core.limits import fits_history
+from perdure.core.record import Json, new_id
+from perdure.dispatch import Dispatcher, preview
+from perdure.store import inbox, lifecycle, parcels, queries, registry
+from perdure.store.inbox import Contents
+from perdure.store.transaction import Transaction
+
+OnBusy = Literal["refuse", "steer", "queue", "interrupt"]
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The reply that reads an input, and its run if that has just been started."""
+
+    reply_id: str
+    run_id: str | None = None
+
+
+class Sending:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        agent: str,
+        session: str,
+        id: str,
+        input: Any,
+        contents: Contents,
+    ) -> None:
+        self._dispatcher, self._store = dispatcher, dispatcher.store
+        self._agent, self._session, self._id = agent, session, id
+        self._contents = contents
+        self._input = input if isinstance(input, str) else [m.dump() for m in contents.messages]
+        self._parcel = None if fits_history([self._input, contents.metadata]) else new_id()
+
+    async def send(self, on_busy: OnBusy) -> Destination:
+        known, has_queue, local = await self._store.read(self._survey)
+        if known:
+            return Destination(known)
+        if self._parcel:
+            await self._store.write(parcels.put, self._session, self._parcel, self._contents.dump())
+        start = Start(agent=self._agent, reply_id=self._id, store=self._store.id, **self._payload())
+        while True:
+            if not has_queue and (
+                run_id := await self._dispatcher.start(self._session, start.compact(), local=local)
+            ):
+                return Destination(self._id, run_id)
+            if on_busy == "steer" and (destination := await self._steer()):
+                return destination
+            known, has_queue, _ = await self._store.read(self._survey)
+            if known or on_busy != "steer" or has_queue:
+                break
+        if self._parcel:
+            await self._store.write(parcels.discard, self._session, self._parcel)
+        if known:
+            return Destination(known)
+        if on_busy == "refuse":
+            raise await self._refusal(has_queue)
+        return await self._enqueue(interrupt=on_busy == "interrupt")
+
+    def _payload(self) -> Json:
+        if self._parcel:
+            return {"input": preview(self._contents.messages), "parcel": self._parcel}
+        return {"input": self._input, "metadata": self._contents.metadata or None}
+
+    def _survey(self, tx: Transaction) -> tuple[str | None, bool, bool]:
+        """Where this id went before; whether messages are queued; whether the agent is local."""
+        if ledger := queries.find_reply(tx, self._id):
+            lifecycle.check_owner(ledger, self._session)
+        return (
+            self._id if ledger else inbox.destination(tx, self._session, self._id),
+            inbox.next_queued(tx, self._session) is not None,
+            registry.is_local(tx, self._dispatcher.task_queue, self._agent),
+        )
+
+    async def _steer(self) -> Destination | None:
+        """None if there turns out to be no open run."""
+        holder = await self._dispatcher.holder(self._session)
+        # It names no reply, since whichever is open when it arrives should read it.
+        message = Message(id=self._id, agent=self._agent, **self._payload()).compact()
+        if not (holder and await self._dispatcher.signal(self._session, Signal.MESSAGE, message)):
+            return None
+        deadline, pause = time.monotonic() + BRIEFLY, 0.005
+        while time.monotonic() < deadline:
+            await asyncio.sleep(pause := min(pause * 2, 0.2))
+            if reply_id := await self._store.read(inbox.destination, self._session, self._id):
+                return Destination(reply_id)
+        return Destination(holder[0])
+
+    async def _enqueue(self, *, interrupt: bool) -> Destination:
+        holder = await self._dispatcher.holder(self._session) if interrupt else None
+        start = Start(agent=self._agent, input=preview(self._contents.messages)).compact()
+        await self._store.write_durably(
+            inbox.post, self._session, self._id, "queued", self._id, start, self._contents
+        )
+        await self._dispatcher.wake_queue(self._session)
+        if holder and holder[0] != self._id:
+            await self._dispatcher.signal(self._session, Signal.INTERRUPT, {"reply_id": holder[0]})
+        return Destination(self._id)
+
+    async def _refusal(self, has_queue: bool) -> SessionBusy:
+        if has_queue:  # in case whoever queued them died before saying so
+            await self._dispatcher.wake_queue(self._session)
+        work = "queued messages" if has_queue else "a reply"
+        return SessionBusy(
+            f"Session {self._session!r} is busy with {work}. Answer its pending calls, wait for "
+            "it or interrupt it; or send with on_busy set to steer, queue or interrupt."
+        )

@@ -1,0 +1,1 @@
+"""The real Temporal development server, installed and run on demand."""

@@ -1,0 +1,153 @@
+"""For testing agents: a scripted model, and the pytest fixture `perdure_local`.
+
+To use the fixture, put `pytest_plugins = ["perdure.testing"]` in your top conftest.py.
+"""
+
+import asyncio
+import inspect
+import json
+import re
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from perdure.core.chunks import CallChunk, ModelChunk, TextChunk
+from perdure.core.errors import ModelError
+from perdure.core.record import Json, new_id
+from perdure.models.base import Model, ModelRequest
+
+__all__ = ["ScriptedModel", "call"]
+
+Part = str | ModelChunk | Exception
+Turn = Part | Sequence[Part]
+
+
+def call(name: str, input: Json | str | None = None, /, **arguments: Any) -> CallChunk:
+    """A tool call, as in `call("refund", order="42")`. A string `input` is sent as it is."""
+    raw = input if isinstance(input, str) else json.dumps((input or {}) | arguments)
+    return CallChunk(name=name, input=raw)
+
+
+class ScriptedModel(Model):
+    """Gives its n-th turn as a session's n-th, so a script keeps its place across processes.
+
+    A turn is text, a `call`, any model chunk, an exception to raise, or a list of these. It may
+    also be a function from the `ModelRequest` to a turn; in last place, that serves all later
+    turns too. Calls get the ids `call_1`, `call_2` and so on, where those are free.
+
+    Args:
+        delay: Seconds before each word.
+    """
+
+    def __init__(
+        self,
+        *turns: Turn | Callable[[ModelRequest], Any],
+        name: str = "scripted",
+        context_size: int = 128_000,
+        delay: float = 0,
+    ) -> None:
+        self.name, self.context_size = name, context_size
+        self.requests: list[ModelRequest] = []
+        """Those that this process has seen."""
+        self._turns, self._delay = turns, delay
+
+    async def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
+        self.requests.append(request)
+        number = sum(
+            isinstance(p, CallChunk) for t in self._turns[: request.turn] for p in _parts(t)
+        )
+        for part in _parts(await self._turn(request)):
+            if isinstance(part, Exception):
+                raise part
+            if isinstance(part, str):
+                for word in re.findall(r"\s*\S+\s*|\s+", part) if len(part) < 10_000 else [part]:
+                    await asyncio.sleep(self._delay)
+                    yield TextChunk(word)
+            elif isinstance(part, CallChunk) and part.key is None:
+                number += 1
+                yield replace(part, id=part.id or f"call_{number}")
+            else:
+                yield part
+
+    async def _turn(self, request: ModelRequest) -> Any:
+        if request.is_summary:
+            fields = request.tools[0].input_schema.get("properties", {})
+            return call(request.tools[0].name, dict.fromkeys(fields, "(scripted summary)"))
+        if request.turn >= len(self._turns) and not (self._turns and callable(self._turns[-1])):
+            raise ModelError(
+                f"The script has {len(self._turns)} turns, and this is the session's turn "
+                f"{request.turn + 1}. Add a turn, or use a new session."
+            )
+        turn = self._turns[min(request.turn, len(self._turns) - 1)]
+        made = turn(request) if callable(turn) else turn
+        return await made if inspect.isawaitable(made) else made
+
+
+def _parts(turn: Any) -> Sequence[Any]:
+    return turn if isinstance(turn, list | tuple) else [turn]
+
+
+@contextmanager
+def _server_on_thread(home: Path) -> Iterator[str]:
+    """The embedded server's address, for as long as the block runs, whatever loops come and go."""
+    from perdure.embedded.server import embedded_server
+
+    address: Future[str] = Future()
+    done: Future[None] = Future()
+
+    async def serve() -> None:
+        try:
+            async with embedded_server(home) as record:
+                address.set_result(record.address)
+                await asyncio.wrap_future(done)
+        except Exception as error:
+            address.set_exception(error)
+
+    thread = threading.Thread(target=lambda: asyncio.run(serve()))
+    thread.start()
+    try:
+        yield address.result()
+    finally:
+        done.set_result(None)
+        thread.join()
+
+
+if "pytest" in sys.modules:
+    import pytest
+    from temporalio.service import RPCError
+
+    @pytest.fixture(scope="session")
+    def perdure_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
+        """The address of a real Temporal server that all tests share."""
+        with _server_on_thread(tmp_path_factory.mktemp("perdure")) as address:
+            yield address
+
+    @pytest.fixture
+    def perdure_local(perdure_server: str, tmp_path: Path) -> Iterator[Callable[..., Any]]:
+        """Like `local`, on the shared server, with a task queue and a store for this test alone."""
+        from perdure import Agent, Client, Worker
+
+        store, queue = f"sqlite:///{tmp_path}/perdure.db", f"test-{new_id()}"
+
+        @asynccontextmanager
+        async def local(*agents: Agent, **worker_options: Any) -> AsyncIterator[Client]:
+            client = await Client.connect(perdure_server, store=store, task_queue=queue)
+            async with client, Worker(client, agents, **{"grace": 0} | worker_options):
+                yield client
+
+        async def free_sessions() -> None:
+            """Session ids are shared through the server, so leave none busy for the next test."""
+            async with await Client.connect(perdure_server, store=store) as client:
+                for session in await client.sessions(limit=2**30):
+                    if session.status != "ended":
+                        with suppress(RPCError):
+                            await client.temporal.get_workflow_handle(session.id).terminate()
+
+        yield local
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(lambda: asyncio.run(free_sessions())).result()

@@ -1,0 +1,188 @@
+"""Serving agents: in a worker of their own, or in your Temporal worker."""
+
+import asyncio
+import os
+import signal
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, Self
+
+import temporalio.worker
+from temporalio.plugin import SimplePlugin
+from temporalio.service import RPCError, RPCStatusCode
+from temporalio.worker import WorkerConfig, WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from perdure import contracts
+from perdure.activities import activities_for
+from perdure.activities.runtime import Runtime
+from perdure.agent import Agent, by_name
+from perdure.client import Client
+from perdure.core.errors import ConfigurationError
+from perdure.core.redaction import SECRET_VARIABLES, keep_secret
+from perdure.log import log
+from perdure.models.base import Model
+from perdure.store import registry
+from perdure.tools.base import Toolset, seconds
+from perdure.workflows import WORKFLOWS
+
+Duration = timedelta | float
+
+
+class PerdurePlugin(SimplePlugin):
+    """Adds agents to a Temporal worker: `Worker(..., plugins=[PerdurePlugin(client, agents)])`.
+
+    Args:
+        heartbeat_interval: How soon an interrupt reaches running work. Temporal Cloud bills each.
+        heartbeat_timeout: How long a silent worker keeps its work before another takes over.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        agents: Iterable[Agent],
+        *,
+        heartbeat_interval: Duration = 0.25,
+        heartbeat_timeout: Duration = 5.0,
+    ) -> None:
+        interval = seconds(heartbeat_interval, "heartbeat_interval") or 0
+        timeout = seconds(heartbeat_timeout, "heartbeat_timeout") or 0
+        if not 0 < interval <= timeout / 2:
+            raise ConfigurationError("Make heartbeat_timeout at least twice heartbeat_interval.")
+        self._agents = by_name([agents] if isinstance(agents, Agent) else agents)
+        if not self._agents:
+            raise ConfigurationError("There are no agents to serve. Give at least one.")
+        self._models = {m for a in self._agents.values() for m in (a.model, a.fallback_model) if m}
+        for variable in SECRET_VARIABLES:
+            if variable != "PERDURE_STORE":  # the store masks its own password
+                keep_secret(os.environ.get(variable))
+        for model in self._models:
+            model.check()
+        self._client, self._task_queue = client, client.task_queue
+        self._runtime = Runtime(client._store, self._agents, client.limits, interval, timeout)
+        self._is_ready = asyncio.Event()
+        client._output_types |= {name: a.output_type for name, a in self._agents.items()}
+        super().__init__(
+            "perdure",
+            activities=activities_for(self._runtime),
+            workflows=WORKFLOWS,
+            workflow_runner=_passing_perdure_through,
+            run_context=self._serving,
+        )
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        self._task_queue = config["task_queue"]
+        # Recovery and interrupts are only as quick as these two, so lower the SDK's defaults.
+        if config.get("sticky_queue_schedule_to_start_timeout") == timedelta(seconds=10):
+            config["sticky_queue_schedule_to_start_timeout"] = timedelta(seconds=1)
+        if config.get("max_heartbeat_throttle_interval") == timedelta(seconds=60):
+            interval = self._runtime.heartbeat_interval
+            config["max_heartbeat_throttle_interval"] = timedelta(seconds=interval * 0.8)
+        return super().configure_worker(config)
+
+    @asynccontextmanager
+    async def _serving(self) -> AsyncIterator[None]:
+        executions = {name: agent.execution for name, agent in self._agents.items()}
+        await self._runtime.store.write(registry.announce, self._task_queue, executions)
+        self._runtime.searchable = await has_search_attributes(self._client)
+        tools = {tool for agent in self._agents.values() for tool in agent.tools}
+        async with AsyncExitStack() as stack:
+            for resource in (*self._models, *tools):
+                if isinstance(resource, Model | Toolset):
+                    stack.push_async_callback(resource.aclose)
+            log().info("worker started", queue=self._task_queue, agents=sorted(self._agents))
+            self._is_ready.set()
+            yield
+
+
+class Worker:
+    """Serves agents on the client's task queue: `await worker.run()`, or `async with worker`.
+
+    Args:
+        grace: How long running tools and model calls may go on once the worker is told to stop.
+        max_concurrent: How many of them may run at once.
+        **options: `PerdurePlugin`'s, and those of `temporalio.worker.Worker`.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        agents: Iterable[Agent],
+        *,
+        grace: Duration = 30.0,
+        max_concurrent: int = 1000,
+        **options: Any,
+    ) -> None:
+        own = {key: options.pop(key) for key in list(options) if key.startswith("heartbeat_")}
+        self._plugin = PerdurePlugin(client, agents, **own)
+        self._client = client
+        slots = ("activities", "local_activities", "workflow_tasks")
+        self._options: dict[str, Any] = {
+            "task_queue": client.task_queue,
+            "graceful_shutdown_timeout": timedelta(seconds=seconds(grace or None, "grace") or 0),
+            **(
+                {} if "tuner" in options else {f"max_concurrent_{s}": max_concurrent for s in slots}
+            ),
+            **options,
+            "plugins": [*options.get("plugins", ()), self._plugin],
+        }
+
+    async def run(self) -> None:
+        """Serve until SIGTERM or SIGINT, or until cancelled; then stop gracefully."""
+        loop, told_to_stop = asyncio.get_running_loop(), asyncio.Event()
+        async with AsyncExitStack() as stack:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                with suppress(NotImplementedError, RuntimeError):  # Windows, or another thread
+                    loop.add_signal_handler(number, told_to_stop.set)
+                    stack.callback(loop.remove_signal_handler, number)
+            await stack.enter_async_context(self)
+            await self._until(told_to_stop)
+            log().info("worker stopping")
+
+    async def __aenter__(self) -> Self:
+        self._plugin._is_ready.clear()
+        self._worker = temporalio.worker.Worker(self._client.temporal, **self._options)
+        self._running = asyncio.create_task(self._worker.run())
+        try:
+            await self._until(self._plugin._is_ready)
+        except BaseException:
+            self._running.cancel()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        if not self._running.done():
+            await self._worker.shutdown()
+        await self._running
+
+    async def _until(self, event: asyncio.Event) -> None:
+        """Wait for an event, and raise what ends the worker meanwhile."""
+        waiting = asyncio.create_task(event.wait())
+        try:
+            await asyncio.wait([waiting, self._running], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            waiting.cancel()
+        if self._running.done():
+            self._running.result()
+
+
+async def has_search_attributes(client: Client) -> bool:
+    """Whether the namespace has ours. Setting one that it lacks would wedge a workflow."""
+    query = f"{contracts.AGENT_ATTRIBUTE} = '-' AND {contracts.STATUS_ATTRIBUTE} = '-'"
+    try:
+        await client.temporal.count_workflows(query, rpc_timeout=timedelta(seconds=10))
+    except RPCError as error:
+        if error.status != RPCStatusCode.INVALID_ARGUMENT:
+            log().warning("cannot tell whether the search attributes exist", error=str(error))
+        return False
+    return True
+
+
+def _passing_perdure_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    """The sandbox stays on, but need not import Perdure again for every reply."""
+    runner = runner or SandboxedWorkflowRunner()
+    if isinstance(runner, SandboxedWorkflowRunner):
+        return replace(runner, restrictions=runner.restrictions.with_passthrough_modules("perdure"))
+    return runner
