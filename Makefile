@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-live chaos bench
+
+demo: .venv/ready
+	$(BIN)/perdure demo $(ARGS)
+
+test: .venv/ready
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-live: .venv/ready
+	$(BIN)/pytest -m live -s tests/test_live.py $(ARGS)
+
+chaos: .venv/ready
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+.venv/ready: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Perdure needs Python 3.11 or later. Try: make PYTHON=python3.11"; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,88 @@
+"""Real parts for every test: one Temporal server per test process, and SQLite or Postgres."""
+
+import os
+import uuid
+from contextlib import asynccontextmanager
+
+import pytest
+from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
+from temporalio.client import Client as TemporalClient
+
+from perdure import Client, Worker
+from tests.support.postgres import PostgresServer
+
+pytest_plugins = ["perdure.testing"]
+
+
+@pytest.fixture(autouse=True)
+def isolated_environment(monkeypatch, tmp_path):
+    """No test sees the developer's settings, and every SDK points at a closed loopback port."""
+    for name in list(os.environ):
+        if name.startswith(("TEMPORAL_", "OPENAI_", "ANTHROPIC_", "OTEL_")) or name in (
+            "PERDURE_STORE",
+            "PERDURE_TASK_QUEUE",
+        ):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("PERDURE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-temporal.toml"))
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:9")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def store_url(request, tmp_path):
+    """SQLite, unless the test is parametrised with `both_stores`."""
+    if getattr(request, "param", "sqlite") == "postgres":
+        return request.getfixturevalue("postgres").new_database()
+    return f"sqlite:///{tmp_path}/store.db"
+
+
+class World:
+    """A store and a task queue of one test's own, on the shared server."""
+
+    def __init__(self, address, store):
+        self.address, self.store = address, store
+        self.queue = f"test-{uuid.uuid4().hex}"
+        self.session = f"session-{uuid.uuid4().hex[:12]}"
+
+    @property
+    def env(self):
+        return {
+            "TEMPORAL_ADDRESS": self.address,
+            "PERDURE_STORE": self.store,
+            "PERDURE_TASK_QUEUE": self.queue,
+        }
+
+    @asynccontextmanager
+    async def connect(self, temporal=None, **options):
+        options = {"store": self.store, "task_queue": self.queue} | options
+        async with await Client.connect(temporal or self.address, **options) as client:
+            yield client
+
+    @asynccontextmanager
+    async def serve(self, *agents, limits=None, **options):
+        """A client with a worker."""
+        async with (
+            self.connect(limits=limits) as client,
+            Worker(client, agents, **{"grace": 0} | options),
+        ):
+            yield client
+
+    async def bare_namespace(self):
+        """A Temporal client for a new namespace, which has no search attributes."""
+        client = await TemporalClient.connect(self.address, namespace=self.queue)
+        request = RegisterNamespaceRequest(namespace=self.queue)
+        request.workflow_execution_retention_period.FromSeconds(86400)
+        await client.workflow_service.register_namespace(request)
+        return client
+
+
+@pytest.fixture
+def world(perdure_server, store_url):
+    return World(perdure_server, store_url)
