@@ -9,6 +9,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Self
 
+import temporalio.client
 import temporalio.worker
 from temporalio.plugin import SimplePlugin
 from temporalio.service import RPCError, RPCStatusCode
@@ -86,7 +87,7 @@ class PerdurePlugin(SimplePlugin):
     async def _serving(self) -> AsyncIterator[None]:
         executions = {name: agent.execution for name, agent in self._agents.items()}
         await self._runtime.store.write(registry.announce, self._task_queue, executions)
-        self._runtime.searchable = await has_search_attributes(self._client)
+        self._runtime.searchable = await has_search_attributes(self._client.temporal)
         tools = {tool for agent in self._agents.values() for tool in agent.tools}
         async with AsyncExitStack() as stack:
             for resource in (*self._models, *tools):
@@ -168,11 +169,11 @@ class Worker:
             self._running.result()
 
 
-async def has_search_attributes(client: Client) -> bool:
+async def has_search_attributes(temporal: temporalio.client.Client) -> bool:
     """Whether the namespace has ours. Setting one that it lacks would wedge a workflow."""
     query = f"{contracts.AGENT_ATTRIBUTE} = '-' AND {contracts.STATUS_ATTRIBUTE} = '-'"
     try:
-        await client.temporal.count_workflows(query, rpc_timeout=timedelta(seconds=10))
+        await temporal.count_workflows(query, rpc_timeout=timedelta(seconds=10))
     except RPCError as error:
         if error.status != RPCStatusCode.INVALID_ARGUMENT:
             log().warning("cannot tell whether the search attributes exist", error=str(error))
