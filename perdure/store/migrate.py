@@ -1,5 +1,6 @@
 """Bringing a database to the schema that this code expects."""
 
+import threading
 from pathlib import Path
 
 from sqlalchemy import Connection, inspect, select
@@ -9,6 +10,8 @@ from perdure.store.schema import REVISION, identity
 
 MIGRATIONS = Path(__file__).with_name("migrations")
 _MIGRATION_LOCK = int.from_bytes(b"perdure")
+# Alembic keeps its connection in module globals, so two stores would write to each other's.
+_ALEMBIC = threading.Lock()
 
 
 def store_id(connection: Connection) -> str | None:
@@ -34,5 +37,6 @@ def migrate(connection: Connection) -> str:
     if store_id(connection) is None:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-        command.upgrade(settings, REVISION)
+        with _ALEMBIC:
+            command.upgrade(settings, REVISION)
     return str(connection.scalar(select(identity.c.id)))
