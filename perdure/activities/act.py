@@ -36,6 +36,7 @@ from perdure.store import acting
 from perdure.store.acting import Situation
 from perdure.store.inbox import Contents
 from perdure.store.records import Superseded
+from perdure.store.transaction import step_of
 from perdure.tools.base import Tool, ToolContext
 
 _RETRY_DELAY, _LONGEST_RETRY_DELAY = 0.2, 30.0
@@ -62,7 +63,7 @@ class _Attempt:
         self._rt, self._ledger, self._rules = rt, situation.ledger, situation.rules
         self._call = situation.call
         self._agent = rt.agent(self._ledger.agent)
-        self._outbox = rt.outbox(self._ledger.id, f"call:{self._call.id}")
+        self._outbox = rt.outbox(self._ledger.id, step_of(self._call.id))
         self._ctx = rt.context(self._ledger, situation.metadata, self._outbox.emit)
         # The same for this call wherever and whenever it runs.
         self._key = uuid5(

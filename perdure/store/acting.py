@@ -44,6 +44,7 @@ def advance(tx: Transaction, batch: Batch, change: Change) -> CallRecord:
         return current
     if ledger.books.stopping and change.call.state == CallState.ALLOWED:
         raise ReplyEnded(ledger.id)
+    ledger.retract_output(change, batch.token)
     ledger.hold(batch)
     ledger.apply(change)
     if change.call.state != CallState.ALLOWED or change.call.child:

@@ -112,7 +112,8 @@ def close_reply(
         if call.state != CallState.FINISHED:
             if call.child and tx.ledgers([call.child.id]):
                 close_reply(tx, call.child.id, ORPHANED)
-            ledger.apply(calls.close(call))
+            ledger.retract_output(change := calls.close(call))
+            ledger.apply(change)
     inbox.requeue(tx, ledger)
     result = result_for(ledger, ending, interruption_message)
     if ending.reason == FinishedReason.EXCEED_MAX_ITERS:

@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, Insert, Row, Table, bindparam, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
-from perdure.core.calls import CallRecord, Change
+from perdure.core.calls import CallRecord, Change, announce
 from perdure.core.events import Event, RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import Block, CallState, Msg, ToolCallBlock
 from perdure.core.record import Json, now
@@ -41,6 +41,10 @@ _ADD_EVENTS, _ADD_ENTRIES = insert(events), insert(entries)
 def _insert_if_new(dialect: str, table: Table) -> Insert:
     make = postgresql.insert if dialect == "postgresql" else sqlite.insert
     return make(table).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+
+
+def step_of(call_id: str) -> str:
+    return f"call:{call_id}"
 
 
 class Transaction:
@@ -163,6 +167,13 @@ class Ledger:
             raise Superseded(batch.step)
         self.emit(*batch.events[fence.written - batch.first :])
         fence.written = max(fence.written, batch.first + len(batch.events))
+
+    def retract_output(self, change: Change, token: str | None = None) -> None:
+        """Have subscribers drop what another attempt streamed, since this result lacks it."""
+        fence, start = self.books.fences.get(step_of(change.call.id)), announce(change.call)
+        is_abandoned = fence is not None and fence.written and fence.token != token
+        if change.result and is_abandoned and start not in change.events:
+            self.emit(start)
 
     def release(self, step: str) -> None:
         self.books.fences.pop(step, None)
