@@ -47,6 +47,7 @@ class Runtime:
         self.heartbeat_interval = heartbeat_interval
         self.heartbeat_timeout = heartbeat_timeout
         self.searchable = False
+        self.grace = 0.0
         self.contexts = ContextCache()
         self._courier = Courier(self.store)
         self._reader = ReadOffloaded(self.store)

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import structlog
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from perdure.activities.grace import WorkerStopping, within_grace
 from perdure.activities.runtime import Runtime
 from perdure.contracts import MODEL_FAILURE, Activity
 from perdure.core.errors import ModelError, PerdureError, ServerUnavailable, StoreUnavailable
@@ -21,6 +23,8 @@ from perdure.store.records import ReplyEnded, Superseded
 
 R = TypeVar("R", bound=Record)
 _MESSAGE_BYTES = 700
+# Past the workflow's threshold for local retries, so that the retry goes through the server.
+_HAND_OVER = timedelta(milliseconds=600)
 
 
 def as_activity(
@@ -36,7 +40,7 @@ def as_activity(
         # Each activity is a task of its own, so this context needs no undoing.
         structlog.contextvars.bind_contextvars(session=info.workflow_id, **ids)
         try:
-            with _heartbeats(None if info.is_local else rt.heartbeat_interval):
+            with within_grace(name, rt.grace) if info.is_local else _heartbeats(rt):
                 result = await work(rt, request_type.model_validate(payload))
             return result.compact() if isinstance(result, Record) else result
         except asyncio.CancelledError:
@@ -55,6 +59,8 @@ def _translate(error: Exception) -> ApplicationError:
     kind = type(error).__name__
     if isinstance(error, Superseded):
         return _failure("Another attempt took this step over.", kind, retry=True)
+    if isinstance(error, WorkerStopping):
+        return _failure("The worker is stopping.", kind, retry=True, delay=_HAND_OVER)
     if isinstance(error, ReplyEnded):
         return _failure("The reply has already ended.", kind)
     if isinstance(error, ModelError):
@@ -73,23 +79,23 @@ def _translate(error: Exception) -> ApplicationError:
     return _failure(describe(error), kind)
 
 
-def _failure(message: str, kind: str, *details: Any, retry: bool = False) -> ApplicationError:
+def _failure(
+    message: str, kind: str, *details: Any, retry: bool = False, delay: timedelta | None = None
+) -> ApplicationError:
     return ApplicationError(
         clip(redact(message), _MESSAGE_BYTES),
         *details,
         type=kind,
         non_retryable=not retry,
+        next_retry_delay=delay,
         category=ApplicationErrorCategory.BENIGN,  # already logged, with its ids
     )
 
 
 @contextmanager
-def _heartbeats(interval: float | None) -> Iterator[None]:
+def _heartbeats(rt: Runtime) -> Iterator[None]:
     """A heartbeat shows that the worker lives, and its answer is how a cancellation arrives."""
-    if interval is None:
-        yield
-        return
-    loop = asyncio.get_running_loop()
+    loop, interval = asyncio.get_running_loop(), rt.heartbeat_interval
     timer: asyncio.TimerHandle
 
     def beat() -> None:
