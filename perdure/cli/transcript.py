@@ -1,0 +1,96 @@
+"""`show`."""
+
+from itertools import pairwise
+
+from perdure.cli import calls
+from perdure.cli.clients import reading, require_session
+from perdure.cli.output import local_time, out
+from perdure.core.messages import (
+    DataBlock,
+    Msg,
+    TextBlock,
+    ToolCallBlock,
+    ToolResultBlock,
+    Usage,
+)
+from perdure.store import lifecycle
+from perdure.store.queries import CallAudit
+
+
+async def show(session: str, as_json: bool) -> None:
+    async with reading() as client:
+        latest = await require_session(client, session)
+        messages, audits = await client.history(session), await client.calls(session)
+        status = await (await client.reply(session, latest.id)).status()
+        result = await client._store.read(lifecycle.result_of, latest.id)
+    usage = sum((message.usage for message in messages if message.usage), Usage())
+    error = result.error if result else None
+    if as_json:
+        out.json(
+            {"session": session, "agent": latest.agent, "error": error, "usage": usage.dump()}
+            | status.model_dump(include={"reply_id", "status", "finished_reason"})
+            | {"messages": [message.dump() for message in messages]}
+            | {"calls": [audit.model_dump() for audit in audits]}
+        )
+        return
+    unshown = {audit.id: audit for audit in audits}
+    for message in messages:
+        _show_message(message, unshown)
+    _show_subagents(list(unshown.values()))
+    out.say(("Status  ", "bold"), status.finished_reason or status.status)
+    if error:
+        out.say(("Error   ", "bold"), error)
+    out.say(("Usage   ", "bold"), _tokens(usage))
+
+
+def _show_message(message: Msg, audits: dict[str, CallAudit]) -> None:
+    """Each result goes under its call, and that call's entry is taken out of `audits`."""
+    about = [local_time(message.created_at)]
+    if message.usage:
+        about += [f"reply {message.id}", _tokens(message.usage)]
+    out.say((message.name, "bold"), (f"  {'  '.join(about)}", "dim"))
+    results = {block.id: block for block in message.content if isinstance(block, ToolResultBlock)}
+    for earlier, block in pairwise([None, *message.content]):
+        match block:
+            case TextBlock() | DataBlock():
+                if isinstance(earlier, ToolResultBlock):
+                    out.line()
+                out.quote([calls.output_text([block]).rstrip()])
+            case ToolCallBlock():
+                _show_call(block, audits.pop(block.id, None), results.get(block.id))
+    out.line()
+
+
+def _show_subagents(audits: list[CallAudit]) -> None:
+    if audits:
+        out.say("Calls of sub-agents", style="bold")
+        for audit in audits:
+            _show_call(audit, audit, None)
+        out.line()
+
+
+def _show_call(
+    call: ToolCallBlock | CallAudit, audit: CallAudit | None, result: ToolResultBlock | None
+) -> None:
+    calls.show_head(out, call.name, call.id)
+    out.quote(calls.input_lines(call.input))
+    for decision in audit.decisions if audit else ():
+        verdict = calls.verdict(decision.verdict, decision.by, decision.reason)
+        out.say(f"  {verdict}", (f"  {local_time(decision.at)}", "dim"))
+        if decision.replaced_input is not None:
+            out.say("  The approval edited the input, which had been:")
+            out.quote(calls.input_lines(decision.replaced_input), "dim")
+    if state := result.state if result else audit.result if audit else None:
+        calls.show_state(out, state, "outcome unknown" if audit and audit.outcome_unknown else "")
+    else:
+        out.say(f"  → {call.state}", style="yellow")
+    if result:
+        calls.show_preview(out, calls.output_text(result.output), "dim")
+    if audit and audit.late_result is not None:
+        out.say("  It returned after it was given up on. The model never saw this:", style="yellow")
+        out.quote([audit.late_result])
+
+
+def _tokens(usage: Usage) -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    return f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"
