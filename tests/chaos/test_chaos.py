@@ -1,0 +1,31 @@
+"""Short runs of `make chaos`."""
+
+import pytest
+
+from tests.chaos.checks import REPEATED
+from tests.chaos.run import Settings, run
+
+pytestmark = pytest.mark.timeout(300)
+SHORT = {"kills": 6, "workers": 2, "users": 8, "seconds": 150, "heartbeat_timeout": 2}
+
+
+@pytest.mark.parametrize(
+    ("store", "execution"), [("sqlite", "activities"), ("postgres", "mixed"), ("sqlite", "local")]
+)
+async def test_no_guarantee_breaks(tmp_path, store, execution):
+    report = await run(Settings(store=store, execution=execution, **SHORT), tmp_path)
+
+    assert not report.breaches, str(report)
+    assert len(report.kills) == SHORT["kills"]
+    assert {kill.victim for kill in report.kills} == {"worker", "server"}
+    assert report.counts["freezes"]
+    assert bool(report.counts["database crashes"]) == (store == "postgres")
+
+
+async def test_without_the_claim_an_effect_is_repeated(tmp_path):
+    # The first kill always follows an effect, and here no interrupt can forestall the repeat.
+    settings = Settings(**SHORT | {"kills": 1}, without_claim=True, interrupts=0)
+
+    report = await run(settings, tmp_path)
+
+    assert report.count(REPEATED), str(report)
