@@ -1,0 +1,106 @@
+"""SIGKILL between each commit of one rich reply and the completion of its activity."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from tests.chaos.plans import use
+from tests.chaos.traps import KILL
+from tests.crashes.rig import is_unknown, open_rig
+from tests.support.common import both_executions
+
+# The padding fills the context, so that it is compressed before the answer.
+PLAN = [use("pay"), use("sign")], [use("look", padding=9000)]
+COMMITS = [
+    "open",
+    "turn begin 0",
+    "turn commit 0",
+    "ask pay",
+    "confirm pay",
+    "claim pay",
+    "result pay",
+    "hand out sign",
+    "external result sign",
+    "turn begin 1",
+    "turn commit 1",
+    "claim look",
+    "result look",
+    "turn begin 2",  # which finds the context full
+    "turn begin 2",  # for the compression
+    "offload",
+    "compression",
+    "turn begin 2",
+    "turn commit 2",
+    "close",
+]
+POINTS = [f"after {commit}" for commit in dict.fromkeys(COMMITS)]
+# Dying before a commit is the same as dying after the one before, unless work lies between them.
+POINTS += ["before turn commit 0", "before result pay", "before result look"]
+# With the transaction open, which must leave no trace.
+POINTS += ["during open", "during confirm pay", "during claim pay", "during close"]
+
+# What a crash may cost, and where. Everywhere else it costs nothing.
+PAY_IS_UNKNOWN = {"after claim pay": 0, "before result pay": 1}  # and how often it was entered
+DONE_AGAIN = {
+    "before turn commit 0": "turn 0",
+    "before result look": "look",
+    "after offload": "summary",
+}
+
+
+async def play(rig):
+    await rig.approve("pay")
+    await rig.submit("sign")
+    return await rig.finish()
+
+
+@both_executions
+async def test_the_list_has_every_commit(rig):
+    await rig.begin(*PLAN)
+    await play(rig)
+
+    # The first is the worker's own, as it starts.
+    assert [note.name for note in rig.ledger.find("commit")] == ["announce", *COMMITS]
+
+
+async def crash_at(point, rig):
+    rig.traps.set(point, KILL)
+    await rig.begin(*PLAN)
+    async with asyncio.TaskGroup() as group:
+        group.create_task(rig.revive())
+        results = await play(rig)
+
+    work = Counter(f"turn {note.turn}" for note in rig.ledger.find("request"))
+    work += Counter(note.call for note in rig.ledger.find("entry"))
+    work["summary"] = len(rig.ledger.find("summary"))
+    expected = Counter(["turn 0", "turn 1", "turn 2", "look", "summary"])
+    expected["pay"] = PAY_IS_UNKNOWN.get(point, 1)
+    if point in DONE_AGAIN:
+        expected[DONE_AGAIN[point]] += 1
+    assert work == expected
+    assert is_unknown(results["pay"]) == (point in PAY_IS_UNKNOWN)
+    assert len(await rig.seen("CONTEXT_COMPRESSED")) == 1
+
+
+@pytest.mark.parametrize("share", range(3))
+@pytest.mark.parametrize(
+    ("store", "execution"),
+    [("sqlite", "activities"), ("sqlite", "local"), ("postgres", "activities")],
+)
+async def test_a_crash_at_each_commit(request, tmp_path, perdure_server, store, execution, share):
+    """Most of a case is the wait for a timeout, so they run side by side."""
+    postgres = request.getfixturevalue("postgres") if store == "postgres" else None
+
+    async def case(point):
+        (folder := tmp_path / point.replace(" ", "-")).mkdir()
+        url = postgres.new_database() if postgres else f"sqlite:///{folder}/store.db"
+        try:
+            async with open_rig(folder, perdure_server, url, execution) as rig:
+                await crash_at(point, rig)
+        except Exception as error:
+            error.add_note(f"The worker was killed {point}.")
+            return error
+
+    if errors := list(filter(None, await asyncio.gather(*map(case, POINTS[share::3])))):
+        raise ExceptionGroup("crashes broke the reply", errors)
