@@ -20,6 +20,7 @@ with workflow.unsafe.imports_passed_through():
 
 class Clerk:
     def __init__(self, progress: Progress, mailbox: Mailbox) -> None:
+        self.deliveries = 0
         self._progress = progress
         self._mailbox = mailbox
         self._held: set[str] = set()
@@ -83,6 +84,7 @@ class Clerk:
         # Letters first: one that came in time must not lose to the deadline.
         while letter := self._mailbox.next(self._held):
             self._mailbox.remove(letter)
+            self.deliveries += 1
             await self._deliver(letter)
         await self._refresh()
         if self._owes_report() and (parent := workflow.info().parent):

@@ -31,9 +31,9 @@ with workflow.unsafe.imports_passed_through():
 
 # How long cancelled work has to record its partial output before the reply closes without it.
 _STOP_SECONDS = 4
-# Temporal's own suggestion comes later, and never inside a task that runs local activities. This
-# keeps a replay, and so waking a parked reply, well inside a workflow task's timeout.
-_STEPS_PER_RUN = 400
+# A run that takes longer to replay than its task timeout can never go on. Temporal's own
+# suggestion comes too late to rule that out on a busy machine.
+_STEPS_PER_SECOND_OF_TIMEOUT = 50
 _ADOPTED_CHILD_POLL = 10
 
 
@@ -187,4 +187,6 @@ class Loop:
                 self._progress.update(state.after_error(cause.message, cause.type))
 
     def _needs_new_run(self) -> bool:
-        return self._steps >= _STEPS_PER_RUN or workflow.info().is_continue_as_new_suggested()
+        info = workflow.info()
+        most = _STEPS_PER_SECOND_OF_TIMEOUT * info.task_timeout.total_seconds()
+        return self._steps + self._clerk.deliveries >= most or info.is_continue_as_new_suggested()
