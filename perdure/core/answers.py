@@ -21,7 +21,7 @@ class Input(Record):
 
 class Answer(Input):
     call_id: str
-    by: str | None = Field(default=None, max_length=1000)
+    by: str | None = None
     reply_id: str | None = None
     answer_id: str | None = Field(default=None, max_length=64)
     """Echoed by the event that accepts or refuses this answer."""
@@ -94,7 +94,7 @@ def read_answers(kind: type[A], payload: Any, limits: Limits) -> list[A]:
     for answer in answers:
         if isinstance(answer, Confirmation):
             limits.check_json(answer.input, "the edited input", "call_input_bytes")
-            limits.check_json(answer.reason, "the reason")
+            limits.check_json([answer.reason, answer.by], "the reason")
         elif isinstance(answer, ExternalResult):
             limits.check_json(answer.dump()["output"], "the external result")
             limits.check_json(answer.metadata, "the result's metadata")

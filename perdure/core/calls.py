@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from perdure.core import events as ev
 from perdure.core.answers import Answer, Confirmation
@@ -39,6 +39,11 @@ class Decision(Record):
     reason: str | None = None
     replaced_input: str | None = None
     """What the input was before this approval edited it."""
+
+    @field_validator("by", "reason")
+    @classmethod
+    def _bounded(cls, text: str | None) -> str | None:
+        return text and text[:10_000]
 
 
 class Claim(Record):
@@ -154,11 +159,11 @@ def close(call: CallRecord) -> Change:
 
 
 def confirm(call: CallRecord, answer: Confirmation, at: datetime) -> Change:
-    reason = answer.reason and clip(answer.reason, 10_000)
+    verdict = "approved" if answer.confirmed else "denied"
+    decision = Decision(verdict=verdict, at=at, by=answer.by, reason=answer.reason)
     if not answer.confirmed:
-        call = decided(call, Decision(verdict="denied", at=at, by=answer.by, reason=reason))
-        return _deny(call, f"The user denied {call.name}" + (f": {reason}" if reason else "."))
-    decision = Decision(verdict="approved", at=at, by=answer.by, reason=reason)
+        why = f": {decision.reason}" if decision.reason else "."
+        return _deny(decided(call, decision), f"The user denied {call.name}{why}")
     if (edit := answer.raw_input) is not None:
         call, decision = call.but(input=edit), decision.but(replaced_input=call.input)
     call = decided(call, decision)

@@ -17,6 +17,7 @@ from perdure.core.errors import ConfigurationError, StoreError, StoreUnavailable
 from perdure.core.redaction import keep_secret, redact
 
 T = TypeVar("T")
+_RECONNECT_SECONDS = 0.5
 # A durable transaction is on the disk, and survives a power cut, before it returns.
 Access = Literal["read", "write", "durable"]
 
@@ -167,7 +168,7 @@ class Postgres(Database):
                     wake(None)
                     async for notification in own.notifies():
                         wake(notification.payload)
-            await asyncio.sleep(self.poll_interval)
+            await asyncio.sleep(_RECONNECT_SECONDS)
 
     def _prepare(self, connection: Connection) -> None:
         # A frozen worker must not hold a reply's lock for ever, nor others wait for it in silence.
