@@ -1,5 +1,8 @@
 """Real parts for every test: one Temporal server per test process, and SQLite or Postgres."""
 
+import asyncio
+import functools
+import inspect
 import os
 import uuid
 from contextlib import asynccontextmanager
@@ -12,6 +15,24 @@ from perdure import Client, Worker
 from tests.support.postgres import PostgresServer
 
 pytest_plugins = ["perdure.testing"]
+
+
+def pytest_collection_modifyitems(config, items):
+    """Cancel a stuck async test before pytest-timeout ends the process, to see where it waits."""
+
+    def bounded(test, seconds):
+        @functools.wraps(test)
+        async def run(*args, **kwargs):
+            async with asyncio.timeout(seconds):
+                await test(*args, **kwargs)
+
+        return run
+
+    default = config.getoption("timeout") or float(config.getini("timeout"))
+    for item in items:
+        if inspect.iscoroutinefunction(item.obj):
+            marker = item.get_closest_marker("timeout")
+            item.obj = bounded(item.obj, 0.8 * (marker.args[0] if marker else default))
 
 
 @pytest.fixture(autouse=True)
