@@ -1,0 +1,48 @@
+"""Perdure with its defaults: each tool call runs at most once, behind a claim synced to disk."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass
+
+from benchmarks.contestants import PERDURE_LOCAL, Listener, Seat
+from benchmarks.script import INSTRUCTIONS, MODEL, MOST_TURNS, Cue, advance
+from perdure import Agent, Client, Tool, Worker, tool
+from perdure.models import OpenAIChatModel
+
+_NEVER_COMPRESSED = 10**8
+
+
+@dataclass(frozen=True)
+class Perdure:
+    client: Client
+    agent: Agent
+    asking_agent: Agent
+    """The same, but its tool waits for an approval."""
+
+    async def reply(self, cue: Cue, hear: Listener) -> str:
+        reply = await self.client.start(self.agent, str(cue), session=cue.id)
+        async for event in reply.events():
+            if event.type == "TEXT_BLOCK_DELTA":
+                hear(event.delta)
+        return (await reply.result()).text
+
+
+@asynccontextmanager
+async def enter(seat: Seat, serve: bool) -> AsyncIterator[Perdure]:
+    model = OpenAIChatModel(MODEL, context_size=_NEVER_COMPRESSED)
+
+    def agent(name: str, only_tool: Tool) -> Agent:
+        return Agent(
+            name,
+            model=model,
+            system_prompt=INSTRUCTIONS,
+            tools=[only_tool],
+            max_iters=MOST_TURNS,
+            execution="local" if seat.name == PERDURE_LOCAL else "activities",
+        )
+
+    agents = agent("bench", tool(permission="allow")(advance)), agent("asking", tool(advance))
+    store = f"sqlite:///{seat.database}"
+    client = await Client.connect(seat.temporal, store=store, task_queue=seat.task_queue)
+    async with client, Worker(client, agents) if serve else nullcontext():
+        yield Perdure(client, *agents)
