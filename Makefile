@@ -21,6 +21,15 @@ test-live: .venv/ready
 chaos: .venv/ready
 	$(BIN)/python -m tests.chaos $(ARGS)
 
+bench: .venv-bench/ready
+	@.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv-bench/ready: pyproject.toml constraints.txt benchmarks/requirements.txt
+	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet --constraint constraints.txt \
+		--requirement benchmarks/requirements.txt --editable .
+	touch $@
+
 .venv/ready: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "Perdure needs Python 3.11 or later. Try: make PYTHON=python3.11"; exit 1; }

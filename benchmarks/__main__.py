@@ -1,0 +1,70 @@
+"""Take the chosen measures one after another, and print what they find."""
+
+import asyncio
+import json
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import asdict
+from functools import partial
+
+from benchmarks import machine
+from benchmarks.measures import fan_out, long_reply, parked, race, startup
+from benchmarks.options import RACES, Options, parse
+from benchmarks.processes import ChildFailed
+from benchmarks.report import Section, scoreboard
+from benchmarks.script import WrongOutcome, now
+from benchmarks.stage import LAYOUTS, Stage, note, open_stage
+
+Measure = Callable[[Stage, Options], Awaitable[Section]]
+
+# Parking comes last, because it leaves the server full.
+_SOLOS: dict[str, Measure] = {
+    "long-reply": long_reply.measure,
+    "fan-out": fan_out.measure,
+    "startup": startup.measure,
+    "parked": parked.measure,
+}
+
+
+def plan(options: Options) -> Iterator[tuple[str, Measure]]:
+    if set(RACES) & set(options.measures):
+        for layout in options.layouts:
+            if race.entrants(options, layout):
+                yield f"race in {LAYOUTS[layout]}", partial(race.measure, layout=layout)
+    yield from ((name, measure) for name, measure in _SOLOS.items() if name in options.measures)
+
+
+async def main(options: Options) -> int:
+    """Exit with 1 if a measure could not be taken. A missed target is a finding, not a failure."""
+    failures: dict[str, str] = {}
+    async with open_stage() as stage:
+        sections = [await machine.describe(stage)]
+        print(sections[0], flush=True)
+        for name, measure in plan(options):
+            began = now()
+            try:
+                sections.append(await measure(stage, options))
+            except (ChildFailed, WrongOutcome) as error:
+                failures[name] = str(error)
+                note(f"{name} failed: {error}")
+            else:
+                note(f"{name} took {(now() - began) / 1000:.0f} s")
+                print(sections[-1], flush=True)
+    if targets := [target for section in sections for target in section.targets]:
+        print(scoreboard(targets))
+    if failures:
+        print(f"Failed, and so left out: {'; '.join(failures)}.")
+    if options.json:
+        found = {"options": asdict(options), "sections": [asdict(s) for s in sections]}
+        options.json.write_text(json.dumps(found | {"failures": failures}, default=str) + "\n")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    # Unwind as on Ctrl-C, so that the children stop and the temporary home is removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(asyncio.run(main(parse())))
+    except KeyboardInterrupt:
+        sys.exit(130)

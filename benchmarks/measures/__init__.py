@@ -1,0 +1,1 @@
+"""The measures. In each module `measure` directs, and the jobs that it sends run in a client."""

@@ -1,0 +1,76 @@
+"""The command line."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.contestants import CONTESTANTS, PERDURE, PERDURE_LOCAL
+from benchmarks.stage import LAYOUTS
+
+RACES = ("steps", "first-token", "throughput")
+MEASURES = (*RACES, "long-reply", "fan-out", "startup", "parked")
+
+_COUNTS = {
+    "rounds": (5, "rounds of steps and first-token, and runs of each startup command"),
+    "replies": (3, "replies per contestant in each of those rounds"),
+    "waves": (3, "rounds of throughput"),
+    "at-once": (32, "replies in each wave"),
+    "long-steps": (500, "the step of long-reply that is compared with step 10"),
+    "streams": (100, "replies of fan-out"),
+    "stream-seconds": (15, "how long each of them streams"),
+    "parked": (10_000, "replies to park"),
+    "park-seconds": (300, "when to stop parking, and measure those that there are"),
+    "wakes": (10, "how many of the oldest parked replies to wake, and of the newest"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    measures: list[str]
+    contestants: list[str]
+    layouts: list[int]
+    json: Path | None
+    pause: bool
+    rounds: int
+    replies: int
+    waves: int
+    at_once: int
+    long_steps: int
+    streams: int
+    stream_seconds: int
+    parked: int
+    park_seconds: int
+    wakes: int
+
+    @property
+    def soloist(self) -> str:
+        """Which Perdure takes the measures that have no peers."""
+        is_local = PERDURE_LOCAL in self.contestants and PERDURE not in self.contestants
+        return PERDURE_LOCAL if is_local else PERDURE
+
+
+def parse() -> Options:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Measure Perdure beside its peers. Tables go to stdout, and pids to stderr.",
+        epilog="To profile: -m steps -c perdure -l 1 --rounds 50 --pause",
+    )
+    add = parser.add_argument
+    add("-m", "--measures", nargs="+", choices=MEASURES, default=list(MEASURES))
+    add("-c", "--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    layouts = "client and worker in 1 process or in 2"
+    add("-l", "--layouts", nargs="+", type=int, choices=LAYOUTS, default=[1, 2], help=layouts)
+    add("--json", type=Path, metavar="FILE", help="also write the findings, with their samples")
+    add("--pause", action="store_true", help="wait for Enter once warm, to attach a profiler")
+    for name, (default, meaning) in _COUNTS.items():
+        add(f"--{name}", type=_count, default=default, metavar="N", help=f"{meaning} ({default})")
+    options = Options(**vars(parser.parse_args()))
+    if options.long_steps < 10:
+        parser.error("--long-steps is compared with step 10, so give 10 or more")
+    return options
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
