@@ -5,6 +5,8 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
+from pydantic import BaseModel
+
 from perdure.cli.prompts import CtrlC
 from perdure.cli.tasks import catching, first
 from perdure.cli.view import View
@@ -46,16 +48,20 @@ class Follower:
                     await self._handle(reply, request)
             self._handled = event.offset
         try:
-            return await reply.result()
+            result = await reply.result()
         except (ReplyFailed, ReplyCancelled) as ending:
             return ending.result
+        if isinstance(result.output, BaseModel):  # as it is when this process is the worker
+            return result.but(output=result.output.model_dump(mode="json", by_alias=True))
+        return result
 
     async def _handle(self, reply: Reply, request: ToolCallBlock) -> None:
         try:
             if not self._ctrl_c.is_set() and await self._decide(reply, request, self._view):
                 self._has_left_a_call.set()
-        except CtrlC:
-            self._ctrl_c.set()
+        except CtrlC:  # at a prompt it is a key, and no signal was sent
+            signal.raise_signal(signal.SIGINT)
+            await self._ctrl_c.wait()
 
     async def _park(self, reply: Reply) -> Status:
         await self._has_left_a_call.wait()

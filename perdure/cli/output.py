@@ -10,6 +10,8 @@ from typing import TextIO
 
 from rich.cells import cell_len, chop_cells
 from rich.console import Console
+from rich.segment import Segment, SegmentLines
+from rich.style import Style
 from rich.text import Text
 
 from perdure.core.text import visible
@@ -77,8 +79,9 @@ class Screen(Console):
         if self.is_terminal:  # by cell rather than by word, which would swallow spaces
             width = max(self.width - len(_GUTTER), 2)
             rows = [piece for row in rows for piece in chop_cells(row, width) or [""]]
-        for row in rows:
-            self.print(Text.assemble((_GUTTER, "dim"), (row, style)), soft_wrap=True)
+        gutter, own = Segment(_GUTTER, Style(dim=True)), Style.parse(style)
+        quoted = ([gutter, Segment(row, own)] for row in rows)
+        self.print(SegmentLines(quoted, new_lines=True), crop=False)
         return len(rows)
 
     def table(self, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -20,13 +20,17 @@ _HIDING = ["autolink", "entity", "html_block", "html_inline", "image", "link", "
 _PARSER = MarkdownIt().enable(["strikethrough", "table"]).disable(_HIDING)
 # Past these many characters, Markdown is too slow to render: many times a second, or at all.
 _LONGEST_LIVE, _LONGEST = 10_000, 200_000
+# The parser drops what is nested much deeper than this.
+_DEEPEST = 15
 
 
 def markdown(text: str) -> RenderableType:
-    if len(text) > _LONGEST:
-        return Text(readable(text))
+    text = readable(text)
+    tokens = _PARSER.parse(text) if len(text) <= _LONGEST else []
+    if not tokens or any(token.level > _DEEPEST for token in tokens):
+        return Text(text)
     rendered = Markdown("", code_theme="ansi_dark", hyperlinks=False)
-    rendered.parsed = _PARSER.parse(readable(text))
+    rendered.parsed = tokens
     return rendered
 
 

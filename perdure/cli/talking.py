@@ -22,6 +22,7 @@ from perdure.cli.view import View
 from perdure.client import Client, Reply
 from perdure.contracts import STATUS_QUERY, Status
 from perdure.core.errors import ConfigurationError, InputRefused, NotFound, PerdureError
+from perdure.core.messages import TextBlock
 from perdure.core.record import Json, new_id
 from perdure.core.results import FinishedReason, Result
 from perdure.standalone import connected
@@ -166,7 +167,8 @@ async def _recall(conversation: Conversation) -> History:
     finished = [m for m in messages if m.role == "user" or m.finished_at]
     for message in finished[-2:]:
         err.say(message.name, style="dim")
-        calls.show_preview(err, message.text, "dim")
+        texts = [block.text for block in message.content if isinstance(block, TextBlock)]
+        calls.show_preview(err, texts[-1] if texts else "", "dim")
     return InMemoryHistory([message.text for message in messages if message.role == "user"])
 
 
