@@ -1,0 +1,84 @@
+"""`run` and `chat`, with no terminal."""
+
+import getpass
+import os
+import shlex
+import signal
+from pathlib import Path
+
+from tests.cli.program import APP, own_home
+from tests.providers.servers import Answer, Call, FakeProvider
+from tests.support.common import until
+
+
+async def test_a_parked_reply_is_answered_and_resumed_with_nothing_left_running(perdure, tmp_path):
+    perdure.env = own_home(tmp_path / "own")
+    parked = await perdure("run", APP, 'pay {"to": "bob"}', "--session", "-it's odd", code=3)
+    assert 'to: "bob"' in parked.err and not parked.out
+    approve, _, resume = (shlex.split(x)[1:] for x in parked.err.splitlines() if "  perdure" in x)
+
+    assert "queued" in (await perdure(*approve)).out
+    assert not Path("ledger").exists()
+
+    resumed = await perdure(*resume)
+    assert resumed.out == "Outcome success: paid bob\n"
+    assert f"approved by {getpass.getuser()}" in resumed.err
+    assert Path("ledger").read_text() == "bob\n"
+
+
+async def test_json_is_all_that_reaches_stdout(perdure):
+    ended = await perdure("run", APP, "-", "--yes", "--json", input='pay {"to": "bob"}')
+    assert ended.json["text"] == "Outcome success: paid bob"
+    assert (ended.json["status"], ended.json["finished_reason"]) == ("ended", "completed")
+    assert "the tool prints this" in ended.err
+
+
+async def test_yes_does_not_run_again_what_may_have_run(perdure):
+    ended = await perdure("run", APP, "wire", "--yes", "--json", code=3)
+    [call] = ended.json["pending"]
+    assert (call["name"], call["outcome_unknown"]) == ("wire", True)
+    assert "--rerun 1" in ended.err and "perdure submit" in ended.err
+
+
+async def test_piped_chat_drops_abandoned_output_and_stops_at_a_failure(perdure):
+    ended = await perdure("chat", APP, input="hello\n\nstumble\nfail\nnever sent\n", code=1)
+    assert ended.out == "Heard hello on turn 1.\nHeard stumble on turn 2.\n"
+    assert "false start" not in ended.err and "its output is dropped" in ended.err
+    assert ended.err.endswith("error: The reply failed: the model is down\n")
+
+
+async def test_ctrl_c_interrupts_the_reply(perdure, world):
+    running = perdure.start("run", APP, "hold", "--json")
+    await until(Path("holding").exists)
+    running.process.send_signal(signal.SIGINT)
+    assert (await running.ended(130)).json["finished_reason"] == "interrupted"
+
+
+async def test_a_running_worker_is_not_joined(perdure, client):
+    Path("other.py").write_text(
+        "from perdure import Agent\nfrom perdure.testing import ScriptedModel\n"
+        "other = Agent('other', model=ScriptedModel('Hi.'))"
+    )
+    assert f"process {os.getpid()}" in (await perdure("run", APP, "whoami")).out
+    assert "serves clerk" in (await perdure("run", "other", "Hello", code=5)).err
+
+
+async def test_run_takes_over_from_a_worker_that_dies(perdure, world):
+    worker = perdure.start("worker", APP)
+    await until(lambda: "worker started" in worker.err)
+    running = perdure.start("run", APP, "hold")
+    await until(Path("holding").exists)
+    worker.process.kill()
+    worker.process.wait()
+    assert "may or may not have taken effect" in (await running.ended()).out
+
+
+async def test_a_provider_and_a_typed_answer(perdure):
+    Path("typed.py").write_text(
+        "from pydantic import BaseModel\nfrom perdure import Agent\n"
+        "class Total(BaseModel):\n    cents: int\n"
+        "helper = Agent('helper', model='openai:fake')\n"
+        "lead = Agent('lead', model='openai:fake', tools=[helper.as_tool()], output_type=Total)"
+    )
+    with FakeProvider(Answer(calls=[Call("final_answer", {"cents": 7})])) as provider:
+        assert (await perdure("run", "typed.py", "Sum", env=provider.env)).json == {"cents": 7}
