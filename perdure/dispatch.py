@@ -2,13 +2,16 @@
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState
+from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState, TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import (
     Client,
     WorkflowExecutionStatus,
@@ -37,7 +40,7 @@ _CLOSING_TIME = 20.0
 
 @dataclass(frozen=True)
 class Run:
-    """The latest run of a workflow id."""
+    """A run; by default the latest of its workflow id."""
 
     first_run_id: str
     is_open: bool
@@ -87,9 +90,9 @@ class Dispatcher:
             if not await self.wait_for_close(session, run_id, _CLOSING_TIME):
                 return None
 
-    async def describe(self, workflow_id: str) -> Run | None:
+    async def describe(self, workflow_id: str, run_id: str | None = None) -> Run | None:
         with self.reaching(), self.unless_missing():
-            handle = self.temporal.get_workflow_handle(workflow_id)
+            handle = self.temporal.get_workflow_handle(workflow_id, run_id=run_id)
             description = await handle.describe(rpc_timeout=_RPC_TIMEOUT)
             raw = description.raw_description
             waits = [
@@ -121,6 +124,9 @@ class Dispatcher:
             [start] = await self.temporal.data_converter.decode(payloads)
             return start["reply_id"] or run.first_run_id, run.first_run_id
         return run.first_run_id, run.first_run_id
+
+    async def pollers(self, within: float) -> list[str]:
+        return await pollers(self.temporal, self.task_queue, within)
 
     async def signal(self, session: str, signal: Signal, payload: Any) -> bool:
         """Whether there was an open run to take it."""
@@ -198,6 +204,24 @@ class Dispatcher:
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND or _is_about_namespace(error):
                 raise
+
+
+async def pollers(temporal: Client, task_queue: str, within: float) -> list[str]:
+    """The identities of the workers that have polled a queue in the last so many seconds."""
+    request = DescribeTaskQueueRequest(
+        namespace=temporal.namespace,
+        task_queue=TaskQueue(name=task_queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+    )
+    try:
+        found = await temporal.workflow_service.describe_task_queue(
+            request, retry=True, timeout=_RPC_TIMEOUT
+        )
+    except RPCError as error:
+        address = temporal.service_client.config.target_host
+        raise unreachable(address, temporal.namespace, error) from None
+    since = time.time() - within
+    return sorted(p.identity for p in found.pollers if p.last_access_time.seconds >= since)
 
 
 def unreachable(address: str, namespace: str, error: Exception) -> ServerUnavailable:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Self
@@ -134,13 +134,15 @@ class Worker:
     async def run(self) -> None:
         """Serve until SIGTERM or SIGINT, or until cancelled; then stop gracefully."""
         loop, told_to_stop = asyncio.get_running_loop(), asyncio.Event()
-        async with AsyncExitStack() as stack:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                with suppress(NotImplementedError, RuntimeError):  # Windows, or another thread
-                    loop.add_signal_handler(number, told_to_stop.set)
-                    stack.callback(loop.remove_signal_handler, number)
-            await stack.enter_async_context(self)
-            await self._until(told_to_stop)
+        # The handlers go first, so that a second signal ends the process without the grace period.
+        async with AsyncExitStack() as serving:
+            with ExitStack() as handlers:
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    with suppress(NotImplementedError, RuntimeError):  # Windows, or another thread
+                        loop.add_signal_handler(number, told_to_stop.set)
+                        handlers.callback(loop.remove_signal_handler, number)
+                await serving.enter_async_context(self)
+                await self._until(told_to_stop)
             log().info("worker stopping")
 
     async def __aenter__(self) -> Self:

@@ -3,16 +3,10 @@
 import os
 import socket
 import sys
-import time
-from datetime import timedelta
 
-from temporalio.api.enums.v1 import TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client
-from temporalio.service import RPCError
 
-from perdure.dispatch import unreachable
+from perdure.dispatch import pollers
 
 # An idle worker polls anew every minute, but Temporal lists it for five after its last poll.
 _SILENT_SECONDS = 75
@@ -20,24 +14,7 @@ _SILENT_SECONDS = 75
 
 async def live_workers(temporal: Client, queue: str) -> list[str]:
     """Their identities, which by default are `PID@HOST`."""
-    request = DescribeTaskQueueRequest(
-        namespace=temporal.namespace,
-        task_queue=TaskQueue(name=queue),
-        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
-    )
-    try:
-        found = await temporal.workflow_service.describe_task_queue(
-            request, retry=True, timeout=timedelta(seconds=10)
-        )
-    except RPCError as error:
-        address = temporal.service_client.config.target_host
-        raise unreachable(address, temporal.namespace, error) from None
-    return sorted(
-        poller.identity
-        for poller in found.pollers
-        if time.time() - poller.last_access_time.seconds < _SILENT_SECONDS
-        and not _has_exited(poller.identity)
-    )
+    return [one for one in await pollers(temporal, queue, _SILENT_SECONDS) if not _has_exited(one)]
 
 
 def _has_exited(identity: str) -> bool:

@@ -13,6 +13,7 @@ from perdure.core.errors import ConfigurationError
 from perdure.core.redaction import keep_secret, redact
 from perdure.dispatch import unreachable
 from perdure.embedded.record import read_record
+from perdure.embedded.server import is_running
 
 _DEFAULT_ADDRESS = "localhost:7233"
 _CONNECT_SECONDS = 5
@@ -37,8 +38,11 @@ async def connect_temporal(
     config = temporal_settings()
     configured = config.pop("target_host", None)
     embedded = read_record(settings.home(home))
-    address = address or configured or (embedded.address if embedded else _DEFAULT_ADDRESS)
     namespace = config.setdefault("namespace", "default")
+    if embedded and not (address or configured or lazy or is_running(settings.home(home))):
+        # Whatever has its port by now is another project's.
+        raise unreachable(embedded.address, namespace, RuntimeError("it is not running"))
+    address = address or configured or (embedded.address if embedded else _DEFAULT_ADDRESS)
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
             client = await Client.connect(address, lazy=lazy, **config)

@@ -60,8 +60,8 @@ class Watch:
         self.run_id = ledger.run_id if ledger else self.run_id
         run = await self._dispatcher.describe(self._session)
         if run and run.is_open and run.first_run_id in (self.run_id or run.first_run_id, ""):
-            self._check_for_worker(run)
-        elif ledger and run:
+            await self._check_for_worker(run)
+        elif ledger and run and await self._is_known_here(run, ledger.run_id):
             await self._end_orphan()
         elif ledger:
             raise NotFound(
@@ -74,21 +74,29 @@ class Watch:
     async def _check_queue(self) -> None:
         run = await self._dispatcher.describe(queue := queue_id(self._session))
         if run and run.is_open:
-            self._check_for_worker(run)
+            await self._check_for_worker(run)
             return
         failure = await self._dispatcher.failure_of(queue, run.first_run_id) if run else None
         if failure and isinstance(error := as_error(failure), errors.StoreError):
             raise error
         await self._dispatcher.wake_queue(self._session)
 
-    def _check_for_worker(self, run: Run) -> None:
-        self.is_stalled = run.unclaimed is not None and run.unclaimed == self._unclaimed
+    async def _check_for_worker(self, run: Run) -> None:
+        still_unclaimed = run.unclaimed is not None and run.unclaimed == self._unclaimed
         self._unclaimed = run.unclaimed
+        # A worker that is only behind keeps polling.
+        self.is_stalled = still_unclaimed and not await self._dispatcher.pollers(within=3)
         if self.is_stalled:
             _hint(
                 f"No worker is taking tasks from queue {self._dispatcher.task_queue!r}, so the "
                 "reply waits. Start one with `perdure worker APP`, or check PERDURE_TASK_QUEUE."
             )
+
+    async def _is_known_here(self, latest: Run, run_id: str) -> bool:
+        """The wrong server may have a session of the same name, and must not end a live reply."""
+        return latest.first_run_id == run_id or bool(
+            await self._dispatcher.describe(self._session, run_id)
+        )
 
     async def _end_orphan(self) -> None:
         await self._store.write(lifecycle.close_reply, self._reply_id, lifecycle.ORPHANED)

@@ -1,6 +1,7 @@
 """Starting a home's server, or joining the one that runs."""
 
 import asyncio
+import os
 import socket
 import subprocess
 import sys
@@ -90,7 +91,12 @@ async def _start(home: Path, binary: Path, namespace: str) -> ServerRecord:
         with (home / "server.log").open("wb") as log:
             # In a session of its own, so that Ctrl-C at the terminal does not reach it.
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command,
+                env=os.environ | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
             )
         threading.Thread(target=process.wait, daemon=True).start()
         while process.returncode is None:

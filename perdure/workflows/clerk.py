@@ -103,6 +103,8 @@ class Clerk:
         progress.update(state.but(interrupted=state.interrupted or news.interrupt))
         if news.refusal:
             progress.refuse(news.refusal)
+            # The sender may have gone by this workflow's status, so check that it is the store's.
+            self._mailbox.is_stale |= bool(progress.waiting)
         for sub_agent in news.wake:
             await _signal(sub_agent, Signal.WAKE)
 
