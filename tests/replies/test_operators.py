@@ -1,0 +1,227 @@
+"""What operators do to runs and deployments, and the races at a reply's end."""
+
+import asyncio
+import sqlite3
+import uuid
+from contextlib import closing
+
+import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import EventType, ResetReapplyExcludeType
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.client import WorkflowFailureError
+from temporalio.worker import ActivityInboundInterceptor, Interceptor
+
+from perdure import InputRefused, NotFound, PerdureError, tool
+from perdure.testing import call
+from tests.support.common import (
+    agent,
+    both_stores,
+    events_of,
+    recorder,
+    results_of,
+    until,
+)
+
+
+async def reset(client, session, task, *, reapply=True):
+    """Reset to the end of the run's n-th workflow task, and return the new run."""
+    history = await client.temporal.get_workflow_handle(session).fetch_history()
+    ends = [
+        e for e in history.events if e.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
+    ]
+    signals = ResetReapplyExcludeType.RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL
+    response = await client.temporal.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            namespace="default",
+            workflow_execution=WorkflowExecution(workflow_id=session),
+            workflow_task_finish_event_id=ends[task].event_id,
+            request_id=uuid.uuid4().hex,
+            reset_reapply_exclude_types=[] if reapply else [signals],
+        )
+    )
+    return client.temporal.get_workflow_handle(session, run_id=response.run_id)
+
+
+@pytest.mark.parametrize("reapply", [True, False])
+@pytest.mark.parametrize("task", [0, 1, 2])
+async def test_a_reset_repeats_no_effect_and_no_model_call(world, task, reapply):
+    pay = recorder()
+    helper = agent(call("pay", x="1"), call("pay", x="2"), "Done.", tools=[pay])
+    async with world.serve(helper) as client:
+        start = {"agent": "helper", "input": "go"}
+        await client.temporal.start_workflow(
+            "Reply", start, id=world.session, task_queue=world.queue
+        )
+        reply = await client.reply(world.session)
+        await reply.wait()
+        await reply.confirm("call_1")
+        await reply.wait()
+
+        run = await reset(client, world.session, task, reapply=reapply)
+        await reply.confirm((await reply.wait()).pending[0].id)
+        result = await run.result()
+        events = await events_of(reply)
+        again = await (await reset(client, world.session, task, reapply=reapply)).result()
+
+        assert (result["text"], result["reply_id"], again) == ("Done.", reply.id, result)
+        assert await events_of(reply) == events
+    assert (pay.runs, len(helper.model.requests)) == (["1", "2"], 3)
+    assert "INPUT_REFUSED" not in [event.type for event in events]
+
+
+async def test_a_reset_under_a_running_tool_does_not_enter_it_again(world):
+    runs = []
+
+    @tool(permission="allow")
+    async def pay():
+        runs.append(1)
+        await asyncio.Event().wait()
+
+    async with world.serve(agent(call("pay"), "Done.", tools=[pay])) as client:
+        reply = await client.start("helper", "go", session=world.session)
+        await until(lambda: runs)
+        await reset(client, world.session, 0)
+        assert (await reply.result()).text == "Done."
+        [result] = (await results_of(client, world.session)).values()
+    assert (runs, "may or may not" in result.text) == ([1], True)
+
+
+@both_stores
+@pytest.mark.parametrize("finder", ["reader", "next start", "answer"])
+async def test_a_terminated_run_is_ended_by_whoever_finds_it(world, finder):
+    pay = recorder()
+    async with world.serve(agent(call("pay"), "Next.", tools=[pay])) as client:
+        reply = await client.start("helper", "go", session=world.session)
+        await reply.wait()
+        await client.temporal.get_workflow_handle(world.session).terminate()
+        if finder == "next start":
+            await (await client.start("helper", "more", session=world.session)).result()
+        elif finder == "answer":
+            with pytest.raises(InputRefused, match="has ended"):
+                await reply.confirm("call_1")
+            assert await client.pending() == []
+        events = await events_of(reply)
+        [result] = (await results_of(client, world.session)).values()
+
+    assert (events[-1].type, events[-1].finished_reason) == ("REPLY_END", "interrupted")
+    assert (result.state, pay.runs) == ("interrupted", [])
+
+
+async def test_a_deploy_may_change_an_agent_under_a_parked_reply(world):
+    before = agent([call("pay"), call("look")], tools=[recorder(), recorder("look")], max_iters=5)
+    after = agent(
+        "unused",
+        "Done.",
+        system_prompt="New.",
+        tools=[look := recorder("look", read_only=True)],
+        max_iters=1,
+        stop_on_reject=True,
+        execution="local",
+    )
+    async with world.serve(before) as client:
+        await (await client.start("helper", "go", session=world.session)).wait()
+    async with world.serve(after) as client:
+        reply = await client.reply(world.session)
+        await reply.confirm("call_1")
+        assert (await reply.result()).text == "Done."
+        gone = (await results_of(client, world.session))["call_1"]
+
+    assert (gone.state, "no tool 'pay'" in gone.text, len(look.runs)) == ("error", True, 1)
+    assert after.model.requests[0].system_prompt == "New."
+
+
+@pytest.mark.parametrize("table", ["replies", "calls"])
+async def test_a_store_that_has_lost_a_reply_gives_a_clear_error(world, table):
+    pay = recorder()
+    async with world.serve(agent(call("pay"), "Done.", tools=[pay])) as client:
+        reply = await client.start("helper", "go", session=world.session)
+        await reply.wait()
+        with closing(sqlite3.connect(world.store.removeprefix("sqlite:///"))) as database, database:
+            database.execute(f"DELETE FROM perdure_{table}")
+        handle = client.temporal.get_workflow_handle(world.session)
+        await handle.signal("confirm", {"call_id": "call_1", "confirmed": True})
+
+        with pytest.raises(WorkflowFailureError) as failure:
+            await handle.result()
+        assert "The store has lost" in failure.value.cause.message
+        with pytest.raises(PerdureError, match="The store has lost"):
+            await reply.result()
+    assert pay.runs == []
+
+
+class PauseAfterClose(Interceptor):
+    """Holds the closing activity between its commit and its completion, the first time."""
+
+    def __init__(self):
+        self.closed, self.release = asyncio.Event(), asyncio.Event()
+
+    def intercept_activity(self, next):
+        gate = self
+
+        class Inbound(ActivityInboundInterceptor):
+            async def execute_activity(self, input):
+                result = await super().execute_activity(input)
+                if isinstance(result, dict) and "finished_reason" in result:
+                    gate.closed.set()
+                    await gate.release.wait()
+                return result
+
+        return Inbound(next)
+
+
+@pytest.mark.parametrize(
+    ("signal", "payload"),
+    [
+        ("interrupt", None),
+        ("confirm", {"call_id": "c", "confirmed": True}),
+        ("message", {"input": "late"}),
+    ],
+)
+async def test_a_signal_during_the_close_changes_nothing_that_was_committed(world, signal, payload):
+    gate = PauseAfterClose()
+    async with world.serve(agent("One.", "Two."), interceptors=[gate]) as client:
+        reply = await client.start("helper", "go", session=world.session)
+        await gate.closed.wait()
+        events, handle = await events_of(reply), client.temporal.get_workflow_handle(world.session)
+        run = client.temporal.get_workflow_handle(
+            handle.id, run_id=(await handle.describe()).run_id
+        )
+        await handle.signal(signal, payload)
+        gate.release.set()
+
+        assert (await run.result())["text"] == "One."
+        assert await events_of(reply) == events
+
+        async def has_texts():
+            texts = [message.text for message in await client.history(world.session)]
+            return texts == ["go", "One.", *(["late", "Two."] if signal == "message" else [])]
+
+        await until(has_texts)
+
+
+async def test_a_start_between_reply_end_and_the_runs_close_waits_for_it(world):
+    gate = PauseAfterClose()
+    async with world.serve(agent("One.", "Two."), interceptors=[gate]) as client:
+        await events_of(await client.start("helper", "go", session=world.session))
+        second = asyncio.create_task(client.start("helper", "more", session=world.session))
+        done, _ = await asyncio.wait([second], timeout=0.5)
+        gate.release.set()
+
+        assert not done
+        assert (await (await second).result()).text == "Two."
+
+
+async def test_a_client_on_the_wrong_namespace_cannot_end_a_live_reply(world):
+    async with (
+        world.serve(agent(call("pay"), tools=[recorder()])) as client,
+        world.connect(await world.bare_namespace()) as astray,
+    ):
+        reply = await client.start("helper", "go", session=world.session)
+        await reply.wait()
+        namesake = await astray.temporal.start_workflow("Other", id=world.session, task_queue="q")
+        await namesake.terminate()
+
+        with pytest.raises(NotFound, match="TEMPORAL_NAMESPACE"):
+            await (await astray.reply(world.session)).result()
+        assert await reply.status() == "parked"
