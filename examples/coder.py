@@ -1,0 +1,38 @@
+"""A coding agent for the current folder. It edits freely, and asks before most commands.
+
+Try it with: perdure chat examples/coder.py
+"""
+
+import os
+
+from perdure import Agent, PermissionRule, workspace_tools
+
+MODEL = os.environ.get("MODEL", "openai:gpt-5-mini")
+
+explorer = Agent(
+    "explorer",
+    model=MODEL,
+    system_prompt="Answer a question about this code base. Cite files and lines.",
+    tools=[tool for tool in workspace_tools() if tool.is_read_only],
+    working_directories=["."],
+)
+
+coder = Agent(
+    "coder",
+    model=MODEL,
+    system_prompt="You are a careful programmer. Read before you edit, and run the tests after.",
+    tools=[*workspace_tools(), explorer.as_tool(description="Ask a question about the code.")],
+    working_directories=["."],
+    mode="accept_edits",
+    rules=[
+        PermissionRule(tool_name="shell", rule_content="git status", behavior="allow"),
+        PermissionRule(tool_name="shell", rule_content="git push", behavior="deny"),
+        # A rule belongs to one tool, so keep each of them away from the secrets.
+        *(
+            PermissionRule(tool_name=name, rule_content=".env", behavior="deny")
+            for name in ("read", "grep", "write", "edit")
+        ),
+    ],
+    max_iters=100,
+    token_budget=2_000_000,
+)
