@@ -26,7 +26,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure import contracts
 from perdure.contracts import QueueRequest, Signal
 from perdure.core.errors import ServerUnavailable
-from perdure.core.markdown import code
+from perdure.core.markdown import excerpt, label
 from perdure.core.messages import Msg
 from perdure.core.record import Json
 from perdure.core.redaction import redact
@@ -65,7 +65,7 @@ class Dispatcher:
     async def start(self, session: str, start: Json, *, local: bool) -> str | None:
         """Start a reply's run, and return its id; or None if another reply has the session."""
         asked = start.get("input")
-        summary = start["agent"] + (f": {code(clip(asked, 120))}" if isinstance(asked, str) else "")
+        summary = label(start["agent"]) + (f": {excerpt(asked)}" if isinstance(asked, str) else "")
         while True:
             with self.reaching(), suppress(WorkflowAlreadyStartedError):
                 handle = await self.temporal.start_workflow(
@@ -182,7 +182,7 @@ class Dispatcher:
                 task_queue=self.task_queue,
                 task_timeout=contracts.TASK_TIMEOUTS[False],
                 start_signal=Signal.WAKE.value,
-                static_summary=f"Queued messages of {code(clip(session, 120))}",
+                static_summary=f"Queued messages of {excerpt(session)}",
                 rpc_timeout=_RPC_TIMEOUT,
             )
 

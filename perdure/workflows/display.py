@@ -1,7 +1,6 @@
 """What a reply shows in the Temporal web UI."""
 
 import json
-import shlex
 
 from temporalio import workflow
 from temporalio.common import SearchAttributeKey
@@ -9,8 +8,9 @@ from temporalio.common import SearchAttributeKey
 with workflow.unsafe.imports_passed_through():
     from perdure import contracts
     from perdure.contracts import PendingCall, Signal, Status
-    from perdure.core.markdown import code, code_block
+    from perdure.core.markdown import code, excerpt, label
     from perdure.core.messages import CallState
+    from perdure.core.state import Call
 
 AGENT = SearchAttributeKey.for_keyword(contracts.AGENT_ATTRIBUTE)
 STATUS = SearchAttributeKey.for_keyword(contracts.STATUS_ATTRIBUTE)
@@ -25,19 +25,26 @@ def status_label(status: Status) -> str:
     return "waiting_for_result" if states else status.finished_reason or "running"
 
 
+def call_summary(call: Call) -> str:
+    if call.child:
+        return f"take the answer of {label(call.child.agent)}"
+    # A pending call may yet be denied or put to a person, so do not say that it runs.
+    verb = "request" if call.state == CallState.PENDING else "run approved"
+    return f"{verb} {label(call.name)} {excerpt(call.input)}"
+
+
 def details(agent: str, asked: str, status: Status) -> str:
-    """Markdown for the run's current details."""
-    lines = [f"Agent {code(agent)} was asked {code(asked)}" if asked else f"Agent {code(agent)}"]
-    for call in status.pending[:_MOST_SHOWN]:
-        lines += _waiting(call)
-    if len(status.pending) > _MOST_SHOWN:
-        lines.append(f"{len(status.pending) - _MOST_SHOWN} more wait; the query `status` has all.")
+    """Markdown for the run's current details. The UI's pane is small, so what waits comes first."""
+    paragraphs = [_waiting(call) for call in status.pending[:_MOST_SHOWN]]
+    if (hidden := len(status.pending) - _MOST_SHOWN) > 0:
+        paragraphs.append(f"{hidden} more wait. The query `status` has them all.")
     if status.refusals:
-        lines.append(f"Last refused: {code(status.refusals[-1])}")
-    return "\n\n".join(lines)
+        paragraphs.append(f"Last refused: {code(status.refusals[-1])}")
+    paragraphs.append(f"Agent {code(agent)}" + (f" was asked {code(asked)}" if asked else ""))
+    return "\n\n".join(paragraphs)
 
 
-def _waiting(call: PendingCall) -> list[str]:
+def _waiting(call: PendingCall) -> str:
     answer: dict[str, object] = {"call_id": call.id}
     if call.state == CallState.SUBMITTED:
         signal, heading = Signal.EXTERNAL_RESULT, "Waiting for the result of"
@@ -48,12 +55,9 @@ def _waiting(call: PendingCall) -> list[str]:
     if call.outcome_unknown:
         heading = "May already have run. Waiting for approval to repeat"
         answer["rerun"] = call.rerun
-    command = f"temporal workflow signal -w {shlex.quote(call.session)} --name {signal.value}"
-    cut = ["The input is cut short here. `perdure pending` shows all of it."]
-    return [
-        f"**{heading}** {code(call.name)}",
-        code_block(call.input),
-        *(cut if call.truncated else []),
-        f"Answer with the signal `{signal.value}`:",
-        code_block(f"{command} \\\n  -i {shlex.quote(json.dumps(answer))}"),
-    ]
+    # Inline code wraps, where a code block would hide the end of a long line.
+    cut = " (**cut short**: `perdure pending` shows all of it)" if call.truncated else ""
+    return (
+        f"**{heading}** {code(call.name)} with {code(call.input)}{cut}. "
+        f"Answer with the signal `{signal.value}` and the input {code(json.dumps(answer))}"
+    )

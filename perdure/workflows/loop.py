@@ -8,7 +8,7 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ChildWorkflowError, FailureError, WorkflowAlreadyStartedError
 
-from perdure.workflows import steps
+from perdure.workflows import display, steps
 from perdure.workflows.clerk import Clerk
 from perdure.workflows.progress import Progress
 
@@ -23,7 +23,7 @@ with workflow.unsafe.imports_passed_through():
         Start,
     )
     from perdure.core.loop import Act, Compress, Park, Reason
-    from perdure.core.markdown import code, label
+    from perdure.core.markdown import excerpt, label
     from perdure.core.messages import CallState
     from perdure.core.record import Record
     from perdure.core.results import Ending
@@ -76,7 +76,7 @@ class Loop:
         )
         model = (step.on_fallback and settings.fallback_model) or settings.model
         await self._back_off()
-        outcome = await self._work(Activity.REASON, request, f"model {label(model)}")
+        outcome = await self._work(Activity.REASON, request, f"ask {label(model)}")
         self._progress.update(
             self._progress.state.after_reasoning(Reasoned.model_validate(outcome))
         )
@@ -125,7 +125,7 @@ class Loop:
             child_closed=child_closed,
         )
         with self._clerk.holding(call):
-            outcome = await self._work(Activity.ACT, request, f"tool {label(call.name)}")
+            outcome = await self._work(Activity.ACT, request, display.call_summary(call))
             self._progress.update(self._progress.state.after_calls([Call.model_validate(outcome)]))
 
     async def _run_child(self, call: Call, child: Child) -> bool:
@@ -141,7 +141,7 @@ class Loop:
                 id=child.id,
                 task_timeout=contracts.TASK_TIMEOUTS[child.local],
                 parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
-                static_summary=f"{child.agent}: {code(call.input)}",
+                static_summary=f"{child.agent}: {excerpt(call.input)}",
             )
         except WorkflowAlreadyStartedError:  # by this very call, before a reset
             await workflow.sleep(_ADOPTED_CHILD_POLL, summary="wait for the sub-agent")

@@ -20,7 +20,7 @@ from perdure.core import events as ev
 from perdure.core.arguments import parse_arguments
 from perdure.core.chunks import CallChunk, TextChunk
 from perdure.core.context import find_cut, split_output
-from perdure.core.markdown import code, code_block
+from perdure.core.markdown import code
 from perdure.core.state import Failure, ReplyState, Settings
 from perdure.core.text import clip
 from perdure.core.turn import Turn
@@ -87,7 +87,6 @@ def test_a_clipped_text_is_bounded_and_encodable(text, limit):
 def test_text_cannot_leave_its_markdown_code(text):
     [_, line, _] = MarkdownIt().parse(f"Said {code(text)} so")
     assert [token.type for token in line.children] == ["text", "code_inline", "text"]
-    assert [token.type for token in MarkdownIt().parse(code_block(text))] == ["fence"]
 
 
 @seeded

@@ -96,12 +96,12 @@ async def test_a_run_reads_well_without_the_store(world):
     scheduled = [e for e in events if e.HasField("activity_task_scheduled_event_attributes")]
     assert summary == f"{world.queue}: `` {asked} ``"
     assert [json.loads(e.user_metadata.summary.data) for e in scheduled] == [
-        *["model gpt"] * 2,
-        "tool look",
-        *["tool pay"] * 2,
-        "model gpt",
+        *["ask gpt"] * 2,
+        'request look `{"x": "42"}`',
+        *[f'{verb} pay ```` {{"x": "```\\n# 42"}} ````' for verb in ("request", "run approved")],
+        "ask gpt",
     ]
-    for part in ("Waiting for approval", "````\n", f"-w {world.session} --name confirm", "call_2"):
+    for part in ("Waiting for approval", "with ```` {", "signal `confirm`", '"call_id": "call_2"'):
         assert part in metadata.current_details
     raw = b"".join(event.SerializeToString() for event in events)
     assert all(part in raw for part in (b"overloaded", b"did 42", b"Done."))
