@@ -55,7 +55,7 @@ class StoreOffloader:
         # Named by its content, so that a repeated attempt writes the same rows.
         reference = f"offload-{digest.hexdigest()[:16]}"
         parts = {f"{reference}/{n}": [page, len(pages)] for n, page in enumerate(pages, 1)}
-        await self._store.write(parcels.offload, ctx.reply_id, parts)
+        await self._store.bulk.write(parcels.offload, ctx.reply_id, parts)
         return reference
 
 

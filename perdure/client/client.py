@@ -141,23 +141,23 @@ class Client:
     async def history(self, session: str) -> list[Msg]:
         """The whole transcript."""
         self.limits.check_id(session, "session id")
-        return await self._store.read(queries.history, session)
+        return await self._store.bulk.read(queries.history, session)
 
     async def context(self, session: str) -> Context:
         """The summary and the messages that the model still sees."""
         self.limits.check_id(session, "session id")
-        return await self._store.read(queries.context, session)
+        return await self._store.bulk.read(queries.context, session)
 
     async def calls(self, session: str) -> list[CallAudit]:
         """Every tool call of a session and its sub-agents, with who decided what and when."""
         self.limits.check_id(session, "session id")
-        return await self._store.read(queries.audit, session)
+        return await self._store.bulk.read(queries.audit, session)
 
     async def pending(self, session: str | None = None) -> list[PendingCall]:
         """The calls that wait for someone, oldest first, in one session or in all."""
         if session is not None:
             self.limits.check_id(session, "session id")
-        return await self._store.read(queries.pending, session)
+        return await self._store.bulk.read(queries.pending, session)
 
     async def sessions(self, *, limit: int = 100, offset: int = 0) -> list[SessionInfo]:
         """A page of sessions, the one with the newest reply first."""
@@ -165,7 +165,7 @@ class Client:
             raise InputRefused(
                 f"limit is {limit} and offset {offset}. Give 1 or more and 0 or more."
             )
-        return await self._store.read(queries.list_sessions, limit, offset)
+        return await self._store.bulk.read(queries.list_sessions, limit, offset)
 
     async def delete(self, session: str) -> None:
         """Erase an idle session and its sub-agents, from the store and from Temporal."""
@@ -184,13 +184,13 @@ class Client:
         await delete_histories(
             self._dispatcher, await self._store.read(housekeeping.runs_of, session)
         )
-        if not await self._store.write(housekeeping.erase, session):
+        if not await self._store.bulk.write(housekeeping.erase, session):
             raise busy
 
     async def prune(self, older_than: timedelta) -> int:
         """Drop the events of replies that ended that long ago, and return how many replies."""
         before, total = time.time() - older_than.total_seconds(), 0
-        while pruned := await self._store.write(housekeeping.prune, before):
+        while pruned := await self._store.bulk.write(housekeeping.prune, before):
             total += pruned
         return total
 

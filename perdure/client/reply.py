@@ -167,7 +167,7 @@ class Reply:
         offset = await self._store.read(self._check, stamped)
         payload: Any = [answer.dump() for answer in stamped]
         if not fits_history(payload):
-            await self._store.write(parcels.put, self.session, answer_id, payload)
+            await self._store.bulk.write(parcels.put, self.session, answer_id, payload)
             ids = {"call_id": stamped[0].call_id, "reply_id": self.id, "answer_id": answer_id}
             payload = ids | {"parcel": answer_id}
         if not await self._dispatcher.signal(self.session, signal, payload):

@@ -47,7 +47,9 @@ class Sending:
         if known:
             return Destination(known)
         if self._parcel:
-            await self._store.write(parcels.put, self._session, self._parcel, self._contents.dump())
+            await self._store.bulk.write(
+                parcels.put, self._session, self._parcel, self._contents.dump()
+            )
         start = Start(agent=self._agent, reply_id=self._id, store=self._store.id, **self._payload())
         while True:
             if not has_queue and (

@@ -35,6 +35,8 @@ _OPTIONS = (
     "--sqlite-pragma=synchronous=NORMAL",
     # Otherwise no timer fires in less than a second.
     '--dynamic-config-value=history.timerProcessorMaxTimeShift="100ms"',
+    # Otherwise a deleted session's histories linger for up to a minute.
+    "--dynamic-config-value=history.transferProcessorEnsureCloseBeforeDelete=false",
     f"--search-attribute={contracts.AGENT_ATTRIBUTE}=Keyword",
     f"--search-attribute={contracts.STATUS_ATTRIBUTE}=Keyword",
     "--ip=127.0.0.1",

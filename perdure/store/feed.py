@@ -156,7 +156,7 @@ class Feed:
         positions = {reader: reader.fetched for reader in self._all_readers() if reader.has_room}
         if not positions:
             return False
-        pages = await self._database.run(partial(_read_pages, positions), "read")
+        pages = await self._database.run(partial(_read_pages, positions), "read", bulk=False)
         for reader, (batch, last_offset, ended) in pages.items():
             if batch is not None:
                 reader.offer(batch, last_offset, ended)

@@ -1,7 +1,6 @@
 """The tables. A change here needs a migration, and a new `REVISION`."""
 
 import json
-from typing import Any
 
 from sqlalchemy import (
     BigInteger,
@@ -23,11 +22,8 @@ metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
 
 
-def encode(value: Any) -> str:
-    """JSON in ASCII, so that NULs and lone surrogates survive both databases."""
-    return json.dumps(value, separators=(",", ":"))
-
-
+# JSON in ASCII, so that NULs and lone surrogates survive both databases.
+encode = json.JSONEncoder(separators=(",", ":")).encode
 decode = json.loads
 
 identity = Table("perdure_identity", metadata, Column("id", Text, primary_key=True))

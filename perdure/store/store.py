@@ -6,14 +6,17 @@ import time
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
-from sqlalchemy import Connection
+from sqlalchemy import URL, Connection, make_url
+from sqlalchemy.exc import ArgumentError
 
-from perdure.core.errors import StoreUnavailable
+from perdure.core.errors import ConfigurationError, StoreUnavailable
 from perdure.core.record import Json
 from perdure.log import log
-from perdure.store.database import Access, Database, open_database
+from perdure.store.database import Access, Database
 from perdure.store.feed import Feed
 from perdure.store.migrate import migrate, store_id
+from perdure.store.postgres import Postgres
+from perdure.store.sqlite import SQLite
 from perdure.store.transaction import Transaction
 
 P = ParamSpec("P")
@@ -28,13 +31,14 @@ class Store:
         self.feed = Feed(database)
         self._database = database
         self._patience = 5.0
+        self._is_bulk = False
 
     @classmethod
     async def open(cls, address: str) -> Self:
         """Connect, and create or migrate the schema if need be."""
-        store = cls(open_database(address))
+        store = cls(_database_at(address))
         try:
-            current = await store._persist(store_id, "read")
+            current = await store.bulk._persist(store_id, "read")
             store.id = current or await store._persist(migrate, "durable")
         except BaseException:
             await store.close()
@@ -49,6 +53,13 @@ class Store:
         """The same store, but waiting this long for an outage to end before it raises."""
         view = copy.copy(self)
         view._patience = seconds
+        return view
+
+    @property
+    def bulk(self) -> Self:
+        """The same store, for transactions that may be long."""
+        view = copy.copy(self)
+        view._is_bulk = True
         return view
 
     async def read(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -76,7 +87,7 @@ class Store:
         started, delay, warn_at = time.monotonic(), 0.01, 2.0
         while True:
             try:
-                return await self._database.run(work, access)
+                return await self._database.run(work, access, bulk=self._is_bulk)
             except StoreUnavailable as error:
                 waited = time.monotonic() - started
                 if waited >= self._patience:
@@ -86,3 +97,20 @@ class Store:
                     warn_at = waited + 30
             await asyncio.sleep(delay)
             delay = min(delay * 2, 1.0)
+
+
+def _database_at(address: str) -> Database:
+    try:
+        url = make_url(address)
+    except (ArgumentError, ValueError):
+        url = URL.create("unknown")
+    match url.get_backend_name():
+        case "sqlite":
+            return SQLite(url)
+        # An unescaped @ leaves part of the password in the host, which errors would then show.
+        case "postgresql" | "postgres" if "@" not in (url.host or ""):
+            return Postgres(url)
+    raise ConfigurationError(
+        "The store's address is not understood. Set PERDURE_STORE to sqlite:///PATH or "
+        "postgresql://USER:PASSWORD@HOST/DATABASE, with the password percent-encoded."
+    )

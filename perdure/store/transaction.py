@@ -17,12 +17,10 @@ from perdure.store.records import Batch, Books, Entry, Fence, Memory, ReplyEnded
 from perdure.store.schema import calls, decode, encode, entries, events, replies, sessions
 
 # Statements are built once: building one costs more than running it.
-_LOCK = (
-    select(*(c for c in replies.c if c.name not in ("metadata", "result")))
-    .where(replies.c.id.in_(bindparam("ids", expanding=True)))
-    .order_by(replies.c.created_at)
-)
-_LOCK_FOR_UPDATE = _LOCK.with_for_update()
+_REPLIES = select(*(c for c in replies.c if c.name not in ("metadata", "result")))
+_ONE = _REPLIES.where(replies.c.id == bindparam("ids"))
+_SOME = _REPLIES.where(replies.c.id.in_(bindparam("ids"))).order_by(replies.c.created_at)
+_LOCK_ONE, _LOCK_SOME = _ONE.with_for_update(), _SOME.with_for_update()
 _SAVE_REPLY = update(replies).where(replies.c.id == bindparam("reply"))
 _IS_CALL = (calls.c.root_session == bindparam("root")) & (calls.c.id == bindparam("call"))
 _CALL = select(calls.c.record).where(_IS_CALL, calls.c.reply_id == bindparam("reply"))
@@ -62,7 +60,9 @@ class Transaction:
         """Those of the replies that exist; locked, oldest first, if this transaction writes."""
         wanted = list(reply_ids)
         if missing := [id for id in wanted if id not in self._ledgers]:
-            for row in self.execute(_LOCK_FOR_UPDATE if self._writes else _LOCK, {"ids": missing}):
+            one, some = (_LOCK_ONE, _LOCK_SOME) if self._writes else (_ONE, _SOME)
+            query, ids = (one, missing[0]) if len(missing) == 1 else (some, missing)
+            for row in self.execute(query, {"ids": ids}):
                 self._ledgers[row.id] = Ledger(self, row)
         return {id: self._ledgers[id] for id in wanted if id in self._ledgers}
 

@@ -113,7 +113,7 @@ async def test_readers_elsewhere_get_every_event_of_concurrent_writers_in_order(
 
 
 async def test_notify_wakes_a_reader_also_after_the_database_restarts(monkeypatch):
-    monkeypatch.setattr("perdure.store.database.Postgres.poll_interval", 3600)
+    monkeypatch.setattr("perdure.store.postgres.Postgres.poll_interval", 3600)
     with PostgresServer() as server:
         url = server.new_database()
         writer, other = await Store.open(url), await Store.open(url)
