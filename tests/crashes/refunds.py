@@ -17,7 +17,6 @@ def refund(order: str) -> str:
 support = Agent(
     "support",
     model=os.environ.get("REFUNDS_MODEL") or ScriptedModel(call("refund", order="42"), "Refunded."),
-    system_prompt="You are a support agent. Use the refund tool to refund an order.",
     tools=[refund],
     max_iters=3,
 )
