@@ -30,7 +30,7 @@ class Settings:
     execution: str = "mixed"
     workers: int = 3
     users: int = 24
-    seconds: float = 510
+    seconds: float = 570
     interrupts: float = 0.15
     heartbeat_timeout: float = 5.0
     without_claim: bool = False
