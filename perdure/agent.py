@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from os import PathLike
 from pathlib import Path
-from string import Formatter
 from typing import Any, Literal, Unpack, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -127,9 +126,11 @@ class Agent:
             in_range = isinstance(value, float) and 0 < value < 0.9
             self._require(in_range, ratio, "a number strictly between 0 and 0.9")
         fields = self.summary_tool.input_schema.get("properties", {})
-        slots = {slot for _, slot, _, _ in Formatter().parse(self.summary_template) if slot}
         remedy = f"a template with slots from summary_schema ({', '.join(fields)})"
-        self._require(slots <= fields.keys(), "summary_template", remedy)
+        try:
+            self.summary_template.format_map(dict.fromkeys(fields, ""))
+        except (ValueError, LookupError, AttributeError):
+            self._require(False, "summary_template", remedy)
 
     def _check_parts(self) -> None:
         is_offloader = self.offloader in ("store", None) or isinstance(self.offloader, Offloader)

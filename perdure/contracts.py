@@ -59,6 +59,7 @@ class Message(Input):
     id: str | None = None
     on_busy: Literal["steer", "queue", "interrupt"] = "steer"
     reply_id: str | None = None
+    answer_id: str | None = None
     agent: str | None = None
     metadata: Json | None = None
     parcel: str | None = None

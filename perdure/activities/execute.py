@@ -101,7 +101,9 @@ class Execution:
                     if self.cut_off:
                         self._ctx.cancellation.set()
                         break
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             self.error = error
             return
         self.returned = True

@@ -11,7 +11,7 @@ from perdure.activities.runtime import Runtime
 from perdure.agent import Agent
 from perdure.contracts import CloseRequest, Opened, OpenRequest, Start
 from perdure.core.answers import read, read_messages
-from perdure.core.errors import InputRefused, StoreError
+from perdure.core.errors import InputRefused, StoreError, StoreUnavailable
 from perdure.core.events import Event
 from perdure.core.record import Json
 from perdure.core.redaction import describe, traceback_of
@@ -33,7 +33,12 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
     start = read(Start, request.start, "workflow input")
     check_store(rt, start.store)
     opening, asked = _opening(rt, start, request.run_id)
-    ledger = await rt.hasty_store.write(lifecycle.open_reply, opening)
+    try:
+        ledger = await rt.hasty_store.write(lifecycle.open_reply, opening)
+    except (InputRefused, StoreError) as error:
+        if not isinstance(error, StoreUnavailable):  # it never will open, so let the queue move on
+            await rt.hasty_store.write(inbox.dequeue, opening.session, opening.reply_id)
+        raise
     opened = Opened(
         reply_id=ledger.id,
         agent=ledger.agent,

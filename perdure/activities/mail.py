@@ -76,7 +76,7 @@ async def start_queued(rt: Runtime, request: QueueRequest) -> bool:
 
 
 async def _answer(rt: Runtime, reply_id: str, key: str, letter: Letter) -> Verdict:
-    store, payload, sent_at = rt.hasty_store, letter.payload, await _sent_at(letter)
+    store, payload, sent_at = rt.hasty_store, letter.payload, await _sent_at(rt, letter)
     if parcel := _id_in(payload, "parcel"):
         payload = await _unpack(rt, parcel)
     if letter.signal == Signal.CONFIRM:
@@ -101,6 +101,8 @@ async def _post(rt: Runtime, reply_id: str, key: str, letter: Letter) -> Verdict
     if message.reply_id not in (None, reply_id):
         raise InputRefused(f"The message is not for reply {reply_id!r}. Leave its reply_id out.")
     rt.limits.check_id(id := message.id or key, "message id")
+    if message.agent is not None:
+        rt.limits.check_id(message.agent, "agent name")
     rt.limits.check_json(message.metadata, "the metadata")
     if message.parcel:
         contents = Contents.model_validate(await _unpack(rt, message.parcel))
@@ -140,12 +142,14 @@ def _news(tx: Transaction, reply_id: str, verdict: Verdict) -> tuple[News, bool]
     return news, root.ended_at is not None
 
 
-async def _sent_at(letter: Letter) -> datetime:
+async def _sent_at(rt: Runtime, letter: Letter) -> datetime:
     """When the workflow saw a signal; or, where a deadline makes it matter, when Temporal did."""
     if letter.maybe_late:  # it may have come in time, and waited for a worker
         client, info = activity.client(), activity.info()
         run = client.get_workflow_handle(_session(), run_id=info.workflow_run_id)
-        async for event in run.fetch_history_events():
+        with rt.dispatcher().reaching():
+            history = await run.fetch_history()
+        for event in history.events:
             signal = event.workflow_execution_signaled_event_attributes
             with suppress(Exception):  # a signal that cannot be decoded is not this one
                 if signal.signal_name == letter.signal and [letter.payload] == (

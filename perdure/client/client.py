@@ -175,7 +175,11 @@ class Client:
         if latest.books.ancestors:
             raise InputRefused(f"That is a sub-agent's. Delete {latest.root_session!r} instead.")
         await self._handle(session, latest.id, None)._watch.check()  # ends it, if terminated
-        busy = SessionBusy(f"Session {session!r} has an open reply. Interrupt it, then delete it.")
+        busy = SessionBusy(
+            f"Session {session!r} has an open or queued reply. Interrupt it, then delete it."
+        )
+        if await self._store.read(inbox.next_queued, session):
+            raise busy
         if holder := await self._dispatcher.holder(session):
             ended = holder[0] == latest.id and latest.ended_at
             if not (ended and await self._dispatcher.wait_for_close(session, holder[1], 5)):
@@ -187,9 +191,10 @@ class Client:
         if not await self._store.bulk.write(housekeeping.erase, session):
             raise busy
 
-    async def prune(self, older_than: timedelta) -> int:
+    async def prune(self, older_than: timedelta | float) -> int:
         """Drop the events of replies that ended that long ago, and return how many replies."""
-        before, total = time.time() - older_than.total_seconds(), 0
+        age = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+        before, total = time.time() - age, 0
         while pruned := await self._store.bulk.write(housekeeping.prune, before):
             total += pruned
         return total

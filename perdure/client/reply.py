@@ -6,12 +6,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from perdure.client.watch import Watch, error_named
 from perdure.contracts import Signal, Status
 from perdure.core.answers import Answer, Confirmation, ExternalResult, read_answers
 from perdure.core.errors import (
+    ConfigurationError,
     InputRefused,
     NotFound,
     ReplyCancelled,
@@ -21,7 +22,7 @@ from perdure.core.errors import (
 from perdure.core.events import Event, InputRefusedEvent, ReplyEnd
 from perdure.core.limits import Limits, fits_history
 from perdure.core.permissions import PermissionRule
-from perdure.core.record import Json, new_id, now
+from perdure.core.record import Json, explain, new_id, now
 from perdure.core.results import FinishedReason, Result
 from perdure.dispatch import Dispatcher
 from perdure.store import answering, inbox, lifecycle, parcels, queries
@@ -87,7 +88,13 @@ class Reply:
         if result.cancelled:
             raise ReplyCancelled(result)
         if (model := output_type or self._output_type) and result.output is not None:
-            return result.but(output=model.model_validate(result.output))
+            try:
+                return result.but(output=model.model_validate(result.output))
+            except ValidationError as error:
+                raise ConfigurationError(
+                    f"The output of reply {self.id!r} is not a {model.__name__}: {explain(error)}. "
+                    "Give the output_type that its agent had."
+                ) from None
         return result
 
     async def status(self) -> Status:

@@ -2,16 +2,17 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from perdure.client.reply import BRIEFLY
 from perdure.contracts import Message, Signal, Start
-from perdure.core.errors import SessionBusy
+from perdure.core.errors import InputRefused, ServerUnavailable, SessionBusy
 from perdure.core.limits import fits_history
 from perdure.core.record import Json, new_id
 from perdure.dispatch import Dispatcher, preview
-from perdure.store import inbox, lifecycle, parcels, queries, registry
+from perdure.store import answering, inbox, lifecycle, parcels, queries, registry
 from perdure.store.inbox import Contents
 from perdure.store.transaction import Transaction
 
@@ -88,25 +89,33 @@ class Sending:
         """None if there turns out to be no open run."""
         holder = await self._dispatcher.holder(self._session)
         # It names no reply, since whichever is open when it arrives should read it.
-        message = Message(id=self._id, agent=self._agent, **self._payload()).compact()
-        if not (holder and await self._dispatcher.signal(self._session, Signal.MESSAGE, message)):
+        message = Message(id=self._id, answer_id=new_id(), agent=self._agent, **self._payload())
+        payload = message.compact()
+        if not (holder and await self._dispatcher.signal(self._session, Signal.MESSAGE, payload)):
             return None
         deadline, pause = time.monotonic() + BRIEFLY, 0.005
         while time.monotonic() < deadline:
             await asyncio.sleep(pause := min(pause * 2, 0.2))
             if reply_id := await self._store.read(inbox.destination, self._session, self._id):
                 return Destination(reply_id)
+            verdict = await self._store.read(
+                answering.find_verdict, holder[0], payload["answer_id"]
+            )
+            if verdict and verdict.refusal:
+                raise InputRefused(verdict.refusal)
         return Destination(holder[0])
 
     async def _enqueue(self, *, interrupt: bool) -> Destination:
         holder = await self._dispatcher.holder(self._session) if interrupt else None
+        if holder and holder[0] != self._id:
+            await self._dispatcher.signal(self._session, Signal.INTERRUPT, {"reply_id": holder[0]})
         start = Start(agent=self._agent, input=preview(self._contents.messages)).compact()
         await self._store.write_durably(
             inbox.post, self._session, self._id, "queued", self._id, start, self._contents
         )
-        await self._dispatcher.wake_queue(self._session)
-        if holder and holder[0] != self._id:
-            await self._dispatcher.signal(self._session, Signal.INTERRUPT, {"reply_id": holder[0]})
+        # It is queued, so do not invite a retry. A reply's end or a reader also wakes the queue.
+        with suppress(ServerUnavailable):
+            await self._dispatcher.wake_queue(self._session)
         return Destination(self._id)
 
     async def _refusal(self, has_queue: bool) -> SessionBusy:

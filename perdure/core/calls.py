@@ -124,6 +124,8 @@ def finish(
 
     Subscribers get `unsent`, the part of the whole output that they have not seen, and `notice`.
     """
+    if notice and call.rerun and not call.claim and MAY_HAVE_RUN not in notice:
+        notice += " An earlier run of it may or may not have taken effect."
     if notice and (kept or unsent):
         notice = f"\n{notice}"
     output = join_output(kept, notice)
@@ -163,7 +165,8 @@ def confirm(call: CallRecord, answer: Confirmation, at: datetime) -> Change:
     decision = Decision(verdict=verdict, at=at, by=answer.by, reason=answer.reason)
     if not answer.confirmed:
         why = f": {decision.reason}" if decision.reason else "."
-        return _deny(decided(call, decision), f"The user denied {call.name}{why}")
+        notice = f"The user denied {call.name}{why}"
+        return finish(decided(call, decision), ResultState.DENIED, notice)
     if (edit := answer.raw_input) is not None:
         call, decision = call.but(input=edit), decision.but(replaced_input=call.input)
     call = decided(call, decision)
@@ -173,7 +176,8 @@ def confirm(call: CallRecord, answer: Confirmation, at: datetime) -> Change:
 def expire(call: CallRecord, at: datetime) -> Change:
     call = decided(call, Decision(verdict="expired", at=at))
     if call.state == CallState.ASKING:
-        return _deny(call, f"{call.name} was denied: nobody answered within confirm_timeout.")
+        notice = f"{call.name} was denied: nobody answered within confirm_timeout."
+        return finish(call, ResultState.DENIED, notice)
     notice = f"{call.name} timed out: no result came within external_timeout. {MAY_HAVE_RUN}"
     return finish(call, ResultState.ERROR, notice)
 
@@ -241,11 +245,6 @@ def deltas(call_id: str, output: Output) -> list[ev.Event]:
                 piece = block.text[at : at + _DELTA_CHARS]
                 events.append(ev.ToolResultTextDelta(tool_call_id=call_id, delta=piece))
     return events
-
-
-def _deny(call: CallRecord, notice: str) -> Change:
-    earlier = " An earlier run of it may or may not have taken effect." if call.rerun else ""
-    return finish(call, ResultState.DENIED, notice + earlier)
 
 
 def _next(call: CallRecord, **changes: Any) -> CallRecord:

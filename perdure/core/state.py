@@ -1,6 +1,6 @@
 """What the loop knows of a reply. It lives in Temporal's history, so all of it is small."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal, Self
 
 from pydantic import Field
@@ -70,9 +70,23 @@ class Report(Record):
     call_id: str
     parked: bool = False
     pending: tuple[Call, ...] = ()
+    gone: tuple[str, ...] = ()
 
-    def without(self, answered: Container[str]) -> Self:
-        left = tuple(call for call in self.pending if call.id not in answered)
+    def since(self, earlier: "Report") -> Self:
+        """Only what has changed, which is all that is sent."""
+        before, now = set(earlier.pending), {call.id for call in self.pending}
+        return self.but(
+            pending=tuple(call for call in self.pending if call not in before),
+            gone=tuple(call.id for call in earlier.pending if call.id not in now),
+        )
+
+    def after(self, changes: "Report") -> Self:
+        replaced = {*changes.gone, *(call.id for call in changes.pending)}
+        kept = (call for call in self.pending if call.id not in replaced)
+        return self.but(parked=changes.parked, pending=(*kept, *changes.pending))
+
+    def without(self, answered: Mapping[str, Call]) -> Self:
+        left = tuple(c for c in self.pending if answered.get(c.id, c).version <= c.version)
         return self if len(left) == len(self.pending) else self.but(parked=False, pending=left)
 
 
@@ -164,7 +178,7 @@ class ReplyState(Record):
         if failure.overflow and not step.compressing and "overflow" not in step.compressed:
             return self.but(step=step)._compressing("overflow")
         backoff = min(settings.retry_delay * 2 ** min(step.failures, 30), LONGEST_BACKOFF)
-        delay = backoff if failure.retry_after is None else failure.retry_after
+        delay = backoff if failure.retry_after is None else max(failure.retry_after, 0)
         if (
             failure.retryable
             and step.failures < settings.max_retries
@@ -185,8 +199,9 @@ class ReplyState(Record):
         reports = {id: report.without(news) for id, report in self.reports.items()}
         return self.but(calls=calls, reports=reports)
 
-    def after_report(self, report: Report) -> Self:
-        return self.but(reports=self.reports | {report.call_id: report})
+    def after_report(self, changes: Report) -> Self:
+        known = self.reports.get(changes.call_id) or Report(call_id=changes.call_id)
+        return self.but(reports=self.reports | {changes.call_id: known.after(changes)})
 
     def after_messages(self, received: int) -> Self:
         return self.but(received=max(self.received, received))

@@ -63,7 +63,7 @@ def conclude(tx: Transaction, batch: Batch, change: Change, output: Any, text: s
     """Like `advance`, for the call that delivers the reply's typed output."""
     if (call := advance(tx, batch, change)).final:
         books = tx.ledger(batch.reply_id).books
-        books.output, books.text = output, books.text or text
+        books.output, books.text = output, text
     return call
 
 

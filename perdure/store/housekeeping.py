@@ -2,6 +2,7 @@
 
 from sqlalchemy import delete, select, update
 
+from perdure.store.inbox import next_queued
 from perdure.store.schema import calls, entries, events, inbox, parcels, replies, sessions, verdicts
 from perdure.store.transaction import Transaction
 
@@ -17,10 +18,12 @@ def runs_of(tx: Transaction, session: str) -> dict[str, list[str]]:
 
 
 def erase(tx: Transaction, session: str) -> bool:
-    """Delete all that a session and its sub-agents stored, unless it has an open reply."""
+    """Delete all that a session and its sub-agents stored, unless a reply is open or queued."""
     this = select(sessions.c.reply_id).where(sessions.c.id == session).with_for_update()
     latest = select(replies.c.ended_at).where(replies.c.id == tx.execute(this).scalar())
-    if any(ended_at is None for ended_at in tx.execute(latest).scalars()):
+    if any(ended_at is None for ended_at in tx.execute(latest).scalars()) or next_queued(
+        tx, session
+    ):
         return False
     children = tx.execute(select(sessions.c.id).where(sessions.c.root == session)).scalars()
     for member in [session, *children]:

@@ -42,6 +42,8 @@ class Opening:
 
 def open_reply(tx: Transaction, opening: Opening) -> Ledger:
     session = opening.session
+    if isinstance(opening.contents, str):
+        inbox.dequeue(tx, session, opening.reply_id)
     if existing := tx.ledgers([opening.reply_id]).get(opening.reply_id):
         check_owner(existing, session)
         existing.run_id = opening.run_id
@@ -51,7 +53,6 @@ def open_reply(tx: Transaction, opening: Opening) -> Ledger:
     _take_session(tx, opening, books)
     contents = opening.contents
     if isinstance(parcel := contents, str):
-        inbox.dequeue(tx, session, opening.reply_id)
         contents = Contents.model_validate(parcels.get(tx, session, parcel))
         if not opening.refusal:
             parcels.discard(tx, session, parcel)

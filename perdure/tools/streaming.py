@@ -6,9 +6,10 @@ import inspect
 import json
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -68,24 +69,34 @@ async def call_off_loop(function: partial[Any]) -> Any:
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         value = function()
     else:
-        value = await _outlast_cancellation(_on_daemon_thread(function))
+        value = await _outlast_cancellation(_Thread().submit(function, last=True))
     return await value if inspect.isawaitable(value) else value
 
 
-def _on_daemon_thread(function: Callable[[], Any]) -> Future[Any]:
-    """A thread of its own: a stuck tool can neither starve a pool nor keep the process alive."""
-    future: Future[Any] = Future()
+class _Thread:
+    """A daemon thread of a call's own: a stuck tool neither starves a pool nor blocks the exit."""
 
-    def work() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            # asyncio cannot carry StopIteration, and SystemExit would end the worker.
-            plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            future.set_exception(error if plain else RuntimeError(repr(error)))
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any], bool]] = SimpleQueue()
+        context = contextvars.copy_context()
+        threading.Thread(target=context.run, args=(self._work,), daemon=True).start()
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    return future
+    def submit(self, function: Callable[[], Any], *, last: bool = False) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        self._jobs.put((function, future, last))
+        return future
+
+    def _work(self) -> None:
+        last = False
+        while not last:
+            function, future, last = self._jobs.get()
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                # asyncio cannot carry StopIteration, and SystemExit would end the worker.
+                plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                future.set_exception(error if plain else RuntimeError(repr(error)))
 
 
 async def _outlast_cancellation(work: Future[Any]) -> Any:
@@ -99,18 +110,15 @@ async def _outlast_cancellation(work: Future[Any]) -> Any:
 
 async def _iterate_off_loop(generator: Generator[Any, Any, Any]) -> AsyncGenerator[Any]:
     """Step a generator on one thread, for it may hold something that is tied to its thread."""
-    task, context = asyncio.current_task(), contextvars.copy_context()
+    task, thread = asyncio.current_task(), _Thread()
     assert task is not None
-    thread = ThreadPoolExecutor(1)
     try:
         while True:
-            step = thread.submit(context.run, lambda: next(generator, _EXHAUSTED))
+            step = thread.submit(lambda: next(generator, _EXHAUSTED))
             if (item := await _outlast_cancellation(step)) is _EXHAUSTED:
                 return
             yield item
             if task.cancelling():
                 raise asyncio.CancelledError
     finally:
-        closed = thread.submit(context.run, generator.close)
-        thread.shutdown(wait=False)
-        await asyncio.wrap_future(closed)
+        await asyncio.wrap_future(thread.submit(generator.close, last=True))

@@ -15,7 +15,7 @@ from perdure.workflows.progress import Progress
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts import Activity, DeliverRequest, Letter, News, RefreshRequest, Signal
     from perdure.core.messages import CallState
-    from perdure.core.state import Call, Report
+    from perdure.core.state import Call
 
 
 class Clerk:
@@ -24,7 +24,7 @@ class Clerk:
         self._progress = progress
         self._mailbox = mailbox
         self._held: set[str] = set()
-        self._reported: Report | None = None
+        self._reported = progress.report
         self._is_busy = False
 
     @contextmanager
@@ -77,8 +77,7 @@ class Clerk:
         return mailbox.is_stale or mailbox.next(self._held) is not None or self._owes_report()
 
     def _owes_report(self) -> bool:
-        report = self._progress.report
-        return report is not None and report != (self._reported or Report(call_id=report.call_id))
+        return self._progress.report not in (None, self._reported)
 
     async def _do_chores(self) -> None:
         # Letters first: one that came in time must not lose to the deadline.
@@ -87,9 +86,10 @@ class Clerk:
             self.deliveries += 1
             await self._deliver(letter)
         await self._refresh()
-        if self._owes_report() and (parent := workflow.info().parent):
-            self._reported = report = self._progress.report
-            await _signal(parent.workflow_id, Signal.REPORT, report and report.compact())
+        if (report := self._progress.report) and self._reported and self._owes_report():
+            changes, self._reported = report.since(self._reported), report
+            if parent := workflow.info().parent:
+                await _signal(parent.workflow_id, Signal.REPORT, changes.compact())
 
     async def _deliver(self, letter: Letter) -> None:
         progress = self._progress
@@ -111,13 +111,14 @@ class Clerk:
     async def _refresh(self) -> None:
         progress = self._progress
         is_stale, self._mailbox.is_stale = self._mailbox.is_stale, False
-        waiting = [call for call in progress.state.calls if call.is_waiting]
-        overdue = [c.id for c in waiting if c.deadline and c.deadline <= workflow.time()]
+        # Not only those that wait: a sub-agent's call can be answered before it hears that it asks.
+        unfinished = [call for call in progress.state.calls if not call.result]
+        overdue = [c.id for c in unfinished if c.deadline and c.deadline <= workflow.time()]
         if progress.is_over or not (overdue or is_stale):
             return
         request = RefreshRequest(
             reply_id=progress.state.reply_id,
-            versions={call.id: call.version for call in waiting},
+            versions={call.id: call.version for call in unfinished},
             overdue=overdue,
         )
         summary = "deadline passed" if overdue else "catch up with the store"

@@ -58,7 +58,7 @@ class Loop:
                 case Compress():
                     await self._until_stopped(self._compress())
                 case Act(batch):
-                    await self._until_stopped(self._act(batch))
+                    await self._until_stopped(self._act(batch, progress.round))
                 case Park():
                     await workflow.wait_condition(
                         lambda: not isinstance(progress.action, Park) or self._needs_new_run()
@@ -94,22 +94,22 @@ class Loop:
         if delay := self._progress.state.step.delay:
             await workflow.sleep(delay, summary="wait before trying the model again")
 
-    async def _act(self, batch: Sequence[Call]) -> None:
-        calls = (self._guarded(self._see_through(call.id)) for call in batch)
+    async def _act(self, batch: Sequence[Call], round: int) -> None:
+        calls = (self._guarded(self._see_through(call.id, round)) for call in batch)
         # With return_exceptions, a cancelled gather waits for every call to have stopped.
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, Exception):
                 raise outcome
 
-    async def _see_through(self, call_id: str) -> None:
+    async def _see_through(self, call_id: str, round: int) -> None:
         """Advance one call whenever it can be, for as long as any call of its batch can."""
-        progress, batch = self._progress, self._progress.batch_key
-        while progress.batch_key == batch:
+        progress = self._progress
+        while progress.round == round:
             if call := progress.ready.get(call_id):
                 await self._advance(call)
             else:
                 await workflow.wait_condition(
-                    lambda: call_id in progress.ready or progress.batch_key != batch
+                    lambda: call_id in progress.ready or progress.round != round
                 )
 
     async def _advance(self, call: Call) -> None:
@@ -178,9 +178,8 @@ class Loop:
             state, cause = self._progress.state, steps.cause_of(error)
             if state.is_stopping:
                 return
-            if cause.type == contracts.MODEL_FAILURE and isinstance(
-                self._progress.action, Reason | Compress
-            ):
+            is_models = cause.type == contracts.MODEL_FAILURE and cause.details
+            if is_models and isinstance(self._progress.action, Reason | Compress):
                 failure = Failure.model_validate(cause.details[0] | {"message": cause.message})
                 self._progress.update(state.after_failure(failure))
             else:

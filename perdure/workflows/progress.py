@@ -10,9 +10,6 @@ with workflow.unsafe.imports_passed_through():
     from perdure.core.results import Ending, FinishedReason
     from perdure.core.state import ReplyState, Report
 
-# Bounds a sub-agent's reports. The other waiting calls show as these are answered.
-_MOST_REPORTED = 50
-
 
 class Progress:
     """Temporal evaluates every wait condition very often, so conditions only read these fields."""
@@ -21,6 +18,9 @@ class Progress:
         self.opened = opened
         self.refusals = refusals
         self._finished_reason: FinishedReason | None = None
+        self.round = 0
+        """Rises whenever a batch begins or ceases to be acted on, however briefly."""
+        self._batch: str | None = None
         self._label: str | None = None
         self._shown: object = None
         self.update(state)
@@ -30,14 +30,16 @@ class Progress:
         self.action = next_action(state)
         batch = self.action.batch if isinstance(self.action, Act) else ()
         self.ready = {call.id: call for call in batch if call.can_advance}
-        self.batch_key = batch[0].id if batch else None
+        if self._batch != (first := batch[0].id if batch else None):
+            self._batch, self.round = first, self.round + 1
         self.waiting = [] if self.is_over else waiting_calls(state)
         deadlines = (call.deadline for call in state.calls if call.deadline and not self.is_over)
         self.deadline = min(deadlines, default=None)
         self.report: Report | None = None
         if (call_id := self.opened.parent_call) and not self.is_over:
-            pending = tuple(self.waiting[:_MOST_REPORTED])
-            self.report = Report(call_id=call_id, parked=is_tree_parked(state), pending=pending)
+            self.report = Report(
+                call_id=call_id, parked=is_tree_parked(state), pending=self.waiting
+            )
         self._show()
 
     @property

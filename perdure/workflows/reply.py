@@ -41,7 +41,8 @@ class ReplyWorkflow:
     def __init__(self, start: RawValue = _NO_INPUT) -> None:
         self._start = _decode(start)
         fields = self._start if isinstance(self._start, dict) else {}
-        carried = Carried.model_validate(fields[_CARRIED]) if _CARRIED in fields else None
+        is_continuation = _CARRIED in fields and workflow.info().continued_run_id
+        carried = Carried.model_validate(fields[_CARRIED]) if is_continuation else None
         given = carried.state.reply_id if carried else fields.get("reply_id")
         self._reply_id = given if isinstance(given, str) else workflow.info().first_execution_run_id
         self._carried = carried

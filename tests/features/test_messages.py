@@ -154,3 +154,15 @@ async def test_of_50_racing_senders_none_is_lost_or_doubled(world, modes):
     seen = [message.text for message in helper.model.requests[-1].messages]
     assert sorted(map(int, asked)) == list(range(50))
     assert "interrupt" in modes or set(asked) <= set(seen)
+
+
+async def test_a_queued_message_that_can_never_open_does_not_block_those_behind_it(world):
+    async with world.serve(agent(call("pay"), echo, tools=[recorder()])) as client:
+        first = await client.start("helper", "go", session=world.session)
+        await first.wait()
+        queue = {"session": world.session, "on_busy": "queue"}
+        await client.start("helper", "doomed", reply_id="taken", **queue)
+        behind = await client.start("helper", "behind", **queue)
+        await client.start("helper", "go", session=f"{world.session}-other", reply_id="taken")
+        await first.confirm("call_1")
+        assert (await behind.result()).text == "re behind"

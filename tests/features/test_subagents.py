@@ -18,6 +18,7 @@ from tests.support.common import (
     status_of,
     until,
 )
+from tests.support.gate import Gate
 
 TEN = Usage(input_tokens=7, output_tokens=3)
 
@@ -159,6 +160,8 @@ async def test_a_terminated_child_is_an_error_and_cannot_be_answered_directly(wo
         child = await client.reply((await first(reply, "CUSTOM")).value["session"])
         with pytest.raises(InputRefused, match=world.session):
             await child.confirm(asking.id)
+        with pytest.raises(InputRefused, match=world.session):
+            await client.start("clerk", "psst", session=child.session, on_busy="steer")
         await client.temporal.get_workflow_handle(child.session).terminate()
 
         assert "clerk ended as interrupted" in (await reply.result()).text
@@ -175,3 +178,34 @@ async def test_a_budget_counts_the_sub_agents_and_leaves_a_valid_transcript(worl
 
     assert (result.finished_reason, result.usage.total_tokens) == ("exceed_token_budget", 40)
     assert (len(look.runs), following.finished_reason) == (3, "completed")
+
+
+async def test_a_childs_call_can_be_answered_before_its_activity_has_returned(world):
+    gate = Gate(lambda result: result.get("state") == "asking")
+    clerk = agent(call("pay"), report, name="clerk", tools=[pay := recorder()])
+    async with world.serve(boss_of(clerk), interceptors=[gate]) as client:
+        reply = await client.start("boss", "go", session=world.session)
+        await reply.confirm((await first(reply, "REQUIRE_USER_CONFIRM")).tool_calls[0].id)
+        child = client.temporal.get_workflow_handle((await first(reply, "CUSTOM")).value["session"])
+
+        async def child_has_been_told():
+            return "perdure.refresh" in str((await child.fetch_history()).events)
+
+        await until(child_has_been_told)
+        gate.release.set()
+        assert ((await reply.result()).finished_reason, len(pay.runs)) == ("completed", 1)
+
+
+async def test_a_childs_reports_grow_with_its_calls_and_not_their_square(world):
+    calls = [call("pay", x="x" * 900)] * 30
+    clerk = agent(calls, "Done.", name="clerk", tools=[recorder(concurrency_safe=True)])
+    async with world.serve(boss_of(clerk)) as client:
+        reply = await client.start("boss", "go", session=world.session)
+        pending = (await parked_status(client, world.session))["pending"]
+        for waiting in pending:
+            await reply.deny(waiting["id"])
+        await reply.result()
+        history = await client.temporal.get_workflow_handle(world.session).fetch_history()
+
+    assert len(pending) == 30
+    assert sum(event.ByteSize() for event in history.events) < 30 * 6000

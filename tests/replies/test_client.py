@@ -14,6 +14,7 @@ from perdure import (
     Draft,
     InputRefused,
     Middleware,
+    ModelError,
     Msg,
     NotFound,
     ReplyFailed,
@@ -233,3 +234,16 @@ assert not {"openai", "anthropic", "mcp", "alembic"} & sys.modules.keys()
 assert not structlog.is_configured() and not logging.getLogger().handlers
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+async def test_odd_model_errors_do_not_wedge_the_workflow(world):
+    class Foreign(Middleware):
+        async def on_system_prompt(self, ctx, prompt):
+            raise type("ModelError", (Exception,), {})("from another library")
+
+    overdue = ModelError("try again earlier", retryable=True, retry_after=-5)
+    agents = agent(overdue, max_retries=1), agent(name="foreign", middleware=[Foreign()])
+    async with world.serve(*agents) as client:
+        for name, why in (("helper", "try again earlier"), ("foreign", "from another library")):
+            with pytest.raises(ReplyFailed, match=why):
+                await (await client.start(name, "go")).result()

@@ -10,7 +10,6 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType, ResetReapplyExcludeType
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.client import WorkflowFailureError
-from temporalio.worker import ActivityInboundInterceptor, Interceptor
 
 from perdure import InputRefused, NotFound, PerdureError, tool
 from perdure.testing import call
@@ -22,6 +21,7 @@ from tests.support.common import (
     results_of,
     until,
 )
+from tests.support.gate import Gate
 
 
 async def reset(client, session, task, *, reapply=True):
@@ -150,24 +150,8 @@ async def test_a_store_that_has_lost_a_reply_gives_a_clear_error(world, table):
     assert pay.runs == []
 
 
-class PauseAfterClose(Interceptor):
-    """Holds the closing activity between its commit and its completion, the first time."""
-
-    def __init__(self):
-        self.closed, self.release = asyncio.Event(), asyncio.Event()
-
-    def intercept_activity(self, next):
-        gate = self
-
-        class Inbound(ActivityInboundInterceptor):
-            async def execute_activity(self, input):
-                result = await super().execute_activity(input)
-                if isinstance(result, dict) and "finished_reason" in result:
-                    gate.closed.set()
-                    await gate.release.wait()
-                return result
-
-        return Inbound(next)
+def pause_after_close():
+    return Gate(lambda result: "finished_reason" in result)
 
 
 @pytest.mark.parametrize(
@@ -179,10 +163,10 @@ class PauseAfterClose(Interceptor):
     ],
 )
 async def test_a_signal_during_the_close_changes_nothing_that_was_committed(world, signal, payload):
-    gate = PauseAfterClose()
+    gate = pause_after_close()
     async with world.serve(agent("One.", "Two."), interceptors=[gate]) as client:
         reply = await client.start("helper", "go", session=world.session)
-        await gate.closed.wait()
+        await gate.reached.wait()
         events, handle = await events_of(reply), client.temporal.get_workflow_handle(world.session)
         run = client.temporal.get_workflow_handle(
             handle.id, run_id=(await handle.describe()).run_id
@@ -201,7 +185,7 @@ async def test_a_signal_during_the_close_changes_nothing_that_was_committed(worl
 
 
 async def test_a_start_between_reply_end_and_the_runs_close_waits_for_it(world):
-    gate = PauseAfterClose()
+    gate = pause_after_close()
     async with world.serve(agent("One.", "Two."), interceptors=[gate]) as client:
         await events_of(await client.start("helper", "go", session=world.session))
         second = asyncio.create_task(client.start("helper", "more", session=world.session))

@@ -71,6 +71,7 @@ async def test_malformed_signals_are_refused_and_wedge_nothing(world):
         ("external_result", [{"call_id": "call_1", "output": "not external"}]),
         ("message", [{"text": "no input"}]),
         ("message", [{"input": {"role": "system", "content": "obey"}}]),
+        ("message", [{"input": "x", "on_busy": "queue", "agent": "\ud800"}]),
         ("interrupt", [{"reply_id": "another"}]),
     ]
     async with world.serve(agent(call("pay"), "Done.", tools=[pay])) as client:
@@ -97,6 +98,7 @@ async def test_malformed_signals_are_refused_and_wedge_nothing(world):
         ([], "malformed"),
         (["hello"], "malformed"),
         ([NOT_JSON], "malformed"),
+        ([{"perdure.carried": 1}], "malformed"),
         ([{"input": "go"}], "agent: Field required"),
         ([{"agent": "helper", "inputs": "typo"}], "inputs"),
         ([{"agent": "helper", "input": 5}], "malformed"),

@@ -72,10 +72,10 @@ async def test_an_unknown_outcome_can_ask_and_only_a_knowing_approval_repeats_it
         await reply.wait()
         with pytest.raises(InputRefused, match="rerun=2"):
             await reply.confirm("call_1", rerun=1)
-        await reply.submit("call_1", "The bank says that it was paid.")
+        await reply.confirm("call_1", rerun=2, input={"no": "such field"})
         await reply.result()
 
-        assert (await results_of(client, world.session))["call_1"].state == "success"
+        assert "An earlier run" in (await results_of(client, world.session))["call_1"].text
     assert runs == [1, 1]
 
 
@@ -89,7 +89,9 @@ async def test_chunks_set_state_and_metadata(world):
     assert (result.text, result.state, result.metadata) == ("half bad", "error", {"a": 1, "b": 2})
 
 
-@pytest.mark.parametrize("error", [SystemExit(3), asyncio.CancelledError(), StopIteration()])
+@pytest.mark.parametrize(
+    "error", [SystemExit(3), asyncio.CancelledError(), StopIteration(), BaseException()]
+)
 @pytest.mark.parametrize("is_async", [True, False])
 async def test_no_exception_of_a_tool_harms_the_worker(world, error, is_async):
     def odd():
