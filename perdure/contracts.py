@@ -114,7 +114,7 @@ def bounded(result: Result, encoded_output: str) -> Json:
 QUEUE_WORKFLOW = "PerdureQueue"
 # A workflow task that a dead worker held is lost for this long. A task that runs local activities
 # sees signals only when it is renewed, at 80% of this, hence the shorter one for local execution.
-TASK_TIMEOUTS = {False: timedelta(seconds=5), True: timedelta(seconds=2)}
+TASK_TIMEOUTS = {False: timedelta(seconds=5), True: timedelta(seconds=3)}
 MODEL_FAILURE = "ModelError"
 
 

@@ -19,7 +19,12 @@ from temporalio.client import (
     WorkflowQueryFailedError,
     WorkflowQueryRejectedError,
 )
-from temporalio.common import QueryRejectCondition
+from temporalio.common import (
+    QueryRejectCondition,
+    SearchAttributeKey,
+    SearchAttributePair,
+    TypedSearchAttributes,
+)
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -56,29 +61,18 @@ def queue_id(session: str) -> str:
     return f"perdure-queue-{hashlib.sha256(session.encode()).hexdigest()[:32]}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dispatcher:
     temporal: Client
     task_queue: str
     store: Store
+    _is_searchable: bool = True
 
     async def start(self, session: str, start: Json, *, local: bool) -> str | None:
         """Start a reply's run, and return its id; or None if another reply has the session."""
-        asked = start.get("input")
-        summary = label(start["agent"]) + (f": {excerpt(asked)}" if isinstance(asked, str) else "")
         while True:
             with self.reaching(), suppress(WorkflowAlreadyStartedError):
-                handle = await self.temporal.start_workflow(
-                    contracts.REPLY_WORKFLOW,
-                    start,
-                    id=session,
-                    task_queue=self.task_queue,
-                    task_timeout=contracts.TASK_TIMEOUTS[local],
-                    static_summary=summary,
-                    request_eager_start=True,
-                    rpc_timeout=_RPC_TIMEOUT,
-                )
-                return handle.first_execution_run_id or handle.result_run_id
+                return await self._start_run(session, start, local)
             if (holder := await self.holder(session)) is None:
                 continue
             reply_id, run_id = holder
@@ -89,6 +83,35 @@ class Dispatcher:
                 return None
             if not await self.wait_for_close(session, run_id, _CLOSING_TIME):
                 return None
+
+    async def _start_run(self, session: str, start: Json, local: bool) -> str | None:
+        agent, asked = start["agent"], start.get("input")
+        # Set here, they cost the server nothing. The workflow sets them if the start did not.
+        attributes = {contracts.AGENT_ATTRIBUTE: agent, contracts.STATUS_ATTRIBUTE: "running"}
+        pairs = [
+            SearchAttributePair(SearchAttributeKey.for_keyword(k), v)
+            for k, v in attributes.items()
+            if self._is_searchable
+        ]
+        try:
+            handle = await self.temporal.start_workflow(
+                contracts.REPLY_WORKFLOW,
+                start,
+                id=session,
+                task_queue=self.task_queue,
+                task_timeout=contracts.TASK_TIMEOUTS[local],
+                static_summary=label(agent)
+                + (f": {excerpt(asked)}" if isinstance(asked, str) else ""),
+                search_attributes=TypedSearchAttributes(pairs),
+                request_eager_start=True,
+                rpc_timeout=_RPC_TIMEOUT,
+            )
+        except RPCError as error:
+            if error.status != RPCStatusCode.INVALID_ARGUMENT or not pairs:
+                raise
+            self._is_searchable = False
+            return await self._start_run(session, start, local)
+        return handle.first_execution_run_id or handle.result_run_id
 
     async def describe(self, workflow_id: str, run_id: str | None = None) -> Run | None:
         with self.reaching(), self.unless_missing():

@@ -23,6 +23,7 @@ from perdure.agent import Agent, by_name
 from perdure.client import Client
 from perdure.core.errors import ConfigurationError
 from perdure.core.redaction import SECRET_VARIABLES, keep_secret
+from perdure.inline import OnTheLoop
 from perdure.log import log
 from perdure.models.base import Model
 from perdure.store import registry
@@ -127,6 +128,7 @@ class Worker:
             **(
                 {} if "tuner" in options else {f"max_concurrent_{s}": max_concurrent for s in slots}
             ),
+            **({} if "workflows" in options else {"workflow_task_executor": OnTheLoop()}),
             **options,
             "plugins": [*options.get("plugins", ()), self._plugin],
         }

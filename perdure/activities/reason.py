@@ -20,7 +20,7 @@ from perdure.core.turn import Turn, is_usable_id
 from perdure.log import log
 from perdure.models.base import Model
 from perdure.store import turns
-from perdure.store.outbox import Outbox, write_batch
+from perdure.store.outbox import LINGER, Outbox, write_batch
 from perdure.store.turns import FinishedTurn
 
 
@@ -34,7 +34,7 @@ async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
 
     agent, turn, interrupted = prompt.agent, Turn(rt.limits), False
     model = (request.on_fallback and agent.fallback_model) or agent.model
-    outbox.emit([ModelCallStart(model_name=model.name, attempt=request.attempt)])
+    outbox.emit([ModelCallStart(model_name=model.name, attempt=request.attempt)], within=5 * LINGER)
     try:
         await _stream(rt, prompt, model, turn, outbox)
     except asyncio.CancelledError:
@@ -66,7 +66,7 @@ async def _stream(rt: Runtime, prompt: Prompt, model: Model, turn: Turn, outbox:
             except LimitExceeded as error:
                 raise ModelError(str(error)) from None
             is_token = bool(events) and isinstance(chunk, TextChunk | ThinkingChunk)
-            outbox.emit(events, at_once=is_token and is_first_token)
+            outbox.emit(events, within=0 if is_token and is_first_token else LINGER)
             is_first_token &= not is_token
             await outbox.make_room()
 

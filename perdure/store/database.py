@@ -5,13 +5,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from sqlalchemy import URL, Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from perdure.core.errors import StoreError, StoreUnavailable
 from perdure.core.redaction import redact
+from perdure.store.prepared import driver_of
 
 T = TypeVar("T")
 # A durable transaction is on the disk, and survives a power cut, before it returns.
@@ -28,6 +29,7 @@ class Database(ABC):
         self._engine = create_engine(
             url, poolclass=NullPool, isolation_level="AUTOCOMMIT", connect_args=connect_args
         )
+        self._driver: Any = self._engine.dialect.loaded_dbapi
         self._readers = ThreadPoolExecutor(2, "perdure-read")
         self._writers = ThreadPoolExecutor(writers, "perdure-write")
         self._connections: dict[int, Connection] = {}
@@ -62,10 +64,10 @@ class Database(ABC):
     def _begin(self, connection: Connection, access: Access) -> None: ...
 
     @abstractmethod
-    def _is_transient(self, error: DBAPIError) -> bool: ...
+    def _is_transient(self, error: Exception) -> bool: ...
 
-    def _is_only_busy(self, error: DBAPIError) -> bool:
-        """Whether the connection is still good. If in doubt, it is replaced."""
+    def _is_reusable(self, connection: Connection, error: Exception) -> bool:
+        """Whether a connection is still good after an error. If in doubt, it is replaced."""
         return False
 
     def _check_open(self) -> None:
@@ -81,21 +83,22 @@ class Database(ABC):
             self._begin(connection, access)
             try:
                 result = work(connection)
-            except DBAPIError:
+            except (DBAPIError, self._driver.Error):
                 raise
             except BaseException:
-                connection.exec_driver_sql("ROLLBACK")
+                driver_of(connection).execute("ROLLBACK")
                 raise
-            connection.exec_driver_sql("COMMIT")
+            driver_of(connection).execute("COMMIT")
             return result
-        except DBAPIError as error:
-            if not self._is_only_busy(error) and (broken := self._connections.pop(thread, None)):
-                broken.invalidate()
+        except (DBAPIError, self._driver.Error) as wrapped:
+            error: Any = wrapped.orig if isinstance(wrapped, DBAPIError) else wrapped
+            if (used := self._connections.get(thread)) and not self._is_reusable(used, error):
+                self._connections.pop(thread).invalidate()
             raise self._explain(error) from None
 
-    def _explain(self, error: DBAPIError) -> StoreError:
+    def _explain(self, error: Exception) -> StoreError:
         # Only the driver's own first line: the rest quotes the statement and users' data.
-        cause = redact(str(error.orig).strip().partition("\n")[0])
+        cause = redact(str(error).strip().partition("\n")[0])
         if self._is_transient(error):
             return StoreUnavailable(
                 f"The store {self.name} is unavailable: {cause}. "

@@ -18,13 +18,14 @@ from perdure.core.errors import NotFound, PerdureError, StoreError, StoreUnavail
 from perdure.core.events import EVENT, Event
 from perdure.core.record import Json
 from perdure.store.database import Database
+from perdure.store.prepared import Prepared
 from perdure.store.schema import decode, events, replies
 
 _PAGE = 256
-_HEADS = select(replies.c.id, replies.c.last_offset, replies.c.ended_at, replies.c.pruned).where(
+_HEADS = select(replies.c.id, replies.c.last_offset, replies.c.ended_at).where(
     replies.c.id.in_(bindparam("ids", expanding=True))
 )
-_EVENTS = (
+_EVENTS = Prepared(
     select(events.c.body)
     .where(
         events.c.reply_id == bindparam("reply"),
@@ -46,6 +47,8 @@ class Reader:
     _error: PerdureError | None = None
     _complete: bool = False
     _behind: bool = False
+    fed_at: float = 0
+    """When this process last handed it events."""
 
     @property
     def at_end(self) -> bool:
@@ -117,6 +120,7 @@ class Feed:
         for reply_id, batch in emitted.items():
             for reader in self._readers.get(reply_id, ()):
                 reader.offer(batch, batch[-1]["offset"], batch[-1]["type"] == "REPLY_END")
+                reader.fed_at = time.monotonic()
 
     async def close(self) -> None:
         for reader in self._all_readers():
@@ -141,9 +145,11 @@ class Feed:
             with suppress(TimeoutError):
                 async with asyncio.timeout(pace if self._readers else None):
                     await self._hungry.wait()
+            # A mere poll passes over the replies that this process has just been writing.
+            fed_before = time.monotonic() - (0 if self._hungry.is_set() else pace)
             self._hungry.clear()
             try:
-                if await self._fetch():
+                if await self._fetch([r for r in self._all_readers() if r.fed_at <= fed_before]):
                     last_news = time.monotonic()
             except StoreUnavailable:
                 await asyncio.sleep(0.2)
@@ -152,8 +158,8 @@ class Feed:
                 for reader in self._all_readers():
                     reader.fail(error)
 
-    async def _fetch(self) -> bool:
-        positions = {reader: reader.fetched for reader in self._all_readers() if reader.has_room}
+    async def _fetch(self, readers: list[Reader]) -> bool:
+        positions = {reader: reader.fetched for reader in readers if reader.has_room}
         if not positions:
             return False
         pages = await self._database.run(partial(_read_pages, positions), "read", bulk=False)
@@ -178,7 +184,7 @@ def _read_pages(
         ended = head.ended_at is not None
         if head.last_offset > position:
             span = {"reply": head.id, "first": position + 1, "last": position + _PAGE}
-            batch = [decode(body) for body in connection.execute(_EVENTS, span).scalars()]
+            batch = [decode(body) for (body,) in _EVENTS.rows(connection, **span)]
             pages[reader] = (batch or None, head.last_offset, ended)
         elif ended:
             pages[reader] = ([], head.last_offset, ended)

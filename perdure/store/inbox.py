@@ -8,17 +8,18 @@ from perdure.core.events import UserMessage
 from perdure.core.messages import Msg
 from perdure.core.record import Json, Record, new_id
 from perdure.store import parcels
+from perdure.store.prepared import Prepared
 from perdure.store.schema import decode, encode, inbox
 from perdure.store.transaction import Ledger, Transaction
 
 _IN_SESSION = inbox.c.session_id == bindparam("session")
-_NEXT = (
+_NEXT = Prepared(
     select(inbox.c.reply_id, inbox.c.start)
     .where(_IN_SESSION, inbox.c.state == "queued")
     .order_by(inbox.c.position)
     .limit(1)
 )
-_DESTINATION = select(inbox.c.reply_id).where(_IN_SESSION, inbox.c.id == bindparam("id"))
+_DESTINATION = Prepared(select(inbox.c.reply_id).where(_IN_SESSION, inbox.c.id == bindparam("id")))
 
 
 class Contents(Record):
@@ -96,8 +97,8 @@ def withdraw(tx: Transaction, session: str, reply_id: str) -> bool:
 
 def next_queued(tx: Transaction, session: str) -> Json | None:
     """The workflow input for the oldest queued message."""
-    row = tx.execute(_NEXT, {"session": session}).first()
-    return row and decode(row.start) | {"reply_id": row.reply_id}
+    rows = _NEXT.rows(tx.connection, session=session)
+    return next((decode(start) | {"reply_id": reply_id} for reply_id, start in rows), None)
 
 
 def is_queued(tx: Transaction, session: str, reply_id: str) -> bool:
@@ -106,7 +107,8 @@ def is_queued(tx: Transaction, session: str, reply_id: str) -> bool:
 
 def destination(tx: Transaction, session: str, id: str) -> str | None:
     """The reply that reads, or will read, a message."""
-    return tx.execute(_DESTINATION, {"session": session, "id": id}).scalar()
+    reply_id: str | None = _DESTINATION.value(tx.connection, session=session, id=id)
+    return reply_id
 
 
 def _queued(session: str, reply_id: str) -> ColumnElement[bool]:

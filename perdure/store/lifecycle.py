@@ -13,16 +13,17 @@ from perdure.core.record import Json
 from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason, Result
 from perdure.store import inbox, parcels
 from perdure.store.inbox import Contents
+from perdure.store.prepared import Prepared
 from perdure.store.records import Ancestor, Books, Memory, Superseded
 from perdure.store.schema import decode, encode, replies, sessions
 from perdure.store.transaction import Ledger, Transaction
 
 _LATEST = select(sessions.c.reply_id).where(sessions.c.id == bindparam("session")).with_for_update()
 _SET_LATEST = update(sessions).where(sessions.c.id == bindparam("session"))
-_ADD_REPLY = insert(replies)
-_SET_RESULT = update(replies).where(replies.c.id == bindparam("reply"))
-_RESULT = select(replies.c.result).where(replies.c.id == bindparam("reply"))
-_METADATA = select(replies.c.metadata).where(replies.c.id == bindparam("reply"))
+_ADD_REPLY = Prepared(insert(replies))
+_SET_RESULT = Prepared(update(replies).where(replies.c.id == bindparam("reply")))
+_RESULT = Prepared(select(replies.c.result).where(replies.c.id == bindparam("reply")))
+_METADATA = Prepared(select(replies.c.metadata).where(replies.c.id == bindparam("reply")))
 ORPHANED = Ending(reason=FinishedReason.INTERRUPTED)
 
 
@@ -68,7 +69,7 @@ def open_reply(tx: Transaction, opening: Opening) -> Ledger:
         "books": encode(books.model_dump(exclude_defaults=True)),
         "metadata": encode(contents.metadata),
     }
-    tx.execute(_ADD_REPLY, row)
+    _ADD_REPLY.run(tx.connection, [row])
     ledger = tx.ledger(opening.reply_id)
     ledger.emit(ReplyStart(session_id=session, name=opening.agent))
     if opening.refusal or contents.withdrawn:
@@ -124,7 +125,7 @@ def close_reply(
     )
     ledger.ended_at = time.time()
     ledger.books.fences, ledger.books.text, ledger.books.output = {}, "", None
-    tx.execute(_SET_RESULT, {"reply": reply_id, "result": encode(result.dump())})
+    _SET_RESULT.run(tx.connection, [{"reply": reply_id, "result": encode(result.dump())}])
     return result
 
 
@@ -145,12 +146,12 @@ def result_for(ledger: Ledger, ending: Ending, interruption_message: str | None)
 
 
 def result_of(tx: Transaction, reply_id: str) -> Result | None:
-    stored = tx.execute(_RESULT, {"reply": reply_id}).scalar()
+    stored = _RESULT.value(tx.connection, reply=reply_id)
     return Result.model_validate(decode(stored)) if stored else None
 
 
 def metadata_of(tx: Transaction, reply_id: str) -> Json:
-    metadata: Json = decode(tx.execute(_METADATA, {"reply": reply_id}).scalar_one())
+    metadata: Json = decode(_METADATA.value(tx.connection, reply=reply_id))
     return metadata
 
 

@@ -11,7 +11,8 @@ from perdure.store.records import Batch, Superseded
 from perdure.store.store import Store
 from perdure.store.transaction import Transaction
 
-_LINGER = 0.008
+# How long an event may wait for others to share its transaction.
+LINGER = 0.008
 _MOST_EVENTS, _MOST_BYTES = 512, 2 * 1024 * 1024
 
 
@@ -24,22 +25,21 @@ class Courier:
         self._alarm: asyncio.TimerHandle | None = None
         self._round: asyncio.Task[None] | None = None
 
-    def collect(self, outbox: "Outbox", *, at_once: bool) -> None:
+    def collect(self, outbox: "Outbox", within: float) -> None:
         self._waiting.add(outbox)
-        if self._round is not None:
-            return
-        if at_once:
-            self._set_off()
-        elif self._alarm is None:
-            self._alarm = asyncio.get_running_loop().call_later(_LINGER, self._set_off)
+        loop = asyncio.get_running_loop()
+        if self._round is None and not (self._alarm and self._alarm.when() <= loop.time() + within):
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm = loop.call_later(within, self._set_off)
 
     def forget(self, outbox: "Outbox") -> None:
         self._waiting.discard(outbox)
 
     def _set_off(self) -> None:
-        if self._alarm is not None:
-            self._alarm.cancel()
-        self._alarm, self._round = None, asyncio.create_task(self._deliver())
+        self._alarm = None
+        if self._waiting:
+            self._round = asyncio.create_task(self._deliver())
 
     async def _deliver(self) -> None:
         outboxes, self._waiting = list(self._waiting), set()
@@ -52,8 +52,7 @@ class Courier:
             self._round = None
         for outbox, batch, accepted in zip(outboxes, batches, written, strict=True):
             outbox.acknowledge(batch, accepted)
-        if self._waiting:
-            self._set_off()
+        self._set_off()
 
 
 class Outbox:
@@ -69,17 +68,17 @@ class Outbox:
         self._refused = False
         self._progress = asyncio.Event()
 
-    def emit(self, events: Sequence[Event], *, size: int = 0, at_once: bool = False) -> None:
+    def emit(self, events: Sequence[Event], *, size: int = 0, within: float = LINGER) -> None:
         if events and not self._refused:
             self._events += events
             self._bytes += size
-            self._courier.collect(self, at_once=at_once)
+            self._courier.collect(self, within)
 
     async def make_room(self) -> None:
         """Wait while too much is unwritten. Raises `Superseded` if this attempt is over."""
         while not self._refused and (len(self._events) > _MOST_EVENTS or self._bytes > _MOST_BYTES):
             self._progress.clear()
-            self._courier.collect(self, at_once=True)
+            self._courier.collect(self, within=0)
             await self._progress.wait()
         if self._refused:
             raise Superseded(self._identity[1])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from sqlalchemy import URL, Connection, text
-from sqlalchemy.exc import DBAPIError, InterfaceError, OperationalError
 
 from perdure.core.errors import ConfigurationError
 from perdure.core.redaction import keep_secret
@@ -61,7 +60,9 @@ class Postgres(Database):
                 "WHERE current_setting('synchronous_commit') = 'off'"
             )
 
-    def _is_transient(self, error: DBAPIError) -> bool:
+    def _is_transient(self, error: Exception) -> bool:
         # Class 25 covers a standby that is not yet promoted, and the idle timeout above.
-        state = getattr(error.orig, "sqlstate", None) or ""
-        return isinstance(error, OperationalError | InterfaceError) or state.startswith("25")
+        state = getattr(error, "sqlstate", None) or ""
+        return isinstance(
+            error, (self._driver.OperationalError, self._driver.InterfaceError)
+        ) or state.startswith("25")

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from sqlalchemy import bindparam, select, update
 
+from perdure.store.prepared import Prepared
 from perdure.store.schema import agents
 from perdure.store.transaction import Transaction
 
 _IS_AGENT = (agents.c.task_queue == bindparam("queue")) & (agents.c.name == bindparam("agent"))
-_EXECUTION = select(agents.c.execution).where(_IS_AGENT)
+_EXECUTION = Prepared(select(agents.c.execution).where(_IS_AGENT))
 
 
 def announce(tx: Transaction, task_queue: str, executions: Mapping[str, str]) -> None:
@@ -19,7 +20,7 @@ def announce(tx: Transaction, task_queue: str, executions: Mapping[str, str]) ->
 
 
 def is_local(tx: Transaction, task_queue: str, agent: str) -> bool:
-    return tx.execute(_EXECUTION, {"queue": task_queue, "agent": agent}).scalar() == "local"
+    return bool(_EXECUTION.value(tx.connection, queue=task_queue, agent=agent) == "local")
 
 
 def announced(tx: Transaction, task_queue: str) -> list[str]:

@@ -3,26 +3,28 @@
 import asyncio
 import sqlite3
 import threading
+import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from sqlalchemy import URL, Connection
-from sqlalchemy.exc import DBAPIError
 
 from perdure.core.errors import ConfigurationError, StoreUnavailable
 from perdure.store.database import Access, Database, T
+from perdure.store.prepared import driver_of
 
 
 class SQLite(Database):
     """Runs short transactions on the event loop, where they cost less than the hop to a thread.
 
-    Whatever may wait, for a lock or for the disk, still goes to a thread.
+    Whatever may wait, for a lock or for a slow disk, still goes to a thread.
     """
 
     poll_interval = 0.01
     # Only threads checkpoint the write-ahead log, so every so often a write must go there.
-    _WRITES_PER_CHECKPOINT = 50
+    _WRITES_PER_CHECKPOINT = 100
+    _QUICK_SYNC_SECONDS = 0.003
     _TRANSIENT = frozenset(
         getattr(sqlite3, f"SQLITE_{code}")
         for code in ("BUSY", "LOCKED", "FULL", "IOERR", "CANTOPEN", "PROTOCOL", "READONLY")
@@ -38,6 +40,9 @@ class SQLite(Database):
         super().__init__(url, f"sqlite:///{path}", writers=1, timeout=2, check_same_thread=False)
         self._turn_to_write = asyncio.Lock()
         self._writes = 0
+        self._sync_seconds = (
+            self._QUICK_SYNC_SECONDS * 2
+        )  # a moving average; slow until shown quick
         self._loop_threads: set[int] = set()
 
     async def run(self, work: Callable[[Connection], T], access: Access, *, bulk: bool) -> T:
@@ -46,11 +51,19 @@ class SQLite(Database):
             self._check_open()
             self._writes += access != "read"
             checkpoints = access != "read" and self._writes % self._WRITES_PER_CHECKPOINT == 0
-            if not (bulk or checkpoints or access == "durable"):
+            is_slow = access == "durable" and self._sync_seconds > self._QUICK_SYNC_SECONDS
+            if not (bulk or checkpoints or is_slow):
                 self._loop_threads.add(threading.get_ident())
                 with suppress(StoreUnavailable):
                     return self._transact(work, access)
             return await super().run(work, access, bulk=bulk)
+
+    def _transact(self, work: Callable[[Connection], T], access: Access) -> T:
+        began = time.monotonic()
+        result = super()._transact(work, access)
+        if access == "durable":
+            self._sync_seconds += (time.monotonic() - began - self._sync_seconds) / 4
+        return result
 
     def _prepare(self, connection: Connection) -> None:
         if threading.get_ident() in self._loop_threads:
@@ -61,17 +74,17 @@ class SQLite(Database):
 
     def _begin(self, connection: Connection, access: Access) -> None:
         if access == "read":
-            connection.exec_driver_sql("BEGIN")
+            driver_of(connection).execute("BEGIN")
             return
         sync = "FULL" if access == "durable" else "NORMAL"
         if connection.info["sync"] != sync:
-            connection.exec_driver_sql(f"PRAGMA synchronous={sync}")
+            driver_of(connection).execute(f"PRAGMA synchronous={sync}")
             connection.info["sync"] = sync
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        driver_of(connection).execute("BEGIN IMMEDIATE")
 
-    def _is_only_busy(self, error: DBAPIError) -> bool:
-        code = getattr(error.orig, "sqlite_errorcode", 0)
-        return error.statement == "BEGIN IMMEDIATE" and code == sqlite3.SQLITE_BUSY
+    def _is_reusable(self, connection: Connection, error: Exception) -> bool:
+        is_busy = getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_BUSY
+        return is_busy and "sync" in connection.info and not driver_of(connection).in_transaction
 
-    def _is_transient(self, error: DBAPIError) -> bool:
-        return getattr(error.orig, "sqlite_errorcode", 0) & 0xFF in self._TRANSIENT
+    def _is_transient(self, error: Exception) -> bool:
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF in self._TRANSIENT

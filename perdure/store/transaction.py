@@ -6,33 +6,41 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Insert, Row, Table, bindparam, insert, select, update
+from sqlalchemy import Connection, Insert, Table, bindparam, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from perdure.core.calls import CallRecord, Change, announce
 from perdure.core.events import Event, RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import Block, CallState, Msg, ToolCallBlock
 from perdure.core.record import Json, now
+from perdure.store.prepared import Prepared
 from perdure.store.records import Batch, Books, Entry, Fence, Memory, ReplyEnded, Superseded, lost
 from perdure.store.schema import calls, decode, encode, entries, events, replies, sessions
 
 # Statements are built once: building one costs more than running it.
-_REPLIES = select(*(c for c in replies.c if c.name not in ("metadata", "result")))
-_ONE = _REPLIES.where(replies.c.id == bindparam("ids"))
+_REPLIES = select(
+    *replies.c[
+        "id", "session_id", "agent", "run_id", "created_at", "ended_at", "last_offset", "books"
+    ]
+)
+_IS_REPLY = replies.c.id == bindparam("reply")
+_ONE = Prepared(_REPLIES.where(_IS_REPLY))
+_LOCK_ONE = Prepared(_REPLIES.where(_IS_REPLY).with_for_update())
 _SOME = _REPLIES.where(replies.c.id.in_(bindparam("ids"))).order_by(replies.c.created_at)
-_LOCK_ONE, _LOCK_SOME = _ONE.with_for_update(), _SOME.with_for_update()
-_SAVE_REPLY = update(replies).where(replies.c.id == bindparam("reply"))
+_LOCK_SOME = _SOME.with_for_update()
+_SAVE_REPLY = Prepared(update(replies).where(_IS_REPLY))
 _IS_CALL = (calls.c.root_session == bindparam("root")) & (calls.c.id == bindparam("call"))
-_CALL = select(calls.c.record).where(_IS_CALL, calls.c.reply_id == bindparam("reply"))
-_SAVE_CALL = update(calls).where(_IS_CALL)
-_TURN = (
+_CALL = Prepared(select(calls.c.record).where(_IS_CALL, calls.c.reply_id == bindparam("reply")))
+_SAVE_CALL = Prepared(update(calls).where(_IS_CALL))
+_TURN = Prepared(
     select(calls.c.record)
     .where(calls.c.reply_id == bindparam("reply"), calls.c.turn == bindparam("turn"))
     .order_by(calls.c.position)
 )
-_MEMORY = select(sessions.c.memory).where(sessions.c.id == bindparam("session"))
+_MEMORY = Prepared(select(sessions.c.memory).where(sessions.c.id == bindparam("session")))
 _SAVE_MEMORY = update(sessions).where(sessions.c.id == bindparam("session"))
-_ADD_EVENTS, _ADD_ENTRIES = insert(events), insert(entries)
+_ADD_EVENTS = Prepared(insert(events))
+_ADD_ENTRIES = Prepared(insert(entries).inline())
 
 
 @cache
@@ -47,6 +55,7 @@ def step_of(call_id: str) -> str:
 
 class Transaction:
     def __init__(self, connection: Connection, *, writes: bool) -> None:
+        self.connection = connection
         self.execute = connection.execute
         self.dialect = connection.dialect.name
         self._writes = writes
@@ -59,11 +68,15 @@ class Transaction:
     def ledgers(self, reply_ids: Iterable[str]) -> dict[str, "Ledger"]:
         """Those of the replies that exist; locked, oldest first, if this transaction writes."""
         wanted = list(reply_ids)
-        if missing := [id for id in wanted if id not in self._ledgers]:
-            one, some = (_LOCK_ONE, _LOCK_SOME) if self._writes else (_ONE, _SOME)
-            query, ids = (one, missing[0]) if len(missing) == 1 else (some, missing)
-            for row in self.execute(query, {"ids": ids}):
-                self._ledgers[row.id] = Ledger(self, row)
+        rows: Iterable[Sequence[Any]]
+        match [id for id in wanted if id not in self._ledgers]:
+            case []:
+                rows = ()
+            case [id]:
+                rows = (_LOCK_ONE if self._writes else _ONE).rows(self.connection, reply=id)
+            case ids:
+                rows = self.execute(_LOCK_SOME if self._writes else _SOME, {"ids": ids})
+        self._ledgers |= {row[0]: Ledger(self, row) for row in rows}
         return {id: self._ledgers[id] for id in wanted if id in self._ledgers}
 
     def ledger(self, reply_id: str) -> "Ledger":
@@ -77,7 +90,7 @@ class Transaction:
         return ledger
 
     def memory(self, session: str) -> Memory:
-        stored = self.execute(_MEMORY, {"session": session}).scalar()
+        stored = _MEMORY.value(self.connection, session=session)
         if stored is None:
             raise lost(f"session {session!r}")
         return Memory.model_validate(decode(stored))
@@ -92,7 +105,7 @@ class Transaction:
 
     def flush_entries(self) -> None:
         if self._new_entries:
-            self.execute(_ADD_ENTRIES, self._new_entries)
+            _ADD_ENTRIES.run(self.connection, self._new_entries)
             self._new_entries = []
 
     def flush(self) -> dict[str, list[Json]]:
@@ -108,25 +121,24 @@ class Transaction:
                 for id, batch in emitted.items()
                 for event in batch
             ]
-            self.execute(_ADD_EVENTS, rows)
-        self.execute(_SAVE_REPLY, [ledger.row() for ledger in ledgers])
+            _ADD_EVENTS.run(self.connection, rows)
+        _SAVE_REPLY.run(self.connection, [ledger.row() for ledger in ledgers])
         return emitted
 
 
 class Ledger:
     """One reply. Its state, its transcript and its events change together or not at all."""
 
-    def __init__(self, tx: Transaction, row: Row[Any]) -> None:
+    def __init__(self, tx: Transaction, row: Sequence[Any]) -> None:
         self._tx = tx
-        self.id: str = row.id
-        self.session: str = row.session_id
-        self.agent: str = row.agent
-        self.run_id: str = row.run_id
-        self.created_at: float = row.created_at
-        self.ended_at: float | None = row.ended_at
-        self.last_offset: int = row.last_offset
-        self.pruned: bool = row.pruned
-        self.books = Books.model_validate(decode(row.books))
+        self.id: str = row[0]
+        self.session: str = row[1]
+        self.agent: str = row[2]
+        self.run_id: str = row[3]
+        self.created_at: float = row[4]
+        self.ended_at: float | None = row[5]
+        self.last_offset: int = row[6]
+        self.books = Books.model_validate(decode(row[7]))
         ancestors = self.books.ancestors
         self.root_reply = ancestors[0].reply_id if ancestors else self.id
         self.root_session = ancestors[0].session if ancestors else self.session
@@ -196,15 +208,15 @@ class Ledger:
 
     def call(self, call_id: str) -> CallRecord:
         keys = {"root": self.root_session, "call": call_id, "reply": self.id}
-        if (record := self._tx.execute(_CALL, keys).scalar()) is None:
+        if (record := _CALL.value(self._tx.connection, **keys)) is None:
             raise lost(f"call {call_id!r} of reply {self.id!r}")
         return CallRecord.model_validate(decode(record))
 
     def calls(self, turn: int | None = None) -> list[CallRecord]:
         """The calls of a turn; by default the latest."""
         keys = {"reply": self.id, "turn": self.books.turns - 1 if turn is None else turn}
-        records = self._tx.execute(_TURN, keys).scalars()
-        return [CallRecord.model_validate(decode(record)) for record in records]
+        rows = _TURN.rows(self._tx.connection, **keys)
+        return [CallRecord.model_validate(decode(record)) for (record,) in rows]
 
     def apply(self, change: Change) -> None:
         call = change.call
@@ -212,7 +224,7 @@ class Ledger:
             "record": encode(call.compact()),
             "waiting_since": time.time() if call.is_waiting else None,
         }
-        self._tx.execute(_SAVE_CALL, {"root": self.root_session, "call": call.id} | row)
+        _SAVE_CALL.run(self._tx.connection, [{"root": self.root_session, "call": call.id} | row])
         self.emit(*change.events)
         if change.result:
             self.add_blocks([change.result])

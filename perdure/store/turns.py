@@ -13,20 +13,23 @@ from perdure.core.record import Json, new_id
 from perdure.core.state import Reasoned
 from perdure.store import inbox
 from perdure.store.lifecycle import metadata_of
+from perdure.store.prepared import Prepared
 from perdure.store.records import Batch, Entry, Memory, lost
 from perdure.store.schema import calls, decode, encode, entries
 from perdure.store.transaction import Ledger, Transaction
 
 TURN = "turn"
-_ENTRIES = (
+_ENTRIES = Prepared(
     select(entries.c.id, entries.c.body)
     .where(entries.c.session_id == bindparam("session"), entries.c.id > bindparam("after"))
     .order_by(entries.c.id)
 )
-_IS_TAKEN = select(calls.c.id).where(
-    calls.c.root_session == bindparam("session"), calls.c.id == bindparam("call")
+_IS_TAKEN = Prepared(
+    select(calls.c.id).where(
+        calls.c.root_session == bindparam("session"), calls.c.id == bindparam("call")
+    )
 )
-_ADD_CALLS = insert(calls)
+_ADD_CALLS = Prepared(insert(calls))
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ def commit(tx: Transaction, batch: Batch, turn: int, finished: FinishedTurn) -> 
             where | {"id": call.id, "turn": turn, "position": at, "record": encode(call.compact())}
             for at, call in enumerate(finished.calls)
         ]
-        tx.execute(_ADD_CALLS, rows)
+        _ADD_CALLS.run(tx.connection, rows)
     _spend(ledger, finished.usage)
     books.turns, books.read, books.compressions = turn + 1, books.absorbed, []
     books.answered, books.text, books.output = finished.answered, finished.text, finished.output
@@ -121,11 +124,11 @@ def commit_compression(
 
 
 def is_call_id_taken(tx: Transaction, session: str, call_id: str) -> bool:
-    return tx.execute(_IS_TAKEN, {"session": session, "call": call_id}).first() is not None
+    return bool(_IS_TAKEN.rows(tx.connection, session=session, call=call_id))
 
 
 def read_entries(tx: Transaction, session: str, after: int) -> list[tuple[int, Entry]]:
-    rows = tx.execute(_ENTRIES, {"session": session, "after": after})
+    rows = _ENTRIES.rows(tx.connection, session=session, after=after)
     return [(id, Entry.model_validate(decode(body))) for id, body in rows]
 
 

@@ -21,7 +21,7 @@ class Progress:
         self.round = 0
         """Rises whenever a batch begins or ceases to be acted on, however briefly."""
         self._batch: str | None = None
-        self._label: str | None = None
+        self._label = workflow.info().typed_search_attributes.get(display.STATUS)
         self._shown: object = None
         self.update(state)
 
@@ -75,8 +75,8 @@ class Progress:
         workflow.set_current_details(display.details(opened.agent, opened.asked, status))
         # A sub-agent's waits show on its root, which is where they are answered.
         label = "running" if opened.parent_call and status.pending else display.status_label(status)
-        if opened.searchable and label != self._label:
-            self._label = label
+        if (opened.searchable or self._label) and label != self._label:
+            self._label = str(label)
             workflow.upsert_search_attributes(
-                [display.AGENT.value_set(opened.agent), display.STATUS.value_set(str(label))]
+                [display.AGENT.value_set(opened.agent), display.STATUS.value_set(self._label)]
             )

@@ -1,0 +1,54 @@
+"""Statements that every step runs: compiled once by SQLAlchemy, then given straight to the driver.
+
+For statements this small, SQLAlchemy's own execution costs several times the database's.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Dialect
+from sqlalchemy.sql import ClauseElement
+
+Parameters = Mapping[str, Any]
+
+
+class Prepared:
+    """An insert or an update sets the columns that its parameters name. Rows are plain tuples."""
+
+    def __init__(self, statement: ClauseElement) -> None:
+        self._statement = statement
+        self._compiled: dict[tuple[str, ...], tuple[str, Callable[[Parameters], Any]]] = {}
+
+    def run(self, connection: Connection, rows: Sequence[Parameters]) -> None:
+        sql, bind = self._for(connection.dialect, rows[0])
+        cursor = driver_of(connection).cursor()
+        if len(rows) == 1:
+            cursor.execute(sql, bind(rows[0]))
+        else:
+            cursor.executemany(sql, map(bind, rows))
+
+    def rows(self, connection: Connection, **parameters: Any) -> list[Any]:
+        sql, bind = self._for(connection.dialect, parameters)
+        rows: list[Any] = driver_of(connection).execute(sql, bind(parameters)).fetchall()
+        return rows
+
+    def value(self, connection: Connection, **parameters: Any) -> Any:
+        rows = self.rows(connection, **parameters)
+        return rows[0][0] if rows else None
+
+    def _for(self, dialect: Dialect, sample: Parameters) -> tuple[str, Callable[[Parameters], Any]]:
+        if (key := (dialect.name, *sample)) not in self._compiled:
+            compiled: Any = self._statement.compile(dialect=dialect, column_keys=list(sample))
+            constants = {name: v for name, v in compiled.params.items() if v is not None}
+            order = compiled.positiontup
+
+            def bind(parameters: Parameters) -> Any:
+                values = {**constants, **parameters}
+                return [values[name] for name in order] if order else values
+
+            self._compiled[key] = str(compiled), bind
+        return self._compiled[key]
+
+
+def driver_of(connection: Connection) -> Any:
+    return connection.connection.driver_connection
