@@ -7,6 +7,7 @@ demo: .venv/ready
 	$(BIN)/perdure demo $(ARGS)
 
 test: .venv/ready
+	@$(BIN)/python -m compileall -q perdure # the tests start it hundreds of times
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/ready

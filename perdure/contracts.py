@@ -130,6 +130,10 @@ class Activity(StrEnum):
     START_QUEUED = "perdure.start_queued"
 
 
+# The rest are bookkeeping.
+WORK = (Activity.REASON, Activity.COMPRESS, Activity.ACT)
+
+
 class OpenRequest(Record):
     start: Any = None
     run_id: str

@@ -95,6 +95,7 @@ class PerdurePlugin(SimplePlugin):
             for resource in (*self._models, *tools):
                 if isinstance(resource, Model | Toolset):
                     stack.push_async_callback(resource.aclose)
+            stack.push_async_callback(self._runtime.survivors.aclose)
             log().info("worker started", queue=self._task_queue, agents=sorted(self._agents))
             self._is_ready.set()
             yield

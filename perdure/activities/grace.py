@@ -6,9 +6,7 @@ from contextlib import contextmanager
 
 from temporalio import activity
 
-from perdure.contracts import Activity
-
-_WORK = (Activity.REASON, Activity.COMPRESS, Activity.ACT)
+from perdure.contracts import WORK, Activity
 
 
 class WorkerStopping(Exception):
@@ -18,7 +16,7 @@ class WorkerStopping(Exception):
 @contextmanager
 def within_grace(name: Activity, grace: float) -> Iterator[None]:
     """Once the worker stops, begin no model or tool call, and give a running one `grace`."""
-    if name not in _WORK:
+    if name not in WORK:
         yield
         return
     if activity.is_worker_shutdown():

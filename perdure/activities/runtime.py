@@ -12,6 +12,7 @@ from temporalio import activity
 
 from perdure.activities.cache import ContextCache
 from perdure.activities.offloading import ReadOffloaded, StoreOffloader
+from perdure.activities.survivors import Survivors
 from perdure.agent import Agent, name_taken
 from perdure.core.errors import UnknownAgent
 from perdure.core.events import Custom, Event
@@ -49,6 +50,7 @@ class Runtime:
         self.searchable = False
         self.grace = 0.0
         self.contexts = ContextCache()
+        self.survivors = Survivors()
         self._courier = Courier(self.store)
         self._reader = ReadOffloaded(self.store)
 

@@ -1,9 +1,10 @@
 """What every activity shares: heartbeats, log context, and which errors Temporal retries."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import structlog
@@ -12,8 +13,14 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from perdure.activities.grace import WorkerStopping, within_grace
 from perdure.activities.runtime import Runtime
-from perdure.contracts import MODEL_FAILURE, Activity
-from perdure.core.errors import ModelError, PerdureError, ServerUnavailable, StoreUnavailable
+from perdure.contracts import MODEL_FAILURE, WORK, Activity
+from perdure.core.errors import (
+    ModelError,
+    PerdureError,
+    ServerUnavailable,
+    StoreError,
+    StoreUnavailable,
+)
 from perdure.core.record import Json, Record
 from perdure.core.redaction import describe, redact, traceback_of
 from perdure.core.state import Failure
@@ -31,7 +38,7 @@ def as_activity(
     rt: Runtime,
     name: Activity,
     request_type: type[R],
-    work: Callable[[Runtime, R], Awaitable[Any]],
+    work: Callable[[Runtime, R], Coroutine[Any, Any, Any]],
 ) -> Callable[..., Any]:
     @activity.defn(name=name.value)
     async def run(payload: Any) -> Any:
@@ -41,7 +48,8 @@ def as_activity(
         structlog.contextvars.bind_contextvars(session=info.workflow_id, **ids)
         try:
             with within_grace(name, rt.grace) if info.is_local else _heartbeats(rt):
-                result = await work(rt, request_type.model_validate(payload))
+                begin = partial(work, rt, request_type.model_validate(payload))
+                result = await (_surviving(rt, name, payload, begin) if name in WORK else begin())
             return result.compact() if isinstance(result, Record) else result
         except asyncio.CancelledError:
             if (details := activity.cancellation_details()) and details.cancel_requested:
@@ -53,6 +61,23 @@ def as_activity(
         raise failure
 
     return run
+
+
+async def _surviving(
+    rt: Runtime, name: Activity, payload: Json, begin: Callable[[], Coroutine[Any, Any, Any]]
+) -> Any:
+    async def is_told_to_stop() -> bool:
+        try:
+            return activity.is_worker_shutdown() or await rt.is_stopping(payload["reply_id"])
+        except StoreError:
+            return True
+
+    async def has_closed() -> bool:
+        run = await rt.dispatcher().describe(str(activity.info().workflow_id))
+        return not (run and run.is_open)
+
+    step = (name, *(payload.get(key) for key in ("reply_id", "call_id", "turn", "attempt")))
+    return await rt.survivors.run(step, begin, is_told_to_stop, has_closed)
 
 
 def _translate(error: Exception) -> ApplicationError:

@@ -70,21 +70,32 @@ async def test_a_reset_repeats_no_effect_and_no_model_call(world, task, reapply)
     assert "INPUT_REFUSED" not in [event.type for event in events]
 
 
-async def test_a_reset_under_a_running_tool_does_not_enter_it_again(world):
-    runs = []
+async def test_a_reset_under_a_running_tool_neither_enters_it_again_nor_loses_its_result(world):
+    runs, release = [], asyncio.Event()
 
     @tool(permission="allow")
     async def pay():
         runs.append(1)
-        await asyncio.Event().wait()
+        await release.wait()
+        return "paid"
 
     async with world.serve(agent(call("pay"), "Done.", tools=[pay])) as client:
         reply = await client.start("helper", "go", session=world.session)
         await until(lambda: runs)
-        await reset(client, world.session, 0)
+        run = await reset(client, world.session, 0)
+
+        async def call_is_under_way_again():
+            pending = (await run.describe()).raw_description.pending_activities
+            return any(
+                a.activity_type.name == "perdure.act" and a.HasField("last_heartbeat_time")
+                for a in pending
+            )
+
+        await until(call_is_under_way_again)
+        release.set()
         assert (await reply.result()).text == "Done."
         [result] = (await results_of(client, world.session)).values()
-    assert (runs, "may or may not" in result.text) == ([1], True)
+    assert (runs, result.text) == ([1], "paid")
 
 
 @both_stores
