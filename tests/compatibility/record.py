@@ -1,0 +1,150 @@
+"""Records histories and a store with today's code: `python -m tests.compatibility.record NAME`.
+
+Recordings are never replaced. Each stands for what users of one release have stored.
+"""
+
+import asyncio
+import json
+import re
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from temporalio.client import Client as TemporalClient
+
+from perdure import Client, DataBlock, ModelError, PermissionRule, Usage, Worker, tool
+from perdure.dispatch import queue_id
+from perdure.embedded.server import embedded_server
+from perdure.models import ThinkingChunk
+from perdure.testing import ScriptedModel, call
+from tests.support.common import agent, first, recorder
+
+RECORDINGS = Path(__file__).with_name("recordings")
+
+
+@tool(read_only=True)
+async def nap(seconds: float) -> str:
+    await asyncio.sleep(seconds)
+    return "rested"
+
+
+def parked_agent(pay):
+    """What the recorded store's parked reply needs in order to go on."""
+    return agent(
+        [ThinkingChunk("Hm.", extras={"custom": {"signature": "s"}}), "Hello \0\ud800."],
+        [call("pay", x="1"), call("pay", x="2"), call("outside"), Usage(input_tokens=5)],
+        lambda request: f"Saw {request.messages[-1].text}.",
+        name="parked",
+        tools=[pay, recorder("outside", external=True)],
+    )
+
+
+def cast():
+    clerk = agent(call("pay"), "Paid.", name="clerk", tools=[recorder()])
+    naps = [call("nap", seconds=seconds) for seconds in (0.6, 0.3, 0)]
+    compressing = ScriptedModel("Short.", context_size=1000)
+    return [
+        parked_agent(recorder(confirm_timeout=2e9)),
+        agent(naps, "Done.", name="concurrent", tools=[nap]),
+        agent(naps, "Done.", name="local", tools=[nap], execution="local"),
+        agent(call("nap", seconds=60), name="interrupted", tools=[nap]),
+        agent(
+            ModelError("down", retryable=True),
+            name="fallback",
+            max_retries=1,
+            fallback_model=ScriptedModel("Done."),
+        ),
+        agent(call("pay"), "Done.", name="expired", tools=[recorder(confirm_timeout=0.2)]),
+        agent(model=compressing, name="compressed"),
+        agent(call("clerk", task="Pay."), "Done.", name="delegating", tools=[clerk.as_tool()]),
+        agent(
+            *[call("nap", seconds=0)] * 76,
+            call("pay"),
+            name="continued",
+            tools=[nap, recorder()],
+            max_iters=80,
+            execution="local",
+        ),
+    ]
+
+
+async def play(client):
+    """Returns the workflow ids to record, by name."""
+    for name in ("concurrent", "local", "fallback", "expired"):
+        await (await client.start(name, "go", session=name)).result()
+    await (await client.start("compressed", "word " * 700, session="compressed")).result()
+    await (await client.start("continued", "go", session="continued")).wait()
+
+    reply = await client.start("interrupted", "go", session="interrupted")
+    await first(reply, "TOOL_RESULT_START")
+    await reply.interrupt()
+
+    reply = await client.start("delegating", "go", session="delegating")
+    await reply.confirm((await reply.wait()).pending[0].id)
+    await reply.result()
+    child = (await first(reply, "CUSTOM")).value["session"]
+
+    image = DataBlock.from_bytes(b"png", "image/png", "a.png")
+    await (await client.start("parked", ["Hi 日本", image], session="parked")).result()
+    reply = await client.start("parked", "Pay.", session="parked", metadata={"user": 1})
+    await reply.wait()
+    no_mail = PermissionRule(tool_name="mail", behavior="deny")
+    await reply.confirm("call_1", input={"x": "edited"}, rules=[no_mail], by="ops")
+    await reply.wait()
+    await client.temporal.get_workflow_handle("parked").signal("confirm", "malformed")
+    await client.start("parked", "steering", session="parked", on_busy="steer")
+    await client.start("parked", "queued", session="parked", on_busy="queue", reply_id="queued")
+    await reply.wait()
+    return {info.id: info.id for info in await client.sessions()} | {
+        "child": child,
+        "queue": queue_id("parked"),
+    }
+
+
+async def contents(client):
+    """All that a user can read from a store."""
+    seen = {"pending": [waiting.dump() for waiting in await client.pending()]}
+    for info in await client.sessions():
+        reply = await client.reply(info.id, info.reply_id)
+        events, offset = [], (await reply.status()).offset
+        async for event in reply.events():
+            events.append(event.dump())
+            if event.offset == offset:
+                break
+        seen[info.id] = {
+            "info": info.dump(),
+            "history": [message.dump() for message in await client.history(info.id)],
+            "context": (await client.context(info.id)).dump(),
+            "calls": [audit.dump() for audit in await client.calls(info.id)],
+            "events": events,
+        }
+    return json.loads(json.dumps(seen))
+
+
+async def save_history(temporal, workflow_id, path, run_id=None):
+    history = await temporal.get_workflow_handle(workflow_id, run_id=run_id).fetch_history()
+    text = json.dumps({"workflow_id": workflow_id, "history": history.to_json_dict()})
+    path.write_text(re.sub(r'"stackTrace": "(\\.|[^"\\])*"', '"stackTrace": ""', text) + "\n")
+    return history.events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+
+
+async def record(folder, home):
+    async with embedded_server(home) as server:
+        temporal = await TemporalClient.connect(server.address, identity="recorder")
+        async with await Client.connect(temporal, store=f"sqlite:///{home}/store.db") as client:
+            async with Worker(client, cast()):
+                workflows = await play(client)
+            for name, workflow_id in workflows.items():
+                if earlier := await save_history(temporal, workflow_id, folder / f"{name}.json"):
+                    await save_history(temporal, workflow_id, folder / f"{name}-1.json", earlier)
+            (folder / "store.expected").write_text(json.dumps(await contents(client)) + "\n")
+    with closing(sqlite3.connect(f"{home}/store.db")) as database:
+        database.execute("VACUUM INTO ?", [str(folder / "store.db")])
+
+
+if __name__ == "__main__":
+    (target := RECORDINGS / sys.argv[1]).mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        asyncio.run(record(target, scratch))

@@ -1,0 +1,72 @@
+"""What earlier releases stored still replays, opens and goes on."""
+
+import json
+import shutil
+
+import pytest
+from temporalio.client import WorkflowHistory
+from temporalio.worker import Replayer
+
+from perdure import Worker
+from perdure.workflows import WORKFLOWS
+from tests.compatibility.record import RECORDINGS, contents, parked_agent
+from tests.support.common import parked_status, recorder
+
+HISTORIES = sorted(RECORDINGS.glob("*/*.json"))
+STORES = sorted(RECORDINGS.glob("*/store.db"))
+assert HISTORIES
+assert STORES
+
+
+def load(path):
+    recorded = json.loads(path.read_text())
+    return WorkflowHistory.from_json(recorded["workflow_id"], recorded["history"])
+
+
+@pytest.mark.parametrize("path", HISTORIES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+async def test_a_recorded_history_replays(path):
+    replayer = Replayer(workflows=WORKFLOWS)
+    result = await replayer.replay_workflow(load(path), raise_on_replay_failure=False)
+    assert result.replay_failure is None
+
+
+async def test_a_history_that_the_code_would_not_make_does_not_replay():
+    history = load(next(path for path in HISTORIES if path.stem == "concurrent"))
+    scheduled = next(e for e in history.events if e.HasField(SCHEDULED))
+    getattr(scheduled, SCHEDULED).activity_type.name = "something.else"
+    with pytest.raises(Exception, match="Nondeterminism"):
+        await Replayer(workflows=WORKFLOWS).replay_workflow(history)
+
+
+SCHEDULED = "activity_task_scheduled_event_attributes"
+
+
+def holds(actual, expected):
+    """Later releases may add fields, but all that was there must still be."""
+    if isinstance(expected, dict):
+        return all(key in actual and holds(actual[key], value) for key, value in expected.items())
+    if isinstance(expected, list):
+        return len(actual) == len(expected) and all(map(holds, actual, expected))
+    return actual == expected
+
+
+@pytest.mark.parametrize("path", STORES, ids=lambda path: path.parent.name)
+async def test_a_recorded_store_opens_whole_and_its_parked_reply_goes_on(world, path):
+    shutil.copyfile(path, world.store.removeprefix("sqlite:///"))
+    expected, pay = json.loads(path.with_suffix(".expected").read_text()), recorder()
+    async with world.connect(await world.bare_namespace()) as client:
+        assert holds(await contents(client), expected)
+
+        async with Worker(client, [parked_agent(pay)]):
+            # Its run stayed behind on the recording's server, so give the reply a new one.
+            start = {"agent": "parked", "reply_id": expected["parked"]["info"]["reply_id"]}
+            await client.temporal.start_workflow(
+                "Reply", start, id="parked", task_queue=world.queue
+            )
+            await parked_status(client, "parked")
+            reply = await client.reply("parked")
+            await reply.confirm("call_2")
+            await reply.submit((await reply.wait()).pending[0].id, "outside")
+
+            assert ((await reply.result()).text, pay.runs) == ("Saw steering.", ["2"])
+            assert (await (await client.reply("parked", "queued")).result()).text == "Saw queued."
