@@ -1,12 +1,14 @@
 """Serving agents: in a worker of their own, or in your Temporal worker."""
 
 import asyncio
+import gc
 import os
 import signal
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache
 from typing import Any, Self
 
 import temporalio.client
@@ -157,6 +159,7 @@ class Worker:
         except BaseException:
             self._running.cancel()
             raise
+        _freeze_heap()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -185,6 +188,13 @@ async def has_search_attributes(temporal: temporalio.client.Client) -> bool:
             log().warning("cannot tell whether the search attributes exist", error=str(error))
         return False
     return True
+
+
+@cache
+def _freeze_heap() -> None:
+    """Once a process. Otherwise each full collection walks the SDKs, and stalls every stream."""
+    gc.collect()
+    gc.freeze()
 
 
 def _passing_perdure_through(runner: WorkflowRunner | None) -> WorkflowRunner:

@@ -51,7 +51,7 @@ class Runtime:
         self.grace = 0.0
         self.contexts = ContextCache()
         self.survivors = Survivors()
-        self._courier = Courier(self.store)
+        self.courier = Courier(self.store)
         self._reader = ReadOffloaded(self.store)
 
     def agent(self, name: str) -> Agent:
@@ -67,7 +67,7 @@ class Runtime:
         return Dispatcher(activity.client(), activity.info().task_queue, self.hasty_store)
 
     def outbox(self, reply_id: str, step: str) -> Outbox:
-        return Outbox(self._courier, reply_id, step, activity.info().started_time.timestamp())
+        return Outbox(self.courier, reply_id, step, activity.info().started_time.timestamp())
 
     def offloader(self, agent: Agent) -> Offloader | None:
         return StoreOffloader(self.store) if isinstance(agent.offloader, str) else agent.offloader

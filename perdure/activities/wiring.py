@@ -1,8 +1,7 @@
 """What every activity shares: heartbeats, log context, and which errors Temporal retries."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from perdure.activities.grace import WorkerStopping, within_grace
+from perdure.activities.heartbeats import heartbeats
 from perdure.activities.runtime import Runtime
 from perdure.contracts import MODEL_FAILURE, WORK, Activity
 from perdure.core.errors import (
@@ -47,7 +47,11 @@ def as_activity(
         # Each activity is a task of its own, so this context needs no undoing.
         structlog.contextvars.bind_contextvars(session=info.workflow_id, **ids)
         try:
-            with within_grace(name, rt.grace) if info.is_local else _heartbeats(rt):
+            with (
+                within_grace(name, rt.grace)
+                if info.is_local
+                else heartbeats(rt, ids.get("reply_id", ""))
+            ):
                 begin = partial(work, rt, request_type.model_validate(payload))
                 result = await (_surviving(rt, name, payload, begin) if name in WORK else begin())
             return result.compact() if isinstance(result, Record) else result
@@ -115,21 +119,3 @@ def _failure(
         next_retry_delay=delay,
         category=ApplicationErrorCategory.BENIGN,  # already logged, with its ids
     )
-
-
-@contextmanager
-def _heartbeats(rt: Runtime) -> Iterator[None]:
-    """A heartbeat shows that the worker lives, and its answer is how a cancellation arrives."""
-    loop, interval = asyncio.get_running_loop(), rt.heartbeat_interval
-    timer: asyncio.TimerHandle
-
-    def beat() -> None:
-        nonlocal timer
-        activity.heartbeat()
-        timer = loop.call_later(interval, beat)
-
-    timer = loop.call_later(interval, beat)
-    try:
-        yield
-    finally:
-        timer.cancel()

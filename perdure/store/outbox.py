@@ -1,8 +1,10 @@
 """Writing the events of running attempts, in small batches that all replies share."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Literal
 
 from perdure.core.errors import StoreError
 from perdure.core.events import Event
@@ -13,6 +15,7 @@ from perdure.store.transaction import Transaction
 
 # How long an event may wait for others to share its transaction.
 LINGER = 0.008
+_Fate = Literal["written", "stopping", "refused"]
 _MOST_EVENTS, _MOST_BYTES = 512, 2 * 1024 * 1024
 
 
@@ -20,6 +23,8 @@ class Courier:
     """Commits what all outboxes hold in one transaction, and has one under way at a time."""
 
     def __init__(self, store: Store) -> None:
+        self.heard: dict[str, float] = {}
+        """For the replies entered here: when a write last showed that it is not stopping."""
         self._store = store
         self._waiting: set[Outbox] = set()
         self._alarm: asyncio.TimerHandle | None = None
@@ -47,11 +52,13 @@ class Courier:
         try:
             written = await self._store.write(_write_batches, batches) if batches else []
         except StoreError:  # each attempt meets the cause itself, when it next writes
-            written = [False] * len(batches)
+            written = ["refused"] * len(batches)
         finally:
             self._round = None
-        for outbox, batch, accepted in zip(outboxes, batches, written, strict=True):
-            outbox.acknowledge(batch, accepted)
+        for outbox, batch, fate in zip(outboxes, batches, written, strict=True):
+            outbox.acknowledge(batch, accepted=fate != "refused")
+            if fate == "written" and batch.reply_id in self.heard:
+                self.heard[batch.reply_id] = time.monotonic()
         self._set_off()
 
 
@@ -104,12 +111,12 @@ def write_events(tx: Transaction, reply_id: str, events: Sequence[Event]) -> Non
     tx.ledger(reply_id).emit(*events)
 
 
-def _write_batches(tx: Transaction, batches: Sequence[Batch]) -> list[bool]:
+def _write_batches(tx: Transaction, batches: Sequence[Batch]) -> list[_Fate]:
     ledgers = tx.ledgers(batch.reply_id for batch in batches)
-    written = [False] * len(batches)
+    written: list[_Fate] = ["refused"] * len(batches)
     for position, batch in enumerate(batches):
         if ledger := ledgers.get(batch.reply_id):
             with suppress(Superseded):
                 ledger.write(batch)
-                written[position] = True
+                written[position] = "stopping" if ledger.books.stopping else "written"
     return written
