@@ -23,6 +23,7 @@ chaos: .venv/ready
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: .venv-bench/ready
+	@.venv-bench/bin/python -m compileall -q perdure # as installing it would
 	@.venv-bench/bin/python -m benchmarks $(ARGS)
 
 .venv-bench/ready: pyproject.toml constraints.txt benchmarks/requirements.txt

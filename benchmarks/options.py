@@ -19,7 +19,7 @@ _COUNTS = {
     "streams": (100, "replies of fan-out"),
     "stream-seconds": (15, "how long each of them streams"),
     "parked": (10_000, "replies to park"),
-    "park-seconds": (300, "when to stop parking, and measure those that there are"),
+    "park-seconds": (600, "when to stop parking, and measure those that there are"),
     "wakes": (10, "how many of the oldest parked replies to wake, and of the newest"),
 }
 

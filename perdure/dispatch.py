@@ -86,13 +86,14 @@ class Dispatcher:
 
     async def _start_run(self, session: str, start: Json, local: bool) -> str | None:
         agent, asked = start["agent"], start.get("input")
-        # Set here, they cost the server nothing. The workflow sets them if the start did not.
+        # Set here, they spare the server an update. The workflow sets them if the start did not.
         attributes = {contracts.AGENT_ATTRIBUTE: agent, contracts.STATUS_ATTRIBUTE: "running"}
         pairs = [
-            SearchAttributePair(SearchAttributeKey.for_keyword(k), v)
-            for k, v in attributes.items()
+            SearchAttributePair(SearchAttributeKey.for_keyword(name), value)
+            for name, value in attributes.items()
             if self._is_searchable
         ]
+        summary = label(agent) + (f": {excerpt(asked)}" if isinstance(asked, str) else "")
         try:
             handle = await self.temporal.start_workflow(
                 contracts.REPLY_WORKFLOW,
@@ -100,8 +101,7 @@ class Dispatcher:
                 id=session,
                 task_queue=self.task_queue,
                 task_timeout=contracts.TASK_TIMEOUTS[local],
-                static_summary=label(agent)
-                + (f": {excerpt(asked)}" if isinstance(asked, str) else ""),
+                static_summary=summary,
                 search_attributes=TypedSearchAttributes(pairs),
                 request_eager_start=True,
                 rpc_timeout=_RPC_TIMEOUT,
@@ -109,7 +109,7 @@ class Dispatcher:
         except RPCError as error:
             if error.status != RPCStatusCode.INVALID_ARGUMENT or not pairs:
                 raise
-            self._is_searchable = False
+            self._is_searchable = False  # this namespace lacks them
             return await self._start_run(session, start, local)
         return handle.first_execution_run_id or handle.result_run_id
 

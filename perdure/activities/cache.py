@@ -12,7 +12,7 @@ from perdure.core.messages import DataBlock, Msg, ToolResultBlock
 from perdure.store.queries import group
 from perdure.store.records import Entry
 
-_MOST_BYTES = 64 * 1024 * 1024
+_MOST_CONTEXTS, _MOST_BYTES = 1000, 64 * 1024 * 1024
 _BYTES_PER_ENTRY = 2048
 
 
@@ -53,7 +53,7 @@ class ContextCache:
         self.take(session)
         self._contexts[session] = context
         self._size += context.size
-        while self._size > _MOST_BYTES and len(self._contexts) > 1:
+        while len(self._contexts) > (1 if self._size > _MOST_BYTES else _MOST_CONTEXTS):
             self.take(next(iter(self._contexts)))
 
 

@@ -64,10 +64,6 @@ class CallRecord(Call):
     decisions: tuple[Decision, ...] = ()
 
     @property
-    def is_approved(self) -> bool:
-        return any(decision.verdict == "approved" for decision in self.decisions)
-
-    @property
     def is_edited(self) -> bool:
         return any(decision.replaced_input is not None for decision in self.decisions)
 

@@ -40,9 +40,8 @@ class SQLite(Database):
         super().__init__(url, f"sqlite:///{path}", writers=1, timeout=2, check_same_thread=False)
         self._turn_to_write = asyncio.Lock()
         self._writes = 0
-        self._sync_seconds = (
-            self._QUICK_SYNC_SECONDS * 2
-        )  # a moving average; slow until shown quick
+        # A moving average. The disk counts as slow until it has shown otherwise.
+        self._sync_seconds = self._QUICK_SYNC_SECONDS * 2
         self._loop_threads: set[int] = set()
 
     async def run(self, work: Callable[[Connection], T], access: Access, *, bulk: bool) -> T:

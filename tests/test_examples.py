@@ -1,0 +1,103 @@
+"""The examples, run as their docstrings say, against a loopback provider."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx2
+
+from tests.providers.servers import Answer, Call, FakeProvider
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*arguments, env, cwd=ROOT):
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | env, cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def report(request):
+    return list(request.results.values())[-1]
+
+
+def test_the_readmes_example_is_short_and_runs(tmp_path):
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert code == (ROOT / "examples/quickstart.py").read_text()
+    assert len(code.splitlines()) <= 25
+    (tmp_path / "app.py").write_text(code)
+
+    with FakeProvider(Answer(calls=[Call("refund", {"order": "42"})]), report) as server:
+        done = run("app.py", env=server.env, cwd=tmp_path)
+    assert done.stdout == "Refunded order 42.\n"
+
+
+def test_own_workflow(world):
+    calls = [Call("find_order", {"order": "41"}), Call("refund", {"order": "41"})]
+    with FakeProvider(Answer(calls=calls), report) as server:
+        done = run("-m", "examples.own_workflow", env=server.env | world.env)
+    assert done.stdout.startswith("Closed: Refunded 450 cents")
+
+
+def test_coder(world, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "a.py").write_text("x = 1\n")
+    (project / ".env").write_text("TOKEN=hush\n")
+    script = (
+        Answer(calls=[Call("explorer", {"task": "What is in .env?"})]),
+        Answer(calls=[Call("read", {"path": ".env"})]),
+        "I may not read it.",
+        Answer(calls=[Call("edit", {"path": "a.py", "old_text": "1", "new_text": "2"})]),
+        "Done.",
+    )
+    with FakeProvider(*script) as server:
+        app = f"{ROOT}/examples/coder.py:coder"
+        run("-m", "perdure", "run", app, "Make x 2.", env=server.env | world.env, cwd=project)
+
+    assert (project / "a.py").read_text() == "x = 2\n"
+    assert "denied" in report(server.requests[2])
+
+
+async def test_web(world):
+    async def read(http, path, until_type, last=None):
+        headers, events = {"Last-Event-ID": str(last)} if last else {}, []
+        async with http.stream("GET", path, headers=headers) as response:
+            async for line in response.aiter_lines():
+                if line.startswith("data: "):
+                    events.append(json.loads(line[6:]))
+                    if events[-1]["type"] == until_type:
+                        break
+        return events
+
+    with (
+        FakeProvider(Answer(calls=[Call("refund", {"order": "42"})]), report) as server,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+    ):
+        web = subprocess.Popen(
+            [sys.executable, "-m", "uvicorn", "examples.web:app", "--fd", str(listener.fileno())],
+            env=os.environ | server.env | world.env,
+            cwd=ROOT,
+            pass_fds=[listener.fileno()],
+        )
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/sessions/{world.session}"
+        try:
+            async with httpx2.AsyncClient(base_url=url, timeout=90, trust_env=False) as http:
+                started = await http.post("/messages", json={"text": "Refund 42"})
+                path = f"/replies/{started.json()['reply_id']}/events"
+                before = await read(http, path, "REQUIRE_USER_CONFIRM")
+                answer = f"/calls/{before[-1]['tool_calls'][0]['id']}"
+                answers = [await http.post(answer, json={"approved": True}) for _ in range(2)]
+                after = await read(http, path, "REPLY_END", last=before[-1]["offset"])
+        finally:
+            web.kill()
+            web.wait()
+
+    assert [answer.status_code for answer in answers] == [200, 409]
+    assert [event["offset"] for event in before + after] == list(range(1, len(before + after) + 1))
+    assert "3999" in "".join(e["delta"] for e in after if e["type"] == "TEXT_BLOCK_DELTA")
