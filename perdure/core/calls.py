@@ -73,6 +73,11 @@ class CallRecord(Call):
         fields = {name: getattr(self, name) for name in Call.model_fields}
         return Call(**fields | {"input": input, "truncated": bool(input) and input != self.input})
 
+    def as_proposed(self) -> Call:
+        """The outline of this call before anything was done about it."""
+        fresh = CallRecord(id=self.id, name=self.name, input=self.input, concurrent=self.concurrent)
+        return fresh.outline()
+
     def block(self) -> ToolCallBlock:
         return ToolCallBlock.model_validate(self, from_attributes=True)
 

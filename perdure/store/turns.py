@@ -138,10 +138,15 @@ def _spend(ledger: Ledger, usage: Usage) -> None:
 
 
 def _stored(ledger: Ledger, turn: int, records: Sequence[CallRecord]) -> Reasoned:
+    """A turn as it was when committed.
+
+    After a reset its calls may have moved on. The workflow learns that by acting on them, and
+    holds their answers meanwhile; told here, it would miss an answer that overtook this outcome.
+    """
     books = ledger.books
     is_latest = turn == books.turns - 1
     return Reasoned(
-        calls=tuple(call.outline() for call in records),
+        calls=tuple(call.as_proposed() for call in records),
         answered=books.answered and is_latest,
         received=books.received,
         read=books.read if is_latest else 0,

@@ -70,6 +70,30 @@ async def test_a_reset_repeats_no_effect_and_no_model_call(world, task, reapply)
     assert "INPUT_REFUSED" not in [event.type for event in events]
 
 
+async def test_an_answer_that_overtakes_a_stored_turn_after_a_reset_is_not_lost(world):
+    helper = agent(call("pay"), "Done.", tools=[pay := recorder()])
+    async with world.serve(helper) as client:
+        reply = await client.start("helper", "go", session=world.session)
+        await reply.wait()
+
+    gate = Gate(lambda result: "calls" in result and not gate.reached.is_set())
+    async with world.serve(helper, interceptors=[gate]) as client:
+        run = await reset(client, world.session, 0)
+        await gate.reached.wait()
+        await (await client.reply(world.session)).confirm("call_1")
+        await until(lambda: has_delivered_a_signal(run))
+        gate.release.set()
+
+        assert (await run.result())["text"] == "Done."
+    assert len(pay.runs) == 1
+
+
+async def has_delivered_a_signal(run):
+    types = [event.event_type for event in (await run.fetch_history()).events]
+    since = types[types.index(EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED) :]
+    return EventType.EVENT_TYPE_MARKER_RECORDED in since
+
+
 async def test_a_reset_under_a_running_tool_neither_enters_it_again_nor_loses_its_result(world):
     runs, release = [], asyncio.Event()
 
