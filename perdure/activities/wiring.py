@@ -26,6 +26,7 @@ from perdure.core.redaction import describe, redact, traceback_of
 from perdure.core.state import Failure
 from perdure.core.text import clip
 from perdure.log import log
+from perdure.store import queries
 from perdure.store.records import ReplyEnded, Superseded
 
 R = TypeVar("R", bound=Record)
@@ -77,6 +78,9 @@ async def _surviving(
             return True
 
     async def has_closed() -> bool:
+        ledger = await rt.hasty_store.read(queries.find_reply, payload["reply_id"])
+        if ledger and ledger.ended_at:  # the session's open run may be the next reply's
+            return True
         run = await rt.dispatcher().describe(str(activity.info().workflow_id))
         return not (run and run.is_open)
 

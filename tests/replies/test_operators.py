@@ -143,6 +143,29 @@ async def test_a_terminated_run_is_ended_by_whoever_finds_it(world, finder):
     assert (result.state, pay.runs) == ("interrupted", [])
 
 
+async def test_a_terminated_runs_tool_stops_though_the_next_reply_has_begun(world):
+    entered, stopped = asyncio.Event(), asyncio.Event()
+
+    @tool(permission="allow")
+    async def linger():
+        entered.set()
+        try:
+            await asyncio.Future()
+        finally:
+            stopped.set()
+
+    helper = agent(call("linger"), call("pay"), tools=[linger, recorder()])
+    async with world.serve(helper, heartbeat_interval=2) as client:
+        await client.start("helper", "go", session=world.session)
+        await entered.wait()
+        await client.temporal.get_workflow_handle(world.session).terminate()
+        assert (
+            await (await client.start("helper", "more", session=world.session)).wait() == "parked"
+        )
+
+        await until(stopped.is_set, timeout=20)  # after 30 s it would stop in any case
+
+
 async def test_a_deploy_may_change_an_agent_under_a_parked_reply(world):
     before = agent([call("pay"), call("look")], tools=[recorder(), recorder("look")], max_iters=5)
     after = agent(
