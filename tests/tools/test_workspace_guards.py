@@ -104,8 +104,9 @@ async def test_modes(root, mode, reading, changing, shell):
     assert await verdict(TOOLS["shell"], {"command": "ls"}, [root], mode) == shell
 
 
-async def test_a_change_to_git_internals_is_asked_about(root):
-    input = {"path": ".git/hooks/pre-commit", "content": ""}
+@pytest.mark.parametrize("path", [".git/hooks/pre-commit", ".perdure/store.db"])
+async def test_a_change_to_the_files_of_git_or_perdure_is_asked_about(root, path):
+    input = {"path": path, "content": ""}
     assert await verdict(TOOLS["write"], input, [root], "accept_edits", allow="**") == "ask"
 
 

@@ -1,4 +1,6 @@
 import asyncio
+import sys
+from subprocess import PIPE
 
 import pytest
 
@@ -50,6 +52,25 @@ async def test_a_timeout_ends_the_group(tmp_path):
     outcome = await use("shell", tmp_path, command=STUBBORN, timeout=1)
     assert outcome.state == "error" and "Ended after 1 s" in outcome.text
     await until(lambda: is_gone(int(outcome.text.split()[0])))
+
+
+async def test_a_killed_worker_takes_the_group_with_it(tmp_path):
+    program = (
+        "import asyncio, pathlib, sys\n"
+        "from tests.tools.test_workspace_shell import STUBBORN, start\n"
+        "async def main():\n"
+        "    async for chunk in start(pathlib.Path(sys.argv[1]), STUBBORN):\n"
+        "        print(chunk.output, flush=True)\n"
+        "asyncio.run(main())"
+    )
+    worker = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", program, tmp_path, stdout=PIPE
+    )
+    pid = int(await worker.stdout.readline())
+    assert not is_gone(pid)
+    worker.kill()
+    await worker.wait()
+    await until(lambda: is_gone(pid))
 
 
 async def test_cancelling_ends_the_group(tmp_path):

@@ -17,6 +17,10 @@ from perdure.tools.workspace.paths import Workspace
 
 # How long a rule check may look through a folder before it assumes the worst.
 _LOOKAHEAD_SECONDS = 2.0
+_PROTECTED = {
+    ".git": "Git runs the commands in its hooks and configuration.",
+    ".perdure": "Perdure keeps its sessions, approvals and open replies there.",
+}
 
 
 class WorkspaceTool(FunctionTool[..., Any]):
@@ -74,9 +78,9 @@ class FileTool(WorkspaceTool):
 
 class ChangeTool(FileTool):
     def _answer(self, real: Path, context: PermissionContext) -> PermissionDecision:
-        if ".git" in map(str.casefold, real.parts):
-            reason = "Git runs the commands in its hooks and configuration."
-            return PermissionDecision("ask", reason, bypass_immune=True)
+        for part in real.parts:
+            if reason := _PROTECTED.get(part.casefold()):
+                return PermissionDecision("ask", reason, bypass_immune=True)
         return PermissionDecision("allow" if context.mode == "accept_edits" else "ask")
 
 

@@ -10,7 +10,8 @@ from perdure.tools.workspace.globs import Glob
 
 # Large and generated. A walk enters one only if it starts there or its pattern names it.
 SKIPPED = frozenset(
-    {".git", ".hg", ".svn", ".venv", "node_modules", "__pycache__", ".mypy_cache", ".tox"}
+    {".git", ".hg", ".svn", ".perdure"}
+    | {".venv", ".tox", ".mypy_cache", "node_modules", "__pycache__"}
 )
 
 

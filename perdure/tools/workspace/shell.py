@@ -5,10 +5,10 @@ import codecs
 import os
 import shutil
 import signal
-from collections.abc import AsyncGenerator
-from contextlib import closing, suppress
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, STDOUT
+from subprocess import PIPE, STDOUT
 from typing import Annotated
 
 from pydantic import Field
@@ -21,6 +21,12 @@ from perdure.tools.workspace.paths import Workspace
 _HEAD_CHARACTERS = 30_000
 _TAIL_CHARACTERS = 20_000
 _GRACE_SECONDS = 1.0
+# Leaves a watcher that kills the group once stdin ends, as it does if the worker dies.
+_LAUNCHER = """
+exec 3<&0 </dev/null
+( (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & )
+exec "$@" 3<&-
+"""
 
 
 async def shell(
@@ -72,17 +78,7 @@ class _Run(asyncio.SubprocessProtocol):
 
     async def supervise(self, command: str, folder: Path, timeout: float) -> int | None:
         """Run the command and leave nothing of it behind. With no exit code, it was ended."""
-        process, _ = await asyncio.get_running_loop().subprocess_exec(
-            lambda: self,
-            *(shutil.which("bash") or "/bin/sh", "-c", "--", command),
-            cwd=folder,
-            env={key: value for key, value in os.environ.items() if key not in SECRET_VARIABLES},
-            stdin=DEVNULL,
-            stdout=PIPE,
-            stderr=STDOUT,
-            start_new_session=True,
-        )
-        with closing(process):
+        with _lifeline() as stdin, closing(await self._launch(command, folder, stdin)) as process:
             try:
                 await _wait(self.over, timeout)
                 if (code := process.get_returncode()) is None:
@@ -92,6 +88,20 @@ class _Run(asyncio.SubprocessProtocol):
                 _signal_group(process, signal.SIGKILL)
             await _wait(self._finished, _GRACE_SECONDS)
         return code
+
+    async def _launch(self, command: str, folder: Path, stdin: int) -> asyncio.SubprocessTransport:
+        bash = shutil.which("bash") or "/bin/sh"
+        process, _ = await asyncio.get_running_loop().subprocess_exec(
+            lambda: self,
+            *(bash, "-c", _LAUNCHER, "launcher", bash, "-c", "--", command),
+            cwd=folder,
+            env={key: value for key, value in os.environ.items() if key not in SECRET_VARIABLES},
+            stdin=stdin,
+            stdout=PIPE,
+            stderr=STDOUT,
+            start_new_session=True,
+        )
+        return process
 
     def rest(self) -> str:
         """The output that was not streamed, up to the start of a line."""
@@ -115,6 +125,17 @@ class _Run(asyncio.SubprocessProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         """The shell has exited, and no child holds its pipe any more."""
         self._finished.set()
+
+
+@contextmanager
+def _lifeline() -> Iterator[int]:
+    """The reading end of a pipe to which nothing is written."""
+    ends = os.pipe()
+    try:
+        yield ends[0]
+    finally:
+        for end in ends:
+            os.close(end)
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:
