@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Sequence
 from enum import StrEnum
+from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
@@ -148,7 +149,9 @@ class Msg(Record):
 
     @property
     def text(self) -> str:
-        return text_of(self.content)
+        """Its text, with a blank line wherever tool calls came in between."""
+        stretches = groupby(self.content, lambda b: isinstance(b, ToolCallBlock | ToolResultBlock))
+        return "\n\n".join(filter(None, (text_of(list(blocks)) for _, blocks in stretches)))
 
 
 def text_of(content: str | Sequence[Block]) -> str:

@@ -12,6 +12,7 @@ from perdure import (
     Draft,
     InputRefused,
     Limits,
+    Msg,
     TextBlock,
     ToolCallBlock,
     ToolResultBlock,
@@ -173,3 +174,10 @@ def test_a_draft_drops_the_output_of_a_tool_that_runs_again_and_ignores_repeats(
     draft.add(delta.but(offset=4))
 
     assert ([block.text for block in draft.message.content], dropped) == (["once"], 1)
+
+
+def test_a_messages_text_keeps_its_turns_apart():
+    call = ToolCallBlock(id="c", name="pay", input="{}")
+    result = ToolResultBlock(id="c", name="pay", output="paid", state="success")
+    message = Msg(content=[call, result, "Let me ", "look.", call, result, "Done."])
+    assert message.text == "Let me look.\n\nDone."
