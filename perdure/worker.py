@@ -24,7 +24,7 @@ from perdure.activities.runtime import Runtime
 from perdure.agent import Agent, by_name
 from perdure.client import Client
 from perdure.core.errors import ConfigurationError
-from perdure.core.redaction import SECRET_VARIABLES, keep_secret
+from perdure.core.redaction import keep_secrets_of
 from perdure.inline import OnTheLoop
 from perdure.log import log
 from perdure.models.base import Model
@@ -59,9 +59,7 @@ class PerdurePlugin(SimplePlugin):
         if not self._agents:
             raise ConfigurationError("There are no agents to serve. Give at least one.")
         self._models = {m for a in self._agents.values() for m in (a.model, a.fallback_model) if m}
-        for variable in SECRET_VARIABLES:
-            if variable != "PERDURE_STORE":  # the store masks its own password
-                keep_secret(os.environ.get(variable))
+        keep_secrets_of(os.environ)
         for model in self._models:
             model.check()
         self._client, self._task_queue = client, client.task_queue

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from perdure.core import errors
-from perdure.core.redaction import SECRET_VARIABLES, keep_secret, redact
+from perdure.core.redaction import keep_secrets_of, redact
 from perdure.core.text import visible
 
 
@@ -42,8 +42,7 @@ def complain(error: errors.PerdureError) -> Exit:
 @contextmanager
 def reporting_errors() -> Iterator[None]:
     """Exit without a traceback, unless the cause is a bug."""
-    for variable in set(SECRET_VARIABLES) - {"PERDURE_STORE"}:  # the store masks its own password
-        keep_secret(os.environ.get(variable))
+    keep_secrets_of(os.environ)
     try:
         yield
     except errors.PerdureError as error:

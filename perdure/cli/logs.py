@@ -109,7 +109,6 @@ def _for_people() -> list[Processor]:
 
 
 def _as_hint(_logger: object, _method: str, event: EventDict) -> str:
-    details = (
-        str(event[key]) for key in ("server", "tool", "why", "cause", "error") if key in event
-    )
+    keys = ("server", "tool", "tools", "why", "cause", "error")
+    details = (str(event[key]) for key in keys if key in event)
     return visible(": ".join(["warning", str(event["event"]), *details]))

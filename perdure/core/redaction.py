@@ -1,6 +1,7 @@
 """Keeps credentials out of error messages, which travel to logs, history and the store."""
 
 import traceback
+from collections.abc import Mapping
 
 # The variables in which Perdure itself expects a credential.
 SECRET_VARIABLES = (
@@ -19,6 +20,12 @@ _secrets: set[str] = set()
 def keep_secret(value: object) -> None:
     if isinstance(value, str) and len(value) >= _SHORTEST_SECRET:
         _secrets.add(value)
+
+
+def keep_secrets_of(environment: Mapping[str, str]) -> None:
+    for variable in SECRET_VARIABLES:
+        if variable != "PERDURE_STORE":  # the store masks its own password
+            keep_secret(environment.get(variable))
 
 
 def redact(text: str) -> str:

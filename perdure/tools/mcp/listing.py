@@ -3,7 +3,6 @@
 from typing import Any
 
 import mcp_types as wire
-import structlog
 from mcp import Client
 from mcp.client import MCPMessage, SendNext
 from mcp.client.session import ClientSession
@@ -12,8 +11,8 @@ from pydantic import ValidationError
 
 from perdure.core.errors import PerdureError
 from perdure.core.record import Json, explain
+from perdure.log import log
 
-log = structlog.get_logger(__name__)
 _MOST_PAGES = 1000
 
 
@@ -43,6 +42,6 @@ def _conforms(tool: Any, page: Json, version: str) -> bool:
         validate_server_result("tools/list", version, page | {"tools": [tool]})
     except ValidationError as error:
         name = tool.get("name") if isinstance(tool, dict) else None
-        log.warning("mcp_tool_skipped", tool=name, cause=explain(error))
+        log().warning("MCP tool skipped", tool=name, cause=explain(error))
         return False
     return True

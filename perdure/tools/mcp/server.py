@@ -12,19 +12,18 @@ from typing import Self, TypedDict, Unpack
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import mcp_types as wire
-import structlog
 from mcp import StdioServerParameters, stdio_client
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
 from perdure.core.errors import ConfigurationError, OutcomeUnknown, PerdureError
 from perdure.core.record import Json
 from perdure.core.redaction import keep_secret
+from perdure.log import log
 from perdure.tools.base import PORTABLE_NAME, Tool, ToolOptions, Toolset, seconds
 from perdure.tools.mcp.connection import Channel, Opener, cause_of, http_transport
 from perdure.tools.mcp.listing import list_tools
 from perdure.tools.mcp.tool import RemoteTool, portable
 
-log = structlog.get_logger(__name__)
 _PATIENCE_SECONDS = 2.0
 # Besides servers, the SDK uses these codes: for a lost or garbled answer, or a gateway's error.
 _INCONCLUSIVE = {
@@ -182,7 +181,7 @@ class MCPServer(Toolset):
             async with channel.client() as client, asyncio.timeout(self._connect_timeout):
                 listed = await list_tools(client)
         except Exception as error:
-            log.warning("mcp_server_unreachable", server=self.label, cause=cause_of(error))
+            log().warning("MCP server unreachable", server=self.label, cause=cause_of(error))
             return cause_of(error)
         finally:
             self._fresh_until = time.monotonic() + self._refresh
@@ -198,9 +197,9 @@ class MCPServer(Toolset):
                     tool = RemoteTool(spec, self.prefix, self._options(spec), self._call)
                     tools.setdefault(tool.name, tool)
                 except Exception as error:
-                    log.warning("mcp_tool_skipped", tool=spec.name, cause=cause_of(error))
+                    log().warning("MCP tool skipped", tool=spec.name, cause=cause_of(error))
         if absent := {*(self.include or ()), *self.overrides} - {spec.name for spec in listed}:
-            log.warning("mcp_tools_absent", server=self.label, tools=sorted(absent))
+            log().warning("MCP server lacks tools", server=self.label, tools=sorted(absent))
         return tuple(tools.values())
 
     def _options(self, spec: wire.Tool) -> ToolOptions:
