@@ -3,8 +3,9 @@
 import asyncio
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
 
 from sqlalchemy import URL, Connection, NullPool, create_engine
@@ -75,11 +76,7 @@ class Database(ABC):
             raise StoreError("This client has been closed. Connect a new one.")
 
     def _transact(self, work: Callable[[Connection], T], access: Access) -> T:
-        thread = threading.get_ident()
-        try:
-            if (connection := self._connections.get(thread)) is None:
-                connection = self._connections[thread] = self._engine.connect()
-                self._prepare(connection)
+        with self._connection() as connection:
             self._begin(connection, access)
             try:
                 result = work(connection)
@@ -90,6 +87,16 @@ class Database(ABC):
                 raise
             driver_of(connection).execute("COMMIT")
             return result
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        """This thread's. The driver's errors come out as the store's."""
+        thread = threading.get_ident()
+        try:
+            if (connection := self._connections.get(thread)) is None:
+                connection = self._connections[thread] = self._engine.connect()
+                self._prepare(connection)
+            yield connection
         except (DBAPIError, self._driver.Error) as wrapped:
             error: Any = wrapped.orig if isinstance(wrapped, DBAPIError) else wrapped
             if (used := self._connections.get(thread)) and not self._is_reusable(used, error):

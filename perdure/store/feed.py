@@ -18,12 +18,14 @@ from perdure.core.errors import NotFound, PerdureError, StoreError, StoreUnavail
 from perdure.core.events import EVENT, Event
 from perdure.core.record import Json
 from perdure.store.database import Database
-from perdure.store.prepared import Prepared
+from perdure.store.prepared import IsAmong, Prepared
 from perdure.store.schema import decode, events, replies
 
 _PAGE = 256
-_HEADS = select(replies.c.id, replies.c.last_offset, replies.c.ended_at).where(
-    replies.c.id.in_(bindparam("ids", expanding=True))
+_HEADS = Prepared(
+    select(replies.c.id, replies.c.last_offset, replies.c.ended_at).where(
+        IsAmong(replies.c.id, bindparam("ids"))
+    )
 )
 _EVENTS = Prepared(
     select(events.c.body)
@@ -175,17 +177,15 @@ class Feed:
 def _read_pages(
     positions: Mapping[Reader, int], connection: Connection
 ) -> dict[Reader, tuple[list[Json] | None, int, bool]]:
-    ids = list({reader.reply_id for reader in positions})
-    heads = {row.id: row for row in connection.execute(_HEADS, {"ids": ids})}
+    ids = IsAmong.pack({reader.reply_id for reader in positions})
+    heads = {id: (last, end is not None) for id, last, end in _HEADS.rows(connection, ids=ids)}
     pages: dict[Reader, tuple[list[Json] | None, int, bool]] = {}
     for reader, position in positions.items():
-        if (head := heads.get(reader.reply_id)) is None:
-            continue
-        ended = head.ended_at is not None
-        if head.last_offset > position:
-            span = {"reply": head.id, "first": position + 1, "last": position + _PAGE}
+        last_offset, ended = heads.get(reader.reply_id, (0, False))
+        if last_offset > position:
+            span = {"reply": reader.reply_id, "first": position + 1, "last": position + _PAGE}
             batch = [decode(body) for (body,) in _EVENTS.rows(connection, **span)]
-            pages[reader] = (batch or None, head.last_offset, ended)
+            pages[reader] = (batch or None, last_offset, ended)
         elif ended:
-            pages[reader] = ([], head.last_offset, ended)
+            pages[reader] = ([], last_offset, ended)
     return pages

@@ -3,11 +3,15 @@
 For statements this small, SQLAlchemy's own execution costs several times the database's.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Dialect
+from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql import ClauseElement
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 Parameters = Mapping[str, Any]
 
@@ -48,6 +52,25 @@ class Prepared:
 
             self._compiled[key] = str(compiled), bind
         return self._compiled[key]
+
+
+class IsAmong(FunctionElement[Any]):
+    """`IsAmong(column, parameter)`: an IN whose text does not depend on how many values it has."""
+
+    inherit_cache = True
+
+    @staticmethod
+    def pack(values: Iterable[str]) -> str:
+        """The parameter's value."""
+        return json.dumps(list(values), ensure_ascii=False)
+
+
+@compiles(IsAmong)
+def _compile_is_among(element: IsAmong, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(clause, **options) for clause in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"{column} IN (SELECT value FROM json_each({values}))"
+    return f"{column} = ANY(ARRAY(SELECT json_array_elements_text(CAST({values} AS json))))"
 
 
 def driver_of(connection: Connection) -> Any:

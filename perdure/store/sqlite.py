@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sqlalchemy import URL, Connection
 
-from perdure.core.errors import ConfigurationError, StoreUnavailable
+from perdure.core.errors import ConfigurationError, StoreError, StoreUnavailable
 from perdure.store.database import Access, Database, T
 from perdure.store.prepared import driver_of
 
@@ -22,7 +22,6 @@ class SQLite(Database):
     """
 
     poll_interval = 0.01
-    # Only threads checkpoint the write-ahead log, so every so often a write must go there.
     _WRITES_PER_CHECKPOINT = 100
     _QUICK_SYNC_SECONDS = 0.003
     _TRANSIENT = frozenset(
@@ -48,10 +47,10 @@ class SQLite(Database):
         # Taking turns here spares this process's writers SQLite's own sleep-and-retry.
         async with nullcontext() if access == "read" else self._turn_to_write:
             self._check_open()
-            self._writes += access != "read"
-            checkpoints = access != "read" and self._writes % self._WRITES_PER_CHECKPOINT == 0
+            if access != "read":
+                await self._keep_log_short()
             is_slow = access == "durable" and self._sync_seconds > self._QUICK_SYNC_SECONDS
-            if not (bulk or checkpoints or is_slow):
+            if not (bulk or is_slow):
                 self._loop_threads.add(threading.get_ident())
                 with suppress(StoreUnavailable):
                     return self._transact(work, access)
@@ -63,6 +62,23 @@ class SQLite(Database):
         if access == "durable":
             self._sync_seconds += (time.monotonic() - began - self._sync_seconds) / 4
         return result
+
+    async def _keep_log_short(self) -> None:
+        """Checkpoint the write-ahead log on a thread, since that waits for the disk.
+
+        The log starts afresh only once all of it is copied. So most of it is copied beside the
+        writes, and a few writes later they wait for the rest.
+        """
+        self._writes = (self._writes + 1) % self._WRITES_PER_CHECKPOINT
+        if self._writes == self._WRITES_PER_CHECKPOINT - 10:
+            self._writers.submit(self._checkpoint)
+        elif self._writes == 0:
+            await asyncio.wrap_future(self._writers.submit(self._checkpoint))
+            self._check_open()
+
+    def _checkpoint(self) -> None:
+        with suppress(StoreError), self._connection() as connection:  # a write will report it
+            driver_of(connection).execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def _prepare(self, connection: Connection) -> None:
         if threading.get_ident() in self._loop_threads:

@@ -1,6 +1,7 @@
 """A transaction, and the replies that it has locked."""
 
 import time
+import weakref
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from functools import cache
@@ -13,7 +14,7 @@ from perdure.core.calls import CallRecord, Change, announce
 from perdure.core.events import Event, RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import Block, CallState, Msg, ToolCallBlock
 from perdure.core.record import Json, now
-from perdure.store.prepared import Prepared
+from perdure.store.prepared import IsAmong, Prepared
 from perdure.store.records import Batch, Books, Entry, Fence, Memory, ReplyEnded, Superseded, lost
 from perdure.store.schema import calls, decode, encode, entries, events, replies, sessions
 
@@ -26,8 +27,11 @@ _REPLIES = select(
 _IS_REPLY = replies.c.id == bindparam("reply")
 _ONE = Prepared(_REPLIES.where(_IS_REPLY))
 _LOCK_ONE = Prepared(_REPLIES.where(_IS_REPLY).with_for_update())
-_SOME = _REPLIES.where(replies.c.id.in_(bindparam("ids"))).order_by(replies.c.created_at)
-_LOCK_SOME = _SOME.with_for_update()
+_OLDEST_FIRST = _REPLIES.where(IsAmong(replies.c.id, bindparam("ids"))).order_by(
+    replies.c.created_at
+)
+_SOME = Prepared(_OLDEST_FIRST)
+_LOCK_SOME = Prepared(_OLDEST_FIRST.with_for_update())
 _SAVE_REPLY = Prepared(update(replies).where(_IS_REPLY))
 _IS_CALL = (calls.c.root_session == bindparam("root")) & (calls.c.id == bindparam("call"))
 _CALL = Prepared(select(calls.c.record).where(_IS_CALL, calls.c.reply_id == bindparam("reply")))
@@ -75,7 +79,9 @@ class Transaction:
             case [id]:
                 rows = (_LOCK_ONE if self._writes else _ONE).rows(self.connection, reply=id)
             case ids:
-                rows = self.execute(_LOCK_SOME if self._writes else _SOME, {"ids": ids})
+                rows = (_LOCK_SOME if self._writes else _SOME).rows(
+                    self.connection, ids=IsAmong.pack(ids)
+                )
         self._ledgers |= {row[0]: Ledger(self, row) for row in rows}
         return {id: self._ledgers[id] for id in wanted if id in self._ledgers}
 
@@ -130,7 +136,8 @@ class Ledger:
     """One reply. Its state, its transcript and its events change together or not at all."""
 
     def __init__(self, tx: Transaction, row: Sequence[Any]) -> None:
-        self._tx = tx
+        # Weak, since a cycle for each transaction makes the collector stall every stream.
+        self._tx: Transaction = weakref.proxy(tx)
         self.id: str = row[0]
         self.session: str = row[1]
         self.agent: str = row[2]

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -44,6 +45,15 @@ async def custom_events(store):
     bodies = select(schema.events.c.body).order_by(schema.events.c.position)
     events = map(json.loads, await store.read(lambda tx: tx.execute(bodies).scalars().all()))
     return [event["name"] for event in events if event["type"] == "CUSTOM"]
+
+
+async def test_sqlites_log_stays_small_under_writes_that_never_pause(store, store_url):
+    event = Custom(name="padding", value="x" * 20_000)
+    for _ in range(1000):
+        await store.write(write_events, "r", [event])
+
+    assert await store.read(lambda tx: tx.ledger("r").last_offset) == 1001
+    assert Path(store_url.removeprefix("sqlite:///") + "-wal").stat().st_size < 8_000_000
 
 
 @both_stores
