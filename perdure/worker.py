@@ -157,7 +157,7 @@ class Worker:
         except BaseException:
             self._running.cancel()
             raise
-        _freeze_heap()
+        _calm_the_collector()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -189,10 +189,13 @@ async def has_search_attributes(temporal: temporalio.client.Client) -> bool:
 
 
 @cache
-def _freeze_heap() -> None:
-    """Once a process. Otherwise each full collection walks the SDKs, and stalls every stream."""
+def _calm_the_collector() -> None:
+    """Once a process. A full collection stalls every stream, so make them short and rare."""
     gc.collect()
-    gc.freeze()
+    gc.freeze()  # or each would walk the SDKs
+    # Python's default takes whatever lives from one token to the next for long-lived.
+    if gc.get_threshold()[0] in (700, 2000):
+        gc.set_threshold(10_000, 3, 3)
 
 
 def _passing_perdure_through(runner: WorkflowRunner | None) -> WorkflowRunner:
