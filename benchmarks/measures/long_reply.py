@@ -18,17 +18,24 @@ from perdure.models import CallChunk, ModelRequest, ToolSchema
 _EARLY = 10
 _REACH = 8  # a step's window holds this many neighbours on each side
 _ADAPTER_CALLS = 21
+_ROUNDS = 3
 
 
 async def measure(stage: Stage, options: Options) -> Section:
     late, layout = options.long_steps, options.layouts[0]
-    short, long = Cue(steps=late // 5), Cue(steps=late + _REACH + 1)
+    costs: list[float] = []
+    windows: tuple[list[float], list[float]] = [], []
     async with stage.player(options.soloist, layout) as player:
         await warm_up([player], options)
-        _, short_bytes = await _run(player, short)
-        costs, long_bytes = await _run(player, long)
+        for _ in range(_ROUNDS):
+            # The early steps are the next reply's, so that the machine has no time to drift.
+            long_costs, long_bytes = await _run(player, long := Cue(steps=late + _REACH + 1))
+            short = Cue(steps=max(late // 5, _EARLY + _REACH + 1))
+            short_costs, short_bytes = await _run(player, short)
+            windows[0].extend(_around(_EARLY, short_costs))
+            windows[1].extend(_around(late, long_costs))
+            costs += long_costs
         sending = await player.client.run(_time_adapter, long.id, [_EARLY, late])
-    windows = [costs[step - 1 - _REACH : step + _REACH] for step in (_EARLY, late)]
     early_cost, late_cost = map(median, windows)
     early_send, late_send = map(median, sending)
     net_cost = late_cost - (late_send - early_send)
@@ -42,7 +49,7 @@ async def measure(stage: Stage, options: Options) -> Section:
     return Section(
         f"A long reply: {options.soloist}, {LAYOUTS[layout]}",
         rows,
-        f"A step is the time from one tool start to the next, over a window of {len(windows[0])}. "
+        f"A step is the time from one tool start to the next, over {len(windows[0])} steps each. "
         f"The mean of all is {number(mean(costs))} ms, and the slowest {number(max(costs))} ms. "
         f"The store grows by {number(short_bytes)} bytes a step in a reply of {short.steps} steps, "
         f"and by {number(long_bytes)} in one of {long.steps}.",
@@ -59,6 +66,10 @@ async def measure(stage: Stage, options: Options) -> Section:
         ],
         {"steps": costs, "adapter": sending, "bytes_per_step": [short_bytes, long_bytes]},
     )
+
+
+def _around(step: int, costs: list[float]) -> list[float]:
+    return costs[step - 1 - _REACH : step + _REACH]
 
 
 async def _run(player: Player, cue: Cue) -> tuple[list[float], float]:
