@@ -2,13 +2,10 @@
 
 import asyncio
 import sqlite3
-import uuid
 from contextlib import closing
 
 import pytest
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.enums.v1 import EventType, ResetReapplyExcludeType
-from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
+from temporalio.api.enums.v1 import EventType
 from temporalio.client import WorkflowFailureError
 
 from perdure import InputRefused, NotFound, PerdureError, tool
@@ -18,29 +15,11 @@ from tests.support.common import (
     both_stores,
     events_of,
     recorder,
+    reset,
     results_of,
     until,
 )
 from tests.support.gate import Gate
-
-
-async def reset(client, session, task, *, reapply=True):
-    """Reset to the end of the run's n-th workflow task, and return the new run."""
-    history = await client.temporal.get_workflow_handle(session).fetch_history()
-    ends = [
-        e for e in history.events if e.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
-    ]
-    signals = ResetReapplyExcludeType.RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL
-    response = await client.temporal.workflow_service.reset_workflow_execution(
-        ResetWorkflowExecutionRequest(
-            namespace="default",
-            workflow_execution=WorkflowExecution(workflow_id=session),
-            workflow_task_finish_event_id=ends[task].event_id,
-            request_id=uuid.uuid4().hex,
-            reset_reapply_exclude_types=[] if reapply else [signals],
-        )
-    )
-    return client.temporal.get_workflow_handle(session, run_id=response.run_id)
 
 
 @pytest.mark.parametrize("reapply", [True, False])

@@ -3,8 +3,12 @@
 import asyncio
 import inspect
 import time
+import uuid
 
 import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import EventType, ResetReapplyExcludeType
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from perdure import Agent, ToolResultBlock, tool
 from perdure.testing import ScriptedModel
@@ -73,3 +77,22 @@ async def parked_status(client, session):
         return status if status["status"] == "parked" else None
 
     return await until(if_parked)
+
+
+async def reset(client, session, task, *, reapply=True):
+    """Reset to the end of the run's n-th workflow task, and return the new run."""
+    history = await client.temporal.get_workflow_handle(session).fetch_history()
+    ends = [
+        e for e in history.events if e.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED
+    ]
+    signals = ResetReapplyExcludeType.RESET_REAPPLY_EXCLUDE_TYPE_SIGNAL
+    response = await client.temporal.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            namespace="default",
+            workflow_execution=WorkflowExecution(workflow_id=session),
+            workflow_task_finish_event_id=ends[task].event_id,
+            request_id=uuid.uuid4().hex,
+            reset_reapply_exclude_types=[] if reapply else [signals],
+        )
+    )
+    return client.temporal.get_workflow_handle(session, run_id=response.run_id)
