@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import os
+import signal
 import uuid
 from contextlib import asynccontextmanager
 
@@ -15,6 +16,12 @@ from perdure import Client, Worker
 from tests.support.postgres import PostgresServer
 
 pytest_plugins = ["perdure.testing"]
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
