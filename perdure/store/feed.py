@@ -101,12 +101,14 @@ class Feed:
         self._readers: dict[str, set[Reader]] = {}
         self._hungry = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+        self._last_joined = self._last_news = 0.0
 
     @contextmanager
     def follow(self, reply_id: str, after: int) -> Iterator[Reader]:
         """Read a log from just past an offset. The reply need not exist yet."""
         reader = Reader(reply_id, after, self._hungry)
         self._readers.setdefault(reply_id, set()).add(reader)
+        self._last_joined = time.monotonic()
         self._hungry.set()
         if not self._tasks:
             work = (self._fetch_for_ever(), self._database.listen(self._wake))
@@ -123,6 +125,7 @@ class Feed:
             for reader in self._readers.get(reply_id, ()):
                 reader.offer(batch, batch[-1]["offset"], batch[-1]["type"] == "REPLY_END")
                 reader.fed_at = time.monotonic()
+                self._last_joined = 0  # the worker is here, so polling faster would gain nothing
 
     async def close(self) -> None:
         for reader in self._all_readers():
@@ -139,11 +142,16 @@ class Feed:
         if reply_id is None or reply_id in self._readers:
             self._hungry.set()
 
+    def _pace(self) -> float:
+        """A new reader expects events at once. After a quiet second, they can wait a little."""
+        now, usual = time.monotonic(), self._database.poll_interval
+        if now - self._last_joined < 0.05:
+            return usual / 4
+        return usual if now - max(self._last_news, self._last_joined) < 1 else usual * 2.5
+
     async def _fetch_for_ever(self) -> None:
-        last_news = time.monotonic()
         while True:
-            # Poll more slowly while nothing comes from other processes, and never for nobody.
-            pace = self._database.poll_interval * (1 if time.monotonic() - last_news < 1 else 2.5)
+            pace = self._pace()
             with suppress(TimeoutError):
                 async with asyncio.timeout(pace if self._readers else None):
                     await self._hungry.wait()
@@ -152,7 +160,7 @@ class Feed:
             self._hungry.clear()
             try:
                 if await self._fetch([r for r in self._all_readers() if r.fed_at <= fed_before]):
-                    last_news = time.monotonic()
+                    self._last_news = time.monotonic()
             except StoreUnavailable:
                 await asyncio.sleep(0.2)
                 self._hungry.set()
