@@ -195,7 +195,7 @@ def _calm_the_collector() -> None:
     gc.freeze()  # or each would walk the SDKs
     # Python's default takes whatever lives from one token to the next for long-lived.
     if gc.get_threshold()[0] in (700, 2000):
-        gc.set_threshold(10_000, 3, 3)
+        gc.set_threshold(10_000, 2, 1)
 
 
 def _passing_perdure_through(runner: WorkflowRunner | None) -> WorkflowRunner:
