@@ -47,6 +47,7 @@ _CLOSING_TIME = 20.0
 class Run:
     """A run; by default the latest of its workflow id."""
 
+    id: str
     first_run_id: str
     is_open: bool
     unclaimed: float | None
@@ -127,6 +128,7 @@ class Dispatcher:
             if task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED:
                 waits.append(task.scheduled_time)
             return Run(
+                id=description.run_id,
                 first_run_id=raw.workflow_execution_info.first_run_id,
                 is_open=description.status == WorkflowExecutionStatus.RUNNING,
                 unclaimed=min((wait.ToMilliseconds() / 1000 for wait in waits), default=None),

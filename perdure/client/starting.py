@@ -11,12 +11,13 @@ from perdure.contracts import Message, Signal, Start
 from perdure.core.errors import InputRefused, ServerUnavailable, SessionBusy
 from perdure.core.limits import fits_history
 from perdure.core.record import Json, new_id
-from perdure.dispatch import Dispatcher, preview
+from perdure.dispatch import Dispatcher, Run, preview
 from perdure.store import answering, inbox, lifecycle, parcels, queries, registry
 from perdure.store.inbox import Contents
 from perdure.store.transaction import Transaction
 
 OnBusy = Literal["refuse", "steer", "queue", "interrupt"]
+_LONGEST_PAUSE = 0.5
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class Sending:
         )
 
     async def _steer(self) -> Destination | None:
-        """None if there turns out to be no open run."""
+        """None if there turns out to be no open run, or it closes with the message unread."""
+        run = await self._dispatcher.describe(self._session)
         holder = await self._dispatcher.holder(self._session)
         # It names no reply, since whichever is open when it arrives should read it.
         message = Message(id=self._id, answer_id=new_id(), agent=self._agent, **self._payload())
@@ -95,7 +97,7 @@ class Sending:
             return None
         deadline, pause = time.monotonic() + BRIEFLY, 0.005
         while time.monotonic() < deadline:
-            await asyncio.sleep(pause := min(pause * 2, 0.2))
+            await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
             if reply_id := await self._store.read(inbox.destination, self._session, self._id):
                 return Destination(reply_id)
             verdict = await self._store.read(
@@ -103,7 +105,15 @@ class Sending:
             )
             if verdict and verdict.refusal:
                 raise InputRefused(verdict.refusal)
+            # Terminating or resetting a run can drop its signals. The id makes a repeat harmless.
+            if pause == _LONGEST_PAUSE and not await self._is_still_open(run):
+                return None
         return Destination(holder[0])
+
+    async def _is_still_open(self, run: Run | None) -> bool:
+        with suppress(ServerUnavailable):
+            run = run and await self._dispatcher.describe(self._session, run.id)
+        return bool(run and run.is_open)
 
     async def _enqueue(self, *, interrupt: bool) -> Destination:
         holder = await self._dispatcher.holder(self._session) if interrupt else None

@@ -145,6 +145,35 @@ async def test_a_terminated_runs_tool_stops_though_the_next_reply_has_begun(worl
         await until(stopped.is_set, timeout=20)  # after 30 s it would stop in any case
 
 
+@pytest.mark.parametrize("blow", ["terminate", "reset without signals"])
+async def test_a_message_is_sent_again_if_its_run_goes_while_the_sender_waits(world, blow):
+    helper = agent(call("pay"), "Done.", tools=[recorder()])
+    async with world.serve(helper) as client:
+        await (await client.start("helper", "go", session=world.session)).wait()
+
+    async with world.connect() as client:
+        run = client.temporal.get_workflow_handle(world.session)
+        signal = client._dispatcher.signal
+
+        async def signal_and_lose_it(*arguments):
+            client._dispatcher.signal = signal
+            was_taken = await signal(*arguments)
+            if blow == "terminate":
+                await run.terminate()
+            else:
+                await reset(client, world.session, 0, reapply=False)
+            return was_taken
+
+        client._dispatcher.signal = signal_and_lose_it
+        reply = await client.start("helper", "more", session=world.session, on_busy="steer")
+        async with world.serve(helper):
+            if blow != "terminate":
+                await reply.confirm("call_1")
+            await reply.result()
+        said = [m.text for m in await client.history(world.session) if m.role == "user"]
+    assert said == ["go", "more"]
+
+
 async def test_a_deploy_may_change_an_agent_under_a_parked_reply(world):
     before = agent([call("pay"), call("look")], tools=[recorder(), recorder("look")], max_iters=5)
     after = agent(
