@@ -56,12 +56,17 @@ async def deliver(rt: Runtime, request: DeliverRequest) -> News:
     news, has_ended = await store.read(_news, reply_id, verdict)
     if has_ended and letter.signal == Signal.MESSAGE:  # otherwise closing the reply does this
         await rt.dispatcher().wake_queue(_session())
+    if verdict.call_ids:
+        await _wake_successor(rt)
     return news
 
 
 async def refresh(rt: Runtime, request: RefreshRequest) -> News:
     ids = (request.reply_id, request.versions, request.overdue)
-    return News(calls=tuple(await rt.hasty_store.write(answering.refresh, *ids)))
+    moved = await rt.hasty_store.write(answering.refresh, *ids)
+    # A reset may have come between storing an answer and waking the sub-agent that it is for.
+    wake = await rt.hasty_store.read(answering.answered_sub_agents, _session())
+    return News(calls=tuple(moved), wake=tuple(wake))
 
 
 async def start_queued(rt: Runtime, request: QueueRequest) -> bool:
@@ -73,6 +78,14 @@ async def start_queued(rt: Runtime, request: QueueRequest) -> bool:
     local = await rt.store.read(registry.is_local, dispatcher.task_queue, start["agent"])
     await dispatcher.start(request.session, start, local=local)
     return True
+
+
+async def _wake_successor(rt: Runtime) -> None:
+    """If this run was reset meanwhile, the new one may have caught up before this answer came."""
+    dispatcher = rt.dispatcher()
+    run = await dispatcher.describe(_session(), activity.info().workflow_run_id)
+    if run and not run.is_open:
+        await dispatcher.signal(_session(), Signal.WAKE, None)
 
 
 async def _answer(rt: Runtime, reply_id: str, key: str, letter: Letter) -> Verdict:

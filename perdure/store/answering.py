@@ -16,7 +16,7 @@ from perdure.core.record import Record, new_id, now
 from perdure.core.state import Call
 from perdure.core.turn import is_usable_id
 from perdure.store.records import Entry
-from perdure.store.schema import calls, decode, encode, entries, verdicts
+from perdure.store.schema import calls, decode, encode, entries, replies, sessions, verdicts
 from perdure.store.transaction import Ledger, Transaction
 
 
@@ -134,6 +134,17 @@ def refresh(
         if call.version > version:
             moved.append(call.outline())
     return moved
+
+
+def answered_sub_agents(tx: Transaction, session: str) -> list[str]:
+    """The sessions of the open sub-agents, at any depth, whose latest turn has had an answer."""
+    below = (
+        select(replies.c.id)
+        .join_from(sessions, replies, replies.c.id == sessions.c.reply_id)
+        .where(sessions.c.root == session, replies.c.ended_at.is_(None))
+    )
+    ledgers = tx.ledgers(tx.execute(below).scalars()).values()
+    return [one.session for one in ledgers if any(call.decisions for call in one.calls())]
 
 
 def record(tx: Transaction, reply_id: str, key: str, verdict: Verdict) -> Verdict:

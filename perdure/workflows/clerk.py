@@ -1,7 +1,7 @@
 """What goes on beside the loop: delivering signals, keeping deadlines, informing relatives."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -105,8 +105,7 @@ class Clerk:
             progress.refuse(news.refusal)
             # The sender may have gone by this workflow's status, so check that it is the store's.
             self._mailbox.is_stale |= bool(progress.waiting)
-        for sub_agent in news.wake:
-            await _signal(sub_agent, Signal.WAKE)
+        await _wake(news.wake)
 
     async def _refresh(self) -> None:
         progress = self._progress
@@ -124,6 +123,12 @@ class Clerk:
         summary = "deadline passed" if overdue else "catch up with the store"
         news = News.model_validate(await steps.bookkeeping(Activity.REFRESH, request, summary))
         progress.update(progress.state.after_calls(news.calls))
+        await _wake(news.wake)
+
+
+async def _wake(sub_agents: Iterable[str]) -> None:
+    for sub_agent in sub_agents:
+        await _signal(sub_agent, Signal.WAKE)
 
 
 async def _signal(workflow_id: str, signal: Signal, *arguments: Any) -> None:

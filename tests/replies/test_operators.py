@@ -67,6 +67,38 @@ async def test_an_answer_that_overtakes_a_stored_turn_after_a_reset_is_not_lost(
     assert len(pay.runs) == 1
 
 
+@pytest.mark.parametrize("stored", ["before the reset", "after it"])
+@pytest.mark.parametrize("asker", ["root", "sub-agent"])
+async def test_a_stored_answer_counts_though_a_reset_drops_its_signal(world, asker, stored):
+    helper = agent(call("pay"), "Done.", tools=[pay := recorder()], name=asker)
+    if asker == "sub-agent":
+        helper = agent(call(asker, task="Pay."), "Done.", tools=[helper.as_tool()])
+    async with world.serve(helper) as client:
+        reply = await client.start(helper, "go", session=world.session)
+        [waiting] = (await reply.wait()).pending
+
+    def is_the_delivery(value):
+        return bool({"letter", "calls"} & value.keys()) and not gate.reached.is_set()
+
+    gate = Gate(is_the_delivery, before=stored == "after it")
+    async with world.serve(helper, interceptors=[gate]) as client:
+        answer = {"call_id": waiting.id, "confirmed": True}
+        await client.temporal.get_workflow_handle(world.session).signal("confirm", answer)
+        await gate.reached.wait()
+        run = await reset(client, world.session, 1, reapply=False)
+        await until(lambda: has_caught_up(run))
+        gate.release.set()
+
+        assert (await run.result())["text"] == "Done."
+    assert len(pay.runs) == 1
+
+
+async def has_caught_up(run):
+    events = (await run.fetch_history()).events
+    is_refreshed = any(b"catch up" in event.user_metadata.summary.data for event in events)
+    return is_refreshed and not (await run.describe()).raw_description.pending_activities
+
+
 async def has_delivered_a_signal(run):
     types = [event.event_type for event in (await run.fetch_history()).events]
     since = types[types.index(EventType.EVENT_TYPE_WORKFLOW_EXECUTION_SIGNALED) :]
