@@ -135,10 +135,17 @@ class Dispatcher:
             )
         return None
 
+    async def is_open(self, workflow_id: str, run_id: str | None = None) -> bool:
+        run = await self.describe(workflow_id, run_id)
+        return run is not None and run.is_open
+
     async def holder(self, session: str) -> tuple[str, str] | None:
         """The reply and the first run id of a session's open run, even before a worker sees it."""
-        if (run := await self.describe(session)) is None or not run.is_open:
-            return None
+        run = await self.describe(session)
+        return await self.reply_of(session, run) if run and run.is_open else None
+
+    async def reply_of(self, session: str, run: Run) -> tuple[str, str]:
+        """Like `holder`, for a run that is already described."""
         latest = await self.store.read(queries.latest_reply, session)
         if latest and latest.run_id == run.first_run_id:
             return latest.id, latest.run_id

@@ -81,8 +81,7 @@ async def _surviving(
         ledger = await rt.hasty_store.read(queries.find_reply, payload["reply_id"])
         if ledger and ledger.ended_at:  # the session's open run may be the next reply's
             return True
-        run = await rt.dispatcher().describe(str(activity.info().workflow_id))
-        return not (run and run.is_open)
+        return not await rt.dispatcher().is_open(str(activity.info().workflow_id))
 
     step = (name, *(payload.get(key) for key in ("reply_id", "call_id", "turn", "attempt")))
     return await rt.survivors.run(step, begin, is_told_to_stop, has_closed)

@@ -11,7 +11,7 @@ from perdure.contracts import Message, Signal, Start
 from perdure.core.errors import InputRefused, ServerUnavailable, SessionBusy
 from perdure.core.limits import fits_history
 from perdure.core.record import Json, new_id
-from perdure.dispatch import Dispatcher, Run, preview
+from perdure.dispatch import Dispatcher, preview
 from perdure.store import answering, inbox, lifecycle, parcels, queries, registry
 from perdure.store.inbox import Contents
 from perdure.store.transaction import Transaction
@@ -89,31 +89,31 @@ class Sending:
     async def _steer(self) -> Destination | None:
         """None if there turns out to be no open run, or it closes with the message unread."""
         run = await self._dispatcher.describe(self._session)
-        holder = await self._dispatcher.holder(self._session)
+        if not (run and run.is_open):
+            return None
+        reader, _ = await self._dispatcher.reply_of(self._session, run)
         # It names no reply, since whichever is open when it arrives should read it.
         message = Message(id=self._id, answer_id=new_id(), agent=self._agent, **self._payload())
         payload = message.compact()
-        if not (holder and await self._dispatcher.signal(self._session, Signal.MESSAGE, payload)):
+        if not await self._dispatcher.signal(self._session, Signal.MESSAGE, payload):
             return None
         deadline, pause = time.monotonic() + BRIEFLY, 0.005
         while time.monotonic() < deadline:
             await asyncio.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
             if reply_id := await self._store.read(inbox.destination, self._session, self._id):
                 return Destination(reply_id)
-            verdict = await self._store.read(
-                answering.find_verdict, holder[0], payload["answer_id"]
-            )
+            verdict = await self._store.read(answering.find_verdict, reader, payload["answer_id"])
             if verdict and verdict.refusal:
                 raise InputRefused(verdict.refusal)
             # Terminating or resetting a run can drop its signals. The id makes a repeat harmless.
-            if pause == _LONGEST_PAUSE and not await self._is_still_open(run):
+            if pause == _LONGEST_PAUSE and not await self._may_be_open(run.id):
                 return None
-        return Destination(holder[0])
+        return Destination(reader)
 
-    async def _is_still_open(self, run: Run | None) -> bool:
+    async def _may_be_open(self, run_id: str) -> bool:
         with suppress(ServerUnavailable):
-            run = run and await self._dispatcher.describe(self._session, run.id)
-        return bool(run and run.is_open)
+            return await self._dispatcher.is_open(self._session, run_id)
+        return True
 
     async def _enqueue(self, *, interrupt: bool) -> Destination:
         holder = await self._dispatcher.holder(self._session) if interrupt else None
