@@ -61,13 +61,13 @@ class Transaction:
     def __init__(self, connection: Connection, *, writes: bool) -> None:
         self.connection = connection
         self.execute = connection.execute
-        self.dialect = connection.dialect.name
         self._writes = writes
         self._ledgers: dict[str, Ledger] = {}
         self._new_entries: list[Json] = []
 
     def insert_if_new(self, table: Table, **row: Any) -> bool:
-        return self.execute(_insert_if_new(self.dialect, table), row).rowcount == 1
+        statement = _insert_if_new(self.connection.dialect.name, table)
+        return self.execute(statement, row).rowcount == 1
 
     def ledgers(self, reply_ids: Iterable[str]) -> dict[str, "Ledger"]:
         """Those of the replies that exist; locked, oldest first, if this transaction writes."""

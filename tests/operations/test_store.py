@@ -60,7 +60,7 @@ async def test_sqlites_log_stays_small_under_writes_that_never_pause(store, stor
 async def test_the_migrations_build_the_schema_that_the_code_uses(store):
     def differences(tx):
         options = {"version_table": "perdure_version"}
-        context = MigrationContext.configure(tx.execute.__self__, opts=options)
+        context = MigrationContext.configure(tx.connection, opts=options)
         return compare_metadata(context, schema.metadata)
 
     assert await store.read(differences) == []
