@@ -8,7 +8,6 @@ from perdure.activities.layers import layered
 from perdure.activities.prompt import Prompt, prepare
 from perdure.activities.runtime import Runtime, uninterrupted
 from perdure.contracts import ReasonRequest
-from perdure.core.arguments import parse_arguments
 from perdure.core.calls import CallRecord
 from perdure.core.chunks import CallChunk, TextChunk, ThinkingChunk
 from perdure.core.errors import InputRefused, LimitExceeded, ModelError
@@ -100,7 +99,7 @@ def _finished(rt: Runtime, prompt: Prompt, turn: Turn) -> FinishedTurn:
     if (output_tool := prompt.agent.output_tool) is None:
         return replace(finished, answered=True, text=text)
     try:  # some models write the JSON out in place of calling the tool
-        output_tool.validate(output := parse_arguments(text or "null", rt.limits))
+        output = output_tool.read_text(text, rt.limits)
     except InputRefused as error:
         advice = f"That is not a valid answer. {error}\nCall {output_tool.name} with your answer."
         return replace(finished, feedback=[Msg(name="perdure", content=advice)])

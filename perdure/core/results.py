@@ -1,7 +1,7 @@
 """How a reply ended."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 from perdure.core.messages import Usage
 from perdure.core.record import Record
@@ -16,12 +16,18 @@ class FinishedReason(StrEnum):
     ERROR = "error"
 
 
+StopReason = Literal["length", "refusal", "empty"]
+"""Why a model turn is not a whole answer: it was cut off, it declined, or it held nothing."""
+
+
 class Result(Record):
     reply_id: str
     session_id: str
     finished_reason: FinishedReason
     text: str
     """The last model turn's text if the reply completed, and otherwise a notice."""
+    stop_reason: StopReason | None = None
+    """Set if the last model turn was cut off, a refusal or empty, even if the reply completed."""
     usage: Usage = Usage()
     output: Any = None
     """The validated answer of an agent with an `output_type`."""

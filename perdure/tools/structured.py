@@ -1,9 +1,13 @@
 """Asking a model for a value of a given shape, in the one way that all providers share."""
 
+from typing import Any
+
 from pydantic import BaseModel, ValidationError
 from pydantic.errors import PydanticUserError
 
+from perdure.core.arguments import parse_arguments
 from perdure.core.errors import ConfigurationError, InputRefused
+from perdure.core.limits import Limits
 from perdure.core.record import Json, explain
 from perdure.tools.base import Tool
 from perdure.tools.function import schema_of
@@ -21,6 +25,15 @@ class StructuredTool(Tool):
                 f"{shape!r} has no JSON Schema. Give a pydantic model with JSON fields."
             ) from None
         super().__init__(name, description, schema)
+
+    def read_text(self, text: str, limits: Limits) -> Any:
+        """The value, as JSON data, that a model wrote out in place of calling this tool.
+
+        Raises:
+            InputRefused: With a message for the model.
+        """
+        self.validate(value := parse_arguments(text or "null", limits))
+        return value
 
     def validate(self, input: Json) -> None:
         super().validate(input)
