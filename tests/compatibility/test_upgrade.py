@@ -1,0 +1,172 @@
+"""A release's real processes beside today's, on one Temporal server and one store."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import perdure
+from perdure import Draft, ToolResultBlock
+from tests.compatibility.test_recordings import holds
+from tests.compatibility.upgrade import app, user
+from tests.compatibility.upgrade.user import FINISHED, LONG_MESSAGE, OPEN, User
+from tests.support.common import both_stores, events_of
+from tests.support.processes import WorkerProcess
+from tests.support.releases import RELEASES, export, importing_from
+
+AGENTS = [value for value in vars(app).values() if isinstance(value, perdure.Agent)]
+TODAY = perdure.__file__
+
+# The sub-agent has its own `reserve`, and its parent's customer.
+EARLY_EFFECTS = [f"reserve for {name}" for name in (*OPEN, "delegating", FINISHED)]
+EARLY_EFFECTS += [f"pay 3 for {FINISHED}"]
+LATE_EFFECTS = [f"pay 5 for {name}" for name in OPEN if name != "external"]
+
+_PAID = ["reserve: reserved", "pay: paid 5"]
+TRANSCRIPTS = {
+    "asking": ["Go.", *_PAID, "Saw: paid 5"],
+    "external": ["Go.", "reserve: reserved", "sign: signed", "Saw: signed"],
+    "queued": ["Go.", *_PAID, "Saw: paid 5", "Next.", "Saw: Next."],
+    "steered": ["Go.", *_PAID, "Saw: Hurry.", "Hurry."],
+    "delegating": ["Go.", "reserve: reserved", "cashier: Saw: paid 5", "Saw: Saw: paid 5"],
+    "local": ["Go.", *_PAID, "Saw: paid 5"],
+    "typed": ["Go.", *_PAID, "final_answer"],
+    FINISHED: [
+        *("Go.", "reserve: reserved", "pay: paid 3", "Summary: False"),
+        *(LONG_MESSAGE, "Summary: True"),
+        *("Again.", "Summary: True"),
+    ],
+}
+
+
+class ReleasedWorker(WorkerProcess):
+    """It starts by `perdure worker`, since a release may lack the names that our helpers import."""
+
+    def _spawn(self, env):
+        command = [sys.executable, "-m", "perdure", "worker", self.app]
+        with self._log.open("ab") as log:
+            return subprocess.Popen(
+                command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+
+class Release:
+    """The code of a release, set up to use a test's server, store and task queue."""
+
+    def __init__(self, tree, world):
+        self.package = str(tree / "perdure" / "__init__.py")
+        self._env, self._prefix = world.env | importing_from(tree), world.session
+
+    def worker(self):
+        return ReleasedWorker(app.__name__, self._env)
+
+    async def user(self, *steps):
+        """Take the steps with the release's client, and return what that client then reads."""
+        command = [sys.executable, "-m", user.__name__, self._prefix, *steps]
+        options = {"env": os.environ | self._env, "capture_output": True, "text": True}
+        ended = await asyncio.to_thread(subprocess.run, command, timeout=120, **options)
+        assert not ended.returncode, ended.stderr[-4000:]
+        printed = json.loads(ended.stdout.splitlines()[-1])
+        assert printed["package"] == self.package != TODAY
+        return printed["read"]
+
+
+@pytest.fixture(scope="session", params=RELEASES)
+def released_tree(request, tmp_path_factory):
+    return export(request.param, tmp_path_factory.mktemp(request.param))
+
+
+@pytest.fixture
+def release(released_tree, world, tmp_path, monkeypatch):
+    monkeypatch.setenv(app.EFFECTS, str(tmp_path / "effects"))
+    return Release(released_tree, world)
+
+
+@both_stores
+async def test_todays_code_finishes_what_a_release_began(world, release):
+    async with release.worker() as worker:
+        before = await release.user("begin")
+        worker.kill()
+        assert await worker.exited() == -9
+    assert effects() == sorted([effect, release.package] for effect in EARLY_EFFECTS)
+
+    async with world.connect() as client:
+        assert holds(await read(User(client, world.session)), before)
+    async with world.serve(*AGENTS) as client:
+        await (today := User(client, world.session)).finish()
+        await assert_all_ended_well(today)
+        after = await read(today)
+
+    for session, earlier in before.items():
+        for reply_id, events in earlier["events"].items():
+            assert holds(after[session]["events"][reply_id][: len(events)], events)
+    assert effects() == sorted(
+        [[effect, release.package] for effect in EARLY_EFFECTS]
+        + [[effect, TODAY] for effect in LATE_EFFECTS]
+    )
+
+
+@both_stores
+async def test_a_releases_client_drives_todays_worker(world, release):
+    async with world.serve(*AGENTS) as client:
+        seen = await release.user("begin", "finish")
+        await assert_all_ended_well(today := User(client, world.session))
+        assert holds(await read(today), seen)
+
+    assert effects() == sorted([effect, TODAY] for effect in EARLY_EFFECTS + LATE_EFFECTS)
+
+
+def effects():
+    return sorted(map(json.loads, Path(os.environ[app.EFFECTS]).read_text().splitlines()))
+
+
+async def read(user):
+    """As JSON, which is how the release's reading arrives."""
+    return json.loads(json.dumps(await user.read()))
+
+
+async def assert_all_ended_well(user):
+    client = user.client
+    assert await client.pending() == []
+    for name, expected in TRANSCRIPTS.items():
+        history = await client.history(user.session(name))
+        assert list(transcript(history)) == expected, name
+        for message in history:
+            if message.role == "assistant":
+                await assert_events_tell(
+                    message, await client.reply(user.session(name), message.id)
+                )
+
+    assert (await (await user.reply("asking")).result()).text == "Saw: paid 5"
+    assert (await (await user.reply("typed")).result(app.Receipt)).output == app.Receipt(cents=5)
+    assert "(scripted summary)" in (await client.context(user.session(FINISHED))).summary
+    [_, edited] = await client.calls(user.session(FINISHED))
+    [decision] = edited.decisions
+    assert (json.loads(edited.input), decision.by) == ({"cents": 3}, "editor")
+    assert json.loads(decision.replaced_input) == {"cents": 5}
+
+
+def transcript(messages):
+    """The texts and the tools' results, in order."""
+    for block in (block for message in messages for block in message.content):
+        if isinstance(block, ToolResultBlock):
+            assert block.state == "success", block
+            # The output tool's acknowledgement is for the model alone, and may be reworded.
+            yield block.name if block.name == "final_answer" else f"{block.name}: {block.text}"
+        elif block.type == "text":
+            yield block.text
+
+
+async def assert_events_tell(message, reply):
+    """A reply's events have no gap, and add up to its message in the transcript."""
+    events, draft = await events_of(reply), Draft()
+    assert [event.offset for event in events] == list(range(1, len(events) + 1))
+    assert [e.type for e in events if e.type.startswith("REPLY_")] == ["REPLY_START", "REPLY_END"]
+    assert events[-1].finished_reason == "completed"
+    for event in events:
+        draft.add(event)
+    assert list(transcript([draft.message])) == list(transcript([message]))
