@@ -13,6 +13,7 @@ _COMMITS += ["open", "turn begin", "ask", "confirm", "external result", "events"
 _POINTS = [f"{when} {commit}" for commit in _COMMITS for when in ("before", "during", "after")]
 _POINTS += ["effect"] * 10 + ["repeatable effect", "mid-stream"] * 4
 _PATIENCE = 3.0
+_ARMING_SECONDS = 60
 
 
 @dataclass
@@ -46,6 +47,11 @@ class Faults:
                     break
                 await asyncio.sleep(self._random.uniform(0, 1.2))
                 await fault()
+
+    async def unarmed_points(self):
+        """Where a trap could never have sprung. A short run gets more time to pass them all."""
+        await _within(_ARMING_SECONDS, lambda: not self._traps.unarmed(_POINTS))
+        return self._traps.unarmed(_POINTS)
 
     def _schedule(self):
         """Shuffled rounds. The first has only the rare faults, so that a short run has them."""

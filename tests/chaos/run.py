@@ -78,6 +78,7 @@ async def _storm(users, faults, settings, deadline):
     talks = [asyncio.create_task(users.talk()) for _ in range(settings.users)]
     try:
         await faults.inflict(deadline)
+        unarmed = await faults.unarmed_points()
         users.go_home = True
         done, waiting = await asyncio.wait(talks, timeout=_SETTLING_SECONDS)
     finally:
@@ -86,7 +87,10 @@ async def _storm(users, faults, settings, deadline):
         await asyncio.wait(talks)
     errors = [repr(talk.exception()) for talk in done if talk.exception()]
     errors += [f"{len(waiting)} still waited at the end"] if waiting else []
-    return [Breach(OTHER, "users", error) for error in errors]
+    return [Breach(OTHER, "users", error) for error in errors] + [
+        Breach(OTHER, "traps", f"no worker passed `{point}`; correct it in tests/chaos/traps.py")
+        for point in unarmed
+    ]
 
 
 async def _open_runs(client, sessions):

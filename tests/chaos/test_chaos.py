@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.chaos import faults
 from tests.chaos.checks import REPEATED
 from tests.chaos.run import Settings, run
 
@@ -29,3 +30,13 @@ async def test_without_the_claim_an_effect_is_repeated(tmp_path):
     report = await run(settings, tmp_path)
 
     assert report.count(REPEATED), str(report)
+
+
+async def test_a_trap_that_is_never_armed_fails_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(faults, "_POINTS", ["after open", "after a renamed commit"])
+    monkeypatch.setattr(faults, "_ARMING_SECONDS", 0)
+
+    report = await run(Settings(**SHORT | {"kills": 1, "users": 2}), tmp_path)
+
+    [breach] = report.breaches
+    assert "no worker passed `after a renamed commit`" in breach.what

@@ -2,31 +2,60 @@
 
 A trap is a file that is named after its point and holds its action. A point may end with a call id
 or a turn's number, and without one it means any.
+
+A trap at a point that no worker passes would never spring, and a run would then pass without
+testing it. So the points follow Perdure's functions as objects, which makes a rename fail as this
+module is imported, and a worker notes each point as armed when it first passes it.
 """
 
 import asyncio
+import inspect
 import os
 import signal
 import time
 from contextlib import suppress
 
 from perdure.core import calls
-from perdure.store import Store
+from perdure.store import Store, acting, answering, lifecycle, outbox, turns
 
 # These spring once, in whichever worker comes first.
 KILL, FREEZE = "SIGKILL", "SIGSTOP"
 # These last until the trap is removed. Holding stops a task, and blocking its whole event loop.
 HOLD, BLOCK = "hold", "block"
 
-_COMMITS = {
-    "open_reply": "open",
-    "begin": "turn begin",
-    "commit": "turn commit",
-    "commit_compression": "compression",
-    "submit": "external result",
-    "_write_batches": "events",
-}
 _CHANGES = {"asking": "ask", "allowed": "claim", "submitted": "hand out", "finished": "result"}
+
+
+def _naming(transaction, name_of):
+    """Give `name_of` those arguments of a transaction that have the names of its own parameters."""
+    signature, wanted = inspect.signature(transaction), inspect.signature(name_of).parameters
+    if missing := wanted.keys() - signature.parameters.keys():
+        raise TypeError(
+            f"{transaction.__qualname__} has no parameter {min(missing)!r}, which its trap reads. "
+            "Rename it in tests/chaos/traps.py too."
+        )
+
+    def name(*arguments, **keywords):
+        given = signature.bind(None, *arguments, **keywords).arguments
+        return name_of(*(given[parameter] for parameter in wanted))
+
+    return name
+
+
+# Each transaction's point and detail. One that is not here goes by the name of its function.
+_COMMITS = {
+    transaction: _naming(transaction, name_of)
+    for transaction, name_of in {
+        lifecycle.open_reply: lambda: ("open", ""),
+        turns.begin: lambda turn: ("turn begin", turn),
+        turns.commit: lambda turn: ("turn commit", turn),
+        turns.commit_compression: lambda: ("compression", ""),
+        acting.advance: lambda change: (_CHANGES[change.call.state], change.call.id),
+        answering.confirm: lambda answers: ("confirm", answers[0].call_id),
+        answering.submit: lambda answers: ("external result", answers[0].call_id),
+        outbox._write_batches: lambda: ("events", ""),
+    }.items()
+}
 
 
 class Traps:
@@ -34,6 +63,7 @@ class Traps:
         self._ledger = ledger
         self._folder = ledger.folder / "traps"
         self._folder.mkdir(exist_ok=True)
+        self._armed = set()
 
     def set(self, point, action):
         (draft := self._folder / ".new").write_text(action)
@@ -45,6 +75,10 @@ class Traps:
             (self._folder / point).unlink()
             return True
         return False
+
+    def unarmed(self, points):
+        """Those of the points that no worker has passed yet."""
+        return sorted(set(points) - {note.point for note in self._ledger.find("armed")})
 
     async def reach(self, point, detail=""):
         while trap := self._spring(point, detail):
@@ -60,6 +94,9 @@ class Traps:
 
     def _spring(self, point, detail):
         """Act on a trap at this point, and return its name if there is waiting to do."""
+        if point not in self._armed:
+            self._armed.add(point)
+            self._ledger.note("armed", point=point)
         for trap in (f"{point} {detail}", point):
             action = self._action(trap)
             if action in (HOLD, BLOCK):
@@ -80,11 +117,12 @@ def trap_commits(traps, ledger):
     """Give each write to the store the points `before`, `during` (with its locks) and `after`."""
 
     def trapped(write):
-        async def run(store, work, *arguments):
-            name, detail = _name_of(work, arguments)
+        async def run(store, work, *arguments, **keywords):
+            name_of = _COMMITS.get(work)
+            name, detail = name_of(*arguments, **keywords) if name_of else (work.__name__, "")
 
             def transact(tx):
-                result = work(tx, *arguments)
+                result = work(tx, *arguments, **keywords)
                 traps.reach_on_thread(f"during {name}", detail)
                 return result
 
@@ -98,18 +136,6 @@ def trap_commits(traps, ledger):
         return run
 
     Store.write, Store.write_durably = trapped(Store.write), trapped(Store.write_durably)
-
-
-def _name_of(work, arguments):
-    match name := work.__name__:
-        case "advance":
-            call = arguments[1].call
-            return _CHANGES[call.state], call.id
-        case "begin" | "commit":
-            return _COMMITS[name], arguments[1]
-        case "confirm" | "submit":
-            return _COMMITS.get(name, name), arguments[2][0].call_id
-    return _COMMITS.get(name, name), ""
 
 
 def sabotage():
