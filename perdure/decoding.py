@@ -5,9 +5,24 @@ the rule of the WHATWG Encoding standard, which `webencodings` implements. Nothi
 wrong guess yields text that looks right, so what does not decode is reported instead.
 """
 
+import codecs
+import io
+
 import webencodings
 
-BINARY = "is binary, or else UTF-32, or UTF-16 without a byte order mark"
+BINARY = "holds NUL bytes, as do binary files, UTF-32, and UTF-16 without a byte order mark"
+UNDECODABLE = "\udcff"
+"""Stands for bytes that do not decode. Unlike U+FFFD, a lone surrogate is in no valid text."""
+FLAG_UNDECODABLE = "perdure.flag"
+"""The codec error handler that puts it in their place."""
+
+
+def _flag(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return UNDECODABLE, error.end
+
+
+codecs.register_error(FLAG_UNDECODABLE, _flag)
 
 
 class NotText(ValueError):
@@ -25,6 +40,31 @@ def decode(data: bytes, charset: str | None = None) -> str:
     if "\0" in text:
         raise NotText(BINARY)
     return text
+
+
+def encoding_of(head: bytes) -> str:
+    """The encoding of a stream that begins with `head`. Raises `NotText` if it is binary."""
+    text, encoding = webencodings.decode(head, webencodings.UTF8)
+    if "\0" in text:
+        raise NotText(BINARY)
+    return str(encoding.name)
+
+
+def open_text(stream: io.BufferedReader) -> io.TextIOWrapper:
+    """A stream as text, without its byte order mark, and with `\\n` for every line ending.
+
+    Bytes that do not decode become `UNDECODABLE`. Raises `NotText` if the stream is binary.
+    """
+    head = stream.peek()
+    encoding = encoding_of(head)
+    if head.startswith(mark := "\ufeff".encode(encoding)):
+        stream.read(len(mark))
+    return io.TextIOWrapper(stream, encoding, FLAG_UNDECODABLE)
+
+
+def is_flawed(text: str) -> bool:
+    """Whether part of `text` did not decode, or is binary."""
+    return UNDECODABLE in text or "\0" in text
 
 
 def _cause(error: UnicodeDecodeError, charset: str | None) -> str:

@@ -6,12 +6,15 @@ import json
 import re
 import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 from perdure.core.errors import ConfigurationError
 from perdure.core.record import Json
+from perdure.decoding import NotText, decode, is_flawed, open_text
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -25,32 +28,51 @@ def signature(by: str | None) -> str | None:
 
 
 def read_text(path: str) -> str:
-    """The text of a file, or of stdin for `-`."""
+    """The text of a file, or of stdin for `-`, with `\\n` for every line ending."""
     name = "stdin" if path == "-" else path
     try:
-        return (sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()).decode()
+        text = decode(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
     except OSError as error:
         raise ConfigurationError(f"Cannot read {name} ({error.strerror}).") from None
-    except UnicodeDecodeError:
-        raise ConfigurationError(f"Cannot read {name}, which is not UTF-8 text.") from None
+    except NotText as cause:
+        raise _not_text(name, cause) from None
+    return re.sub(r"\r\n?", "\n", text)
 
 
 async def read_line() -> str | None:
     """The next line of stdin, or None at its end."""
-    line: Future[bytes] = Future()
+    line: Future[str | None] = Future()
     line.set_running_or_notify_cancel()
 
-    # A daemon that holds no buffer's lock, so that the program can exit while it waits.
     def read() -> None:
         try:
-            with open(0, "rb", buffering=0, closefd=False) as stdin:
-                line.set_result(stdin.readline())
-        except OSError:
-            line.set_result(b"")
+            line.set_result(next(_stdin_lines(), None))
+        except ConfigurationError as error:
+            line.set_exception(error)
 
+    # A daemon, so that the program can exit while it waits.
     threading.Thread(target=read, daemon=True).start()
-    data = await asyncio.wrap_future(line)
-    return data.decode(errors="replace").rstrip("\r\n") if data else None
+    return await asyncio.wrap_future(line)
+
+
+@cache
+def _stdin_lines() -> Iterator[str]:
+    """One iterator for the process, since only the start of a stream tells its encoding."""
+    try:
+        # Not `sys.stdin`: Python aborts at exit if a waiting thread holds the lock of its buffer.
+        with open(0, "rb", closefd=False) as stdin:
+            for number, line in enumerate(open_text(stdin), 1):
+                if is_flawed(line):
+                    raise NotText(f"is not UTF-8 text at line {number}")
+                yield line.removesuffix("\n")
+    except NotText as cause:
+        raise _not_text("stdin", cause) from None
+    except OSError:  # stdin is closed
+        return
+
+
+def _not_text(name: str, cause: NotText) -> ConfigurationError:
+    return ConfigurationError(f"Cannot read {name}, which {cause}. Save or convert it as UTF-8.")
 
 
 def json_object(text: str, option: str) -> Json:

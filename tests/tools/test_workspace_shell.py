@@ -9,6 +9,7 @@ from perdure.tools.streaming import run_tool
 from tests.tools.harness import TOOLS, is_gone, until, use
 
 STUBBORN = "trap '' TERM; sleep 600 & echo $!; wait"
+NOT_TEXT = "[\ufffd stands for output that is not UTF-8 text. Pipe it through iconv or od.]"
 
 
 def start(root, command):
@@ -19,7 +20,11 @@ def start(root, command):
     ("command", "text", "code"),
     [
         ("echo a; echo b >&2", "a\nb\n[Exit code 0]", 0),
-        ("printf 'a\\377'; exit 3", "a\ufffd\n[Exit code 3]", 3),
+        ("printf 'a\\377'; exit 3", f"a\ufffd\n{NOT_TEXT}\n[Exit code 3]", 3),
+        ("printf 'a\\303'", f"a\ufffd\n{NOT_TEXT}\n[Exit code 0]", 0),
+        ("printf 'a\\0b\\0'", f"a\0b\0\n{NOT_TEXT}\n[Exit code 0]", 0),
+        ("printf '\\303'; sleep 0.1; printf '\\251'", "é\n[Exit code 0]", 0),
+        ("printf '\\357\\277\\275'", "\ufffd\n[Exit code 0]", 0),
         ("cat", "[Exit code 0]", 0),
         ("kill -9 $$", "[Killed by signal 9]", -9),
     ],

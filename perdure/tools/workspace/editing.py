@@ -16,8 +16,9 @@ from perdure.core.errors import InputRefused
 from perdure.core.limits import MB
 from perdure.core.record import new_id
 from perdure.core.text import scrub
+from perdure.decoding import NotText, encoding_of
 from perdure.tools.base import ToolContext
-from perdure.tools.workspace.lines import HEAD_BYTES, encoding_of, open_regular, require_regular
+from perdure.tools.workspace.lines import HEAD_BYTES, expecting_text, open_regular, require_regular
 from perdure.tools.workspace.paths import Workspace
 
 _EDITABLE_BYTES = 16 * MB
@@ -59,11 +60,8 @@ def edit(
     real = Workspace(ctx.working_directories).locate(path)
     with _changing:
         text, codec = _load(real)
-        if not new_text.isascii() and scrub(text) != text:
-            raise InputRefused(
-                f"{path} is not UTF-8, and new_text would mix two encodings in it. "
-                "Keep new_text to ASCII, or convert the file first."
-            )
+        if scrub(text) != text:
+            _require_ascii(path, text, old_text, new_text)
         spans = _find(text, old_text, replace_all)
         if len(spans) * (len(new_text) - len(old_text)) > _EDITABLE_BYTES:
             raise InputRefused(f"That adds over {_EDITABLE_BYTES // MB} MB. Replace less.")
@@ -77,9 +75,28 @@ def _load(path: Path) -> tuple[str, tuple[str, str]]:
         data = file.read(_EDITABLE_BYTES + 1)
     if len(data) > _EDITABLE_BYTES:
         raise InputRefused(f"{path} is over {_EDITABLE_BYTES // MB} MB. Change it with a command.")
-    encoding = encoding_of(path, data[:HEAD_BYTES])
-    codec = encoding, "surrogateescape" if encoding == "utf-8" else "surrogatepass"
-    return data.decode(*codec), codec
+    with expecting_text(path):
+        encoding = encoding_of(data[:HEAD_BYTES])
+        # The byte order mark stays in the text, as U+FEFF, so that it is written back.
+        codec = encoding, "surrogateescape" if encoding == "utf-8" else "surrogatepass"
+        try:
+            return data.decode(*codec), codec
+        except UnicodeDecodeError as error:
+            raise NotText(f"is not valid {encoding.upper()} ({error.reason})") from None
+
+
+def _require_ascii(path: str, text: str, old_text: str, new_text: str) -> None:
+    """In a file of unknown encoding, only ASCII can be relied on to mean what it seems to."""
+    if not new_text.isascii():
+        raise InputRefused(
+            f"{path} is not UTF-8, and new_text would mix two encodings in it. "
+            "Keep new_text to ASCII, or convert the file first."
+        )
+    if not old_text.isascii() and _NEWLINE.sub("\n", old_text) not in _NEWLINE.sub("\n", text):
+        raise InputRefused(
+            f"{path} is not UTF-8, so old_text cannot be matched outside ASCII. "
+            "Keep old_text to ASCII, or convert the file first."
+        )
 
 
 def _find(text: str, wanted: str, every: bool) -> list[tuple[int, int]]:

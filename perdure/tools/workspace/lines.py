@@ -1,10 +1,9 @@
 """Text files, line by line, in bounded memory.
 
 Run as a program, this searches them for grep: only a process can be stopped in the middle of a
-regular expression. It imports the standard library alone, so that it starts at once.
+regular expression. It imports nothing heavy, so that it starts at once.
 """
 
-import codecs
 import io
 import json
 import os
@@ -13,18 +12,29 @@ import signal
 import stat
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
+from unicodedata import is_normalized, normalize
+
+from perdure.decoding import NotText, is_flawed, open_text
 
 HEAD_BYTES = 8192
 _SEARCHED_WIDTH = 1_000_000
 _SHOWN_WIDTH = 400
-_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
+
+class Gap(StrEnum):
+    """Why a search may have missed a match in a file."""
+
+    UNREAD = "Binary, UTF-32, unmarked UTF-16, unreadable, or with too long a line to search"
+    UNDECODED = "Not UTF-8 text, so matches outside ASCII may be missed. Convert with iconv"
 
 
 def open_regular(path: Path) -> io.BufferedReader:
     """Open a file whose path is already resolved. Opening a FIFO or a device could hang."""
     require_regular(path, path.lstat())
-    return open(path, "rb", opener=_cautiously)
+    return io.BufferedReader(io.FileIO(path, opener=_cautiously), HEAD_BYTES)
 
 
 def _cautiously(path: str, flags: int) -> int:
@@ -38,40 +48,44 @@ def require_regular(path: Path, status: os.stat_result) -> None:
         raise OSError(f"{path} is not a regular file, and these tools handle no other kind.")
 
 
-def encoding_of(path: Path, head: bytes) -> str:
-    """UTF-8, unless a byte order mark says UTF-16. Either way the mark decodes to U+FEFF."""
-    encoding = _MARKS.get(head[:2], "utf-8")
-    if "\0" in head.decode(encoding, "replace"):
-        raise OSError(f"{path} is binary, or not UTF-8. Inspect or convert it with a command.")
-    return encoding
+@contextmanager
+def expecting_text(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except NotText as cause:
+        raise OSError(f"{path} {cause}. Inspect or convert it with a command.") from None
 
 
 def lines_of(path: Path, width: int) -> Iterator[tuple[str, bool]]:
     """The first `width` characters of each line, and whether there were more."""
-    with open_regular(path) as file:
-        encoding = encoding_of(path, file.read(HEAD_BYTES))
-        file.seek(0)
-        with io.TextIOWrapper(file, encoding, "replace") as text:
-            if text.read(1) != "\ufeff":
-                text.seek(0)
-            while line := text.readline(width + 1):
-                rest = line
-                while rest and not rest.endswith("\n"):
-                    rest = text.readline(_SEARCHED_WIDTH)
-                line = line.removesuffix("\n")
-                yield line[:width], len(line) > width
+    with expecting_text(path), open_regular(path) as file, open_text(file) as text:
+        while line := text.readline(width + 1):
+            rest = line
+            while rest and not rest.endswith("\n"):
+                rest = text.readline(_SEARCHED_WIDTH)
+            line = line.removesuffix("\n")
+            yield line[:width], len(line) > width
 
 
-def _search(pattern: re.Pattern[str], path: Path) -> Iterator[tuple[int, str | None]]:
-    """Numbered matching lines. None stands for text that could not be searched."""
+def _search(pattern: re.Pattern[str], path: Path) -> Iterator[tuple[int | None, str]]:
+    """Each matching line with its number, and each `Gap` with none."""
+    is_intact = True
     try:
         for number, (line, cut) in enumerate(lines_of(path, _SEARCHED_WIDTH), 1):
-            if match := pattern.search(line):
+            if is_intact and is_flawed(line):
+                is_intact = False
+                yield None, Gap.UNDECODED
+            if match := pattern.search(line) or _search_composed(pattern, line):
                 yield number, _excerpt(line, match.start())
             elif cut:
-                yield number, None
+                yield None, Gap.UNREAD
     except OSError:
-        yield 0, None
+        yield None, Gap.UNREAD
+
+
+def _search_composed(pattern: re.Pattern[str], line: str) -> re.Match[str] | None:
+    """An accent may be stored apart from its letter, as macOS does. It looks the same."""
+    return None if is_normalized("NFC", line) else pattern.search(normalize("NFC", line))
 
 
 def _excerpt(line: str, at: int) -> str:

@@ -10,6 +10,7 @@ from perdure.core.errors import InputRefused
 from perdure.core.limits import MB
 from perdure.core.messages import DataBlock
 from perdure.core.text import scrub
+from perdure.decoding import is_flawed
 from perdure.tools.base import ToolContext
 from perdure.tools.workspace.lines import HEAD_BYTES, lines_of, open_regular
 from perdure.tools.workspace.paths import Workspace
@@ -17,6 +18,10 @@ from perdure.tools.workspace.paths import Workspace
 _PAGE_CHARACTERS = 50_000
 _LINE_CHARACTERS = 5_000
 _MEDIA_BYTES = 5 * MB
+_FLAWED = (
+    "[\ufffd stands for bytes that are not UTF-8 text. To see them, convert the file with iconv. "
+    "To change the file, use edit, which keeps them.]"
+)
 # By content, not by name: a provider rejects the whole request over a mislabelled image.
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
@@ -66,8 +71,8 @@ def _page(ctx: ToolContext, path: Path, offset: int, limit: int) -> str:
         if number >= offset:
             rows.append(f"{number}\t{line}" + f" [cut at {_LINE_CHARACTERS} characters]" * cut)
             size += len(rows[-1])
-    if any("\ufffd" in row for row in rows):
-        rows.append("[\ufffd may stand for bytes that are not UTF-8. Use edit, which keeps them.]")
+    if any(map(is_flawed, rows)):
+        rows.append(_FLAWED)
     if rows:
-        return "\n".join(rows)
+        return scrub("\n".join(rows))
     return f"[The file ends at line {number}.]" if number else "[The file is empty.]"

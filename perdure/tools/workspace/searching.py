@@ -5,15 +5,19 @@ import json
 import signal
 import sys
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from itertools import islice
 from pathlib import Path
 from subprocess import PIPE
 
+import webencodings
+
+import perdure
 from perdure.core.errors import InputRefused, PerdureError
 from perdure.core.record import Json
-from perdure.core.text import clip, scrub
+from perdure.core.text import scrub
 from perdure.tools.base import ToolContext
 from perdure.tools.workspace import lines
 from perdure.tools.workspace.globs import Glob, expand
@@ -22,7 +26,15 @@ from perdure.tools.workspace.paths import Workspace
 SEARCH_SECONDS = 30
 _MOST_FILES = 500
 _MOST_MATCHES = 200
+_NAMED_FILES = 10
 _PATTERN_CHARACTERS = 1000
+# The search starts without `site`, which is slow, so it is told where its two packages are.
+_PACKAGE_FOLDERS = [str(Path(package.__path__[0]).parent) for package in (perdure, webencodings)]
+_LAUNCHER = """
+import runpy, sys
+sys.path += sys.argv[2:]
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
 
 
 def glob(ctx: ToolContext, pattern: str, path: str = ".") -> str:
@@ -59,22 +71,25 @@ async def grep(
     files = await asyncio.to_thread(_candidates, ctx, path, grep_scope({"glob": glob}))
     job = {"pattern": pattern, "ignore_case": ignore_case, "paths": [str(r) for _, r in files]}
     rows: list[str] = []
-    skipped: dict[str, None] = {}
+    gaps: defaultdict[str, dict[str, None]] = defaultdict(dict)
     async with aclosing(_matches(job)) as matches:
         async for index, number, text in matches:
             name = workspace.label(files[index][0])
-            if text is None:
-                skipped[name] = None
+            if number is None:
+                gaps[text][name] = None
             elif len(rows) < _MOST_MATCHES:
                 rows.append(f"{name}:{number}:{text}")
             else:
                 rows.append(f"[Cut at {_MOST_MATCHES} lines. Narrow the pattern, path or glob.]")
                 break
     rows = rows or ["[No line matches.]"]
-    if skipped:
-        names = clip(", ".join(skipped), 300)
-        rows.append(f"[Binary, unreadable or with too long a line to search in full: {names}]")
+    rows += (f"[{gap}: {_some_of(list(names))}]" for gap, names in gaps.items())
     return scrub("\n".join(rows))
+
+
+def _some_of(names: list[str]) -> str:
+    rest = len(names) - _NAMED_FILES
+    return ", ".join(names[:_NAMED_FILES]) + f", and {rest} more" * (rest > 0)
 
 
 def glob_scope(input: Json) -> Glob:
@@ -111,8 +126,9 @@ def _files(ctx: ToolContext, top: Path, scope: Glob) -> Iterator[tuple[Path, Pat
             yield found
 
 
-async def _matches(job: Json) -> AsyncGenerator[tuple[int, int, str | None]]:
-    command = [sys.executable, "-I", "-S", "-W", "ignore", lines.__file__]
+async def _matches(job: Json) -> AsyncGenerator[tuple[int, int | None, str]]:
+    python = [sys.executable, "-I", "-S", "-W", "ignore"]
+    command = [*python, "-c", _LAUNCHER, lines.__file__, *_PACKAGE_FOLDERS]
     search = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
     assert search.stdin and search.stdout and search.stderr
     try:

@@ -15,12 +15,15 @@ from pydantic import Field
 
 from perdure.core.chunks import ToolChunk
 from perdure.core.redaction import SECRET_VARIABLES
+from perdure.core.text import scrub
+from perdure.decoding import FLAG_UNDECODABLE, is_flawed
 from perdure.tools.base import ToolContext
 from perdure.tools.workspace.paths import Workspace
 
 _HEAD_CHARACTERS = 30_000
 _TAIL_CHARACTERS = 20_000
 _GRACE_SECONDS = 1.0
+_FLAWED = "[\ufffd stands for output that is not UTF-8 text. Pipe it through iconv or od.]\n"
 # Leaves a watcher that kills the group once stdin ends, as it does if the worker dies.
 _LAUNCHER = """
 exec 3<&0 </dev/null
@@ -71,7 +74,9 @@ class _Run(asyncio.SubprocessProtocol):
         self.head: asyncio.Queue[str | None] = asyncio.Queue()
         self.over = asyncio.Event()
         self._finished = asyncio.Event()
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # Several programs write to one pipe, so a byte order mark says nothing about the rest.
+        self._decoder = codecs.getincrementaldecoder("utf-8")(FLAG_UNDECODABLE)
+        self._is_flawed = False
         self._size = 0
         self._tail = ""
         self._last = "\n"
@@ -107,11 +112,18 @@ class _Run(asyncio.SubprocessProtocol):
         """The output that was not streamed, up to the start of a line."""
         dropped = self._size - _HEAD_CHARACTERS - _TAIL_CHARACTERS
         gap = f"\n[{dropped} characters cut]\n" if dropped > 0 else ""
-        return gap + self._tail + "\n" * (self._last != "\n")
+        return gap + self._tail + "\n" * (self._last != "\n") + _FLAWED * self._is_flawed
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
         assert isinstance(data, bytes)
-        text = self._decoder.decode(data)
+        self._add(self._decoder.decode(data))
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        self._add(self._decoder.decode(b"", final=True))
+
+    def _add(self, text: str) -> None:
+        if is_flawed(text):
+            self._is_flawed, text = True, scrub(text)
         room = max(0, _HEAD_CHARACTERS - self._size)
         if text[:room]:
             self.head.put_nowait(text[:room])
