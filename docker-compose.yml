@@ -84,7 +84,7 @@ services:
       TEMPORAL_ADDRESS: temporal:7233
       PERDURE_STORE: postgresql://perdure@postgres/perdure
       PGPASSWORD: *password
-      MODEL:
+      MODEL: # such as openai-responses:NAME; unset, the example uses a current OpenAI model
       OPENAI_API_KEY:
       OPENAI_BASE_URL:
       ANTHROPIC_API_KEY:

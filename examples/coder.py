@@ -1,13 +1,15 @@
 """A coding agent for the current folder. It edits freely, and asks before most commands.
 
 Try it with: perdure chat examples/coder.py
+Set MODEL, as in anthropic:NAME, to choose the model.
 """
 
 import os
 
 from perdure import Agent, PermissionRule, workspace_tools
+from perdure.models.names import EXAMPLE_MODEL
 
-MODEL = os.environ.get("MODEL", "openai:gpt-5-mini")
+MODEL = os.environ.get("MODEL") or EXAMPLE_MODEL
 
 explorer = Agent(
     "explorer",

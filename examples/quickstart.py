@@ -9,12 +9,12 @@ async def refund(order: str) -> str:
     return f"Refunded order {order}."
 
 
-support = Agent("support", model="openai:gpt-5-mini", tools=[refund])
+support = Agent("support", model="openai-responses:gpt-6.1-terra", tools=[refund])
 
 
 async def main() -> None:
     async with local(support) as client:  # Temporal server, store and worker
-        reply = await client.start("support", "Refund order 42")
+        reply = await client.start("support", "Can you refund order 42?")
         while pending := (await reply.wait()).pending:  # a pause survives any restart
             await reply.confirm(pending[0].id)
         print((await reply.result()).text)

@@ -1,6 +1,7 @@
 """A support agent. Small refunds go through, and larger ones wait up to a day for a person.
 
 Try it with: perdure chat examples/support.py
+Set MODEL, as in anthropic:NAME, to choose the model.
 """
 
 import os
@@ -8,6 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from perdure import Agent, PermissionContext, PermissionDecision, Tool, ToolContext, tool
+from perdure.models.names import EXAMPLE_MODEL
 
 PRICES = {"41": 450, "42": 3999}
 
@@ -26,7 +28,10 @@ class Refund(Tool):
     ) -> PermissionDecision:
         if input["order"] not in PRICES:
             return PermissionDecision("deny", "There is no such order.")
-        return PermissionDecision("allow" if PRICES[input["order"]] <= 1000 else "ask")
+        if PRICES[input["order"]] <= 1000:
+            return PermissionDecision("allow")
+        # A safety ask outranks allow rules, so "always allow" on one refund frees no other.
+        return PermissionDecision("ask", "The refund is over $10.", bypass_immune=True)
 
     async def run(self, ctx: ToolContext, input: dict[str, Any]) -> str:
         # Call your payment provider here. With the key, you can look the payment up later.
@@ -43,7 +48,7 @@ refund = Refund(
 
 support = Agent(
     "support",
-    model=os.environ.get("MODEL", "openai:gpt-5-mini"),
+    model=os.environ.get("MODEL") or EXAMPLE_MODEL,
     system_prompt="You handle refunds for a shop. Look an order up before you refund it.",
     tools=[find_order, refund],
 )

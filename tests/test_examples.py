@@ -3,13 +3,17 @@
 import json
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import httpx2
+import pytest
 
+from perdure import Agent, ConfigurationError
+from perdure.models.names import EXAMPLE_MODEL
 from tests.providers.servers import Answer, Call, FakeProvider
 
 ROOT = Path(__file__).parents[1]
@@ -21,6 +25,11 @@ def run(*arguments, env, cwd=ROOT):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def model_of(server):
+    [model] = {f"{request.api}:{request.body['model']}" for request in server.requests}
+    return model
 
 
 def report(request):
@@ -36,6 +45,41 @@ def test_the_readmes_example_is_short_and_runs(tmp_path):
     with FakeProvider(Answer(calls=[Call("refund", {"order": "42"})]), report) as server:
         done = run("app.py", env=server.env, cwd=tmp_path)
     assert done.stdout == "Refunded order 42.\n"
+    assert model_of(server) == EXAMPLE_MODEL
+
+
+def test_the_models_name_is_in_few_places_which_agree():
+    patterns = ("*.md", "*.yml", "Dockerfile", "docs/*.md", "examples/*.py", "perdure/**/*.py")
+    found = [
+        (str(path.relative_to(ROOT)), name)
+        for pattern in patterns
+        for path in ROOT.glob(pattern)
+        for name in re.findall(r"(?:[\w-]+:)?gpt-\d[\w.-]*\w", path.read_text())
+    ]
+    places = ["README.md", "examples/quickstart.py", "perdure/models/names.py"]
+    assert sorted(found) == [(place, EXAMPLE_MODEL) for place in places]
+
+
+@pytest.mark.parametrize("name", ["gpt-7", "o5-mini"])
+def test_a_bare_openai_name_is_pointed_to_responses(name):
+    with pytest.raises(ConfigurationError, match=f"Did you mean 'openai-responses:{name}'"):
+        Agent("a", model=name)
+
+
+async def test_remembering_one_large_refund_frees_no_other(world, monkeypatch):
+    refund = Answer(calls=[Call("refund", {"order": "42"})])
+    with FakeProvider(refund, refund, report) as server:
+        for name, value in server.env.items():
+            monkeypatch.setenv(name, value)
+        support = runpy.run_path(ROOT / "examples/support.py")["support"]
+        async with world.serve(support) as client:
+            reply = await client.start("support", "Refund order 42 twice")
+            [first] = (await reply.wait()).pending
+            await reply.confirm(first.id, remember=True)
+            [second] = (await reply.wait()).pending
+            assert second.id != first.id
+            await reply.deny(second.id)
+            assert "Refunded" not in (await reply.result()).text
 
 
 def test_own_workflow(world):
@@ -43,6 +87,7 @@ def test_own_workflow(world):
     with FakeProvider(Answer(calls=calls), report) as server:
         done = run("-m", "examples.own_workflow", env=server.env | world.env)
     assert done.stdout.startswith("Closed: Refunded 450 cents")
+    assert model_of(server) == EXAMPLE_MODEL
 
 
 def test_coder(world, tmp_path):
@@ -62,6 +107,7 @@ def test_coder(world, tmp_path):
 
     assert (project / "a.py").read_text() == "x = 2\n"
     assert "denied" in report(server.requests[2])
+    assert model_of(server) == EXAMPLE_MODEL
 
 
 async def test_web(world):

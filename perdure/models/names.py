@@ -1,7 +1,8 @@
-"""Model strings, such as `openai:NAME`."""
+"""Model strings, such as `anthropic:NAME`."""
 
 import re
 from difflib import get_close_matches
+from weakref import WeakKeyDictionary
 
 from perdure.core.errors import ConfigurationError
 from perdure.models.anthropic_messages import AnthropicModel
@@ -10,12 +11,16 @@ from perdure.models.openai_chat import OpenAIChatModel
 from perdure.models.openai_responses import OpenAIResponsesModel
 from perdure.models.provider import ProviderModel
 
+EXAMPLE_MODEL = "openai-responses:gpt-6.1-terra"
+"""What hints and examples suggest. Providers retire models, so an app should name its own."""
+
 _PREFIXES: dict[str, type[ProviderModel]] = {
     "openai": OpenAIChatModel,
     "openai-responses": OpenAIResponsesModel,
     "anthropic": AnthropicModel,
 }
 _FORMS = ", ".join(f"'{prefix}:NAME'" for prefix in _PREFIXES)
+_strings: WeakKeyDictionary[ProviderModel, str] = WeakKeyDictionary()
 
 
 def resolve_model(model: str | Model) -> Model:
@@ -26,12 +31,19 @@ def resolve_model(model: str | Model) -> Model:
     if isinstance(model, str):
         prefix, _, name = model.partition(":")
         if prefix in _PREFIXES and name.strip():
-            return _PREFIXES[prefix](name.strip())
+            resolved = _PREFIXES[prefix](name.strip())
+            _strings[resolved] = f"{prefix}:{resolved.name}"
+            return resolved
         if guess := _guess(model):
             hint = f" Did you mean {guess!r}?"
     raise ConfigurationError(
         f"{model!r} is not a model. Give one of {_FORMS}, or a Model object.{hint}"
     )
+
+
+def string_of(model: Model) -> str | None:
+    """The string that `model` was resolved from, unless it was given as an object."""
+    return _strings.get(model) if isinstance(model, ProviderModel) else None
 
 
 def _guess(text: str) -> str | None:
@@ -40,4 +52,5 @@ def _guess(text: str) -> str | None:
         return f"{near[0]}:{''.join(rest).strip() or 'NAME'}"
     if text.startswith("claude"):
         return f"anthropic:{text}"
-    return f"openai:{text}" if text.startswith("gpt") else None
+    # OpenAI's current models refuse tools on Chat Completions.
+    return f"openai-responses:{text}" if re.match(r"gpt|o\d", text) else None

@@ -32,7 +32,11 @@ def demo(
     yes: Annotated[bool, Option("--yes", "-y", help="Approve the refund without asking.")] = False,
     model: Annotated[
         str | None,
-        Option("--model", metavar="MODEL", help="Such as openai:NAME. Default: a scripted one."),
+        Option(
+            "--model",
+            metavar="MODEL",
+            help="Such as openai-responses:NAME. Default: a scripted one.",
+        ),
     ] = None,
 ) -> None:
     """Watch a reply outlive its worker.

@@ -27,7 +27,7 @@ from perdure.core.record import new_id
 from perdure.core.results import FinishedReason, Result
 from perdure.embedded.record import read_record
 from perdure.embedded.server import run_link
-from perdure.models.names import resolve_model
+from perdure.models.names import EXAMPLE_MODEL, resolve_model
 from perdure.standalone import connected
 
 _REQUEST = "My teapot arrived broken. Please refund order 42."
@@ -35,7 +35,8 @@ _REQUEST = "My teapot arrived broken. Please refund order 42."
 
 async def tell(model: str | None, yes: bool) -> Exit:
     if model is None:
-        out.say("The model is scripted; all else is real. For a real one, add --model openai:NAME.")
+        out.say("The model is scripted; all else is real.")
+        out.say(f"For a real one, add --model {EXAMPLE_MODEL}")
     else:
         resolve_model(model).check()
         out.say(f"The model is {model}.")
