@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from dataclasses import asdict, dataclass, field
-from typing import Literal
 
 from temporalio.api.workflowservice.v1 import GetSystemInfoRequest
 from temporalio.client import Client as Temporal
@@ -14,6 +13,8 @@ from perdure import settings
 from perdure.cli import apps
 from perdure.cli.clients import NoStore, require_store
 from perdure.cli.exits import Exit
+from perdure.cli.findings import Finding
+from perdure.cli.model_checks import ModelUse, call_models, distinct_models
 from perdure.cli.output import count, out
 from perdure.cli.pollers import live_workers
 from perdure.client.connecting import connect_temporal, temporal_settings
@@ -30,22 +31,15 @@ _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
 _KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 
 
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    status: Literal["ok", "note", "problem"]
-    detail: str
-    """Unless all is well, it ends with a remedy."""
-
-
 @dataclass
 class Checkup:
     findings: list[Finding] = field(default_factory=list)
     agents: list[str] = field(default_factory=list)
     """The app's."""
+    models_to_call: list[ModelUse] = field(default_factory=list)
 
 
-def check_app(name: str | None) -> Checkup:
+def check_app(name: str | None, with_calls: bool = False) -> Checkup:
     """Apart from the rest, because an app is loaded outside the event loop."""
     if name is None:
         return Checkup([_keys_in_environment()])
@@ -53,15 +47,18 @@ def check_app(name: str | None) -> Checkup:
         agents = apps.load(name).agents
     except PerdureError as error:
         return Checkup([_problem("app", error)])
-    models = (m for agent in agents.values() for m in (agent.model, agent.fallback_model) if m)
-    keys = dict.fromkeys(map(_check_model, models))
-    return Checkup([Finding("app", "ok", f"{name} has {', '.join(agents)}"), *keys], list(agents))
+    loaded = Finding("app", "ok", f"{name} has {', '.join(agents)}")
+    uses = distinct_models(agents.values())
+    if with_calls:
+        return Checkup([loaded], list(agents), uses)
+    keys = dict.fromkeys(_check_model(use.model) for use in uses)
+    return Checkup([loaded, *keys], list(agents))
 
 
 async def doctor(app: Checkup, as_json: bool) -> Exit:
     store, announced = await _check_store()
     temporal = [finding async for finding in _check_temporal(announced, app.agents)]
-    findings = [store, *temporal, *app.findings]
+    findings = [store, *temporal, *app.findings, *await call_models(app.models_to_call)]
     is_healthy = all(finding.status != "problem" for finding in findings)
     if as_json:
         out.json({"ok": is_healthy, "checks": [asdict(finding) for finding in findings]})

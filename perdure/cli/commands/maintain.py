@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import BadParameter, Option, Typer
 
 from perdure.cli.commands.shared import AsJson, OptionalApp, Session, execute
 
@@ -35,12 +35,21 @@ def prune(
 
 
 @commands.command()
-def doctor(app: OptionalApp = None, as_json: AsJson = False) -> None:
+def doctor(
+    app: OptionalApp = None,
+    models: Annotated[
+        bool, Option("--models", help="Make one small, billed call to each model of APP.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Check the server, store, workers and keys.
 
     With APP, also checks that it loads, that its models have their keys, and that its agents are
-    served. Changes nothing. The exit code is 1 if anything is broken.
+    served. Changes nothing, and calls no model without --models. The exit code is 1 if anything is
+    broken.
     """
+    if models and app is None:
+        raise BadParameter("--models needs an APP, as in: perdure doctor app.py --models")
     from perdure.cli import checkup
 
-    execute(checkup.doctor(checkup.check_app(app), as_json))
+    execute(checkup.doctor(checkup.check_app(app, models), as_json))
