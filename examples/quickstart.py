@@ -14,7 +14,7 @@ support = Agent("support", model="openai-responses:gpt-6.1-terra", tools=[refund
 
 async def main() -> None:
     async with local(support) as client:  # Temporal server, store and worker
-        reply = await client.start("support", "Can you refund order 42?")
+        reply = await client.start("support", "Can you refund the order '42'?")
         while pending := (await reply.wait()).pending:  # a pause survives any restart
             await reply.confirm(pending[0].id)
         print((await reply.result()).text)
