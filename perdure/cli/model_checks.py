@@ -1,7 +1,9 @@
 """`doctor --models`: one small call to each model, made as a reply would make it."""
 
 import asyncio
+import re
 from collections.abc import Iterable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from perdure.agent import Agent
@@ -49,12 +51,10 @@ async def call_models(uses: Sequence[ModelUse]) -> list[Finding]:
 async def _check(use: ModelUse) -> Finding:
     try:
         use.model.check()
-        async with asyncio.timeout(CALL_SECONDS):
+        async with aclosing(use.model), asyncio.timeout(CALL_SECONDS):
             has_called = await _calls_tool(use.model)
     except Exception as error:  # a model of the app's own may raise anything
         return Finding("model", "problem", f"{use}: {_explain(error)}")
-    finally:
-        await use.model.aclose()
     if has_called:
         return Finding("model", "ok", f"{use} answered, and called a tool")
     remedy = "If it ignores yours too, check that the model and its server support tools."
@@ -78,6 +78,8 @@ def _explain(error: Exception) -> str:
             )
         case ModelError(retryable=True):
             return f"{redact(str(error))} This may pass, so try again later."
+        case ModelError() if re.search(r"\btools\b", str(error), re.IGNORECASE):
+            return f"{redact(str(error))} If the model takes no tools at all, choose another."
         case PerdureError():
             return redact(str(error))
         case _:

@@ -91,6 +91,7 @@ async def test_models_needs_an_app(perdure):
     [
         (HttpError(404, "The model `fake` does not exist", "model_not_found"), "name"),
         (HttpError(401, "Incorrect API key provided"), "_API_KEY"),
+        (HttpError(400, "fake does not support tools"), "choose another"),
         (HttpError(503, "Overloaded"), "try again later"),
     ],
 )
