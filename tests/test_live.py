@@ -1,6 +1,6 @@
-"""A real model through both SDKs, with everything killed while it waits. Run by `make test-live`.
+"""A real model through each API, with everything killed while it waits. Run by `make test-live`.
 
-`PERDURE_LIVE_URL` is the root of a server that speaks Chat Completions and Anthropic Messages.
+`PERDURE_LIVE_URL` is the root of a server that speaks Chat Completions, Responses and Messages.
 llama.cpp is one, given a model whose chat template supports tools:
 
     llama-server -m MODEL.gguf --jinja --temp 0 --host 127.0.0.1 --port 8080
@@ -19,31 +19,38 @@ from tests.support.processes import ServerProcess, WorkerProcess
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(600)]
 
+# Temperature 0 does not settle a near tie between a call and text: llama.cpp's logits vary a little
+# with how much of the prompt it had cached. So the request must leave a small model in no doubt,
+# also under a chat template that shows it a list of content parts as Python source.
+REQUEST = "Can you refund the order 'A42'?"
+
 
 @pytest.fixture
-def url():
+def provider():
+    """The variables that point both SDKs at the server."""
     if not (url := os.environ.get("PERDURE_LIVE_URL")):
         remedy = "Serve a model as the top of tests/test_live.py says, and set it to that address."
         pytest.fail(f"PERDURE_LIVE_URL is not set. {remedy}", pytrace=False)
-    return url.rstrip("/")
-
-
-@pytest.mark.parametrize("sdk", ["openai", "anthropic"])
-async def test_a_real_model_is_approved_after_a_total_crash(url, sdk, tmp_path, store_url):
-    server, ledger = ServerProcess(tmp_path / "server"), Ledger(tmp_path)
-    env = {
-        "TEMPORAL_ADDRESS": server.address,
-        "PERDURE_STORE": store_url,
-        FOLDER: str(tmp_path),
-        "REFUNDS_MODEL": f"{sdk}:{os.environ.get('PERDURE_LIVE_MODEL', 'local')}",
-        "OPENAI_BASE_URL": f"{url}/v1",
+    return {
+        "OPENAI_BASE_URL": f"{url.rstrip('/')}/v1",
         "OPENAI_API_KEY": "not-a-real-key",
         "ANTHROPIC_BASE_URL": url,
         "ANTHROPIC_API_KEY": "not-a-real-key",
     }
+
+
+@pytest.mark.parametrize("api", ["openai", "openai-responses", "anthropic"])
+async def test_a_real_model_is_approved_after_a_total_crash(provider, api, tmp_path, store_url):
+    server, ledger = ServerProcess(tmp_path / "server"), Ledger(tmp_path)
+    env = provider | {
+        "TEMPORAL_ADDRESS": server.address,
+        "PERDURE_STORE": store_url,
+        FOLDER: str(tmp_path),
+        "REFUNDS_MODEL": f"{api}:{os.environ.get('PERDURE_LIVE_MODEL', 'local')}",
+    }
     async with server, WorkerProcess("tests.crashes.refunds", env) as worker:
         async with await Client.connect(server.address, store=store_url) as client:
-            reply = await client.start("support", "Please refund the order 'A42'.", session="alice")
+            reply = await client.start("support", REQUEST, session="alice")
             assert await reply.wait() == "parked", (await reply.result()).text
 
         worker.kill()
@@ -53,7 +60,7 @@ async def test_a_real_model_is_approved_after_a_total_crash(url, sdk, tmp_path, 
 
         async with await Client.connect(server.address, store=store_url) as client:
             [call] = await client.pending("alice")
-            print(f"\n{sdk} asks: {call.name} {call.input}")
+            print(f"\n{api} asks: {call.name} {call.input}")
             assert not ledger.find("refund")
             reply = await client.reply("alice")
             await reply.confirm(call.id)
@@ -62,7 +69,7 @@ async def test_a_real_model_is_approved_after_a_total_crash(url, sdk, tmp_path, 
             async for event in reply.events():
                 draft.add(event)
 
-    print(f"{sdk} answers: {result.text!r} ({result.usage})")
+    print(f"{api} answers: {result.text!r} ({result.usage})")
     assert [note.order for note in ledger.find("refund")] == ["A42"]
     assert result.finished_reason == "completed"
     assert result.text.strip()
