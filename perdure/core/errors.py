@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from perdure.core.results import Result
@@ -48,6 +48,19 @@ class StoreUnavailable(StoreError):
     """The store is down, locked or full. Trying again later may work."""
 
 
+Blame = Literal[
+    "attachment",
+    "attachment_volume",
+    "images",
+    "pdfs",
+    "reasoning",
+    "schema",
+    "tools",
+    "request",
+]
+"""The part of a request that a provider refuses. `request` means that it does not say."""
+
+
 class ModelError(PerdureError):
     """One attempt at a model call failed.
 
@@ -55,6 +68,7 @@ class ModelError(PerdureError):
         retryable: Whether the same request may succeed later.
         retry_after: The delay in seconds that the provider asked for.
         overflow: Whether the provider found the request too long.
+        blames: Set if the provider may take the request once it holds less, or has another form.
     """
 
     def __init__(
@@ -64,11 +78,13 @@ class ModelError(PerdureError):
         retryable: bool = False,
         retry_after: float | None = None,
         overflow: bool = False,
+        blames: Blame | None = None,
     ) -> None:
         super().__init__(message)
         self.retryable = retryable
         self.retry_after = retry_after
         self.overflow = overflow
+        self.blames = blames
 
 
 class OutcomeUnknown(PerdureError):

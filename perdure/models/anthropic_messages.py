@@ -10,6 +10,7 @@ from perdure.models.history import Call, Piece, Text, UserTurn, arrange
 from perdure.models.media import Part, text_only
 from perdure.models.origin import Origin
 from perdure.models.provider import ProviderModel
+from perdure.models.schemas import portable_schema
 from perdure.models.wire import clean, clean_json
 
 _MAX_TOKENS = 32_000
@@ -90,7 +91,8 @@ def _max_tokens(budget: object) -> int:
 
 
 def _tool(tool: ToolSchema) -> Json:
-    return {"name": tool.name, "description": tool.description, "input_schema": tool.input_schema}
+    schema = portable_schema(tool.input_schema, unicode_patterns=True)
+    return {"name": tool.name, "description": tool.description, "input_schema": schema}
 
 
 def _tool_choice(choice: str, *, may_force: bool) -> Json:

@@ -61,6 +61,13 @@ class Clients:
         self._unused: Any = None
         self._by_loop: dict[asyncio.AbstractEventLoop, Any] = {}
 
+    @property
+    def base_url(self) -> str | None:
+        """None stands for the provider's own address."""
+        if self.is_given:
+            return str(self._given.base_url)
+        return self._base_url or os.environ.get(f"{self.sdk.provider.upper()}_BASE_URL")
+
     def prepare(self) -> None:
         """Import the SDK and load the certificates now, so that no model call waits for it."""
         if not self.is_given and self._unused is None and not self._by_loop:

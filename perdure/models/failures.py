@@ -8,22 +8,15 @@ from collections.abc import Callable, Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from perdure.core.errors import ModelError
+from perdure.core.errors import Blame, ModelError
 from perdure.core.redaction import redact
 from perdure.core.text import clip
+from perdure.models import wordings
 
-_OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size_error|request_too_large|maximum context length"
-    r"|(prompt|input) is too long|exceeds? (the )?(available )?context|input token count.*exceeds",
-    re.IGNORECASE,
-)
-_OUT_OF_CREDIT = re.compile(r"insufficient_quota|spend_limit_reached\b|billing_error")
 # Tokens that a client fetches for itself were never shown to `keep_secret`.
 _TOKEN = re.compile(r"(?<=Bearer )[\w.~+/=-]{20,}|\beyJ[\w-]{8,}\.[\w.-]+")
-# An error inside a 200 has no status of its own. These are the kinds that would only recur.
-_LASTING = re.compile(
-    r"invalid|authentication|permission|not_found|policy|mismatch|image|content_filter"
-)
+# Some servers quote the whole request after their complaint.
+_READ_CHARS = 2000
 
 
 class Rejection(ModelError):
@@ -37,42 +30,70 @@ class Rejection(ModelError):
         self, body: object, status: int | None = None, headers: Mapping[str, str] | None = None
     ) -> None:
         error = _error_object(body)
-        kinds = ", ".join(_kinds(error))
-        cause = str(error.get("message") or json.dumps(error, default=str))
+        kinds, cause = ", ".join(_kinds(error)), _cause(error)
         if status is None and re.fullmatch(r"[45]\d\d", str(error.get("code"))):
             status = int(error["code"])
         self.status = status
-        self.out_of_credit = status == 402 or bool(_OUT_OF_CREDIT.search(kinds))
-        self._details = f"{cause} {error.get('param')}"
-        overflow = status == 413 or (status != 429 and bool(_OVERFLOW.search(f"{kinds} {cause}")))
-        hopeless = overflow or self.out_of_credit
+        self._words = words = f"{kinds} {cause[:_READ_CHARS]} {error.get('param') or ''}"
+        self._is_out_of_credit = status == 402 or bool(wordings.OUT_OF_CREDIT.search(words))
+        too_long = wordings.LARGER_THAN_THE_RATE_LIMIT if status == 429 else wordings.TOO_LONG
+        overflow = status == 413 or bool(too_long.search(words))
+        retryable = _may_pass(status, kinds, headers or {})
+        blames = self._blame(overflow, retryable)
         heading = f"HTTP {status}" if status else "an error in the response"
         # Redact first: a key that is cut in two is no longer recognised.
         cause = clip(_TOKEN.sub("***", " ".join(redact(cause).split())), 600).rstrip(".")
         super().__init__(
             f"{heading} ({kinds}): {cause}." if kinds else f"{heading}: {cause}.",
-            retryable=not hopeless and _may_pass(status, kinds, headers or {}),
+            retryable=retryable and not (overflow or self._is_out_of_credit or blames),
             retry_after=_retry_after(headers or {}),
             overflow=overflow,
+            blames=blames,
         )
 
-    def blames(self, field: str) -> bool:
+    def names(self, field: str) -> bool:
         """Whether the provider found the request invalid and named this field of it."""
         if self.status not in (400, 422) or self.overflow:
             return False
-        return bool(re.search(rf"\b{re.escape(field)}\b", self._details))
+        return bool(re.search(rf"\b{re.escape(field)}\b", self._words))
 
     def remedy(self, key_variable: str) -> str:
         if self.overflow:
             return "Set context_size to what the model really holds, or send less."
-        if self.out_of_credit:
+        if self._is_out_of_credit:
             return "Add credit to the account, or raise its spending limit."
+        if self.blames is not None:
+            return ""
+        if self.status in (404, 410) or wordings.NO_SUCH_MODEL.search(self._words):
+            return "The model's name may be mistyped or retired. Check it, and the base URL."
         remedies: dict[int | None, str] = {
             401: f"Check the API key ({key_variable}, unless the model was given its own).",
             403: "Check that the key's account may use this model.",
-            404: "Check the model's name and the base URL.",
         }
         return remedies.get(self.status, "")
+
+    def _blame(self, overflow: bool, retryable: bool) -> Blame | None:
+        status, blame = self.status, wordings.blame_in(self._words)
+        if status == 413:  # it counts bytes, and most of those are attachments
+            return "attachment_volume"
+        if overflow or self._is_out_of_credit or status in (401, 429):
+            return None
+        # llama.cpp says with a 500 that it takes no images or tools, and OpenRouter with a 404.
+        if blame in ("images", "pdfs", "tools") or wordings.UNREADABLE_IMAGE.search(self._words):
+            return blame
+        if retryable or wordings.NO_SUCH_MODEL.search(self._words):
+            return None
+        is_moderated = status == 403 and wordings.MODERATED.search(self._words)
+        lacks_an_item = status == 404 and blame == "reasoning"
+        return blame if status in (None, 400, 415, 422) or is_moderated or lacks_an_item else None
+
+
+def _cause(error: dict[str, Any]) -> str:
+    cause = str(error.get("message") or json.dumps(error, default=str))
+    metadata = error.get("metadata")
+    # OpenRouter only says that its provider failed, and passes that provider's words on here.
+    raw = metadata.get("raw") if isinstance(metadata, dict) else None
+    return f"{cause}: {raw}" if raw else cause
 
 
 def _error_object(body: object) -> dict[str, Any]:
@@ -94,7 +115,7 @@ def _may_pass(status: int | None, kinds: str, headers: Mapping[str, str]) -> boo
     if (verdict := headers.get("x-should-retry")) in ("true", "false"):
         return verdict == "true"
     if status is None:
-        return not _LASTING.search(kinds)
+        return not wordings.LASTING.search(kinds)
     return status in (408, 409, 429) or status >= 500
 
 

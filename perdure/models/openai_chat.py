@@ -12,10 +12,13 @@ from perdure.models.media import Part, text_only
 from perdure.models.openai_chat_reader import ChatReader
 from perdure.models.origin import Origin
 from perdure.models.provider import ProviderModel, prompt_cache_key
+from perdure.models.schemas import portable_schema
 from perdure.models.wire import PORTABLE_ID, clean, clean_json
 
 _MISTRAL_MODEL = re.compile(r"[sx]tral", re.IGNORECASE)  # Mistral, Mixtral, Devstral, ...
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
+# Gemini refuses a call without its thought signature, and takes this for one made elsewhere.
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 class OpenAIChatModel(ProviderModel):
@@ -25,6 +28,10 @@ class OpenAIChatModel(ProviderModel):
     _path = "/chat/completions"
     _refused = dict.fromkeys(("n",), "An agent reads one answer; remove it.")
     _optional = ("prompt_cache_key", "stream_options")
+    _if_tools_are_refused = (
+        "OpenAI's newer models take tools only through the Responses API, so use "
+        "'openai-responses:{name}'. On another server, choose a model that can call tools."
+    )
 
     def _exchange(self, request: ModelRequest, host: str) -> Exchange:
         # Models of one family take, and may require, each other's extras.
@@ -47,12 +54,16 @@ class OpenAIChatModel(ProviderModel):
             if isinstance(turn, UserTurn):
                 yield _user_message(turn.parts)
             else:
-                yield _assistant_message(turn, origin)
+                message = _assistant_message(turn, origin)
+                if "gemini" in self.name.lower():
+                    _mark_unsigned(message)
+                yield message
                 yield from _results(turn.calls)
 
 
 def _tool(tool: ToolSchema) -> Json:
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    schema = portable_schema(tool.input_schema, unicode_patterns=False)
+    function = {"name": tool.name, "description": tool.description, "parameters": schema}
     return {"type": "function", "function": function}
 
 
@@ -83,9 +94,21 @@ def _assistant_message(turn: ModelTurn, origin: Origin) -> Json:
             message.setdefault("tool_calls", []).append(_call(piece, origin))
         elif isinstance(piece, Text):
             message["content"] = (message["content"] or "") + piece.text
-        elif field := origin.unpack(piece.extras).get("field"):
-            message[field] = message.get(field, "") + piece.text
+        else:
+            kept = origin.unpack(piece.extras)
+            if field := kept.get("field"):
+                message[field] = message.get(field, "") + piece.text
+            if details := kept.get("details"):
+                message["reasoning_details"] = clean_json(details)
     return message
+
+
+def _mark_unsigned(message: Json) -> None:
+    calls = message.get("tool_calls", ())
+    # Of the calls that it makes together, Gemini signs only the first.
+    if "reasoning_details" not in message and not any("extra_content" in call for call in calls):
+        for call in calls:
+            call["extra_content"] = _UNSIGNED
 
 
 def _call(call: Call, origin: Origin) -> Json:

@@ -3,12 +3,18 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
 from perdure.core.errors import ModelError
 from perdure.core.record import Json
 from perdure.models.exchange import Reader, openai_usage
 from perdure.models.origin import Origin
+
+# Finish reasons, in OpenAI's words and in those that other servers pass on.
+_GAVE_UP = ("error", "abort", "insufficient_system_resource", "malformed_function_call")
+_CUT_OFF = ("length", "model_length", "max_tokens", "model_context_window_exceeded")
+_REFUSED = ("content_filter", "refusal", "safety", "recitation", "prohibited_content", "sensitive")
 
 
 @dataclass
@@ -42,6 +48,7 @@ class ChatReader(Reader):
         self._origin = origin
         self._calls: list[_Call] = []
         self._refused = False
+        self._details: list[Json] = []
 
     def read_event(self, event: Json) -> Iterator[ModelChunk]:
         for choice in event.get("choices") or ():
@@ -64,6 +71,10 @@ class ChatReader(Reader):
         name = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
         if (thinking := delta.get(name)) and isinstance(thinking, str):
             yield ThinkingChunk(thinking, "thinking", self._origin.pack(field=name))
+        if details := delta.get("reasoning_details"):
+            if not self._details:  # this gives them their place, ahead of the text and the calls
+                yield ThinkingChunk("", "details")
+            self._details += details
         if content := delta.get("content"):
             yield from self._content(content)
         if refusal := delta.get("refusal"):
@@ -111,14 +122,29 @@ class ChatReader(Reader):
                 return call
         return None
 
-    def _finish(self, reason: str) -> Iterator[ModelChunk]:
-        if reason in ("error", "abort", "insufficient_system_resource"):
-            raise ModelError(f"the server gave up on the response ({reason}).", retryable=True)
+    def _finish(self, stated: str) -> Iterator[ModelChunk]:
+        reason = stated.rpartition(" ")[2].lower()  # Gemini says "content_filter: RECITATION"
+        if reason in _GAVE_UP:
+            raise ModelError(f"the server gave up on the response ({stated}).", retryable=True)
         self.complete = True
         for call in self._calls:
             if not call.name:
                 yield call.chunk("".join(call.arguments))
-        if self._refused or reason == "content_filter":
+        if self._details:
+            yield ThinkingChunk("", "details", self._origin.pack(details=_joined(self._details)))
+        if self._refused or reason in _REFUSED or stated.startswith("content_filter"):
             yield from self._refusal()
-        elif reason in ("length", "model_length"):
+        elif reason in _CUT_OFF:
             yield StopChunk("length")
+
+
+def _joined(deltas: list[Json]) -> list[Json]:
+    """OpenRouter's `reasoning_details`. A stream splits their text, and it must go back whole."""
+    details: list[Json] = []
+    for (kind, _), group in groupby(deltas, lambda delta: (delta.get("type"), delta.get("index"))):
+        parts = list(group)
+        if name := {"reasoning.text": "text", "reasoning.summary": "summary"}.get(str(kind)):
+            whole = parts[0] | {k: v for part in parts for k, v in part.items() if v}
+            parts = [whole | {name: "".join(part.get(name) or "" for part in parts)}]
+        details += parts
+    return details

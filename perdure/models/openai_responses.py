@@ -11,6 +11,7 @@ from perdure.models.media import Part, text_only
 from perdure.models.openai_responses_reader import ResponsesReader
 from perdure.models.origin import Origin
 from perdure.models.provider import ProviderModel, prompt_cache_key
+from perdure.models.schemas import portable_schema
 from perdure.models.wire import clean, clean_json
 
 
@@ -37,7 +38,8 @@ class OpenAIResponsesModel(ProviderModel):
             store=False,
             include=["reasoning.encrypted_content"],
         )
-        return Exchange(body, ResponsesReader(origin, stored=body.get("store", True)))
+        stored, limit = body.get("store", True), body.get("max_output_tokens")
+        return Exchange(body, ResponsesReader(origin, stored=stored, output_limit=limit))
 
 
 def _tool(tool: ToolSchema) -> Json:
@@ -45,7 +47,7 @@ def _tool(tool: ToolSchema) -> Json:
         "type": "function",
         "name": tool.name,
         "description": tool.description,
-        "parameters": tool.input_schema,
+        "parameters": portable_schema(tool.input_schema, unicode_patterns=False),
         "strict": False,  # Strict mode would make every optional argument required.
     }
 

@@ -39,9 +39,10 @@ class _Item:
 
 
 class ResponsesReader(Reader):
-    def __init__(self, origin: Origin, *, stored: bool) -> None:
+    def __init__(self, origin: Origin, *, stored: bool, output_limit: int | None) -> None:
         self._origin = origin
         self._stored = stored
+        self._output_limit = output_limit
         self._items: list[_Item] = []
         self._refused = False
 
@@ -125,12 +126,16 @@ class ResponsesReader(Reader):
         for index, fields in list(enumerate(response.get("output") or ()))[finished:]:
             yield from self._done(fields, index)
         reason = (response.get("incomplete_details") or {}).get("reason")
+        usage = openai_usage(response.get("usage") or {}, "input_tokens", "output_tokens")
+        statuses = (status, *(item.fields.get("status") for item in self._items))
+        # llama.cpp calls a response completed even if it was cut off.
+        is_at_limit = self._output_limit is not None and usage.output_tokens >= self._output_limit
         if self._refused or reason == "content_filter":
             yield from self._refusal()
-        elif "incomplete" in (status, *(item.fields.get("status") for item in self._items)):
+        elif "incomplete" in statuses or is_at_limit:
             yield StopChunk("length")
-        if usage := response.get("usage"):
-            yield openai_usage(usage, "input_tokens", "output_tokens")
+        if response.get("usage"):
+            yield usage
 
 
 def _text_of(item: Json) -> str:

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from functools import cached_property
 from typing import Any, ClassVar
 
 from perdure.core.chunks import ModelChunk
@@ -15,6 +16,7 @@ from perdure.models.exchange import Exchange
 from perdure.models.failures import Rejection
 from perdure.models.parameters import split_parameters
 from perdure.models.transport import Transport
+from perdure.models.windows import known_window
 from perdure.models.wire import PORTABLE_ID, clean_json, fingerprint
 
 
@@ -27,7 +29,8 @@ class ProviderModel(Model):
         base_url: Defaults to the SDK's environment variable, then to the provider's own address.
         api_key: Defaults to the SDK's environment variable.
         stream: Whether to ask for the response as a stream.
-        context_size: How many tokens the model holds.
+        context_size: How many tokens the model holds. Defaults to 128,000, or to the model's
+            own window where that is known to be smaller.
         parameters: Fields of every request, where `None` leaves a field out; also
             `extra_headers`, `extra_query`, `extra_body` and `timeout`.
     """
@@ -38,6 +41,7 @@ class ProviderModel(Model):
     """Parameters that cannot work, each with its remedy."""
     _optional: ClassVar[tuple[str, ...]]
     """Fields that the adapter adds of its own accord, and that some servers reject."""
+    _if_tools_are_refused: ClassVar[str] = "Choose a model that can call tools."
 
     def __init__(
         self,
@@ -47,20 +51,21 @@ class ProviderModel(Model):
         base_url: str | None = None,
         api_key: str | None = None,
         stream: bool = True,
-        context_size: int = 128_000,
+        context_size: int | None = None,
         **parameters: Any,
     ) -> None:
         owner = type(self).__name__
         if not isinstance(name, str) or not name.strip():
             raise ConfigurationError(f"{owner} needs the name of a model, not {name!r}.")
-        if not isinstance(context_size, int) or context_size <= 0:
+        if context_size is not None and (not isinstance(context_size, int) or context_size <= 0):
             raise ConfigurationError(
                 f"context_size= of {owner} must be a positive integer, not {context_size!r}."
             )
         self.name = name
         self.provider = self._sdk.package
         self.stream = stream
-        self.context_size = context_size
+        if context_size is not None:
+            self.context_size = context_size
         self._fields, self._options = split_parameters(parameters, owner, self._refused)
         self._clients = Clients(self._sdk, client, base_url, api_key)
         self._unsupported: set[str] = set()
@@ -68,8 +73,14 @@ class ProviderModel(Model):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
+    @cached_property
+    def context_size(self) -> int:  # type: ignore[override]
+        window = known_window(self.name, self._clients.base_url)
+        return min(window or Model.context_size, Model.context_size)
+
     def check(self) -> None:
         self._clients.prepare()
+        self.context_size  # noqa: B018 (looked up now, so that no model call waits for it)
 
     async def aclose(self) -> None:
         await self._clients.aclose()
@@ -122,7 +133,7 @@ class ProviderModel(Model):
             try:
                 response = await transport.send(body)
             except Rejection as rejection:
-                blamed = set(filter(rejection.blames, dispensable & body.keys()))
+                blamed = set(filter(rejection.names, dispensable & body.keys()))
                 if not blamed:
                     raise
                 dropped |= blamed
@@ -134,13 +145,16 @@ class ProviderModel(Model):
         remedy = ""
         if isinstance(error, Rejection):
             remedy = error.remedy(self._sdk.key_variable)
-            if blamed := ", ".join(f"{name}=" for name in self._fields if error.blames(name)):
-                remedy = f"Change or remove {blamed} where {self!r} is made."
+            if error.blames == "tools":
+                remedy = self._if_tools_are_refused.format(name=self.name)
+            elif named := ", ".join(f"{name}=" for name in self._fields if error.names(name)):
+                remedy = f"Change or remove {named} where {self!r} is made."
         return ModelError(
             redact(f"{self._sdk.provider} model {self.name!r} failed: {error} {remedy}".rstrip()),
             retryable=error.retryable,
             retry_after=error.retry_after,
             overflow=error.overflow,
+            blames=error.blames,
         )
 
 

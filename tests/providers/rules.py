@@ -1,7 +1,12 @@
 """What the real APIs answer with a 400, as far as their documentation and SDKs tell."""
 
+import base64
 import json
 import re
+import struct
+
+from referencing import Resource
+from referencing.jsonschema import DRAFT202012
 
 from tests.providers.dialects import sign, thinking_signature
 
@@ -29,6 +34,7 @@ def check(request, paused=None):
     for tool in body.get("tools", ()):
         if tool.get("type", "function") == "function":
             _name(tool.get("function", tool)["name"])
+            _schema(request.api, tool.get("function", tool))
     if request.api == "anthropic":
         _messages(body, paused)
     else:
@@ -37,6 +43,27 @@ def check(request, paused=None):
 
 def _name(name):
     need(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name), f"invalid tool name {name!r}")
+
+
+def _schema(api, tool):
+    schema = tool.get("input_schema", tool.get("parameters"))
+    invalid = f"Invalid schema for function {tool['name']!r}:"
+    need(schema.get("type") == "object", f"{invalid} it must have type 'object'")
+    need(not {"oneOf", "allOf", "anyOf"} & schema.keys(), f"{invalid} a union at the top level")
+    for node in _nodes(Resource.from_contents(schema, DRAFT202012)):
+        need(not isinstance(node.get("items"), list), f"{invalid} it must match draft 2020-12")
+        if api != "anthropic":
+            is_array = "array" in node.get("type", ())
+            need("items" in node or not is_array, f"{invalid} array schema missing items")
+            patterns = [node.get("pattern", ""), *node.get("patternProperties", ())]
+            need(not any("\\p{" in pattern for pattern in patterns), f"{invalid} not a regex")
+
+
+def _nodes(resource):
+    if isinstance(resource.contents, dict):
+        yield resource.contents
+        for inner in resource.subresources():
+            yield from _nodes(inner)
 
 
 class _Pairs:
@@ -84,6 +111,9 @@ def _chat(body):
         _parts(message.get("content"), ["text", "image_url", "file"])
         for call in message.get("tool_calls", ()):
             pairs.call(call["id"], call["function"]["name"], _parsed(call["function"]["arguments"]))
+        if body["model"].startswith("gemini-3") and "tool_calls" in message:
+            signed = "extra_content" in message["tool_calls"][0]
+            need(signed, "Function call is missing a thought_signature")
     pairs.settle()
 
 
@@ -122,6 +152,10 @@ def _messages(body, paused):
     need(not forced or thinking.get("type", "disabled") == "disabled", "forced while thinking")
     need(messages[0]["role"] == "user", "the first message must be the user's")
     need(paused or messages[-1]["role"] == "user", "a final assistant message is not supported")
+    sides = list(_image_sides(messages))
+    need(max(sides, default=0) <= 8000, "image dimensions exceed max allowed size: 8000 pixels")
+    too_many = "image dimensions exceed max allowed size for many-image requests: 2000 pixels"
+    need(len(sides) <= 20 or max(sides) <= 2000, too_many)
     pairs = _Pairs()
     for position, message in enumerate(messages):
         blocks = message["content"]
@@ -141,6 +175,15 @@ def _messages(body, paused):
         if message["role"] == "user":
             pairs.settle()
     pairs.settle()
+
+
+def _image_sides(parts):
+    """The longer side of each image that has a PNG's header, and 0 for the others."""
+    for part in parts if isinstance(parts, list) else ():
+        if part.get("type") == "image":
+            head = base64.b64decode(part["source"].get("data", "")[:32])
+            yield max(struct.unpack(">II", head[16:24])) if head[12:16] == b"IHDR" else 0
+        yield from _image_sides(part.get("content"))
 
 
 def _block(block, pairs):

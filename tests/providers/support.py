@@ -1,11 +1,12 @@
 """Calls a model as the runtime does, and builds histories."""
 
 import json
+import struct
 from dataclasses import dataclass
 
 import pytest
 
-from perdure.core.messages import Msg, ToolCallBlock, ToolResultBlock
+from perdure.core.messages import DataBlock, Msg, ToolCallBlock, ToolResultBlock
 from perdure.core.turn import Turn
 from perdure.models import ModelError, ModelRequest, StopChunk, ToolSchema, Usage
 
@@ -69,3 +70,9 @@ def call(id="c1", input="{}", name="add"):
 
 def result(id="c1", output="2", state="success"):
     return ToolResultBlock(id=id, name="add", output=output, state=state)
+
+
+def png(width, height, name=None):
+    """The header of an image, which is all that the servers look at."""
+    head = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", width, height)
+    return DataBlock.from_bytes(head + bytes(height // 100), "image/png", name)

@@ -92,3 +92,47 @@ async def test_a_finish_reason_can_report_a_failure(server, make):
 async def test_a_finished_answer_survives_a_broken_tail(server, make):
     server.add(Raw([*stream({"content": "All"}).content, "data: {oops\n\n"]))
     assert (await ask(make())).text == "All"
+
+
+@pytest.mark.parametrize(
+    "reason", ["MALFORMED_FUNCTION_CALL", "function_call_filter: MALFORMED_FUNCTION_CALL"]
+)
+async def test_a_malformed_call_is_retried(server, make, reason):
+    server.add(stream(reason=reason))
+    assert (await failure(make())).retryable
+
+
+@pytest.mark.parametrize(
+    ("reason", "stop"),
+    [("MAX_TOKENS", "length"), ("content_filter: OTHER", "refusal"), ("SAFETY", "refusal")],
+)
+async def test_a_finish_reason_in_another_providers_words(server, make, reason, stop):
+    server.add(stream({"content": "Half"}, reason=reason))
+    assert (await ask(make())).stop == stop
+
+
+async def test_gemini_is_told_that_another_models_call_has_no_signature(server, make):
+    server.add("Ok")
+    await ask(make(name="gemini-3-pro"), HELLO, assistant(call(), result()))
+    [sent] = server.requests[0].messages[2]["tool_calls"]
+    signature = sent["extra_content"]["google"]["thought_signature"]
+    assert signature == "skip_thought_signature_validator"
+
+
+async def test_reasoning_details_go_back_whole(server, make):
+    text, sealed = {"type": "reasoning.text", "index": 0}, {"type": "reasoning.encrypted"}
+    deltas = [
+        {"reasoning": "Let ", "reasoning_details": [text | {"text": "Let ", "signature": ""}]},
+        {"reasoning": "me.", "reasoning_details": [text | {"text": "me."}]},
+        {"reasoning_details": [text | {"signature": "s"}, sealed | {"data": "a"}]},
+        piece(*ONE, id="x") | {"reasoning_details": [sealed | {"data": "b"}]},
+    ]
+    server.add(stream(*deltas), "Ok")
+    outcome = await ask(make())
+    await ask(make(), HELLO, assistant(*outcome.answered))
+    assert outcome.thinking == "Let me."
+    assert server.requests[1].messages[2]["reasoning_details"] == [
+        text | {"text": "Let me.", "signature": "s"},
+        sealed | {"data": "a"},
+        sealed | {"data": "b"},
+    ]

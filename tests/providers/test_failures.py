@@ -9,6 +9,7 @@ from email.utils import formatdate
 import pytest
 
 from perdure.models import TextChunk
+from perdure.models.failures import Rejection
 from tests.providers.servers import KEY, Answer, HttpError, Raw
 from tests.providers.support import ask, failure, request_for, streamed_or_not
 
@@ -176,3 +177,64 @@ async def test_cancelling_hangs_up(server, make, api, stream):
     with pytest.raises(asyncio.CancelledError):
         await task
     assert await asyncio.to_thread(server.hung_up.wait, 30)
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [
+        (400, "Range of input length should be [1, 4096]"),
+        (400, "This model's maximum prompt length is 131072 but the request contains 140000"),
+        (400, "The number of tokens to keep is greater than the context length"),
+        (400, "prompt too long; exceeded max context length by 12 tokens"),
+        (400, "invalid params, context window exceeds limit"),
+        (400, "input length and `max_tokens` exceed context limit: 190000 + 32000 > 200000"),
+        (429, "Request too large for gpt-x on tokens per min (TPM): Limit 30000, Requested 41000"),
+    ],
+)
+def test_overflow_in_other_words(status, message):
+    direct = {"error": {"message": message}}
+    routed = {"error": {"message": "Provider returned error", "metadata": {"raw": message}}}
+    for body in (direct, routed):
+        error = Rejection(body, status)
+        assert (error.overflow, error.retryable, error.blames) == (True, False, None)
+        assert message[:20] in str(error)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "blames"),
+    [
+        (400, "At least one of the image dimensions exceed max allowed size", "attachment"),
+        (400, "You uploaded an unsupported image.", "attachment"),
+        (400, "image URLs are not currently supported", "attachment"),
+        (500, "failed to process inputs: image: unknown format", "attachment"),
+        (400, "image dimensions exceed max allowed size for many-image", "attachment_volume"),
+        (413, "<html>Too large</html>", "attachment_volume"),
+        (400, "Invalid content type. image_url is only supported by certain models.", "images"),
+        (500, "image input is not supported - hint: you may need to provide the mmproj", "images"),
+        (404, "No endpoints found that support image input", "images"),
+        (400, "Invalid `signature` in `thinking` block", "reasoning"),
+        (404, "Item with id 'rs_1' not found. Items are not persisted.", "reasoning"),
+        (400, "Invalid schema for function 'image_search': 'x' is not valid", "schema"),
+        (400, "Function tools with reasoning_effort are not supported for gpt-x", "tools"),
+        (400, "library/gemma:2b does not support tools", "tools"),
+        (400, "Nope.", "request"),
+        (403, "Your input was flagged", "request"),
+        (403, "Not in your country.", None),
+        (404, "The model `qwen-thinking` does not exist", None),
+        (400, "Your credit balance is too low", None),
+        (429, "Too many images a minute.", None),
+        (500, "The image service is down. See the ErrorDocument.", None),
+    ],
+)
+def test_what_a_refusal_blames(status, message, blames):
+    error = Rejection({"error": {"message": message}}, status)
+    assert error.blames == blames
+    assert error.retryable == (blames is None and status in (429, 500))
+
+
+async def test_refused_tools_and_a_retired_name_have_their_remedies(server, make):
+    server.add(HttpError(400, "Function tools are not supported for m in /v1/chat/completions."))
+    assert "use 'openai-responses:m'" in str(await failure(make("openai", "m")))
+    for error in (HttpError(404, "model: m"), HttpError(400, "The model m has been deprecated.")):
+        server.add(error)
+        assert "mistyped or retired" in str(await failure(make("anthropic", "m")))

@@ -92,3 +92,9 @@ async def test_a_stream_without_indexes_or_item_ids(server, make):
         ("c1", '{"a":1}'),
         ("c2", '{"a":2}'),
     ]
+
+
+async def test_a_response_that_used_up_its_limit_counts_as_cut_off(server, make):
+    server.add(Answer("Whole", usage=(10, 15)), Answer("The total is $1", usage=(10, 16)))
+    model = make("openai-responses", max_output_tokens=16)
+    assert [(await ask(model)).stop for _ in range(2)] == [None, "length"]

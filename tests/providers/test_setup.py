@@ -11,6 +11,7 @@ import pytest
 from perdure.core.errors import ConfigurationError
 from perdure.models import AnthropicModel, OpenAIChatModel, OpenAIResponsesModel
 from perdure.models.names import resolve_model
+from perdure.models.windows import known_window
 from tests.providers.servers import KEY, MODELS, HttpError
 from tests.providers.support import ask, failure
 
@@ -242,3 +243,21 @@ def test_the_wrong_kind_of_client_is_refused(server):
         AnthropicModel("m", client=openai.AsyncOpenAI())
     with pytest.raises(ConfigurationError, match="Set them on the client"):
         OpenAIChatModel("m", client=openai.AsyncOpenAI(), api_key="k")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "size"),
+    [
+        ("gpt-4", {}, 8192),
+        ("gpt-4", {"context_size": 200_000}, 200_000),
+        ("gpt-4.1", {}, 128_000),  # its own window is larger
+        ("unheard-of", {}, 128_000),
+        ("llama3.1-8b", {}, 128_000),
+    ],
+)
+def test_the_default_context_size_is_lowered_to_a_known_window(name, options, size):
+    assert OpenAIChatModel(name, **options).context_size == size
+
+
+def test_a_window_depends_on_who_serves_the_model():
+    assert known_window("llama3.1-8b", "https://api.cerebras.ai/v1") == 32_768
