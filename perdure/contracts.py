@@ -173,6 +173,7 @@ class CompressRequest(Record):
     reply_id: str
     turn: int
     cause: Cause
+    on_fallback: bool = False
 
 
 class ActRequest(Record):

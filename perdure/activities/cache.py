@@ -4,11 +4,11 @@ Only speed rests on this: the store says what is new, and when a copy is void.
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from perdure.core.context import Counter, count_block
-from perdure.core.messages import DataBlock, Msg, ToolResultBlock
+from perdure.core.context import Counter, count_block, with_edit_notice
+from perdure.core.messages import DataBlock, Msg, ToolCallBlock, ToolResultBlock
 from perdure.store.queries import group
 from perdure.store.records import Entry
 
@@ -19,6 +19,8 @@ _BYTES_PER_ENTRY = 2048
 @dataclass
 class Context:
     epoch: str
+    count: Counter
+    """What `tokens` was counted with. The next reply may be another agent's."""
     entries: list[tuple[int, Entry]] = field(default_factory=list)
     messages: list[Msg] = field(default_factory=list)
     tokens: float = 0
@@ -28,13 +30,19 @@ class Context:
     def position(self) -> tuple[str, int] | None:
         return (self.epoch, self.entries[-1][0]) if self.entries else None
 
-    def extend(self, new: Sequence[tuple[int, Entry]], count: Counter) -> None:
+    def count_with(self, count: Counter) -> None:
+        if count != self.count:
+            self.count = count
+            self.tokens = sum(count_block(entry.block, count) for _, entry in self.entries)
+
+    def extend(self, new: Sequence[tuple[int, Entry]]) -> None:
+        new = list(_with_edits_told(new))
         # An earlier request may still hold these lists.
         last = [message.but(content=list(message.content)) for message in self.messages[-1:]]
         self.messages = self.messages[:-1] + group((entry for _, entry in new), last)
         self.entries += new
         for _, entry in new:
-            self.tokens += (tokens := count_block(entry.block, count))
+            self.tokens += (tokens := count_block(entry.block, self.count))
             self.size += _BYTES_PER_ENTRY + int(tokens) * 4 + _data_size(entry)
 
 
@@ -55,6 +63,18 @@ class ContextCache:
         self._size += context.size
         while len(self._contexts) > (1 if self._size > _MOST_BYTES else _MOST_CONTEXTS):
             self.take(next(iter(self._contexts)))
+
+
+def _with_edits_told(entries: Sequence[tuple[int, Entry]]) -> Iterator[tuple[int, Entry]]:
+    """An edit voids the cached context, so an edited call and its result are read together."""
+    edited: dict[str, tuple[str, str]] = {}
+    for id, entry in entries:
+        block = entry.block
+        if isinstance(block, ToolCallBlock) and entry.proposed_input is not None:
+            edited[block.id] = entry.proposed_input, block.input
+        elif isinstance(block, ToolResultBlock) and block.id in edited:
+            entry = entry.but(block=with_edit_notice(block, *edited[block.id]))
+        yield id, entry
 
 
 def _data_size(entry: Entry) -> int:

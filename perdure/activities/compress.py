@@ -1,118 +1,107 @@
 """Replacing the older part of the context with a summary."""
 
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
 from functools import partial
 
-from perdure.activities.prompt import Prompt, prepare, schema_of, summary_message
+from perdure.activities.prompt import Prompt, prepare
 from perdure.activities.runtime import Runtime
+from perdure.activities.summarise import Summariser
 from perdure.contracts import CompressRequest
-from perdure.core.arguments import parse_arguments
 from perdure.core.context import count_blocks, find_cut
-from perdure.core.errors import ConfigurationError, InputRefused, ModelError
+from perdure.core.errors import ConfigurationError, ModelError
 from perdure.core.events import ContextCompressed
-from perdure.core.limits import Limits
-from perdure.core.messages import Msg, ToolCallBlock, Usage, text_of
+from perdure.core.outline import abridge
+from perdure.core.profile import Overflow
 from perdure.core.state import Reasoned
-from perdure.core.turn import Turn
 from perdure.middleware import CompressionRequest
 from perdure.store import turns
 from perdure.store.queries import group
-from perdure.store.records import Entry
+from perdure.store.turns import Compression
+
+# However short a refused request was, the summary may take this many tokens.
+_LEAST_FOR_A_SUMMARY = 500
 
 
 async def compress(rt: Runtime, request: CompressRequest) -> None:
     outbox = rt.outbox(request.reply_id, turns.TURN)
-    prompt = await prepare(rt, outbox, request.turn)
+    prompt = await prepare(rt, outbox, request.turn, request.on_fallback)
     if isinstance(prompt, Reasoned) or request.cause in prompt.ledger.books.compressions:
         return
-    agent, entries = prompt.agent, prompt.context.entries
-    if not entries:
-        raise _too_small(prompt, prompt.tokens)
-    blocks, count = [entry.block for _, entry in entries], agent.model.count_tokens
-    reserve = agent.reserve_ratio * agent.model.context_size
-    cut = find_cut(blocks, prompt.fixed_tokens, reserve, count)
+    agent, entries, count = prompt.agent, prompt.context.entries, prompt.context.count
+    _check_room(prompt)
+    overflow = prompt.ledger.books.overflow if request.cause == "overflow" else None
+    if not (entries or prompt.summary):
+        return
+    cut = _cut(prompt, overflow)
     dropped = group((entry for _, entry in entries[:cut]), [])
 
-    summariser = _Summariser(prompt, rt.limits)
+    summariser = Summariser(prompt, rt.limits)
     handler: Callable[[CompressionRequest], Awaitable[str]] = summariser.summarise
     for layer in reversed(agent.middleware):
         handler = partial(_through, layer.on_compress_context, prompt.ctx, handler)
-    summary = await handler(CompressionRequest(prompt.summary, dropped))
-    if offloader := rt.offloader(agent):
+    try:
+        summary = await handler(CompressionRequest(prompt.summary, dropped))
+    except ModelError as error:
+        await rt.store.write(turns.fail, outbox.batch(), None)
+        if overflow and not overflow.is_stated and not error.retryable:
+            raise ModelError(overflow.message) from None  # it was only a guess at the cause
+        raise
+    summary = abridge(summary, _room_for_summary(prompt, overflow), count)
+    if dropped and (offloader := rt.offloader(agent)):
         reference = await offloader.offload_context(prompt.ctx, dropped)
         summary += f"\n\nThe conversation that this replaces is offloaded as {reference}"
 
-    after = round(replace(prompt, summary=summary).fixed_tokens + count_blocks(blocks[cut:], count))
-    if cut == len(blocks) and after >= prompt.trigger:
-        raise _too_small(prompt, after)
-    event = ContextCompressed(tokens_before=prompt.tokens, tokens_after=after)
-    last_dropped, usage = entries[cut - 1][0], summariser.usage
-    await rt.store.write(
-        turns.commit_compression, outbox.batch(), request.cause, summary, last_dropped, usage, event
+    kept = count_blocks((entry.block for _, entry in entries[cut:]), count)
+    after = round(prompt.base_tokens + count(summary) + kept)
+    compression = Compression(
+        cause=request.cause,
+        summary=summary,
+        last_dropped=entries[cut - 1][0] if cut else None,
+        usage=summariser.usage,
+        learned=summariser.learned,
+        event=ContextCompressed(tokens_before=prompt.tokens, tokens_after=after),
     )
+    await rt.store.write(turns.commit_compression, outbox.batch(), compression)
 
 
-class _Summariser:
-    def __init__(self, prompt: Prompt, limits: Limits) -> None:
-        self.usage = Usage()
-        self._prompt = prompt
-        self._limits = limits
+def _cut(prompt: Prompt, overflow: Overflow | None) -> int:
+    """How many of the context's oldest blocks to drop."""
+    agent, context = prompt.agent, prompt.context
+    blocks, fixed = [entry.block for _, entry in context.entries], prompt.fixed_tokens
+    reserve = agent.reserve_ratio * prompt.context_size
+    if not overflow and prompt.tokens >= agent.trigger_ratio * prompt.context_size:
+        # Blocks are measured by the plain estimate, so the reserve must be too.
+        return find_cut(blocks, fixed, reserve * prompt.estimate / prompt.tokens, context.count)
 
-    async def summarise(self, request: CompressionRequest) -> str:
-        agent = self._prompt.agent
-        try:
-            return await self._ask(request.summary, request.messages)
-        except ModelError as error:
-            count = agent.model.count_tokens
-            fixed = self._prompt.fixed_tokens + count(agent.compression_prompt)
-            entries = [
-                Entry(head=message, block=block, opens=position == 0)
-                for message in request.messages
-                for position, block in enumerate(message.content)
-            ]
-            blocks = [entry.block for entry in entries]
-            tokens = fixed + count_blocks(blocks, count)
-            if tokens > agent.model.context_size:
-                target = self._prompt.trigger - 1
-            elif error.overflow:  # the estimate is too low, by an unknown amount
-                target = tokens / 2
-            else:
-                raise
-        kept = entries[find_cut(blocks, fixed, target, count) :]
-        return await self._ask(request.summary, group(kept, []))
+    # The model holds less than `context_size` says, and at most about what there is now.
+    reserve = min(reserve, fixed + agent.reserve_ratio * context.tokens)
+    cut = find_cut(blocks, fixed, reserve, context.count)
+    if context.messages and (latest := context.messages[-1]).role == "user":
+        # Without it the model would answer a question that it has only heard of.
+        is_small = count_blocks(latest.content, context.count) <= prompt.estimate / 2
+        if is_small or (overflow and not overflow.is_stated):
+            return min(cut, len(blocks) - len(latest.content))
+    return cut
 
-    async def _ask(self, summary: str | None, messages: Sequence[Msg]) -> str:
-        agent, turn = self._prompt.agent, Turn(self._limits)
-        request = replace(
-            self._prompt.request(agent.model),
-            messages=[*summary_message(summary), *messages, Msg(content=agent.compression_prompt)],
-            tools=[schema_of(agent.summary_tool)],
-            tool_choice=agent.summary_tool.name,
-            is_summary=True,
+
+def _room_for_summary(prompt: Prompt, overflow: Overflow | None) -> float:
+    """A summary that filled the context would fail every later step."""
+    room = (prompt.trigger - prompt.base_tokens) / 2
+    if overflow:
+        return min(room, max((overflow.tokens - prompt.base_tokens) / 2, _LEAST_FOR_A_SUMMARY))
+    return room
+
+
+def _check_room(prompt: Prompt) -> None:
+    if prompt.base_tokens >= prompt.trigger:
+        raise ConfigurationError(
+            f"With an empty context, the system prompt and tools of {prompt.agent.name!r} still "
+            f"take {prompt.base_tokens:.0f} tokens, and compression starts at "
+            f"{prompt.trigger:.0f}. Shorten them, or raise the model's context_size."
         )
-        async for chunk in self._prompt.generate(request):
-            turn.add(chunk)
-        self.usage += turn.usage
-        blocks = turn.blocks()
-        answer = next((b.input for b in blocks if isinstance(b, ToolCallBlock)), text_of(blocks))
-        try:
-            agent.summary_tool.validate(fields := parse_arguments(answer, self._limits))
-        except InputRefused as error:
-            raise ModelError(f"The model's summary is unusable. {error}", retryable=True) from None
-        return agent.summary_template.format_map(defaultdict(str, fields))
 
 
 def _through(
     hook: Callable[..., Awaitable[str]], ctx: object, next: object, request: CompressionRequest
 ) -> Awaitable[str]:
     return hook(ctx, request, next)
-
-
-def _too_small(prompt: Prompt, tokens: int) -> ConfigurationError:
-    return ConfigurationError(
-        f"With an empty context, the system prompt, summary and tools of {prompt.agent.name!r} "
-        f"still take {tokens} tokens, and compression starts at {prompt.trigger:.0f}. "
-        "Shorten them, or raise the model's context_size."
-    )

@@ -1,23 +1,19 @@
 """Assembling a model request from the store."""
 
 import json
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 
 from temporalio import activity
 
-from perdure import tracing
 from perdure.activities.cache import Context
-from perdure.activities.layers import layered
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent
-from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ConfigurationError, ModelError, PerdureError
-from perdure.core.messages import Msg, TextBlock, Usage
-from perdure.core.redaction import describe
+from perdure.core.messages import Msg, TextBlock
+from perdure.core.profile import ModelProfile
 from perdure.core.state import Reasoned
 from perdure.middleware import ReplyContext
 from perdure.models.base import Model, ModelRequest, ToolSchema
@@ -26,40 +22,67 @@ from perdure.store.outbox import Outbox
 from perdure.store.transaction import Ledger
 from perdure.tools.base import Tool
 
+# No model holds so little. A refusal of a shorter conversation had another cause.
+_LEAST_ROOM = 500
+
 
 @dataclass
 class Prompt:
     """All that goes into the next model call of a reply."""
 
     agent: Agent
+    model: Model
+    """The agent's model or its fallback."""
     ledger: Ledger
     ctx: ReplyContext
     system: str
     summary: str | None
     context: Context
     tools: dict[str, Tool]
+    profiles: Mapping[str, ModelProfile]
 
     @cached_property
-    def fixed_tokens(self) -> float:
-        """Those of everything but the context."""
+    def base_tokens(self) -> float:
+        """Those of the system prompt and the tools, which no compression lessens."""
         schemas = (json.dumps(vars(schema_of(tool))) for tool in self.tools.values())
-        texts = [self.system, self.summary or "", *schemas]
-        return sum(map(self.agent.model.count_tokens, texts))
+        return sum(map(self.context.count, [self.system, *schemas]))
 
     @property
-    def tokens(self) -> int:
+    def fixed_tokens(self) -> float:
+        """Those of everything but the context."""
+        return self.base_tokens + self.context.count(self.summary or "")
+
+    @property
+    def estimate(self) -> int:
         return round(self.fixed_tokens + self.context.tokens)
 
     @property
-    def trigger(self) -> float:
-        return self.agent.trigger_ratio * self.agent.model.context_size
+    def tokens(self) -> int:
+        """The estimate, corrected by what the provider has reported."""
+        return round(self.profile_of(self.model).corrected(self.estimate))
 
-    def request(self, model: Model) -> ModelRequest:
+    @property
+    def context_size(self) -> int:
+        """The next step is the primary's again, so a fallback gets no more than that."""
+        return min(self.agent.model.context_size, self.model.context_size)
+
+    @property
+    def trigger(self) -> float:
+        """The tokens at which to compress."""
+        ratio, limit = self.agent.trigger_ratio, self.profile_of(self.model).limit
+        if limit is None or (room := limit - self.base_tokens) < _LEAST_ROOM:
+            return ratio * self.context_size
+        return min(ratio * self.context_size, self.base_tokens + ratio * room)
+
+    def profile_of(self, model: Model) -> ModelProfile:
+        return self.profiles.get(profile_key(model)) or ModelProfile()
+
+    def request(self) -> ModelRequest:
         messages = summary_message(self.summary) + self.context.messages
         if self.agent.middleware:  # which might change them in place
             messages = [message.but(content=list(message.content)) for message in messages]
         return ModelRequest(
-            model=model,
+            model=self.model,
             system_prompt=self.system,
             messages=messages,
             tools=[schema_of(tool) for tool in self.tools.values()],
@@ -67,24 +90,8 @@ class Prompt:
             turn=self.ledger.books.earlier_turns + self.ledger.books.turns,
         )
 
-    async def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
-        """One attempt, traced, which fails only with `ModelError`."""
-        model, ledger = request.model, self.ledger
-        span = tracing.model_span(ledger.books.trace, ledger.session, model.provider, model.name)
-        with span as record_usage:
-            try:
-                async with AsyncExitStack() as stack:
-                    async for chunk in layered(stack, [], self.ctx, model.generate)(request):
-                        if isinstance(chunk, Usage):
-                            record_usage(chunk)
-                        yield chunk
-            except ModelError:
-                raise
-            except Exception as error:
-                raise ModelError(f"Model {model.name} raised {describe(error)}") from error
 
-
-async def prepare(rt: Runtime, outbox: Outbox, turn: int) -> Prompt | Reasoned:
+async def prepare(rt: Runtime, outbox: Outbox, turn: int, on_fallback: bool) -> Prompt | Reasoned:
     """Take a turn over and assemble its prompt, unless the store has its outcome already."""
     session = str(activity.info().workflow_id)
     context = rt.contexts.take(session)
@@ -95,8 +102,9 @@ async def prepare(rt: Runtime, outbox: Outbox, turn: int) -> Prompt | Reasoned:
     ledger, memory = briefing.ledger, briefing.memory
     agent = rt.agent(ledger.agent)
     if context is None or context.epoch != memory.epoch:
-        context = Context(memory.epoch)
-    context.extend(briefing.entries, agent.model.count_tokens)
+        context = Context(memory.epoch, agent.model.count_tokens)
+    context.count_with(agent.model.count_tokens)
+    context.extend(briefing.entries)
     rt.contexts.put(session, context)
 
     ctx = rt.context(ledger, briefing.metadata, outbox.emit)
@@ -109,7 +117,13 @@ async def prepare(rt: Runtime, outbox: Outbox, turn: int) -> Prompt | Reasoned:
         raise
     except PerdureError as error:  # a tool server that is down may come back, as a provider may
         raise ModelError(str(error), retryable=True) from None
-    return Prompt(agent, ledger, ctx, system, memory.summary, context, tools)
+    model = (on_fallback and agent.fallback_model) or agent.model
+    return Prompt(agent, model, ledger, ctx, system, memory.summary, context, tools, memory.models)
+
+
+def profile_key(model: Model) -> str:
+    """With the size in it, so that setting `context_size` anew clears a limit that was learned."""
+    return f"{type(model).__name__}:{model.name}:{model.context_size}"
 
 
 def schema_of(tool: Tool) -> ToolSchema:

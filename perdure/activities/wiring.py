@@ -98,7 +98,10 @@ def _translate(error: Exception) -> ApplicationError:
     if isinstance(error, ModelError):
         log().warning("model call failed", error=redact(str(error)), retryable=error.retryable)
         facts = Failure(
-            retryable=error.retryable, retry_after=error.retry_after, overflow=error.overflow
+            retryable=error.retryable,
+            retry_after=error.retry_after,
+            overflow=error.overflow,
+            fallback_may_compress=True,
         )
         return _failure(str(error), MODEL_FAILURE, facts.compact())
     if isinstance(error, StoreUnavailable | ServerUnavailable):

@@ -27,6 +27,12 @@ from perdure.core.record import Json, new_id
 from perdure.core.results import FinishedReason, Result
 from perdure.standalone import connected
 
+_NOT_WHOLE = {
+    "length": "The answer was cut off at the model's output limit. Raise it, or ask for the rest.",
+    "refusal": "The model or its provider refused to answer.",
+    "empty": "The model gave an empty answer, twice. Ask again, or try another model.",
+}
+
 
 async def run(
     app: App,
@@ -111,6 +117,8 @@ class Conversation:
             return Exit.UNFINISHED
         if result.output is not None and not self.as_json:
             out.json(result.output)
+        if result.stop_reason:
+            err.say(f"warning: {_NOT_WHOLE[result.stop_reason]}", style="yellow")
         return Exit.OK
 
 

@@ -1,6 +1,8 @@
 """Fitting a conversation to a model: counting, choosing what to compress, and truncating."""
 
+import json
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 from perdure.core.messages import (
     Block,
@@ -14,9 +16,12 @@ from perdure.core.messages import (
     blocks_of,
     join_output,
 )
+from perdure.core.text import clip
 
 Counter = Callable[[str], float]
 DATA_BLOCK_TOKENS = 2000
+READ_OFFLOADED = "read_offloaded"
+"""The tool that Perdure adds once something has left the context."""
 
 
 def count_blocks(blocks: Iterable[Block], count: Counter) -> float:
@@ -70,3 +75,15 @@ def split_output(output: Output, limit: int, count: Counter) -> tuple[Output, Ou
 def truncation_notice(reference: str | None) -> str:
     where = f" The rest is offloaded as {reference}." if reference else ""
     return f"\n[TRUNCATED: the result was too long.{where}]"
+
+
+def with_edit_notice(result: ToolResultBlock, proposed: str, approved: str) -> ToolResultBlock:
+    """Unless it is told of an edit, the model takes it for a slip of its own, and calls again."""
+    with suppress(ValueError, RecursionError):
+        if json.loads(proposed) == json.loads(approved):
+            return result
+    notice = (
+        "\n[A person changed the input of this call on purpose when approving it. "
+        f"The call shows their input. Yours was: {clip(proposed, 4000)}]"
+    )
+    return result.but(output=join_output(result.output, notice))

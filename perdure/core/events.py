@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter
 from perdure.core.answers import Confirmation
 from perdure.core.messages import Msg, ResultState, ToolCallBlock, ToolResultBlock
 from perdure.core.record import Record, Timestamp
-from perdure.core.results import FinishedReason
+from perdure.core.results import FinishedReason, StopReason
 
 
 class _Event(Record):
@@ -45,6 +45,7 @@ class ModelCallEnd(_Event):
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     finished_reason: Literal["completed", "interrupted"]
+    stop_reason: StopReason | None = None
 
 
 class BlockStart(_Event):

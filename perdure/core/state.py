@@ -109,6 +109,8 @@ class Failure(Record):
     retryable: bool = False
     retry_after: float | None = None
     overflow: bool = False
+    fallback_may_compress: bool = False
+    """Unset in the histories of release 0001, where a failed compression ended the reply."""
 
 
 Cause = Literal["trigger", "overflow"]
@@ -185,7 +187,8 @@ class ReplyState(Record):
             and delay <= LONGEST_RETRY_AFTER
         ):
             return self.but(step=step.but(failures=step.failures + 1, delay=delay))
-        if settings.fallback_model and not (step.on_fallback or step.compressing):
+        may_fall_back = not step.compressing or failure.fallback_may_compress
+        if settings.fallback_model and may_fall_back and not step.on_fallback:
             return self.but(step=step.but(failures=0, on_fallback=True))
         return self.after_error(failure.message, "ModelError")
 

@@ -7,6 +7,7 @@ from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, TextChunk, Thi
 from perdure.core.limits import Limits
 from perdure.core.messages import TextBlock, ThinkingBlock, ToolCallBlock, Usage
 from perdure.core.record import Json, new_id
+from perdure.core.results import StopReason
 from perdure.core.text import clip, utf8_size
 
 _Content = TextChunk | ThinkingChunk | CallChunk
@@ -31,10 +32,17 @@ class Turn:
     def __init__(self, limits: Limits | None = None) -> None:
         self.usage = Usage()
         self._limits = limits or Limits()
-        self._stop: str | None = None
+        self._stop: StopReason | None = None
         self._parts: list[_Part] = []
         self._keyed: dict[object, _Part] = {}
         self._calls: dict[str, _Part] = {}
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """Why the turn, once it is over, is not a whole answer. Thinking alone is no answer."""
+        texts = (part.pieces for part in self._parts if isinstance(part.first, TextChunk))
+        is_empty = not self._calls and not any(piece.strip() for text in texts for piece in text)
+        return self._stop or ("empty" if is_empty else None)
 
     def starts_call(self, chunk: CallChunk) -> bool:
         return self._find(chunk) is None
@@ -72,8 +80,12 @@ class Turn:
                 events.append(ev.ToolCallEnd(tool_call_id=part.id))
             elif part.pieces:
                 events.append(ev.BlockEnd(type=_EVENT_TYPES[type(part.first)][2], block_id=part.id))
-        reason = "interrupted" if interrupted else "completed"
-        return [*events, ev.ModelCallEnd(finished_reason=reason, **dict(self.usage))]
+        end = ev.ModelCallEnd(
+            finished_reason="interrupted" if interrupted else "completed",
+            stop_reason=None if interrupted else self.stop_reason,
+            **dict(self.usage),
+        )
+        return [*events, end]
 
     def blocks(self) -> list[TurnBlock]:
         return [

@@ -36,7 +36,9 @@ class ModelRequest:
     turn: int = 0
     """How many model turns the session has had."""
     is_summary: bool = False
-    """Whether this asks for a compression's summary, as a call of the only tool."""
+    """Whether this asks for a compression's summary, as a call of the only tool.
+
+    It has no tool if the model has refused that one."""
 
 
 class Model(ABC):

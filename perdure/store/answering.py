@@ -11,7 +11,7 @@ from perdure.core.answers import Answer, Confirmation, ExternalResult
 from perdure.core.calls import CallRecord, Decision
 from perdure.core.errors import InputRefused
 from perdure.core.events import ExternalExecutionResult, InputRefusedEvent, UserConfirmResult
-from perdure.core.messages import Output, ResultState, ToolResultBlock
+from perdure.core.messages import Output, ResultState, ToolCallBlock, ToolResultBlock
 from perdure.core.record import Record, new_id, now
 from perdure.core.state import Call
 from perdure.core.turn import is_usable_id
@@ -161,6 +161,9 @@ def _replace_input(tx: Transaction, session: str, call: CallRecord) -> None:
     )
     id, body = tx.execute(this).one()
     entry = Entry.model_validate(decode(body))
-    edited = entry.but(block=entry.block.but(input=call.input))
+    block = entry.block
+    assert isinstance(block, ToolCallBlock)
+    proposed = block.input if entry.proposed_input is None else entry.proposed_input
+    edited = entry.but(block=block.but(input=call.input), proposed_input=proposed)
     tx.execute(update(entries).where(entries.c.id == id).values(body=encode(edited.dump())))
     tx.remember(session, memory.but(epoch=new_id()))

@@ -137,6 +137,7 @@ def result_for(ledger: Ledger, ending: Ending, interruption_message: str | None)
         session_id=ledger.session,
         finished_reason=ending.reason,
         text=ledger.books.text if completed else ending.notice(message),
+        stop_reason=ledger.books.stop_reason,
         usage=ledger.books.usage,
         output=ledger.books.output if completed else None,
         error=ending.error,

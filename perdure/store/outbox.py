@@ -103,10 +103,6 @@ class Outbox:
         self._progress.set()
 
 
-def write_batch(tx: Transaction, batch: Batch) -> None:
-    tx.open_ledger(batch.reply_id).write(batch)
-
-
 def write_events(tx: Transaction, reply_id: str, events: Sequence[Event]) -> None:
     tx.ledger(reply_id).emit(*events)
 

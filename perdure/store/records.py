@@ -9,7 +9,9 @@ from perdure.core.errors import StoreError
 from perdure.core.events import Event
 from perdure.core.messages import Block, Msg, Usage
 from perdure.core.permissions import PermissionRule
+from perdure.core.profile import ModelProfile, Overflow
 from perdure.core.record import Record, new_id
+from perdure.core.results import StopReason
 
 
 class ReplyEnded(Exception):
@@ -37,6 +39,8 @@ class Memory(Record):
     """Changes whenever the context changes other than by growing, which voids cached copies."""
     rules: list[PermissionRule] = Field(default_factory=list)
     has_offloads: bool = False
+    models: dict[str, ModelProfile] = Field(default_factory=dict)
+    """An older worker may drop these, which only means that they are learned again."""
 
 
 class Ancestor(Record):
@@ -65,6 +69,8 @@ class Books(BaseModel):
     fences: dict[str, Fence] = Field(default_factory=dict)
     compressions: list[str] = Field(default_factory=list)
     """The causes of those since the last turn."""
+    overflow: Overflow | None = None
+    """The latest since the last turn."""
     # Steering messages: accepted, put in the transcript, and seen by a stored turn.
     received: int = 0
     absorbed: int = 0
@@ -77,6 +83,7 @@ class Books(BaseModel):
     answered: bool = False
     text: str = ""
     output: Any = None
+    stop_reason: StopReason | None = None
 
 
 class Entry(Record):
@@ -87,6 +94,8 @@ class Entry(Record):
     block: Block
     opens: bool = False
     """Whether it is the first block of a user's message."""
+    proposed_input: str | None = None
+    """For a call that an approver edited: the input that the model gave it."""
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ _TURN = Prepared(
     .order_by(calls.c.position)
 )
 _MEMORY = Prepared(select(sessions.c.memory).where(sessions.c.id == bindparam("session")))
-_SAVE_MEMORY = update(sessions).where(sessions.c.id == bindparam("session"))
+_SAVE_MEMORY = Prepared(update(sessions).where(sessions.c.id == bindparam("session")))
 _ADD_EVENTS = Prepared(insert(events))
 _ADD_ENTRIES = Prepared(insert(entries).inline())
 
@@ -102,7 +102,7 @@ class Transaction:
         return Memory.model_validate(decode(stored))
 
     def remember(self, session: str, memory: Memory) -> None:
-        self.execute(_SAVE_MEMORY, {"session": session, "memory": encode(memory.dump())})
+        _SAVE_MEMORY.run(self.connection, [{"session": session, "memory": encode(memory.dump())}])
 
     def add_entry(self, session: str, entry: Entry) -> None:
         call_id = entry.block.id if isinstance(entry.block, ToolCallBlock) else None

@@ -1,6 +1,6 @@
 """Model turns and compressions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,9 @@ from sqlalchemy import bindparam, insert, select
 from perdure.core.calls import CallRecord
 from perdure.core.events import ContextCompressed
 from perdure.core.messages import Block, Msg, Usage
+from perdure.core.profile import ModelProfile, Overflow
 from perdure.core.record import Json, new_id
+from perdure.core.results import StopReason
 from perdure.core.state import Reasoned
 from perdure.store import inbox
 from perdure.store.lifecycle import metadata_of
@@ -51,7 +53,20 @@ class FinishedTurn:
     answered: bool
     text: str = ""
     output: Any = None
+    stop_reason: StopReason | None = None
     feedback: Sequence[Msg] = field(default_factory=tuple)
+    learned: Mapping[str, ModelProfile] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compression:
+    cause: str
+    summary: str
+    last_dropped: int | None
+    """None if only the summary was made shorter."""
+    usage: Usage
+    learned: Mapping[str, ModelProfile]
+    event: ContextCompressed
 
 
 def begin(
@@ -98,29 +113,38 @@ def commit(tx: Transaction, batch: Batch, turn: int, finished: FinishedTurn) -> 
     _spend(ledger, finished.usage)
     books.turns, books.read, books.compressions = turn + 1, books.absorbed, []
     books.answered, books.text, books.output = finished.answered, finished.text, finished.output
+    books.stop_reason, books.overflow = finished.stop_reason, None
+    if finished.learned:
+        memory = tx.memory(ledger.session)
+        tx.remember(ledger.session, memory.but(models={**memory.models, **finished.learned}))
     return _stored(ledger, turn, finished.calls)
 
 
-def commit_compression(
-    tx: Transaction,
-    batch: Batch,
-    cause: str,
-    summary: str,
-    last_dropped: int,
-    usage: Usage,
-    event: ContextCompressed,
-) -> None:
+def fail(tx: Transaction, batch: Batch, overflow: Overflow | None) -> None:
+    """Write a failed attempt's last events, and what a compression needs to know of it."""
     ledger = tx.open_ledger(batch.reply_id)
-    if cause in ledger.books.compressions:
+    ledger.write(batch)
+    ledger.books.overflow = overflow or ledger.books.overflow
+
+
+def commit_compression(tx: Transaction, batch: Batch, compression: Compression) -> None:
+    ledger = tx.open_ledger(batch.reply_id)
+    if compression.cause in ledger.books.compressions:
         return
     ledger.write(batch)
-    ledger.emit(event)
-    ledger.books.compressions.append(cause)
-    _spend(ledger, usage)
+    ledger.emit(compression.event)
+    ledger.books.compressions.append(compression.cause)
+    _spend(ledger, compression.usage)
     memory = tx.memory(ledger.session)
-    tx.remember(
-        ledger.session, memory.but(summary=summary, context_after=last_dropped, epoch=new_id())
+    models = {**memory.models, **compression.learned}
+    compressed = memory.but(
+        summary=compression.summary,
+        context_after=compression.last_dropped or memory.context_after,
+        epoch=new_id(),
+        # What providers reported was about the part that is now gone.
+        models={key: profile.but(undercount=None) for key, profile in models.items()},
     )
+    tx.remember(ledger.session, compressed)
 
 
 def is_call_id_taken(tx: Transaction, session: str, call_id: str) -> bool:

@@ -84,7 +84,10 @@ class Loop:
     async def _compress(self) -> None:
         state = self._progress.state
         request = CompressRequest(
-            reply_id=state.reply_id, turn=state.turns, cause=state.step.compressing
+            reply_id=state.reply_id,
+            turn=state.turns,
+            cause=state.step.compressing,
+            on_fallback=state.step.on_fallback,
         )
         await self._back_off()
         await self._work(Activity.COMPRESS, request, "compress the context")

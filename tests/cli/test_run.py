@@ -82,3 +82,11 @@ async def test_a_provider_and_a_typed_answer(perdure):
     )
     with FakeProvider(Answer(calls=[Call("final_answer", {"cents": 7})])) as provider:
         assert (await perdure("run", "typed.py", "Sum", env=provider.env)).json == {"cents": 7}
+
+
+async def test_an_answer_that_is_cut_off_comes_with_a_warning(perdure):
+    Path("cut.py").write_text("import perdure\na = perdure.Agent('a', model='openai:fake')")
+    with FakeProvider(Answer("The total is $1", stop="length")) as provider:
+        ended = await perdure("run", "cut.py", "Sum", env=provider.env)
+    assert ended.out == "The total is $1\n"
+    assert "warning: The answer was cut off" in ended.err

@@ -20,7 +20,7 @@ from perdure.core.events import Custom
 from perdure.store import Store, lifecycle, schema, turns
 from perdure.store.inbox import Contents
 from perdure.store.migrate import MIGRATIONS
-from perdure.store.outbox import write_batch, write_events
+from perdure.store.outbox import write_events
 from perdure.store.records import Batch, ReplyEnded, Superseded
 from perdure.testing import call
 from tests.support.common import agent, both_stores, events_of, recorder, until
@@ -90,16 +90,16 @@ async def test_a_store_newer_than_the_code_is_refused(store, store_url):
 async def test_a_repeated_batch_is_written_once_and_a_superseded_attempt_not_at_all(store):
     await store.write(turns.begin, batch("old", 1), 0, None)
     for overlapping in (batch("old", 1, 0, "a"), *[batch("old", 1, 0, "a", "b")] * 2):
-        await store.write(write_batch, overlapping)
+        await store.write(turns.fail, overlapping, None)
     await store.write(turns.begin, batch("new", 2), 0, None)
     with pytest.raises(Superseded):
-        await store.write(write_batch, batch("old", 1, 2, "stale"))
+        await store.write(turns.fail, batch("old", 1, 2, "stale"), None)
     with pytest.raises(Superseded):
         await store.write(turns.begin, batch("thawed", 1.5), 0, None)
-    await store.write(write_batch, batch("new", 2, 0, "c"))
+    await store.write(turns.fail, batch("new", 2, 0, "c"), None)
     await store.write(lifecycle.close_reply, "r", lifecycle.ORPHANED)
     with pytest.raises(ReplyEnded):
-        await store.write(write_batch, batch("new", 2, 1, "late"))
+        await store.write(turns.fail, batch("new", 2, 1, "late"), None)
 
     assert await custom_events(store) == ["a", "b", "c"]
 

@@ -1,0 +1,80 @@
+"""Calling a model, inside all middleware: with the request adapted until the provider takes it."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+
+from perdure import tracing
+from perdure.activities.layers import layered
+from perdure.activities.prompt import Prompt, profile_key
+from perdure.core.chunks import ModelChunk
+from perdure.core.errors import ModelError
+from perdure.core.messages import Usage
+from perdure.core.profile import ModelProfile
+from perdure.core.redaction import describe, redact
+from perdure.core.think_tags import ThinkTags
+from perdure.log import log
+from perdure.models.base import Model, ModelRequest
+from perdure.models.recovery import Recovery
+
+
+class ModelCalls:
+    """The calls of one activity, and what they show about their models."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self.learned: dict[str, ModelProfile] = {}
+        """The profiles that have changed."""
+        self._prompt = prompt
+
+    async def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
+        """One attempt, which fails only with `ModelError`."""
+        model = request.model
+        recovery = Recovery(request, self.profile_of(model).adaptation)
+        while True:
+            has_begun = False
+            try:
+                async with AsyncExitStack() as stack:
+                    send = layered(stack, [], self._prompt.ctx, self._send)
+                    async for chunk in send(recovery.request):
+                        has_begun |= not isinstance(chunk, Usage)
+                        yield chunk
+                break
+            except ModelError as error:
+                if has_begun or (change := recovery.after(error)) is None:
+                    raise
+                self.report(model, change, error)
+        self.learn(model, self.profile_of(model).but(adaptation=recovery.adaptation))
+
+    def profile_of(self, model: Model) -> ModelProfile:
+        return self.learned.get(profile_key(model)) or self._prompt.profile_of(model)
+
+    def learn(self, model: Model, profile: ModelProfile) -> None:
+        if profile != self.profile_of(model):
+            self.learned[profile_key(model)] = profile
+
+    def report(self, model: Model, change: str, error: ModelError) -> None:
+        """Tell subscribers and the log that a request goes again in another form."""
+        cause = redact(str(error))
+        log().info("request adapted", change=change, cause=cause)
+        # A `CUSTOM` event, since a client of an earlier release cannot read a new type.
+        value = {"model_name": model.name, "change": change, "error": cause}
+        self._prompt.ctx.emit("request_adapted", value)
+
+    async def _send(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
+        model, ledger, tags = request.model, self._prompt.ledger, ThinkTags()
+        span = tracing.model_span(ledger.books.trace, ledger.session, model.provider, model.name)
+        with span as record_usage:
+            try:
+                async with AsyncExitStack() as stack:
+                    async for chunk in layered(stack, [], self._prompt.ctx, model.generate)(
+                        request
+                    ):
+                        if isinstance(chunk, Usage):
+                            record_usage(chunk)
+                        for piece in tags.feed(chunk):
+                            yield piece
+                for piece in tags.flush():
+                    yield piece
+            except ModelError:
+                raise
+            except Exception as error:
+                raise ModelError(f"Model {model.name} raised {describe(error)}") from error
