@@ -1,7 +1,6 @@
 """`doctor --models`: one small call to each model, made as a reply would make it."""
 
 import asyncio
-import re
 from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -78,8 +77,6 @@ def _explain(error: Exception) -> str:
             )
         case ModelError(retryable=True):
             return f"{redact(str(error))} This may pass, so try again later."
-        case ModelError() if re.search(r"\btools\b", str(error), re.IGNORECASE):
-            return f"{redact(str(error))} If the model takes no tools at all, choose another."
         case PerdureError():
             return redact(str(error))
         case _:

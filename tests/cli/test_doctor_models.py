@@ -91,7 +91,7 @@ async def test_models_needs_an_app(perdure):
     [
         (HttpError(404, "The model `fake` does not exist", "model_not_found"), "name"),
         (HttpError(401, "Incorrect API key provided"), "_API_KEY"),
-        (HttpError(400, "fake does not support tools"), "choose another"),
+        (HttpError(400, "fake does not support tools"), "a model that can call tools"),
         (HttpError(503, "Overloaded"), "try again later"),
     ],
 )
@@ -100,6 +100,21 @@ async def test_a_refusal_is_reported_with_its_remedy(api, error, remedy):
         [finding] = await check(server.model(api))
     assert finding.status == "problem" and len(server.requests) == 1
     assert remedy in finding.detail.partition(error.message)[2]
+
+
+async def test_tools_refused_on_chat_completions_point_to_responses():
+    refusal = "Function tools are not supported for fake in /v1/chat/completions."
+    with FakeProvider(HttpError(400, refusal)) as server:
+        [finding] = await check(server.model("openai"))
+    assert finding.status == "problem" and "openai-responses:" in finding.detail
+
+
+@each_api
+async def test_a_retired_model(api):
+    retired = HttpError(404, "The model `fake` has been deprecated", "model_not_found")
+    with FakeProvider(retired) as server:
+        [finding] = await check(server.model(api))
+    assert finding.status == "problem" and "retired" in finding.detail
 
 
 @each_api
