@@ -1,16 +1,25 @@
 """What people and other systems send to a reply, and how it is read."""
 
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from pydantic import ConfigDict, Field, StrictBool, ValidationError, field_validator
 
+from perdure.core.arguments import dump_json, has_exact_numbers
 from perdure.core.errors import InputRefused
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, Output, TextBlock
 from perdure.core.permissions import PermissionRule
 from perdure.core.record import Json, Record, explain
+from perdure.core.text import clip
+
+_TOOL_KEY = re.compile(
+    r"(tool|function)_?(calls?|use|results?|responses?|invocations)(_?id)?", re.IGNORECASE
+)
+_TOOL_TYPE = re.compile(r"tool|(\w+_)?(tool[_-](use|call|result)|call(_output)?)")
 
 
 class Input(Record):
@@ -35,6 +44,13 @@ class Confirmation(Answer):
     """Add the call's suggested rules to the session's."""
     reason: str | None = None
     rerun: int | None = None
+
+    @field_validator("input")
+    @classmethod
+    def _exact_numbers_travel_as_text(cls, input: Json | str | None) -> Json | str | None:
+        with suppress(TypeError, RecursionError):  # `read_answers` says what is not JSON
+            return dump_json(input) if has_exact_numbers(input) else input
+        return input
 
     @property
     def raw_input(self) -> str | None:
@@ -104,6 +120,13 @@ def read_answers(kind: type[A], payload: Any, limits: Limits) -> list[A]:
 def read_messages(input: Any, limits: Limits) -> list[Msg]:
     """User input as messages. It may be nothing, text, blocks, a message or a list of messages."""
     items = [] if input is None else list(input) if isinstance(input, list | tuple) else [input]
+    for item in items:
+        if sign := _sign_of_tool_use(item):
+            raise InputRefused(
+                f"An input may not hold {sign}: Perdure records only the tool calls that its own "
+                "agents make, and would lose this one. Describe the call and its result in the "
+                "text of a message, or continue the session in which it was made."
+            )
     if items and not any(_is_message(item) for item in items):
         items = [{"content": items}]
     try:
@@ -122,6 +145,22 @@ def read_messages(input: Any, limits: Limits) -> list[Msg]:
         limits.check_json(message.metadata, "the message's metadata")
         limits.check_json([_content(block) for block in message.content], "the message")
     return messages
+
+
+def _sign_of_tool_use(item: Any, depth: int = 2) -> str:
+    """What shows that a message or a block, in any provider's format, is a call or its result."""
+    if not isinstance(item, dict):
+        return ""
+    for key, value in item.items():
+        if value and isinstance(key, str) and _TOOL_KEY.fullmatch(key):
+            return key
+    if item.get("role") in ("tool", "function"):
+        return f"the role {item['role']}"
+    if isinstance(kind := item.get("type"), str) and _TOOL_TYPE.fullmatch(kind):
+        return f"a {clip(kind, 80)} block"
+    inner = [item.get(key) for key in ("content", "parts", "additional_kwargs")] if depth else []
+    parts = (part for one in inner for part in (one if isinstance(one, list | tuple) else [one]))
+    return next(filter(None, (_sign_of_tool_use(part, depth - 1) for part in parts)), "")
 
 
 def _is_message(item: Any) -> bool:
