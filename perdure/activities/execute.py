@@ -9,8 +9,6 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import cast
 
-from pydantic_core import to_jsonable_python
-
 from perdure.activities.layers import layered
 from perdure.core.calls import deltas
 from perdure.core.chunks import ToolChunk
@@ -23,7 +21,8 @@ from perdure.middleware import Middleware, ReplyContext, ToolRequest
 from perdure.store.outbox import Outbox
 from perdure.store.records import Superseded
 from perdure.tools.base import Tool, ToolContext
-from perdure.tools.streaming import as_chunk, run_tool
+from perdure.tools.outputs import as_chunk, as_json_data
+from perdure.tools.streaming import run_tool
 
 # How long a tool has to stop, once it is told to.
 _STOP_SECONDS = 1.0
@@ -129,7 +128,7 @@ class Execution:
         if chunk.state not in (None, ResultState.RUNNING):
             self.state = ResultState(str(chunk.state))
         if chunk.metadata:
-            self.metadata |= to_jsonable_python(chunk.metadata, serialize_unknown=True)
+            self.metadata |= as_json_data(chunk.metadata)
         for block in blocks_of(chunk.output):
             if isinstance(block, DataBlock):
                 if self._admit(size := len(block.source.data or block.source.url or "")):

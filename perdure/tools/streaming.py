@@ -3,71 +3,76 @@
 import asyncio
 import contextvars
 import inspect
-import json
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from perdure.core.chunks import ToolChunk
-from perdure.core.messages import DataBlock, TextBlock
 from perdure.core.record import Json
 from perdure.tools.base import Tool, ToolContext
+from perdure.tools.outputs import as_chunk
 
 _EXHAUSTED = object()
+_kept_thread: contextvars.ContextVar["_KeptThread"] = contextvars.ContextVar("kept_thread")
+
+
+@dataclass
+class _KeptThread:
+    """The thread that a call's function ran on, which lives until its value is converted."""
+
+    thread: "_Thread | None" = None
+    value: Any = None
+    is_wanted: bool = True
 
 
 async def run_tool(tool: Tool, ctx: ToolContext, input: Json) -> AsyncGenerator[ToolChunk]:
     """Run `tool` and yield its output, whether it returns or yields, sync or async."""
-    value = await call_off_loop(partial(tool.run, ctx, input))
+    value = await _call(partial(tool.run, ctx, input))
     if inspect.isgenerator(value):
         value = _iterate_off_loop(value)
     if inspect.isasyncgen(value):
         async with aclosing(value):
             async for item in value:
                 yield as_chunk(item)
+    elif isinstance(value, AsyncIterator):
+        async for item in value:
+            yield as_chunk(item)
     else:
-        yield as_chunk(value)
+        yield value
 
 
-def as_chunk(value: Any) -> ToolChunk:
-    match value:
-        case ToolChunk():
-            return value
-        case str():
-            return ToolChunk(value)
-        case TextBlock() | DataBlock():
-            return ToolChunk([value])
-        case list() if any(isinstance(item, TextBlock | DataBlock) for item in value):
-            return ToolChunk([_as_block(item) for item in value])
-        case _:
-            return ToolChunk(_as_json(value))
+async def _call(run: partial[Any]) -> Any:
+    """What a tool returns, as a chunk unless it is a stream.
 
-
-def _as_block(item: Any) -> TextBlock | DataBlock:
-    if isinstance(item, TextBlock | DataBlock):
-        return item
-    return TextBlock(text=item if isinstance(item, str) else _as_json(item))
-
-
-def _as_json(value: Any) -> str:
-    # The effect has happened by now, so an odd return value must not read as a failure.
+    A value is converted on the thread that made it: a SQLite cursor can be read on no other.
+    """
+    token = _kept_thread.set(kept := _KeptThread())
     try:
-        plain = partial(to_jsonable_python, serialize_unknown=True)
-        return json.dumps(value, ensure_ascii=False, default=plain)
-    except (TypeError, ValueError, RecursionError):
-        return str(value)
+        value = await call_off_loop(run)
+        if inspect.isgenerator(value) or isinstance(value, AsyncIterator):
+            return value
+        if kept.thread and kept.value is value and not isinstance(value, str):
+            return await _outlast_cancellation(kept.thread.submit(partial(as_chunk, value)))
+        return as_chunk(value)
+    finally:
+        kept.is_wanted = False
+        if kept.thread:
+            kept.thread.submit(lambda: None, last=True)
+        _kept_thread.reset(token)
 
 
 async def call_off_loop(function: partial[Any]) -> Any:
     """Call `function`, on a thread unless it is async, and await what it returns if need be."""
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         value = function()
+    elif (kept := _kept_thread.get(None)) and kept.is_wanted:
+        kept.thread, kept.is_wanted = _Thread(), False
+        value = kept.value = await _outlast_cancellation(kept.thread.submit(function))
     else:
         value = await _outlast_cancellation(_Thread().submit(function, last=True))
     return await value if inspect.isawaitable(value) else value
@@ -112,9 +117,14 @@ async def _iterate_off_loop(generator: Generator[Any, Any, Any]) -> AsyncGenerat
     """Step a generator on one thread, for it may hold something that is tied to its thread."""
     task, thread = asyncio.current_task(), _Thread()
     assert task is not None
+
+    def advance() -> Any:
+        item = next(generator, _EXHAUSTED)
+        return item if item is _EXHAUSTED else as_chunk(item)
+
     try:
         while True:
-            step = thread.submit(lambda: next(generator, _EXHAUSTED))
+            step = thread.submit(advance)
             if (item := await _outlast_cancellation(step)) is _EXHAUSTED:
                 return
             yield item

@@ -195,8 +195,8 @@ async def test_content(shared):
         reply = (await tools_of(server))["reply"]
         mixed = await call(reply, {"content": content, "structuredContent": {"n": 1}})
         bare = await call(reply, {"content": [], "structuredContent": {"n": 1}})
-    assert mixed.text == "a\n[Resource note://b]\nb\n[Resource c: note://c]"
-    assert [(block.source.media_type, block.source.data) for block in mixed.output[1:]] == [
+    assert mixed.text == 'a\n[Resource note://b]\nb\n[Resource c: note://c]{"n": 1}'
+    assert [(block.source.media_type, block.source.data) for block in mixed.output[1:-1]] == [
         ("image/png", "aQ=="),
         ("audio/wav", "YQ=="),
         ("application/octet-stream", "ZA=="),

@@ -1,4 +1,4 @@
-"""One of a server's tools: its name, its schema and its results."""
+"""One of a server's tools: its name and its schema."""
 
 import hashlib
 import json
@@ -12,11 +12,10 @@ from referencing.jsonschema import DRAFT202012
 
 from perdure.core.chunks import ToolChunk
 from perdure.core.errors import InputRefused
-from perdure.core.messages import Content, DataBlock, DataSource, TextBlock
 from perdure.core.record import Json
-from perdure.core.redaction import redact
 from perdure.core.text import scrub
 from perdure.tools.base import PORTABLE_NAME, Tool, ToolContext, ToolOptions
+from perdure.tools.mcp.results import chunk_of
 
 Send = Callable[[str, Json, float | None], Awaitable[wire.CallToolResult]]
 
@@ -55,36 +54,3 @@ def _follow_references(schema: Resource[Any], resolver: Any) -> None:
         resolver.lookup(schema.contents["$ref"])
     for inner in schema.subresources():
         _follow_references(inner, resolver.in_subresource(inner))
-
-
-def chunk_of(result: wire.CallToolResult) -> ToolChunk:
-    parts = [_part(item) for item in result.content]
-    data = result.structured_content
-    # Servers repeat structured content as text. Only one that does not needs it added.
-    if data is not None and not any(isinstance(item, wire.TextContent) for item in result.content):
-        parts.append(json.dumps(data, ensure_ascii=False))
-    blocks: list[Content] = []
-    for part in parts:
-        if isinstance(part, str):
-            gap = "\n" if blocks and isinstance(blocks[-1], TextBlock) else ""
-            blocks.append(TextBlock(text=gap + (redact(part) if result.is_error else part)))
-        else:
-            blocks.append(part)
-    metadata = None if data is None or result.is_error else {"structured_content": data}
-    return ToolChunk(blocks, "error" if result.is_error else None, metadata)
-
-
-def _part(item: wire.ContentBlock) -> str | DataBlock:
-    match item:
-        case wire.TextContent():
-            return item.text
-        case wire.ImageContent() | wire.AudioContent():
-            return DataBlock(source=DataSource(media_type=item.mime_type, data=item.data))
-        case wire.ResourceLink():
-            return f"[Resource {item.name}: {item.uri}] {item.description or ''}".rstrip()
-    if isinstance(resource := item.resource, wire.TextResourceContents):
-        return f"[Resource {resource.uri}]\n{resource.text}"
-    media_type = resource.mime_type or "application/octet-stream"
-    return DataBlock(
-        name=resource.uri, source=DataSource(media_type=media_type, data=resource.blob)
-    )
