@@ -4,30 +4,82 @@ from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, Unpack, get_args
+from types import MethodType
+from typing import Any, Generic, Literal, TypedDict, Unpack, get_args, overload
 
 from pydantic import BaseModel, ValidationError
+from typing_extensions import TypeForm
 
 from perdure.core.errors import ConfigurationError
 from perdure.core.permissions import Mode, PermissionRule
 from perdure.core.record import Json, explain
-from perdure.core.results import INTERRUPTION_MESSAGE
+from perdure.core.results import INTERRUPTION_MESSAGE, OutputT
 from perdure.core.summary import COMPRESSION_PROMPT, SUMMARY_TEMPLATE, Summary
 from perdure.middleware import Middleware, Offloader
 from perdure.models.base import Model
 from perdure.models.names import resolve_model
 from perdure.tools.base import PORTABLE_NAME, Tool, ToolOptions, Toolset, seconds
+from perdure.tools.callables import label
+from perdure.tools.function import FunctionTool
 from perdure.tools.structured import StructuredTool
 
 FINAL_ANSWER, READ_OFFLOADED = "final_answer", "read_offloaded"
 
 
-class Agent:
+class AgentOptions(TypedDict, total=False):
+    """The arguments that `Agent`'s overloads share."""
+
+    system_prompt: str
+    tools: Iterable[Tool | Toolset]
+    middleware: Iterable[Middleware]
+    execution: Literal["activities", "local"]
+    max_iters: int
+    token_budget: int | None
+    stop_on_reject: bool
+    interruption_message: str
+    interruption_raise_cancelled_error: bool
+    mode: Mode
+    rules: Iterable[PermissionRule | Json]
+    working_directories: Iterable[str | PathLike[str]]
+    confirm_timeout: timedelta | float | None
+    external_timeout: timedelta | float | None
+    fallback_model: str | Model | None
+    max_retries: int
+    retry_delay: timedelta | float
+    trigger_ratio: float
+    reserve_ratio: float
+    compression_prompt: str
+    summary_schema: type[BaseModel] | Json
+    summary_template: str
+    tool_result_limit: int
+    offloader: Offloader | Literal["store"] | None
+
+
+class Agent(Generic[OutputT]):
     """A definition, with no state: one object serves any number of sessions.
 
     docs/agents.md describes each argument.
     """
 
+    # Overloads, because mypy infers no union or Literal for a `TypeForm` inside a union.
+    @overload
+    def __init__(
+        self: "Agent[Any]",
+        name: str,
+        *,
+        model: str | Model,
+        output_type: Json | None = None,
+        **options: Unpack[AgentOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        name: str,
+        *,
+        model: str | Model,
+        output_type: TypeForm[OutputT],
+        **options: Unpack[AgentOptions],
+    ) -> None: ...
     def __init__(
         self,
         name: str,
@@ -35,7 +87,7 @@ class Agent:
         model: str | Model,
         system_prompt: str = "",
         tools: Iterable[Tool | Toolset] = (),
-        output_type: type[BaseModel] | None = None,
+        output_type: Any = None,
         middleware: Iterable[Middleware] = (),
         execution: Literal["activities", "local"] = "activities",
         max_iters: int = 20,
@@ -62,7 +114,7 @@ class Agent:
         self.name = name
         self.model = resolve_model(model)
         self.system_prompt = system_prompt
-        self.tools = self._listed("tools", tools)
+        self.tools: tuple[Any, ...] = tuple(map(_bound, self._listed("tools", tools)))
         self.output_type = output_type
         self.middleware: Sequence[Middleware] = self._listed("middleware", middleware)
         self.execution = execution
@@ -90,8 +142,11 @@ class Agent:
         self.tool_result_limit = tool_result_limit
         self.offloader = offloader
         self.output_tool = (
-            StructuredTool(FINAL_ANSWER, _FINAL, output_type) if output_type else None
+            None if output_type is None else StructuredTool(FINAL_ANSWER, _FINAL, output_type)
         )
+        # What these settings were made from, since two that are made alike are not equal.
+        self._sources = {"model": model, "fallback_model": fallback_model}
+        self._summary_schema = summary_schema
         self._check_settings()
         self._check_parts()
 
@@ -106,6 +161,19 @@ class Agent:
     ) -> Tool:
         """A tool that hands a task to this agent, which works on it in a context of its own."""
         return AgentTool(self, name, description, **options)
+
+    def differences(self, other: "Agent") -> list[str]:
+        """The settings that are not the same in `other`."""
+        mine, theirs = self._settings(), other._settings()
+        return [name for name in mine if mine[name] != theirs.get(name)]
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {k: v for k, v in vars(self).items() if not k.startswith("_")}
+        del settings["summary_tool"], settings["output_tool"]
+        for name, source in self._sources.items():
+            if isinstance(source, str):
+                settings[name] = (source, getattr(settings[name], "name", None))
+        return settings | {"summary_schema": self._summary_schema}
 
     def _check_settings(self) -> None:
         name = self.name
@@ -138,13 +206,16 @@ class Agent:
         are_middleware = all(isinstance(layer, Middleware) for layer in self.middleware)
         self._require(are_middleware, "middleware", "instances of Middleware subclasses")
         taken = {READ_OFFLOADED} if self.offloader == "store" else set()
-        taken |= {FINAL_ANSWER} if self.output_type else set()
+        taken |= {FINAL_ANSWER} if self.output_tool else set()
         for tool in self.tools:
             if not isinstance(tool, Tool | Toolset):
                 raise ConfigurationError(
-                    f"Agent {self.name!r}: {tool!r} is not a tool. "
-                    "Decorate a function with @tool, or call as_tool() on an agent."
+                    f"Agent {self.name!r}: {label(tool)} is not a tool. "
+                    "Decorate a function with @tool, pass any callable to tool(), "
+                    "or call as_tool() on an agent."
                 )
+            if isinstance(tool, FunctionTool):
+                tool.check_usable()
             if isinstance(tool, Tool):
                 if tool.name in taken:
                     raise name_taken(self, tool)
@@ -153,12 +224,14 @@ class Agent:
     def _require(self, condition: bool, setting: str, remedy: str) -> None:
         if not condition:
             raise ConfigurationError(
-                f"Agent {self.name!r}: {setting} is {getattr(self, setting)!r}. Give {remedy}."
+                f"Agent {self.name!r}: {setting} is {label(getattr(self, setting))}. Give {remedy}."
             )
 
     def _listed(self, setting: str, values: Any) -> tuple[Any, ...]:
         if isinstance(values, str | dict | BaseModel) or not isinstance(values, Iterable):
-            raise ConfigurationError(f"Agent {self.name!r}: {setting} is {values!r}. Give a list.")
+            raise ConfigurationError(
+                f"Agent {self.name!r}: {setting} is {label(values)}. Give a list."
+            )
         return tuple(values)
 
     def _rule(self, rule: PermissionRule | Json) -> PermissionRule:
@@ -169,6 +242,13 @@ class Agent:
                 f"Agent {self.name!r}: a rule is malformed: {explain(error)}. "
                 "Give tool_name, behavior and, if you like, rule_content."
             ) from None
+
+
+def _bound(entry: Any) -> Any:
+    """From Python 3.13, `@classmethod` above `@tool` gives a method, and no longer a tool."""
+    if isinstance(entry, MethodType) and isinstance(entry.__func__, FunctionTool):
+        return entry.__func__.__get__(entry.__self__)
+    return entry
 
 
 _FINAL = "Give your final answer. Call this once, when you are done."
@@ -215,7 +295,9 @@ def by_name(agents: Iterable[Agent]) -> dict[str, Agent]:
     queue = list(agents)
     for agent in queue:
         if not isinstance(agent, Agent):
-            raise ConfigurationError(f"{agent!r} is not an Agent. Give a list of Agent objects.")
+            raise ConfigurationError(
+                f"{label(agent)} is not an Agent. Give a list of Agent objects."
+            )
         if agent.name not in found:
             found[agent.name] = agent
             queue += (tool.agent for tool in agent.tools if isinstance(tool, AgentTool))

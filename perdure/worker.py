@@ -96,6 +96,9 @@ class PerdurePlugin(SimplePlugin):
                 if isinstance(resource, Model | Toolset):
                     stack.push_async_callback(resource.aclose)
             stack.push_async_callback(self._runtime.survivors.aclose)
+            if self._task_queue == self._client.task_queue:
+                self._client._served.append(self._agents)
+                stack.callback(self._client._served.remove, self._agents)
             log().info("worker started", queue=self._task_queue, agents=sorted(self._agents))
             self._is_ready.set()
             yield

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from functools import partial
+from typing import Any
 from uuid import NAMESPACE_OID, uuid5
 
 from perdure import tracing
@@ -14,7 +15,7 @@ from perdure.activities.runtime import Runtime, uninterrupted
 from perdure.agent import AgentTool
 from perdure.contracts import ActRequest
 from perdure.core import calls
-from perdure.core.arguments import parse_arguments
+from perdure.core.arguments import dump_json
 from perdure.core.calls import MAY_HAVE_RUN, CallRecord, Change, Claim
 from perdure.core.errors import InputRefused, OutcomeUnknown, PerdureError
 from perdure.core.messages import (
@@ -38,9 +39,15 @@ from perdure.store.inbox import Contents
 from perdure.store.records import Superseded
 from perdure.store.transaction import step_of
 from perdure.tools.base import Tool, ToolContext
+from perdure.tools.inputs import read_input
 
 _RETRY_DELAY, _LONGEST_RETRY_DELAY = 0.2, 30.0
 _LATE_RESULT_BYTES = 100_000
+_STOPPED = {
+    "length": "reached its model's output limit, so this answer is cut off (stop_reason: length).",
+    "refusal": "ended with its model's refusal, not with an answer (stop_reason: refusal).",
+    "empty": "gave an empty answer (stop_reason: empty).",
+}
 _late_writes: set[asyncio.Task[None]] = set()
 
 
@@ -80,18 +87,21 @@ class _Attempt:
         try:
             if call.flaw:
                 raise InputRefused(call.flaw)
-            tool.validate(input := parse_arguments(call.input, self._rt.limits))
+            input, text = read_input(tool, call.input, self._rt.limits)
+            # The call's next change stores any repair, so approvers and executors see it too.
+            call = self._call = call.with_valid_input(text)
             held_back = None if tool is agent.output_tool else await self._permit(tool, input)
         except InputRefused as error:
             return await self._fail(f"Invalid input for {call.name}, so it did not run: {error}")
         except Exception as error:
-            log().error("tool check raised", error=describe(error), traceback=traceback_of(error))
-            return await self._fail(f"{call.name} did not run: its checks raised {describe(error)}")
+            why, traceback = tool.mask_error(describe(error)), tool.mask_error(traceback_of(error))
+            log().error("tool check raised", error=why, traceback=traceback)
+            return await self._fail(f"{call.name} did not run: its checks raised {why}")
 
         if held_back:
             return await self._commit(held_back)
-        if tool is agent.output_tool:
-            return await self._conclude(input)
+        if agent.output_tool and tool is agent.output_tool:
+            return await self._conclude(agent.output_tool.value_of(input))
         if isinstance(tool, AgentTool):
             return await self._delegate(tool, input["task"])
         if tool.is_external_tool:
@@ -106,9 +116,17 @@ class _Attempt:
             return (
                 await self._fail(f"{child.agent} could not start.") if child_closed else self._call
             )
-        if result.finished_reason == FinishedReason.COMPLETED:
-            return await self._commit(await self._finish(ResultState.SUCCESS, unsent=result.text))
-        return await self._fail(f"{child.agent} ended as {result.finished_reason}. {result.text}")
+        if result.finished_reason != FinishedReason.COMPLETED:
+            report = f"{child.agent} ended as {result.finished_reason}. {result.text}"
+            if last_text := await self._rt.store.read(acting.last_text, child.id):
+                report += f"\nIts last text was:\n{last_text}"
+            return await self._commit(await self._finish(ResultState.ERROR, unsent=report))
+        # An answer that was written out may have a code fence, or slips that were repaired.
+        agent = self._rt.agents.get(child.agent)
+        is_typed = result.output is not None or (agent and agent.output_tool)
+        text = dump_json(result.output) if is_typed else result.text
+        notice = f"[{child.agent} {_STOPPED[result.stop_reason]}]" if result.stop_reason else ""
+        return await self._commit(await self._finish(ResultState.SUCCESS, notice, unsent=text))
 
     async def _find_tool(self) -> tuple[Tool | None, str]:
         """The tool, or what to tell the model."""
@@ -140,9 +158,9 @@ class _Attempt:
             return calls.ask(call, permit.suggested_rules(), self._confirm_deadline(tool))
         return None
 
-    async def _conclude(self, output: Json) -> CallRecord:
+    async def _conclude(self, output: Any) -> CallRecord:
         change = calls.finish(self._call.but(final=True), ResultState.SUCCESS, "Answer recorded.")
-        text = json.dumps(output, ensure_ascii=False)
+        text = dump_json(output)
         return await self._rt.store.write(
             acting.conclude, self._outbox.batch(), change, output, text
         )
@@ -199,7 +217,11 @@ class _Attempt:
                 ToolRequest(call.id, call.name, input), self._agent.middleware
             )
             if end is End.RAISED and (error := execution.error):
-                log().warning("tool raised", error=describe(error), traceback=traceback_of(error))
+                why, traceback = (
+                    tool.mask_error(describe(error)),
+                    tool.mask_error(traceback_of(error)),
+                )
+                log().warning("tool raised", error=why, traceback=traceback)
                 mark_failed(type(error).__name__)
             elif end is not End.RETURNED:
                 mark_failed(end.name.lower())
@@ -222,7 +244,7 @@ class _Attempt:
 
     async def _outcome(self, tool: Tool, execution: Execution, end: End) -> Change:
         finish = partial(self._finish, sent=execution.output, metadata=execution.metadata)
-        error = clip(describe(execution.error), 4000) if execution.error else ""
+        error = clip(tool.mask_error(describe(execution.error)), 4000) if execution.error else ""
         if end is End.RETURNED:
             past = self._rt.limits.exceeded("tool_output_bytes", "The output")
             return await finish(execution.state, f"[Cut off. {past}]" if execution.cut_off else "")

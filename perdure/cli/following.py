@@ -5,8 +5,6 @@ import signal
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-from pydantic import BaseModel
-
 from perdure.cli.prompts import CtrlC
 from perdure.cli.tasks import catching, first
 from perdure.cli.view import View
@@ -16,6 +14,7 @@ from perdure.core.errors import ReplyCancelled, ReplyFailed
 from perdure.core.events import RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import ToolCallBlock
 from perdure.core.results import Result
+from perdure.tools.outputs import as_json_data
 
 # Says whether it has left the call waiting.
 Decide = Callable[[Reply, ToolCallBlock, View], Awaitable[bool]]
@@ -51,9 +50,8 @@ class Follower:
             result = await reply.result()
         except (ReplyFailed, ReplyCancelled) as ending:
             return ending.result
-        if isinstance(result.output, BaseModel):  # as it is when this process is the worker
-            return result.but(output=result.output.model_dump(mode="json", by_alias=True))
-        return result
+        # The output has its declared type if this process is the worker.
+        return result.but(output=as_json_data(result.output))
 
     async def _handle(self, reply: Reply, request: ToolCallBlock) -> None:
         try:

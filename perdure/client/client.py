@@ -2,12 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, get_args
+from weakref import WeakSet
 
 import temporalio.client
-from pydantic import BaseModel
 
 from perdure import settings
 from perdure.client.connecting import connect_temporal
@@ -20,7 +20,9 @@ from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, Sessi
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, TextBlock
 from perdure.core.record import Json, new_id
+from perdure.core.results import OutputT
 from perdure.dispatch import Dispatcher
+from perdure.log import log
 from perdure.store import Store, housekeeping, inbox, queries
 from perdure.store.inbox import Contents
 from perdure.store.queries import CallAudit, Context, SessionInfo
@@ -39,7 +41,10 @@ class Client:
         self.task_queue = dispatcher.task_queue
         self.limits = limits
         self._dispatcher, self._store = dispatcher, dispatcher.store
-        self._output_types: dict[str, type[BaseModel] | None] = {}
+        self._output_types: dict[str, Any] = {}
+        self._served: list[Mapping[str, Agent]] = []
+        """The agents of each worker that runs on this client and its task queue."""
+        self._compared: WeakSet[Agent] = WeakSet()
 
     @classmethod
     async def connect(
@@ -77,14 +82,14 @@ class Client:
 
     async def start(
         self,
-        agent: "str | Agent",
+        agent: "str | Agent[OutputT]",
         input: Input = None,
         *,
         session: str | None = None,
         reply_id: str | None = None,
         metadata: Json | None = None,
         on_busy: OnBusy = "refuse",
-    ) -> Reply:
+    ) -> Reply[OutputT]:
         """Start a reply, and return it once a worker has opened it or none seems to be up.
 
         Args:
@@ -204,9 +209,27 @@ class Client:
             self.limits.check_id(agent, "agent name")
             return agent
         if not hasattr(agent, "output_type"):
-            raise InputRefused(f"{agent!r} is not an agent. Give an Agent, or its name.")
+            kind = type(agent).__name__
+            raise InputRefused(
+                f"A value of type {kind} is not an agent. Give an Agent, or its name."
+            )
+        self._warn_if_not_served(agent)
         self._output_types[agent.name] = agent.output_type
         return str(agent.name)
+
+    def _warn_if_not_served(self, agent: "Agent") -> None:
+        """Only an agent's name is sent, so the settings of the object that was given are lost."""
+        served = [agents[agent.name] for agents in self._served if agent.name in agents]
+        if not served or agent in served or agent in self._compared:
+            return
+        self._compared.add(agent)
+        if differences := served[0].differences(agent):
+            log().warning(
+                f"The Agent given to start differs from the {agent.name!r} that the worker serves, "
+                "and the served one runs. Give this one another name and serve it too, or pass "
+                "what varies as metadata, for tools and middleware to read.",
+                differences=differences,
+            )
 
     def _handle(self, session: str, id: str, agent: str | None, run_id: str | None = None) -> Reply:
         output_type = self._output_types.get(agent or "")

@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, suppress
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar, overload
 
-from pydantic import BaseModel, ValidationError
+from typing_extensions import TypeForm
 
 from perdure.client.watch import Watch, error_named
 from perdure.contracts import Signal, Status
@@ -22,12 +22,13 @@ from perdure.core.errors import (
 from perdure.core.events import Event, InputRefusedEvent, ReplyEnd
 from perdure.core.limits import Limits, fits_history
 from perdure.core.permissions import PermissionRule
-from perdure.core.record import Json, explain, new_id, now
-from perdure.core.results import FinishedReason, Result
+from perdure.core.record import Json, new_id, now
+from perdure.core.results import FinishedReason, OutputT, Result
 from perdure.dispatch import Dispatcher
 from perdure.store import answering, inbox, lifecycle, parcels, queries
 from perdure.store.transaction import Transaction
 
+T = TypeVar("T")
 Receipt = Literal["accepted", "queued"]
 _END = 2**31 - 1
 # How long to wait for a worker to act on a start or a signal before returning without it.
@@ -35,7 +36,7 @@ BRIEFLY = 5.0
 _AT_REST = ("parked", None)
 
 
-class Reply:
+class Reply(Generic[OutputT]):
     """Any number of handles, in any processes, may follow and answer one reply."""
 
     def __init__(
@@ -45,7 +46,7 @@ class Reply:
         session: str,
         id: str,
         run_id: str | None = None,
-        output_type: type[BaseModel] | None = None,
+        output_type: Any = None,
     ) -> None:
         self.id = id
         self.session = session
@@ -67,11 +68,17 @@ class Reply:
                 if event:
                     yield event
 
-    async def result(self, output_type: type[BaseModel] | None = None) -> Result:
+    @overload
+    async def result(self, output_type: None = None) -> Result[OutputT]: ...
+    @overload
+    async def result(self, output_type: Json) -> Result[Any]: ...
+    @overload
+    async def result(self, output_type: TypeForm[T]) -> Result[T]: ...
+    async def result(self, output_type: Any = None) -> Result[Any]:
         """Wait for the end.
 
         Args:
-            output_type: The model of `result.output`, if this process does not know the agent.
+            output_type: The type of `result.output`, if this process does not know the agent.
 
         Raises:
             ReplyFailed: If the reply ended as `error`.
@@ -87,15 +94,10 @@ class Reply:
             raise ReplyFailed(result)
         if result.cancelled:
             raise ReplyCancelled(result)
-        if (model := output_type or self._output_type) and result.output is not None:
-            try:
-                return result.but(output=model.model_validate(result.output))
-            except ValidationError as error:
-                raise ConfigurationError(
-                    f"The output of reply {self.id!r} is not a {model.__name__}: {explain(error)}. "
-                    "Give the output_type that its agent had."
-                ) from None
-        return result
+        output_type = self._output_type if output_type is None else output_type
+        if output_type is None or result.finished_reason != FinishedReason.COMPLETED:
+            return result
+        return self._typed(result, output_type)
 
     async def status(self) -> Status:
         """Where the reply is right now, according to the store."""
@@ -198,6 +200,20 @@ class Reply:
     async def cancel(self) -> None:
         """Like `interrupt`, as a Temporal cancellation."""
         await self._stop(cancel=True)
+
+    def _typed(self, result: Result, output_type: Any) -> Result:
+        from perdure.tools.structured import load_output  # slow to import, and seldom needed
+
+        try:
+            return result.but(output=load_output(output_type, result.output))
+        except InputRefused as error:
+            if result.output is None:  # the reply has no output, rather than a wrong one
+                return result
+            name = output_type.__name__ if isinstance(output_type, type) else output_type
+            raise ConfigurationError(
+                f"The output of reply {self.id!r} is not a {name}: {error}. "
+                "Give the output_type that its agent had."
+            ) from None
 
     async def _stop(self, *, cancel: bool) -> None:
         self._must_end = True

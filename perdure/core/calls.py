@@ -56,6 +56,8 @@ class Claim(Record):
 class CallRecord(Call):
     """All that is known of a call. Its `input` is whole."""
 
+    unrepaired_input: str | None = None
+    """The input as the transcript has it, if `input` is a repaired one."""
     flaw: str | None = None
     suggested_rules: list[PermissionRule] = Field(default_factory=list)
     announced: bool = False
@@ -79,7 +81,16 @@ class CallRecord(Call):
         return fresh.outline()
 
     def block(self) -> ToolCallBlock:
+        """The call as the transcript shows it."""
+        input = self.input if self.unrepaired_input is None else self.unrepaired_input
+        return self.request().but(input=input)
+
+    def request(self) -> ToolCallBlock:
+        """The call as it would run, for whoever must approve or execute it."""
         return ToolCallBlock.model_validate(self, from_attributes=True)
+
+    def with_valid_input(self, input: str) -> "CallRecord":
+        return self if input == self.input else self.but(input=input, unrepaired_input=self.input)
 
 
 @dataclass(frozen=True)
@@ -93,12 +104,12 @@ class Change:
 
 def ask(call: CallRecord, suggested: list[PermissionRule], deadline: float | None) -> Change:
     call = _next(call, state=CallState.ASKING, suggested_rules=suggested, deadline=deadline)
-    return Change(call, [ev.RequireUserConfirm(tool_calls=[call.block()])])
+    return Change(call, [ev.RequireUserConfirm(tool_calls=[call.request()])])
 
 
 def submit(call: CallRecord, deadline: float | None) -> Change:
     call = _next(call, state=CallState.SUBMITTED, announced=True, deadline=deadline)
-    return Change(call, [announce(call), ev.RequireExternalExecution(tool_calls=[call.block()])])
+    return Change(call, [announce(call), ev.RequireExternalExecution(tool_calls=[call.request()])])
 
 
 def start(call: CallRecord, claim: Claim) -> Change:
@@ -169,7 +180,8 @@ def confirm(call: CallRecord, answer: Confirmation, at: datetime) -> Change:
         notice = f"The user denied {call.name}{why}"
         return finish(decided(call, decision), ResultState.DENIED, notice)
     if (edit := answer.raw_input) is not None:
-        call, decision = call.but(input=edit), decision.but(replaced_input=call.input)
+        decision = decision.but(replaced_input=call.input)
+        call = call if edit == call.input else call.but(input=edit, unrepaired_input=None)
     call = decided(call, decision)
     return Change(_next(call, state=CallState.ALLOWED, deadline=None, outcome_unknown=False))
 

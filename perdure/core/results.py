@@ -1,7 +1,9 @@
 """How a reply ended."""
 
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Generic, Literal
+
+from typing_extensions import TypeVar
 
 from perdure.core.messages import Usage
 from perdure.core.record import Record
@@ -20,7 +22,11 @@ StopReason = Literal["length", "refusal", "empty"]
 """Why a model turn is not a whole answer: it was cut off, it declined, or it held nothing."""
 
 
-class Result(Record):
+OutputT = TypeVar("OutputT", default=Any, covariant=True)
+"""An agent's `output_type`."""
+
+
+class Result(Record, Generic[OutputT]):
     reply_id: str
     session_id: str
     finished_reason: FinishedReason
@@ -29,8 +35,8 @@ class Result(Record):
     stop_reason: StopReason | None = None
     """Set if the last model turn was cut off, a refusal or empty, even if the reply completed."""
     usage: Usage = Usage()
-    output: Any = None
-    """The validated answer of an agent with an `output_type`."""
+    output: OutputT = None  # type: ignore[assignment]
+    """The validated answer of an agent with an `output_type`. None unless the reply completed."""
     error: str | None = None
     error_type: str | None = None
     cancelled: bool = False

@@ -1,19 +1,20 @@
 """Moving a tool call on."""
 
 from dataclasses import dataclass
+from itertools import dropwhile, takewhile
 from typing import Any
 
-from sqlalchemy import update
+from sqlalchemy import select, update
 
 from perdure.core.calls import CallRecord, Change
-from perdure.core.messages import CallState
+from perdure.core.messages import CallState, TextBlock, text_of
 from perdure.core.permissions import PermissionRule
 from perdure.core.record import Json
 from perdure.core.results import Result
 from perdure.store import lifecycle, parcels
 from perdure.store.inbox import Contents
-from perdure.store.records import Batch, ReplyEnded, lost
-from perdure.store.schema import calls, encode
+from perdure.store.records import Batch, Entry, ReplyEnded, lost
+from perdure.store.schema import calls, decode, encode, entries
 from perdure.store.transaction import Ledger, Transaction
 
 
@@ -72,6 +73,22 @@ def child_result(tx: Transaction, child_id: str, run_closed: bool) -> Result | N
     if run_closed and tx.ledgers([child_id]):
         return lifecycle.close_reply(tx, child_id, lifecycle.ORPHANED)
     return lifecycle.result_of(tx, child_id)
+
+
+def last_text(tx: Transaction, session: str) -> str:
+    """The latest stretch of text that a session's agent wrote, if any."""
+
+    def is_text(entry: Entry) -> bool:
+        return entry.head.role == "assistant" and isinstance(entry.block, TextBlock)
+
+    def says_nothing(entry: Entry) -> bool:
+        return not (is_text(entry) and text_of([entry.block]).strip())
+
+    bodies = select(entries.c.body).where(entries.c.session_id == session)
+    with tx.execute(bodies.order_by(entries.c.id.desc())) as rows:
+        newest_first = (Entry.model_validate(decode(body)) for (body,) in rows)
+        stretch = list(takewhile(is_text, dropwhile(says_nothing, newest_first)))
+    return text_of([entry.block for entry in reversed(stretch)])
 
 
 def keep_late_result(tx: Transaction, root_session: str, call_id: str, text: str) -> None:

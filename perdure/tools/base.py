@@ -9,10 +9,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
-from perdure.core.errors import ConfigurationError, InputRefused
+from perdure.core.errors import ConfigurationError
 from perdure.core.permissions import PermissionContext, PermissionDecision, PermissionRule
 from perdure.core.record import Json
-from perdure.tools.schema import compile_schema, violations
+from perdure.tools.schema import JsonSchema, Shape
 
 PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _Answer = Literal["allow", "ask", "deny", "passthrough"]
@@ -59,15 +59,26 @@ class ToolOptions(TypedDict, total=False):
 class Tool:
     """A tool with a raw JSON Schema. Subclass it, and override `run` and any of the checks."""
 
+    _reads_exact_numbers = False
+    """Whether its input may hold `19.90` as written, which takes a subclass of float."""
+
     def __init__(
         self, name: str, description: str, input_schema: Json, **options: Unpack[ToolOptions]
     ) -> None:
+        self._set_options(name, options)
+        if not isinstance(input_schema, dict) or input_schema.get("type", "object") != "object":
+            raise ConfigurationError(
+                f'Tool {name!r}: its input must be an object. Give a schema of "type": "object".'
+            )
+        self.description = description
+        self.input_schema = input_schema
+        self._input_shape: Shape = JsonSchema.checked(input_schema, f"Tool {name!r}")
+
+    def _set_options(self, name: str, options: ToolOptions) -> None:
         _check_options(name, options)
         read_only, external = options.get("read_only", False), options.get("external", False)
         permission = options.get("permission", "allow" if read_only or external else "ask")
         self.name = name
-        self.description = description
-        self.input_schema = input_schema
         self.is_read_only = read_only
         self.is_external_tool = external
         self.is_concurrency_safe = options.get("concurrency_safe", read_only)
@@ -80,7 +91,6 @@ class Tool:
         self.timeout = seconds(options.get("timeout"), "timeout")
         self.confirm_timeout = seconds(options.get("confirm_timeout"), "confirm_timeout")
         self.external_timeout = seconds(options.get("external_timeout"), "external_timeout")
-        self._validator = compile_schema(name, input_schema)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -91,8 +101,11 @@ class Tool:
 
     def validate(self, input: Json) -> None:
         """Raise `InputRefused`, with a message for the model, if `input` will not do."""
-        if problems := violations(self._validator, input):
-            raise InputRefused(problems)
+        self._input_shape.check(input)
+
+    def mask_error(self, text: str) -> str:
+        """An error's text without what is private to this tool, for the model and the log."""
+        return text
 
     async def check_permissions(
         self, input: Json, context: PermissionContext

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from perdure import InputRefused, Limits, ModelError, PermissionRule, Usage, tool
+from perdure.core.chunks import StopChunk
 from perdure.testing import call
 from tests.support.common import (
     agent,
@@ -151,6 +152,38 @@ async def test_a_child_that_cannot_answer_is_an_error_for_its_parent(world, turn
     async with world.serve(boss, limits=limits) as client:
         result = await (await client.start("boss", "go", session=world.session)).result()
     assert (result.finished_reason, why in result.text) == ("completed", True)
+
+
+@pytest.mark.parametrize("limit", [50_000, 100])
+async def test_a_child_that_stops_short_hands_over_its_last_text(world, limit):
+    finding = "The leak is in the pump. " * 500
+    turns = (["Looking.", call("look")], [finding, call("look")], call("look"))
+    clerk = agent(*turns, name="clerk", tools=[recorder("look", read_only=True)], max_iters=3)
+    async with world.serve(boss_of(clerk, tool_result_limit=limit)) as client:
+        await (await client.start("boss", "go", session=world.session)).result()
+        [result] = (await results_of(client, world.session)).values()
+
+    assert result.state == "error"
+    assert result.text.startswith("clerk ended as exceed_max_iters")
+    assert "The leak" in result.text and "Looking." not in result.text
+    assert (finding if limit > 100 else "TRUNCATED") in result.text
+
+
+@pytest.mark.parametrize(
+    ("turn", "start", "reason"),
+    [
+        (["The total is $1", StopChunk("length")], "The total is $1\n", "length"),
+        (["No.", StopChunk("refusal")], "No.\n", "refusal"),
+        ("", "[clerk", "empty"),
+    ],
+)
+async def test_a_childs_answer_that_is_not_whole_says_so(world, turn, start, reason):
+    async with world.serve(boss_of(agent(lambda request: turn, name="clerk"))) as client:
+        await (await client.start("boss", "go", session=world.session)).result()
+        [result] = (await results_of(client, world.session)).values()
+
+    assert result.state == "success"
+    assert result.text.startswith(start) and f"stop_reason: {reason}" in result.text
 
 
 async def test_a_terminated_child_is_an_error_and_cannot_be_answered_directly(world):

@@ -167,7 +167,7 @@ def fine(order: str): ...
         (lambda: agent(summary_template="{nope}"), "task_overview"),
         (lambda: agent(working_directories="src"), "Give a list"),
         (lambda: agent(rules=[{"tool_name": "t", "behavior": "allow", "content": "x"}]), "content"),
-        (lambda: agent(output_type=int), "pydantic model"),
+        (lambda: agent(output_type=socket.socket), "socket, has no JSON Schema"),
         (lambda: Agent("a", model="opnai:gpt"), "Did you mean 'openai:gpt'"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import re
 import time
 from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
@@ -20,6 +19,7 @@ from perdure.core.record import Json
 from perdure.core.redaction import keep_secret
 from perdure.log import log
 from perdure.tools.base import PORTABLE_NAME, Tool, ToolOptions, Toolset, seconds
+from perdure.tools.masking import CREDENTIAL_NAME
 from perdure.tools.mcp.connection import Channel, Opener, cause_of, http_transport
 from perdure.tools.mcp.listing import list_tools
 from perdure.tools.mcp.tool import RemoteTool, portable
@@ -99,7 +99,7 @@ class MCPServer(Toolset):
     ) -> Self:
         """A server that the worker starts. Besides `env` it inherits little more than PATH."""
         for name, value in (env or {}).items():
-            if re.search("KEY|TOKEN|SECRET|PASSWORD", name, re.IGNORECASE):
+            if CREDENTIAL_NAME.search(name):
                 keep_secret(value)
         launch = StdioServerParameters(
             command=str(command), args=list(map(str, args)), env=dict(env or {}), cwd=cwd
