@@ -93,8 +93,8 @@ def _bind(target: Target, args: Any, keywords: dict[str, Any]) -> Target:
 
 
 def _through_decorator(wrapper: Any, inner: Target) -> Target:
-    if isinstance(wrapper.__wrapped__, partial | Tool):
-        # `wraps` has copied the docstring of their class, and found no name to copy.
+    if not hasattr(wrapper.__wrapped__, "__name__"):
+        # Of a partial or another object, `wraps` copies the class's docstring, and no name.
         is_copied = wrapper.__doc__ == wrapper.__wrapped__.__doc__
         inner = inner if is_copied else replace(inner, docstring=_doc(wrapper, inner))
     else:

@@ -270,6 +270,11 @@ async def test_objects_decorators_generics_and_positional_parameters(function):
     assert (made.description, await output_of(made, {"who": "Ann"})) == ("Greet someone.", "hi Ann")
 
 
+def test_a_decorated_object_keeps_its_name_and_shows_no_default():
+    made = tool(logged(AsyncGreeter()))
+    assert (made.name, made.description) == ("AsyncGreeter", "Greet someone.")
+
+
 @tool
 def count(items: list["Item"], more: "dict[str, Item] | None" = None):
     return items[0].sku
