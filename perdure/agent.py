@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypedDict, Unpack, get_args, overload
 from pydantic import BaseModel, ValidationError
 from typing_extensions import TypeForm
 
+from perdure.core.context import READ_OFFLOADED
 from perdure.core.errors import ConfigurationError
 from perdure.core.permissions import Mode, PermissionRule
 from perdure.core.record import Json, explain
@@ -23,7 +24,7 @@ from perdure.tools.callables import label
 from perdure.tools.function import FunctionTool
 from perdure.tools.structured import StructuredTool
 
-FINAL_ANSWER, READ_OFFLOADED = "final_answer", "read_offloaded"
+FINAL_ANSWER = "final_answer"
 
 
 class AgentOptions(TypedDict, total=False):

@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from perdure.agent import READ_OFFLOADED, Agent
+from perdure.agent import Agent
 from perdure.core.chunks import ToolChunk
-from perdure.core.context import split_output, truncation_notice
+from perdure.core.context import READ_OFFLOADED, split_output, truncation_notice
 from perdure.core.messages import (
     Block,
     DataBlock,

@@ -8,7 +8,7 @@ from typing import Any
 
 from perdure.cli.output import Screen, command, count, exact, local_time
 from perdure.contracts import PendingCall
-from perdure.core.arguments import parse_arguments
+from perdure.core.arguments import dump_json, parse_arguments
 from perdure.core.errors import InputRefused
 from perdure.core.limits import Limits
 from perdure.core.messages import CallState, Output, ResultState, TextBlock, blocks_of
@@ -31,7 +31,7 @@ def input_lines(raw: str) -> list[str]:
 def _field_lines(key: str, value: Any) -> Iterator[str]:
     label = key if key.isidentifier() else json.dumps(key, ensure_ascii=False)
     first, *rest = _LINE_START.split(value) if isinstance(value, str) else [value]
-    yield f"{label}: {json.dumps(first, ensure_ascii=False)}"
+    yield f"{label}: {dump_json(first)}"
     yield from (f"  {json.dumps(line, ensure_ascii=False)}" for line in rest)
 
 

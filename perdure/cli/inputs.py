@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from datetime import timedelta
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def _not_text(name: str, cause: NotText) -> ConfigurationError:
 
 def json_object(text: str, option: str) -> Json:
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_float=Decimal)
     except (ValueError, RecursionError) as error:
         raise ConfigurationError(f"{option} is not JSON ({error}).") from None
     if not isinstance(value, dict):
