@@ -7,7 +7,7 @@ Set MODEL, as in anthropic:NAME, to choose the model.
 import os
 
 from perdure import Agent, PermissionRule, workspace_tools
-from perdure.models.names import EXAMPLE_MODEL
+from perdure.models import EXAMPLE_MODEL
 
 MODEL = os.environ.get("MODEL") or EXAMPLE_MODEL
 

@@ -30,8 +30,14 @@ async def main() -> None:
         temporal, queue = client.temporal, client.task_queue
         plugin = PerdurePlugin(client, [support])
         async with Worker(temporal, task_queue=queue, workflows=[HandleTicket], plugins=[plugin]):
-            ticket = {"id": f"ticket-{uuid.uuid4()}", "task_queue": queue}
-            print(await temporal.execute_workflow(HandleTicket.run, "Refund order 41", **ticket))
+            print(
+                await temporal.execute_workflow(
+                    HandleTicket.run,
+                    "Refund order 41",
+                    id=f"ticket-{uuid.uuid4()}",
+                    task_queue=queue,
+                )
+            )
 
 
 if __name__ == "__main__":

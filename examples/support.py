@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any
 
 from perdure import Agent, PermissionContext, PermissionDecision, Tool, ToolContext, tool
-from perdure.models.names import EXAMPLE_MODEL
+from perdure.models import EXAMPLE_MODEL
 
 PRICES = {"41": 450, "42": 3999}
 

@@ -19,7 +19,7 @@ from perdure.core.summary import COMPRESSION_PROMPT, SUMMARY_TEMPLATE, Summary
 from perdure.middleware import Middleware, Offloader
 from perdure.models.base import Model
 from perdure.models.names import resolve_model
-from perdure.tools.base import PORTABLE_NAME, Tool, ToolOptions, Toolset, seconds
+from perdure.tools.base import PORTABLE_NAME, StepKind, Tool, ToolOptions, Toolset, seconds
 from perdure.tools.callables import label
 from perdure.tools.function import FunctionTool
 from perdure.tools.structured import StructuredTool
@@ -258,6 +258,8 @@ _TASK = {"type": "string", "description": "The whole task. The agent sees nothin
 
 class AgentTool(Tool):
     """A call of this tool is served by a reply of `agent`, in a child workflow."""
+
+    _step_kind = StepKind.SUB_AGENT
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from perdure.core.messages import CallState
 from perdure.core.record import Json, Record
 from perdure.core.results import Ending, FinishedReason, Result
 from perdure.core.state import Call, Cause, ReplyState, Settings
+from perdure.core.status import ReplyStatus
 from perdure.core.text import clip
 
 # What any Temporal client may use.
@@ -21,6 +22,7 @@ AGENT_ATTRIBUTE = "PerdureAgent"
 STATUS_ATTRIBUTE = "PerdureStatus"
 RESULT_TEXT_BYTES = 64 * 1024
 REFUSALS_KEPT = 5
+OnBusy = Literal["refuse", "steer", "queue", "interrupt"]
 
 
 class Signal(StrEnum):
@@ -89,7 +91,7 @@ class Status(Record):
     """The answer to the query `status`. It compares equal to its own `status` string."""
 
     reply_id: str
-    status: Literal["running", "parked", "ended"]
+    status: ReplyStatus
     cur_iter: int = 0
     pending: list[PendingCall] = Field(default_factory=list)
     refusals: list[str] = Field(default_factory=list)
@@ -210,6 +212,7 @@ class RefreshRequest(Record):
     reply_id: str
     versions: dict[str, int] = Field(default_factory=dict)
     overdue: tuple[str, ...] = ()
+    after_reset: bool = False
 
 
 class News(Record):
@@ -227,6 +230,14 @@ class CloseRequest(Record):
     reply_id: str
     agent: str
     ending: Ending
+    unless_steered: bool = False
+    """Leave the reply open if a steering message has come that the workflow has not heard of."""
+
+
+class Steered(Record):
+    """What the close returns in place of a result, if it has left the reply open."""
+
+    received: int
 
 
 class QueueRequest(Record):

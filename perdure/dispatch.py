@@ -29,11 +29,9 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
 from perdure import contracts
-from perdure.contracts import QueueRequest, Signal
+from perdure.contracts import QueueRequest, Signal, Start
 from perdure.core.errors import ServerUnavailable
 from perdure.core.markdown import excerpt, label
-from perdure.core.messages import Msg
-from perdure.core.record import Json
 from perdure.core.redaction import redact
 from perdure.core.text import clip
 from perdure.store import Store, queries
@@ -41,6 +39,7 @@ from perdure.store import Store, queries
 _RPC_TIMEOUT = timedelta(seconds=10)
 # Long enough for another worker to take over, should one die between REPLY_END and the close.
 _CLOSING_TIME = 20.0
+_PROMPT_CLOSE = 2.0
 
 
 @dataclass(frozen=True)
@@ -50,12 +49,19 @@ class Run:
     id: str
     first_run_id: str
     is_open: bool
+    task_queue: str
     unclaimed: float | None
     """If a task waits for a worker: when it was scheduled."""
 
 
-def preview(messages: list[Msg]) -> str:
-    return clip(" ".join(message.text[:300] for message in messages), 300)
+@dataclass(frozen=True)
+class OpenRun:
+    """A session's open run, and the reply that it is for."""
+
+    reply_id: str
+    first_run_id: str
+    has_ended: bool = False
+    """Whether the store has ended the reply, so that the run is about to close."""
 
 
 def queue_id(session: str) -> str:
@@ -69,24 +75,18 @@ class Dispatcher:
     store: Store
     _is_searchable: bool = True
 
-    async def start(self, session: str, start: Json, *, local: bool) -> str | None:
-        """Start a reply's run, and return its id; or None if another reply has the session."""
-        while True:
-            with self.reaching(), suppress(WorkflowAlreadyStartedError):
-                return await self._start_run(session, start, local)
-            if (holder := await self.holder(session)) is None:
-                continue
-            reply_id, run_id = holder
-            if reply_id == start["reply_id"]:
-                return run_id
-            reply = await self.store.read(queries.find_reply, reply_id)
-            if not (reply and reply.ended_at):
-                return None
-            if not await self.wait_for_close(session, run_id, _CLOSING_TIME):
-                return None
+    async def start(
+        self, session: str, start: Start, task_queue: str, *, local: bool
+    ) -> str | None:
+        """Start a reply's run, and return its id; or None if the session has an open one."""
+        with self.reaching(), suppress(WorkflowAlreadyStartedError):
+            return await self._start_run(session, start, task_queue, local)
+        return None
 
-    async def _start_run(self, session: str, start: Json, local: bool) -> str | None:
-        agent, asked = start["agent"], start.get("input")
+    async def _start_run(
+        self, session: str, start: Start, task_queue: str, local: bool
+    ) -> str | None:
+        agent, asked = start.agent, start.input
         # Set here, they spare the server an update. The workflow sets them if the start did not.
         attributes = {contracts.AGENT_ATTRIBUTE: agent, contracts.STATUS_ATTRIBUTE: "running"}
         pairs = [
@@ -98,9 +98,9 @@ class Dispatcher:
         try:
             handle = await self.temporal.start_workflow(
                 contracts.REPLY_WORKFLOW,
-                start,
+                start.compact(),
                 id=session,
-                task_queue=self.task_queue,
+                task_queue=task_queue,
                 task_timeout=contracts.TASK_TIMEOUTS[local],
                 static_summary=summary,
                 search_attributes=TypedSearchAttributes(pairs),
@@ -111,7 +111,7 @@ class Dispatcher:
             if error.status != RPCStatusCode.INVALID_ARGUMENT or not pairs:
                 raise
             self._is_searchable = False  # this namespace lacks them
-            return await self._start_run(session, start, local)
+            return await self._start_run(session, start, task_queue, local)
         return handle.first_execution_run_id or handle.result_run_id
 
     async def describe(self, workflow_id: str, run_id: str | None = None) -> Run | None:
@@ -131,6 +131,7 @@ class Dispatcher:
                 id=description.run_id,
                 first_run_id=raw.workflow_execution_info.first_run_id,
                 is_open=description.status == WorkflowExecutionStatus.RUNNING,
+                task_queue=description.task_queue,
                 unclaimed=min((wait.ToMilliseconds() / 1000 for wait in waits), default=None),
             )
         return None
@@ -139,26 +140,42 @@ class Dispatcher:
         run = await self.describe(workflow_id, run_id)
         return run is not None and run.is_open
 
-    async def holder(self, session: str) -> tuple[str, str] | None:
-        """The reply and the first run id of a session's open run, even before a worker sees it."""
+    async def open_run(self, session: str) -> OpenRun | None:
+        """Also one that no worker has seen yet."""
         run = await self.describe(session)
-        return await self.reply_of(session, run) if run and run.is_open else None
+        return await self.identify(session, run) if run and run.is_open else None
 
-    async def reply_of(self, session: str, run: Run) -> tuple[str, str]:
-        """Like `holder`, for a run that is already described."""
+    async def open_run_once_settled(self, session: str) -> OpenRun | None:
+        """Like `open_run`, but a run whose reply has ended gets the time that it needs to close."""
+        run = await self.open_run(session)
+        if not (run and run.has_ended):
+            return run
+        if not await self.wait_for_close(session, run.first_run_id, _PROMPT_CLOSE):
+            # The reply may have been ended from outside, by a client that could not find this run.
+            # A parked run would never learn of that, and would keep the session busy for good.
+            await self.signal(session, Signal.INTERRUPT, {"reply_id": run.reply_id})
+            if not await self.wait_for_close(session, run.first_run_id, _CLOSING_TIME):
+                return run
+        return await self.open_run_once_settled(session)
+
+    async def identify(self, session: str, run: Run) -> OpenRun:
         latest = await self.store.read(queries.latest_reply, session)
         if latest and latest.run_id == run.first_run_id:
-            return latest.id, latest.run_id
-        first = self.temporal.get_workflow_handle(session, run_id=run.first_run_id)
-        with self.reaching(), self.unless_missing(), suppress(Exception):
-            event = await anext(first.fetch_history_events(page_size=1, rpc_timeout=_RPC_TIMEOUT))
-            payloads = event.workflow_execution_started_event_attributes.input.payloads
-            [start] = await self.temporal.data_converter.decode(payloads)
-            return start["reply_id"] or run.first_run_id, run.first_run_id
-        return run.first_run_id, run.first_run_id
+            return OpenRun(latest.id, latest.run_id, has_ended=latest.ended_at is not None)
+        start = await self._input_of(session, run.first_run_id)
+        reply_id = start.get("reply_id") if isinstance(start, dict) else None
+        return OpenRun(
+            reply_id if isinstance(reply_id, str) else run.first_run_id, run.first_run_id
+        )
 
-    async def pollers(self, within: float) -> list[str]:
-        return await pollers(self.temporal, self.task_queue, within)
+    async def _input_of(self, workflow_id: str, run_id: str) -> Any:
+        run = self.temporal.get_workflow_handle(workflow_id, run_id=run_id)
+        with self.reaching(), self.unless_missing():
+            event = await anext(run.fetch_history_events(page_size=1, rpc_timeout=_RPC_TIMEOUT))
+            payloads = event.workflow_execution_started_event_attributes.input.payloads
+            with suppress(Exception):  # the worker cannot decode it either, and will refuse it
+                return (await self.temporal.data_converter.decode(payloads))[0]
+        return None
 
     async def signal(self, session: str, signal: Signal, payload: Any) -> bool:
         """Whether there was an open run to take it."""
@@ -182,10 +199,13 @@ class Dispatcher:
             return None
         return str(status["status"])
 
-    async def cancel(self, session: str, run_id: str) -> None:
+    async def cancel(self, session: str, run_id: str) -> bool:
+        """Whether Temporal knew the run."""
         with self.reaching(), self.unless_missing():
             handle = self.temporal.get_workflow_handle(session, first_execution_run_id=run_id)
             await handle.cancel(rpc_timeout=_RPC_TIMEOUT)
+            return True
+        return False
 
     async def wait_for_close(self, session: str, run_id: str, timeout: float) -> bool:
         try:

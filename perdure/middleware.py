@@ -1,24 +1,15 @@
 """Hooks around a reply, its model calls and its tool calls, and the offloader's interface."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 from perdure.core.chunks import ModelChunk, ToolChunk
 from perdure.core.messages import Msg, ToolResultBlock
 from perdure.core.record import Json
+from perdure.core.reply_context import ReplyContext
 from perdure.core.results import Result
 from perdure.models.base import ModelRequest
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReplyContext:
-    session: str
-    reply_id: str
-    agent: str
-    metadata: Json
-    emit: Callable[[str, Any], None] = field(repr=False)
-    """Send subscribers a `CUSTOM` event with a name and a JSON value."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,12 @@
 """Serving agents: in a worker of their own, or in your Temporal worker."""
 
 import asyncio
-import gc
 import os
 import signal
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
-from functools import cache
 from typing import Any, Self
 
 import temporalio.client
@@ -25,7 +23,6 @@ from perdure.agent import Agent, by_name
 from perdure.client import Client
 from perdure.core.errors import ConfigurationError
 from perdure.core.redaction import keep_secrets_of
-from perdure.inline import OnTheLoop
 from perdure.log import log
 from perdure.models.base import Model
 from perdure.store import registry
@@ -122,6 +119,8 @@ class Worker:
         max_concurrent: int = 1000,
         **options: Any,
     ) -> None:
+        if not (isinstance(max_concurrent, int) and max_concurrent > 0):
+            raise ConfigurationError(f"max_concurrent is {max_concurrent!r}. Give 1 or more.")
         own = {key: options.pop(key) for key in list(options) if key.startswith("heartbeat_")}
         self._plugin = PerdurePlugin(client, agents, **own)
         self._client = client
@@ -132,7 +131,6 @@ class Worker:
             **(
                 {} if "tuner" in options else {f"max_concurrent_{s}": max_concurrent for s in slots}
             ),
-            **({} if "workflows" in options else {"workflow_task_executor": OnTheLoop()}),
             **options,
             "plugins": [*options.get("plugins", ()), self._plugin],
         }
@@ -160,7 +158,6 @@ class Worker:
         except BaseException:
             self._running.cancel()
             raise
-        _calm_the_collector()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -189,16 +186,6 @@ async def has_search_attributes(temporal: temporalio.client.Client) -> bool:
             log().warning("cannot tell whether the search attributes exist", error=str(error))
         return False
     return True
-
-
-@cache
-def _calm_the_collector() -> None:
-    """Once a process. A full collection stalls every stream, so make them short and rare."""
-    gc.collect()
-    gc.freeze()  # or each would walk the SDKs
-    # Python's default takes whatever lives from one token to the next for long-lived.
-    if gc.get_threshold()[0] in (700, 2000):
-        gc.set_threshold(10_000, 2, 1)
 
 
 def _passing_perdure_through(runner: WorkflowRunner | None) -> WorkflowRunner:

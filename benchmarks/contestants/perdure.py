@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from benchmarks.contestants import PERDURE_LOCAL, Listener, Seat
 from benchmarks.script import INSTRUCTIONS, MODEL, MOST_TURNS, Cue, advance
 from perdure import Agent, Client, Tool, Worker, tool
+from perdure.cli.garbage_collector import tune_garbage_collector
 from perdure.models import OpenAIChatModel
 
 _NEVER_COMPRESSED = 10**8
@@ -45,4 +46,6 @@ async def enter(seat: Seat, serve: bool) -> AsyncIterator[Perdure]:
     store = f"sqlite:///{seat.database}"
     client = await Client.connect(seat.temporal, store=store, task_queue=seat.task_queue)
     async with client, Worker(client, agents) if serve else nullcontext():
+        if serve:
+            tune_garbage_collector()  # as `perdure worker` does
         yield Perdure(client, *agents)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from perdure import contracts
-from perdure.activities import act, compress, lifecycle, mail, reason
+from perdure.activities import act, compress, lifecycle, queue, reason, signals
 from perdure.activities.runtime import Runtime
 from perdure.activities.wiring import as_activity
 from perdure.contracts import Activity
@@ -16,9 +16,9 @@ def activities_for(rt: Runtime) -> list[Callable[..., Any]]:
         as_activity(rt, Activity.REASON, contracts.ReasonRequest, reason.reason),
         as_activity(rt, Activity.COMPRESS, contracts.CompressRequest, compress.compress),
         as_activity(rt, Activity.ACT, contracts.ActRequest, act.act),
-        as_activity(rt, Activity.DELIVER, contracts.DeliverRequest, mail.deliver),
-        as_activity(rt, Activity.REFRESH, contracts.RefreshRequest, mail.refresh),
+        as_activity(rt, Activity.DELIVER, contracts.DeliverRequest, signals.deliver),
+        as_activity(rt, Activity.REFRESH, contracts.RefreshRequest, signals.refresh),
         as_activity(rt, Activity.STOP, contracts.CloseRequest, lifecycle.stop_reply),
         as_activity(rt, Activity.CLOSE, contracts.CloseRequest, lifecycle.close_reply),
-        as_activity(rt, Activity.START_QUEUED, contracts.QueueRequest, mail.start_queued),
+        as_activity(rt, Activity.START_QUEUED, contracts.QueueRequest, queue.start_queued),
     ]

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from uuid import NAMESPACE_OID, uuid5
 
 from perdure import tracing
@@ -38,8 +38,9 @@ from perdure.store.acting import Situation
 from perdure.store.inbox import Contents
 from perdure.store.records import Superseded
 from perdure.store.transaction import step_of
-from perdure.tools.base import Tool, ToolContext
+from perdure.tools.base import StepKind, Tool, ToolContext
 from perdure.tools.inputs import read_input
+from perdure.tools.structured import StructuredTool
 
 _RETRY_DELAY, _LONGEST_RETRY_DELAY = 0.2, 30.0
 _LATE_RESULT_BYTES = 100_000
@@ -69,7 +70,8 @@ class _Attempt:
     def __init__(self, rt: Runtime, situation: Situation) -> None:
         self._rt, self._ledger, self._rules = rt, situation.ledger, situation.rules
         self._call = situation.call
-        self._agent = rt.agent(self._ledger.agent)
+        self._agent = rt.agent_for(self._ledger)
+        self._kind = StepKind.RUN
         self._outbox = rt.outbox(self._ledger.id, step_of(self._call.id))
         self._ctx = rt.context(self._ledger, situation.metadata, self._outbox.emit)
         # The same for this call wherever and whenever it runs.
@@ -78,19 +80,20 @@ class _Attempt:
         )
 
     async def advance(self) -> CallRecord:
-        call, agent = self._call, self._agent
+        call = self._call
         tool, missing = await self._find_tool()
         if call.claim and not (call.claim.repeatable and (tool is None or tool.is_idempotent)):
             return await self._commit(self._lose_track(tool, "its worker was lost while it ran"))
         if tool is None:
             return await self._fail(missing)
+        self._kind = tool._step_kind
         try:
             if call.flaw:
                 raise InputRefused(call.flaw)
             input, text = read_input(tool, call.input, self._rt.limits)
             # The call's next change stores any repair, so approvers and executors see it too.
             call = self._call = call.with_valid_input(text)
-            held_back = None if tool is agent.output_tool else await self._permit(tool, input)
+            held_back = None if self._kind is StepKind.OUTPUT else await self._permit(tool, input)
         except InputRefused as error:
             return await self._fail(f"Invalid input for {call.name}, so it did not run: {error}")
         except Exception as error:
@@ -98,16 +101,19 @@ class _Attempt:
             log().error("tool check raised", error=why, traceback=traceback)
             return await self._fail(f"{call.name} did not run: its checks raised {why}")
 
-        if held_back:
-            return await self._commit(held_back)
-        if agent.output_tool and tool is agent.output_tool:
-            return await self._conclude(agent.output_tool.value_of(input))
-        if isinstance(tool, AgentTool):
-            return await self._delegate(tool, input["task"])
-        if tool.is_external_tool:
-            timeout = tool.external_timeout or agent.external_timeout
-            return await self._commit(calls.submit(call, _deadline(timeout)))
-        return await self._execute(tool, input)
+        return await (self._commit(held_back) if held_back else self._perform(tool, input))
+
+    async def _perform(self, tool: Tool, input: Json) -> CallRecord:
+        match self._kind:
+            case StepKind.RUN | StepKind.PAGE:
+                return await self._execute(tool, input)
+            case StepKind.EXTERNAL:
+                timeout = tool.external_timeout or self._agent.external_timeout
+                return await self._commit(calls.submit(self._call, _deadline(timeout)))
+            case StepKind.SUB_AGENT:
+                return await self._delegate(cast(AgentTool, tool), input["task"])
+            case StepKind.OUTPUT:
+                return await self._conclude(cast(StructuredTool, tool).value_of(input))
 
     async def collect(self, child: Child, child_closed: bool) -> CallRecord:
         """Turn a sub-agent's result into this call's, if it has one."""
@@ -122,9 +128,7 @@ class _Attempt:
                 report += f"\nIts last text was:\n{last_text}"
             return await self._commit(await self._finish(ResultState.ERROR, unsent=report))
         # An answer that was written out may have a code fence, or slips that were repaired.
-        agent = self._rt.agents.get(child.agent)
-        is_typed = result.output is not None or (agent and agent.output_tool)
-        text = dump_json(result.output) if is_typed else result.text
+        text = result.text if result.output is None else dump_json(result.output)
         notice = f"[{child.agent} {_STOPPED[result.stop_reason]}]" if result.stop_reason else ""
         return await self._commit(await self._finish(ResultState.SUCCESS, notice, unsent=text))
 
@@ -143,7 +147,7 @@ class _Attempt:
     async def _permit(self, tool: Tool, input: Json) -> Change | None:
         """What becomes of the call, if it may not go ahead."""
         call = self._call
-        ancestors = [self._rt.agent(ancestor.agent) for ancestor in self._ledger.books.ancestors]
+        ancestors = [self._rt.agent_for(ancestor) for ancestor in self._ledger.books.ancestors]
         permit = Permit(self._agent, ancestors, self._rules, tool, input)
         if call.state == CallState.PENDING:
             behavior, reason = await permit.decide()
@@ -203,13 +207,10 @@ class _Attempt:
     async def _run_once(self, tool: Tool, input: Json) -> tuple[Execution, End]:
         call = self._call
         ctx = ToolContext(
-            session=self._ctx.session,
-            reply_id=self._ctx.reply_id,
+            **vars(self._ctx),
             call_id=call.id,
             idempotency_key=str(self._key),
-            metadata=self._ctx.metadata,
             working_directories=self._agent.working_directories,
-            emit=self._ctx.emit,
         )
         execution = Execution(tool, ctx, self._ctx, self._outbox, self._rt.limits)
         with tracing.tool_span(self._ledger.books.trace, call.name, call.id) as mark_failed:
@@ -278,6 +279,8 @@ class _Attempt:
         return calls.finish(self._call, state, notice, kept=kept, unsent=unsent, metadata=metadata)
 
     async def _truncate(self, output: Output, state: ResultState = ResultState.ERROR) -> Output:
+        if self._kind is StepKind.PAGE:
+            return output
         result = ToolResultBlock(id=self._call.id, name=self._call.name, output=output, state=state)
         return await truncate(self._agent, self._rt.offloader(self._agent), self._ctx, result)
 

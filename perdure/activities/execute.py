@@ -16,8 +16,9 @@ from perdure.core.errors import ConfigurationError
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Output, ResultState, blocks_of, join_output
 from perdure.core.record import Json
+from perdure.core.reply_context import ReplyContext
 from perdure.core.text import utf8_size
-from perdure.middleware import Middleware, ReplyContext, ToolRequest
+from perdure.middleware import Middleware, ToolRequest
 from perdure.store.outbox import Outbox
 from perdure.store.records import Superseded
 from perdure.tools.base import Tool, ToolContext

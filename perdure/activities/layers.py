@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from perdure.middleware import ReplyContext
+from perdure.core.reply_context import ReplyContext
 
 Request = TypeVar("Request")
 Chunk = TypeVar("Chunk")

@@ -9,18 +9,18 @@ from temporalio import activity
 from perdure import contracts, tracing
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent
-from perdure.contracts import CloseRequest, Opened, OpenRequest, Start
+from perdure.contracts import CloseRequest, Opened, OpenRequest, Start, Steered
 from perdure.core.answers import read, read_messages
-from perdure.core.errors import InputRefused, StoreError, StoreUnavailable
+from perdure.core.errors import InputRefused, StoreError, StoreUnavailable, UnknownAgent
 from perdure.core.events import Event
+from perdure.core.messages import preview
 from perdure.core.record import Json
 from perdure.core.redaction import describe, traceback_of
-from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason, Result
+from perdure.core.reply_context import ReplyContext
+from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason
 from perdure.core.state import Settings
 from perdure.core.text import clip, visible
-from perdure.dispatch import preview
 from perdure.log import log
-from perdure.middleware import ReplyContext
 from perdure.store import inbox, lifecycle, queries
 from perdure.store.inbox import Contents
 from perdure.store.lifecycle import Opening
@@ -37,7 +37,7 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
         ledger = await rt.hasty_store.write(lifecycle.open_reply, opening)
     except (InputRefused, StoreError) as error:
         if not isinstance(error, StoreUnavailable):  # it never will open, so let the queue move on
-            await rt.hasty_store.write(inbox.dequeue, opening.session, opening.reply_id)
+            await rt.hasty_store.write(inbox.give_up, opening.session, opening.reply_id)
         raise
     opened = Opened(
         reply_id=ledger.id,
@@ -48,7 +48,7 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
     )
     if ledger.ended_at is not None:
         return opened.but(error="The reply has already ended.")
-    agent = rt.agent(ledger.agent)
+    agent = rt.agent_for(ledger)
     log().info("reply started", reply_id=ledger.id, agent=agent.name)
     await _start_trace(rt, ledger, opening.parent)
 
@@ -66,28 +66,33 @@ async def stop_reply(rt: Runtime, request: CloseRequest) -> None:
     await rt.hasty_store.write(lifecycle.stop, request.reply_id, request.ending)
 
 
-async def close_reply(rt: Runtime, request: CloseRequest) -> Json:
-    ending, agent = request.ending, rt.agents.get(request.agent)
-    message = agent.interruption_message if agent else INTERRUPTION_MESSAGE
-    if agent and agent.middleware:
+async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
+    try:
+        agent = rt.agent_for(request)
+    except UnknownAgent:  # a deploy has removed it, and its reply must still end
+        message, layers = INTERRUPTION_MESSAGE, []
+    else:
+        message, layers = agent.interruption_message, list(reversed(agent.middleware))
+    if layers:
         ledger = await rt.hasty_store.read(Transaction.ledger, request.reply_id)
+        if steered := lifecycle.unread_steering(ledger, request):
+            return steered
 
         async def bid_farewell(ctx: ReplyContext) -> None:
-            for layer in reversed(agent.middleware):
-                await layer.on_reply_end(ctx, lifecycle.result_for(ledger, ending, message))
+            for layer in layers:
+                await layer.on_reply_end(ctx, lifecycle.result_for(ledger, request.ending, message))
 
-        if ledger.ended_at is None:
-            ending = await _run_hooks(rt, ledger, bid_farewell) or ending
+        failure = None if ledger.ended_at else await _run_hooks(rt, ledger, bid_farewell)
+        # The hooks have been told of the end, so a message that came meanwhile is for the next.
+        request = request.but(ending=failure or request.ending, unless_steered=False)
 
-    def close(tx: Transaction) -> tuple[Result, bool]:
-        result = lifecycle.close_reply(tx, request.reply_id, ending, message)
-        return result, inbox.next_queued(tx, result.session_id) is not None
-
-    result, has_queue = await rt.hasty_store.write(close)
-    if has_queue:
-        await rt.dispatcher().wake_queue(result.session_id)
-    log().info("reply ended", finished_reason=str(result.finished_reason))
-    return contracts.bounded(result, json.dumps(result.output))
+    closed = await rt.hasty_store.write(lifecycle.close, request, message)
+    if isinstance(closed, Steered):
+        return closed
+    if closed.has_queue:
+        await rt.dispatcher().wake_queue(closed.result.session_id)
+    log().info("reply ended", finished_reason=str(closed.result.finished_reason))
+    return contracts.bounded(closed.result, json.dumps(closed.result.output))
 
 
 def check_store(rt: Runtime, senders: str | None) -> None:
@@ -113,7 +118,7 @@ def _opening(rt: Runtime, start: Start, run_id: str) -> tuple[Opening, str]:
         parent=start.parent.reply_id if start.parent else None,
     )
     try:
-        opening = replace(opening, token_budget=rt.agent(start.agent).token_budget)
+        opening = replace(opening, token_budget=rt.agent_for(start).token_budget)
         messages = read_messages(start.input, rt.limits)
         rt.limits.check_json(start.metadata, "the metadata")
     except InputRefused as error:

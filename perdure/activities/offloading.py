@@ -20,10 +20,11 @@ from perdure.core.messages import (
 )
 from perdure.core.record import Json
 from perdure.core.redaction import describe
+from perdure.core.reply_context import ReplyContext
 from perdure.log import log
-from perdure.middleware import Offloader, ReplyContext
+from perdure.middleware import Offloader
 from perdure.store import Store, parcels
-from perdure.tools.base import Tool, ToolContext
+from perdure.tools.base import StepKind, Tool, ToolContext
 
 _PAGE_CHARS = 16_000
 
@@ -60,6 +61,8 @@ class StoreOffloader:
 
 
 class ReadOffloaded(Tool):
+    _step_kind = StepKind.PAGE
+
     def __init__(self, store: Store) -> None:
         properties = {
             "reference": {"type": "string", "pattern": "^offload-[0-9a-f]+$", "maxLength": 64},
@@ -88,8 +91,7 @@ async def truncate(
 ) -> Output:
     """What the model gets to see of a result."""
     head, rest = split_output(result.output, agent.tool_result_limit, agent.model.count_tokens)
-    is_page = result.name == READ_OFFLOADED and agent.offloader == "store"
-    if not rest or is_page:
+    if not rest:
         return result.output
     reference = None
     if offloader:

@@ -14,8 +14,8 @@ from perdure.agent import Agent
 from perdure.core.errors import ConfigurationError, ModelError, PerdureError
 from perdure.core.messages import Msg, TextBlock
 from perdure.core.profile import ModelProfile
+from perdure.core.reply_context import ReplyContext
 from perdure.core.state import Reasoned
-from perdure.middleware import ReplyContext
 from perdure.models.base import Model, ModelRequest, ToolSchema
 from perdure.store import turns
 from perdure.store.outbox import Outbox
@@ -100,7 +100,7 @@ async def prepare(rt: Runtime, outbox: Outbox, turn: int, on_fallback: bool) -> 
     if isinstance(briefing, Reasoned):
         return briefing
     ledger, memory = briefing.ledger, briefing.memory
-    agent = rt.agent(ledger.agent)
+    agent = rt.agent_for(ledger)
     if context is None or context.epoch != memory.epoch:
         context = Context(memory.epoch, agent.model.count_tokens)
     context.count_with(agent.model.count_tokens)

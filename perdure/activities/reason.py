@@ -59,7 +59,7 @@ async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
     turn.usage += spent
     outbox.emit(turn.end(interrupted=interrupted))
     finished = _interrupted(turn) if interrupted else _finished(prompt, stream, rt.limits)
-    finished = replace(finished, learned=calls.learned)
+    finished = replace(finished, read=prompt.ledger.books.received, learned=calls.learned)
     commit = rt.store.write(turns.commit, outbox.batch(), request.turn, finished)
     outcome = await uninterrupted(commit)
     log().info("model call finished", model=stream.model_name, **dict(turn.usage))

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pydantic_core import to_jsonable_python
 from temporalio import activity
@@ -18,9 +18,10 @@ from perdure.core.errors import UnknownAgent
 from perdure.core.events import Custom, Event
 from perdure.core.limits import Limits
 from perdure.core.record import Json
+from perdure.core.reply_context import ReplyContext
 from perdure.core.text import clip
 from perdure.dispatch import Dispatcher
-from perdure.middleware import Offloader, ReplyContext
+from perdure.middleware import Offloader
 from perdure.store import Store, queries
 from perdure.store.outbox import Courier, Outbox
 from perdure.store.transaction import Ledger
@@ -28,6 +29,13 @@ from perdure.tools.base import Tool, Toolset
 
 T = TypeVar("T")
 _LAST_WORDS = 2.0
+
+
+class NamesAgent(Protocol):
+    """A reply, in any of its forms: about to open, stored, or as a relative knows it."""
+
+    @property
+    def agent(self) -> str: ...
 
 
 class Runtime:
@@ -43,7 +51,7 @@ class Runtime:
         # nothing, and must not hold a workflow task, so it leaves the waiting to Temporal.
         self.store = store.with_patience(math.inf)
         self.hasty_store = store.with_patience(1)
-        self.agents = agents
+        self._agents = agents
         self.limits = limits
         self.heartbeat_interval = heartbeat_interval
         self.heartbeat_timeout = heartbeat_timeout
@@ -54,14 +62,15 @@ class Runtime:
         self.courier = Courier(self.store)
         self._reader = ReadOffloaded(self.store)
 
-    def agent(self, name: str) -> Agent:
-        if name not in self.agents:
+    def agent_for(self, reply: NamesAgent) -> Agent:
+        """The agent that governs a reply. Every look-up goes through here."""
+        if reply.agent not in self._agents:
             raise UnknownAgent(
-                f"There is no agent {clip(name, 80)!r}: the worker on queue "
-                f"{activity.info().task_queue!r} serves {', '.join(sorted(self.agents))}. "
+                f"There is no agent {clip(reply.agent, 80)!r}: the worker on queue "
+                f"{activity.info().task_queue!r} serves {', '.join(sorted(self._agents))}. "
                 "Choose one of those, or add the agent to that worker and restart it."
             )
-        return self.agents[name]
+        return self._agents[reply.agent]
 
     def dispatcher(self) -> Dispatcher:
         return Dispatcher(activity.client(), activity.info().task_queue, self.hasty_store)

@@ -31,8 +31,7 @@ class Survivors:
         self,
         key: Hashable,
         begin: Callable[[], Coroutine[Any, Any, Any]],
-        is_told_to_stop: Callable[[], Awaitable[bool]],
-        has_closed: Callable[[], Awaitable[bool]],
+        must_stop: Callable[..., Awaitable[bool]],
     ) -> Any:
         """Await the work under `key`, beginning it unless it is under way."""
         if (work := self._work.get(key)) is None or work.task.done():
@@ -44,11 +43,9 @@ class Survivors:
         try:
             await asyncio.wait([work.task])
         except asyncio.CancelledError:
-            if not await is_told_to_stop():
+            if not await must_stop(or_run_is_gone=False):
                 if work.attempts == 1 and not work.task.done():
-                    work.watcher = asyncio.create_task(
-                        _watch(work.task, is_told_to_stop, has_closed)
-                    )
+                    work.watcher = asyncio.create_task(_watch(work.task, must_stop))
                 raise
             work.task.cancel()
             await asyncio.wait([work.task])
@@ -71,17 +68,12 @@ class Survivors:
                 work.watcher.cancel()
 
 
-async def _watch(task: asyncio.Task[Any], *reasons_to_stop: Callable[[], Awaitable[bool]]) -> None:
+async def _watch(task: asyncio.Task[Any], must_stop: Callable[..., Awaitable[bool]]) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(_PATIENCE):
-            while not await _any_holds(reasons_to_stop):
+            while True:
+                with suppress(PerdureError):
+                    if await must_stop(or_run_is_gone=True):
+                        break
                 await asyncio.sleep(_CHECK_INTERVAL)
     task.cancel()
-
-
-async def _any_holds(reasons: tuple[Callable[[], Awaitable[bool]], ...]) -> bool:
-    for reason in reasons:
-        with suppress(PerdureError):
-            if await reason():
-                return True
-    return False

@@ -71,20 +71,21 @@ def as_activity(
 async def _surviving(
     rt: Runtime, name: Activity, payload: Json, begin: Callable[[], Coroutine[Any, Any, Any]]
 ) -> Any:
-    async def is_told_to_stop() -> bool:
+    async def must_stop(*, or_run_is_gone: bool) -> bool:
         try:
-            return activity.is_worker_shutdown() or await rt.is_stopping(payload["reply_id"])
+            ledger = await rt.hasty_store.read(queries.find_reply, payload["reply_id"])
         except StoreError:
             return True
-
-    async def has_closed() -> bool:
-        ledger = await rt.hasty_store.read(queries.find_reply, payload["reply_id"])
-        if ledger and ledger.ended_at:  # the session's open run may be the next reply's
+        if activity.is_worker_shutdown() or (ledger and ledger.books.stopping):
             return True
-        return not await rt.dispatcher().is_open(str(activity.info().workflow_id))
+        # The store is asked first, since the session's open run may be the next reply's.
+        return or_run_is_gone and (
+            bool(ledger and ledger.ended_at)
+            or not await rt.dispatcher().is_open(str(activity.info().workflow_id))
+        )
 
     step = (name, *(payload.get(key) for key in ("reply_id", "call_id", "turn", "attempt")))
-    return await rt.survivors.run(step, begin, is_told_to_stop, has_closed)
+    return await rt.survivors.run(step, begin, must_stop)
 
 
 def _translate(error: Exception) -> ApplicationError:

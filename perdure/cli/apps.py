@@ -75,11 +75,11 @@ def _import(source: str) -> ModuleType:
     is_module = all(map(str.isidentifier, source.split("."))) and path.suffix != ".py"
     if not (is_module or (path.suffix == ".py" and path.is_file())):
         raise ConfigurationError(f"There is no Python file {source}. Give a .py file or a module.")
-    # As Python itself would, so that the app can import its neighbours.
-    sys.path.insert(0, str(Path.cwd() if is_module else path.resolve().parent))
+    if is_module:
+        sys.path.insert(0, str(Path.cwd()))
     try:
         with redirect_stdout(sys.stderr):  # stdout may be promised to JSON
-            return importlib.import_module(source) if is_module else _run_file(path)
+            return importlib.import_module(source) if is_module else _run_file(path.absolute())
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
             raise ConfigurationError(
@@ -89,13 +89,39 @@ def _import(source: str) -> ModuleType:
 
 
 def _run_file(path: Path) -> ModuleType:
-    # Under its own name where that is free, so that a neighbour's import does not run it again.
-    name = "_perdure_app" if path.stem in sys.modules else path.stem
+    package = _import_package_of(path)
+    sys.path.insert(0, str(path.resolve().parent))  # as Python would, for the app's neighbours
+    if package and path.stem == "__init__":
+        return sys.modules[package]
+    # Under its own names where those are free, so that a neighbour's import does not run it again.
+    short_name = "_perdure_app" if path.stem in sys.modules else path.stem
+    name = f"{package}.{path.stem}" if package else short_name
+    if package and name in sys.modules:  # the package imports it
+        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = sys.modules[short_name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _import_package_of(path: Path) -> str | None:
+    """Import the package that a file is in, if any, and return its name."""
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    if root == path.parent and path.is_relative_to(Path.cwd()):
+        root = Path.cwd()  # a package needs no __init__.py
+    parts = path.parent.relative_to(root).parts
+    if not (parts and all(map(str.isidentifier, parts))):
+        return None
+    sys.path.insert(0, str(root))
+    # An installed package or a neighbour of the file may have the folder's name.
+    spec = None if parts[0] in sys.modules else importlib.util.find_spec(parts[0])
+    places = map(Path, (spec and spec.submodule_search_locations) or ())
+    is_neighbour = parts[0] != path.stem and path.with_name(f"{parts[0]}.py").exists()
+    if root / parts[0] not in places or is_neighbour:
+        sys.path.remove(str(root))
+        return None
+    return importlib.import_module(".".join(parts)).__name__
 
 
 def _explain(error: BaseException) -> str:

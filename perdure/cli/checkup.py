@@ -11,7 +11,7 @@ from temporalio.service import RPCError
 
 from perdure import settings
 from perdure.cli import apps
-from perdure.cli.clients import NoStore, require_store
+from perdure.cli.clients import NoStore, reading
 from perdure.cli.exits import Exit
 from perdure.cli.findings import Finding
 from perdure.cli.model_checks import ModelUse, call_models, distinct_models
@@ -24,7 +24,6 @@ from perdure.core.redaction import redact
 from perdure.dispatch import unreachable
 from perdure.embedded.server import is_running
 from perdure.models.base import Model
-from perdure.store import Store, registry
 from perdure.worker import has_search_attributes
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
@@ -90,17 +89,13 @@ def _check_model(model: Model) -> Finding:
 async def _check_store() -> tuple[Finding, list[str] | None]:
     """Also the agents that workers have announced in it, if that can be known."""
     try:
-        require_store()
-        store = await Store.open(settings.store_address(None, None))
-        try:
-            announced = await store.read(registry.announced, settings.task_queue())
-        finally:
-            await store.close()
+        async with reading() as client:
+            announced = [agent.name for agent in await client.agents()]
     except NoStore as absence:
         return Finding("store", "note", f"{absence} The first worker creates it."), []
     except PerdureError as error:
         return _problem("store", error), None
-    return Finding("store", "ok", store.name), announced
+    return Finding("store", "ok", client.store_name), announced
 
 
 async def _check_temporal(announced: list[str] | None, wanted: list[str]) -> AsyncIterator[Finding]:

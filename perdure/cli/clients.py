@@ -11,9 +11,8 @@ from sqlalchemy.exc import ArgumentError
 from perdure import settings
 from perdure.client import Client
 from perdure.core.errors import NotFound
+from perdure.core.sessions import SessionInfo
 from perdure.embedded.record import read_record
-from perdure.store import queries
-from perdure.store.transaction import Ledger
 
 
 class NoStore(NotFound):
@@ -62,13 +61,7 @@ async def signalling() -> AsyncIterator[Client]:
             yield client
 
 
-async def latest_reply(client: Client, session: str) -> Ledger | None:
-    """According to the store alone, whereas `Client.reply` may ask Temporal."""
-    client.limits.check_id(session, "session id")
-    return await client._store.read(queries.latest_reply, session)
-
-
-async def require_session(client: Client, session: str) -> Ledger:
-    if latest := await latest_reply(client, session):
-        return latest
-    raise client._no_session(session)
+async def find_session(client: Client, session: str) -> SessionInfo | None:
+    with suppress(NotFound):
+        return await client.session(session)
+    return None

@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from perdure.cli import prompts
-from perdure.cli.clients import reading, require_session, signalling
+from perdure.cli.clients import reading, signalling
 from perdure.cli.exits import Exit
 from perdure.cli.output import count, err, out
 from perdure.core.errors import ConfigurationError
@@ -11,7 +11,7 @@ from perdure.core.errors import ConfigurationError
 
 async def delete(session: str, yes: bool, as_json: bool) -> Exit:
     async with signalling() as client:
-        await require_session(client, session)
+        await client.session(session)
         if not (yes or await _is_sure(session)):
             err.say("Nothing was deleted.")
             return Exit.FAILED

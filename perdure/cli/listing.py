@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from perdure.cli import calls
-from perdure.cli.clients import NoStore, reading, require_session
+from perdure.cli.clients import NoStore, reading
 from perdure.cli.output import err, exact, local_time, out
 from perdure.client import Client
 from perdure.contracts import PendingCall
@@ -20,7 +20,7 @@ async def pending(session: str | None, as_json: bool) -> None:
         waiting = await _list(lambda client: client.pending(), "No call is waiting.")
     else:
         async with reading() as client:
-            await require_session(client, session)
+            await client.session(session)
             if not (waiting := await client.pending(session)):
                 err.say("No call of that session is waiting.")
     if as_json:
@@ -68,7 +68,7 @@ async def events(
 ) -> None:
     async with reading() as client:
         if reply_id is None and not follow:
-            reply_id = (await require_session(client, session)).id
+            reply_id = (await client.session(session)).reply_id
         reply = await client.reply(session, reply_id)
         last = None if follow else (await reply.status()).offset or 0
         if last is not None and after >= last:

@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 
 from perdure import settings
 from perdure.cli.apps import App
+from perdure.cli.garbage_collector import tune_garbage_collector
 from perdure.cli.output import out
 from perdure.cli.pollers import live_workers
 from perdure.cli.tasks import catching, first
@@ -26,7 +27,9 @@ T = TypeVar("T")
 async def work(app: App, grace: float, address: str | None = None) -> None:
     export_traces()
     async with await Client.connect(address) as client:
-        await Worker(client, app.agents.values(), grace=grace).run()
+        worker = Worker(client, app.agents.values(), grace=grace)
+        tune_garbage_collector()
+        await worker.run()
 
 
 async def dev(app: App | None, grace: float) -> None:

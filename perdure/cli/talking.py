@@ -12,7 +12,7 @@ from temporalio.service import RPCError
 
 from perdure.cli import calls, inputs, prompts
 from perdure.cli.apps import App
-from perdure.cli.clients import latest_reply
+from perdure.cli.clients import find_session
 from perdure.cli.deciding import Decider
 from perdure.cli.exits import Exit, complain
 from perdure.cli.following import Follower
@@ -137,7 +137,7 @@ async def _conversation(
     # What tools print must not end up in the answer.
     with redirect_stdout(sys.stderr):
         async with connected() as client:
-            latest = await latest_reply(client, session)
+            latest = await find_session(client, session)
             agent = agent or app.choose(latest.agent if latest else None).name
             decider = Decider(yes, inputs.signature(by))
             yield Conversation(client, app, agent, session, decider, as_json)
@@ -164,7 +164,7 @@ async def _chat_at_terminal(conversation: Conversation) -> Exit:
             complain(refusal)
     if code == Exit.WAITING:
         return code
-    if await latest_reply(conversation.client, conversation.session):
+    if await find_session(conversation.client, conversation.session):
         err.say(f"To go on: {conversation.resuming('chat')}", style="dim")
     return Exit.OK
 

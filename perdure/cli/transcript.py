@@ -3,8 +3,9 @@
 from itertools import pairwise
 
 from perdure.cli import calls
-from perdure.cli.clients import reading, require_session
+from perdure.cli.clients import reading
 from perdure.cli.output import local_time, out
+from perdure.core.errors import ReplyFailed
 from perdure.core.messages import (
     DataBlock,
     Msg,
@@ -13,18 +14,22 @@ from perdure.core.messages import (
     ToolResultBlock,
     Usage,
 )
-from perdure.store import lifecycle
-from perdure.store.queries import CallAudit
+from perdure.core.results import FinishedReason
+from perdure.core.sessions import CallAudit
 
 
 async def show(session: str, as_json: bool) -> None:
     async with reading() as client:
-        latest = await require_session(client, session)
+        latest = await client.session(session)
         messages, audits = await client.history(session), await client.calls(session)
-        status = await (await client.reply(session, latest.id)).status()
-        result = await client._store.read(lifecycle.result_of, latest.id)
+        reply = await client.reply(session, latest.reply_id)
+        status, error = await reply.status(), None
+        try:
+            if status.finished_reason == FinishedReason.ERROR:
+                await reply.result()
+        except ReplyFailed as failure:
+            error = failure.result.error
     usage = sum((message.usage for message in messages if message.usage), Usage())
-    error = result.error if result else None
     if as_json:
         out.json(
             {"session": session, "agent": latest.agent, "error": error, "usage": usage.dump()}

@@ -13,19 +13,19 @@ from perdure import settings
 from perdure.client.connecting import connect_temporal
 from perdure.client.erasing import delete_histories
 from perdure.client.reply import Reply
-from perdure.client.starting import OnBusy, Sending
-from perdure.contracts import PendingCall
+from perdure.contracts import OnBusy, PendingCall
 from perdure.core.answers import read_messages
 from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, SessionBusy
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, TextBlock
 from perdure.core.record import Json, new_id
 from perdure.core.results import OutputT
-from perdure.dispatch import Dispatcher
+from perdure.core.sessions import AgentInfo, CallAudit, Context, SessionInfo
+from perdure.dispatch import Dispatcher, OpenRun
 from perdure.log import log
-from perdure.store import Store, housekeeping, inbox, queries
-from perdure.store.inbox import Contents
-from perdure.store.queries import CallAudit, Context, SessionInfo
+from perdure.store import Store, housekeeping, inbox, queries, registry
+from perdure.store.inbox import Contents, Submission
+from perdure.submitting import submit
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
@@ -40,6 +40,8 @@ class Client:
         self.temporal = dispatcher.temporal
         self.task_queue = dispatcher.task_queue
         self.limits = limits
+        self.store_name = dispatcher.store.name
+        """The store's address, without its password."""
         self._dispatcher, self._store = dispatcher, dispatcher.store
         self._output_types: dict[str, Any] = {}
         self._served: list[Mapping[str, Agent]] = []
@@ -113,9 +115,17 @@ class Client:
         if on_busy == "steer" and not contents.messages:
             raise InputRefused("There is no input to steer with. Give one.")
 
-        sent = await Sending(self._dispatcher, name, session, reply_id, input, contents).send(
-            on_busy
+        submission = Submission(
+            session=session,
+            id=reply_id,
+            contents=contents,
+            on_busy=on_busy,
+            text=input if isinstance(input, str) else None,
+            reply_id=reply_id,
+            agent=name,
+            task_queue=self.task_queue,
         )
+        sent = await submit(self._dispatcher, submission)
         reply = self._handle(session, sent.reply_id, name, sent.run_id)
         if sent.run_id:
             await reply._await_opening()
@@ -128,9 +138,9 @@ class Client:
             return await self._reply_by_id(session, reply_id)
         latest = await self._store.read(queries.latest_reply, session)
         if latest is None or latest.ended_at:  # a newer one may still be waiting for a worker
-            holder = await self._holder(session)
-            if holder and not (latest and latest.id == holder[0]):
-                return self._handle(session, holder[0], None, holder[1])
+            run = await self._open_run(session)
+            if run and not (latest and latest.id == run.reply_id):
+                return self._handle(session, run.reply_id, None, run.first_run_id)
         if latest is None:
             raise self._no_session(session)
         return self._handle(session, latest.id, latest.agent)
@@ -164,6 +174,17 @@ class Client:
             self.limits.check_id(session, "session id")
         return await self._store.bulk.read(queries.pending, session)
 
+    async def session(self, id: str) -> SessionInfo:
+        """One session, as the store has it."""
+        self.limits.check_id(id, "session id")
+        if (found := await self._store.read(queries.find_session, id)) is None:
+            raise self._no_session(id)
+        return found
+
+    async def agents(self) -> list[AgentInfo]:
+        """The agents that workers have announced on this client's task queue."""
+        return await self._store.read(registry.announced, self.task_queue)
+
     async def sessions(self, *, limit: int = 100, offset: int = 0) -> list[SessionInfo]:
         """A page of sessions, the one with the newest reply first."""
         if not (0 < limit < 2**31 and 0 <= offset < 2**31):
@@ -179,16 +200,14 @@ class Client:
             raise self._no_session(session)
         if latest.books.ancestors:
             raise InputRefused(f"That is a sub-agent's. Delete {latest.root_session!r} instead.")
-        await self._handle(session, latest.id, None)._watch.check()  # ends it, if terminated
+        await self._handle(session, latest.id, None)._watch.end_if_lost()
         busy = SessionBusy(
             f"Session {session!r} has an open or queued reply. Interrupt it, then delete it."
         )
         if await self._store.read(inbox.next_queued, session):
             raise busy
-        if holder := await self._dispatcher.holder(session):
-            ended = holder[0] == latest.id and latest.ended_at
-            if not (ended and await self._dispatcher.wait_for_close(session, holder[1], 5)):
-                raise busy
+        if await self._dispatcher.open_run_once_settled(session):
+            raise busy
         # Temporal first: the store's list of runs is what lets a failed attempt be repeated.
         await delete_histories(
             self._dispatcher, await self._store.read(housekeeping.runs_of, session)
@@ -237,22 +256,23 @@ class Client:
 
     async def _reply_by_id(self, session: str, reply_id: str) -> Reply:
         self.limits.check_id(reply_id, "reply_id")
-        is_queued = await self._store.read(inbox.is_queued, session, reply_id)
-        ledger = await self._store.read(queries.find_reply, reply_id)
+        ledger, is_queued = await self._store.read(queries.locate, session, reply_id)
         if ledger and ledger.session == session:
             return self._handle(session, reply_id, ledger.agent)
         if is_queued:
             return self._handle(session, reply_id, None)
-        if (holder := await self._holder(session)) and holder[0] == reply_id:
-            return self._handle(session, reply_id, None, holder[1])
+        if (run := await self._open_run(session)) and run.reply_id == reply_id:
+            return self._handle(session, reply_id, None, run.first_run_id)
         raise NotFound(f"Session {session!r} has no reply {reply_id!r}. Its history has their ids.")
 
-    async def _holder(self, session: str) -> tuple[str, str] | None:
+    async def _open_run(self, session: str) -> OpenRun | None:
         try:
             async with asyncio.timeout(2):
-                return await self._dispatcher.holder(session)
+                run = await self._dispatcher.describe(session)
         except (ServerUnavailable, TimeoutError):  # what the store knows is still worth having
             return None
+        # From here an outage is raised: there is a newer reply, so the store's is the wrong one.
+        return await self._dispatcher.identify(session, run) if run and run.is_open else None
 
     def _no_session(self, session: str) -> NotFound:
         return NotFound(

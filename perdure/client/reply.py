@@ -22,11 +22,10 @@ from perdure.core.errors import (
 from perdure.core.events import Event, InputRefusedEvent, ReplyEnd
 from perdure.core.limits import Limits, fits_history
 from perdure.core.permissions import PermissionRule
-from perdure.core.record import Json, new_id, now
+from perdure.core.record import Json, new_id
 from perdure.core.results import FinishedReason, OutputT, Result
 from perdure.dispatch import Dispatcher
 from perdure.store import answering, inbox, lifecycle, parcels, queries
-from perdure.store.transaction import Transaction
 
 T = TypeVar("T")
 Receipt = Literal["accepted", "queued"]
@@ -107,7 +106,7 @@ class Reply(Generic[OutputT]):
     async def wait(self) -> Status:
         """Wait until this handle's answers are handled, and the reply has parked or ended."""
         while True:
-            status, offset = await self._store.read(self._settled_status)
+            status, offset = await self._settled_status()
             if status is None:
                 async with aclosing(self._watch.follow(offset, longest_quiet=1)) as events:
                     async for event in events:
@@ -173,7 +172,7 @@ class Reply(Generic[OutputT]):
             InputRefused: If any of them does not fit a waiting call.
         """
         signal, stamped = self._read(answers, answer_id := new_id())
-        offset = await self._store.read(self._check, stamped)
+        offset = await self._store.read(answering.check_before_sending, self.id, stamped)
         payload: Any = [answer.dump() for answer in stamped]
         if not fits_history(payload):
             await self._store.bulk.write(parcels.put, self.session, answer_id, payload)
@@ -216,16 +215,20 @@ class Reply(Generic[OutputT]):
             ) from None
 
     async def _stop(self, *, cancel: bool) -> None:
-        self._must_end = True
         if await self._store.write(inbox.withdraw, self.session, self.id):
             return
         ledger = await self._store.read(queries.find_reply, self.id)
         if ledger and ledger.ended_at:
             return
         if cancel and (run_id := ledger.run_id if ledger else self._watch.run_id):
-            await self._dispatcher.cancel(self.session, run_id)
+            was_open = await self._dispatcher.cancel(self.session, run_id)
         else:
-            await self._dispatcher.signal(self.session, Signal.INTERRUPT, {"reply_id": self.id})
+            payload = {"reply_id": self.id}
+            was_open = await self._dispatcher.signal(self.session, Signal.INTERRUPT, payload)
+        # Only now, or after a failure `wait` would wait for an end that nobody has asked for.
+        self._must_end = True
+        if ledger and not was_open:
+            await self._watch.end_if_lost()
         with suppress(NotFound):
             async for _ in self._briefly(_END):
                 pass
@@ -260,20 +263,13 @@ class Reply(Generic[OutputT]):
         ]
         return Signal.CONFIRM if confirms else Signal.EXTERNAL_RESULT, stamped
 
-    def _check(self, tx: Transaction, answers: Sequence[Answer]) -> int:
-        if (ledger := queries.find_reply(tx, self.id)) is None:
-            raise InputRefused(
-                f"The store has no calls of reply {self.id!r}. It has not begun yet, or "
-                "PERDURE_STORE is not the worker's, or the store has lost it."
-            )
-        answering.check(tx, self.id, answers, now())
-        return ledger.last_offset
-
-    def _settled_status(self, tx: Transaction) -> tuple[Status | None, int]:
+    async def _settled_status(self) -> tuple[Status | None, int]:
         """The status if `wait` may return it, and the offset at which that was judged."""
-        if (status := queries.status(tx, self.id)) is None:
+        sent = set(self._unjudged)
+        status, unjudged = await self._store.read(queries.status_and_unjudged, self.id, sent)
+        self._unjudged -= sent - unjudged
+        if status is None:
             return None, 0
-        self._unjudged -= {k for k in set(self._unjudged) if answering.find_verdict(tx, self.id, k)}
         is_parked = status.status == "parked" and not (self._unjudged or self._must_end)
         return status if is_parked or status.status == "ended" else None, status.offset or 0
 

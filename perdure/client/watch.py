@@ -6,10 +6,9 @@ from collections.abc import AsyncGenerator
 from perdure.core import errors
 from perdure.core.errors import NotFound, PerdureError, ServerUnavailable, StoreUnavailable
 from perdure.core.events import Event
-from perdure.dispatch import Dispatcher, Run, queue_id
+from perdure.dispatch import Dispatcher, Run, pollers, queue_id
 from perdure.log import log
-from perdure.store import inbox, lifecycle, queries
-from perdure.store.transaction import Ledger, Transaction
+from perdure.store import lifecycle, queries
 
 _FIRST_CHECK, _LONGEST_QUIET = 0.5, 5.0
 _HINT_INTERVAL = 30.0
@@ -42,16 +41,23 @@ class Watch:
                     quiet = min(quiet * 2, longest_quiet)
                     yield None
 
+    async def end_if_lost(self) -> None:
+        """End the reply if Temporal has no open run for it, not even a trace of one.
+
+        A reader never does that, since it may only be connected to the wrong server.
+        """
+        await self._check(trusts_server=True)
+
     async def check(self) -> None:
         """End the reply if its run has closed without doing so, and hint at what else is wrong."""
         try:
-            await self._check()
+            await self._check(trusts_server=False)
         except (ServerUnavailable, StoreUnavailable) as error:
             self.is_stalled = True
             _hint(f"{error} Waiting for it.")
 
-    async def _check(self) -> None:
-        ledger, is_queued = await self._store.read(self._look)
+    async def _check(self, *, trusts_server: bool) -> None:
+        ledger, is_queued = await self._store.read(queries.locate, self._session, self._reply_id)
         if ledger and ledger.ended_at:
             return
         if is_queued:
@@ -61,14 +67,14 @@ class Watch:
         run = await self._dispatcher.describe(self._session)
         if run and run.is_open and run.first_run_id in (self.run_id or run.first_run_id, ""):
             await self._check_for_worker(run)
-        elif ledger and run and await self._is_known_here(run, ledger.run_id):
+        elif ledger and (trusts_server or (run and await self._is_known_here(run, ledger.run_id))):
             await self._end_orphan()
         elif ledger:
             raise NotFound(
                 f"The store has reply {self._reply_id!r} open, but Temporal has no such run. "
-                "Check TEMPORAL_ADDRESS and TEMPORAL_NAMESPACE, or start the session's next reply."
+                "Check TEMPORAL_ADDRESS and TEMPORAL_NAMESPACE. If it is lost, interrupt the reply."
             )
-        elif await self._store.read(self._look) == (None, False):
+        elif await self._store.read(queries.locate, self._session, self._reply_id) == (None, False):
             raise await self._why_missing(self._session, self.run_id)
 
     async def _check_queue(self) -> None:
@@ -85,10 +91,12 @@ class Watch:
         still_unclaimed = run.unclaimed is not None and run.unclaimed == self._unclaimed
         self._unclaimed = run.unclaimed
         # A worker that is only behind keeps polling.
-        self.is_stalled = still_unclaimed and not await self._dispatcher.pollers(within=3)
+        self.is_stalled = still_unclaimed and not await pollers(
+            self._dispatcher.temporal, run.task_queue, within=3
+        )
         if self.is_stalled:
             _hint(
-                f"No worker is taking tasks from queue {self._dispatcher.task_queue!r}, so the "
+                f"No worker is taking tasks from queue {run.task_queue!r}, so the "
                 "reply waits. Start one with `perdure worker APP`, or check PERDURE_TASK_QUEUE."
             )
 
@@ -99,8 +107,7 @@ class Watch:
         )
 
     async def _end_orphan(self) -> None:
-        await self._store.write(lifecycle.close_reply, self._reply_id, lifecycle.ORPHANED)
-        if await self._store.read(inbox.next_queued, self._session):
+        if (await self._store.write(lifecycle.close_orphan, self._reply_id)).has_queue:
             await self._dispatcher.wake_queue(self._session)
 
     async def _why_missing(self, workflow_id: str, run_id: str | None) -> PerdureError:
@@ -111,10 +118,6 @@ class Watch:
             f"The store {self._store.name} has no reply {self._reply_id!r}, and its run is not "
             "open. Check PERDURE_STORE, and that the session was not deleted."
         )
-
-    def _look(self, tx: Transaction) -> tuple[Ledger | None, bool]:
-        ledger = queries.find_reply(tx, self._reply_id)
-        return ledger, ledger is None and inbox.is_queued(tx, self._session, self._reply_id)
 
 
 def as_error(failure: BaseException) -> PerdureError:

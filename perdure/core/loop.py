@@ -1,11 +1,11 @@
 """The reasoning-acting loop, as a function from state to the next action."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from perdure.core.messages import CallState, ResultState
+from perdure.core.messages import ResultState
 from perdure.core.results import Ending, FinishedReason
-from perdure.core.state import Call, Child, ReplyState
+from perdure.core.state import Call, ReplyState
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,9 @@ def next_action(state: ReplyState) -> Action:
             return Ending(reason=FinishedReason.REJECTED)
 
     answered = state.answered or any(call.final for call in state.calls)
-    out_of_turns = state.turns >= state.settings.max_iters
-    if answered and (state.read >= state.received or out_of_turns or state.budget_spent):
+    if answered and (state.read >= state.received or not state.may_reason):
         return Ending(reason=FinishedReason.COMPLETED)
-    if out_of_turns:
+    if state.turns >= state.settings.max_iters:
         return Ending(reason=FinishedReason.EXCEED_MAX_ITERS)
     if state.budget_spent:
         return Ending(reason=FinishedReason.EXCEED_TOKEN_BUDGET)
@@ -70,22 +69,6 @@ def batches(calls: Sequence[Call]) -> Iterator[list[Call]]:
         batch.append(call)
     if batch:
         yield batch
-
-
-def is_parked(calls: Sequence[Call], child_is_parked: Callable[[str, Child], bool]) -> bool:
-    """Whether a turn's calls can only wait, counting those that sub-agents serve."""
-    for batch in batches(calls):
-        if unfinished := [call for call in batch if call.state != CallState.FINISHED]:
-            return all(
-                c.is_waiting or (c.child and child_is_parked(c.id, c.child)) for c in unfinished
-            )
-    return False
-
-
-def is_tree_parked(state: ReplyState) -> bool:
-    return isinstance(next_action(state), Act | Park) and is_parked(
-        state.calls, lambda id, child: id in state.reports and state.reports[id].parked
-    )
 
 
 def waiting_calls(state: ReplyState) -> list[Call]:

@@ -10,6 +10,7 @@ from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from perdure.core.permissions import PermissionRule
 from perdure.core.record import Json, Record, Timestamp, new_id, now
+from perdure.core.text import clip
 
 
 class CallState(StrEnum):
@@ -158,6 +159,11 @@ def text_of(content: str | Sequence[Block]) -> str:
     if isinstance(content, str):
         return content
     return "".join(block.text for block in content if isinstance(block, TextBlock))
+
+
+def preview(messages: Sequence[Msg]) -> str:
+    """The start of an input, for Temporal's history and web UI."""
+    return clip(" ".join(message.text[:300] for message in messages), 300)
 
 
 def blocks_of(output: Output) -> list[Content]:

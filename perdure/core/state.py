@@ -147,9 +147,9 @@ class ReplyState(Record):
     error_type: str | None = None
 
     @property
-    def cur_iter(self) -> int:
-        unfinished = any(call.state != CallState.FINISHED for call in self.calls)
-        return self.turns - (unfinished or self.answered)
+    def may_reason(self) -> bool:
+        """Whether there are turns and tokens left for another model call."""
+        return self.turns < self.settings.max_iters and not self.budget_spent
 
     @property
     def is_stopping(self) -> bool:

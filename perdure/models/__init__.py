@@ -1,15 +1,18 @@
 """Models: the base class and the providers' adapters. No provider's SDK is imported until used."""
 
 from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, TextChunk, ThinkingChunk
-from perdure.core.errors import ModelError
+from perdure.core.errors import Blame, ModelError
 from perdure.core.messages import Usage
 from perdure.models.anthropic_messages import AnthropicModel
 from perdure.models.base import Model, ModelRequest, ToolSchema
+from perdure.models.names import EXAMPLE_MODEL
 from perdure.models.openai_chat import OpenAIChatModel
 from perdure.models.openai_responses import OpenAIResponsesModel
 
 __all__ = [
+    "EXAMPLE_MODEL",
     "AnthropicModel",
+    "Blame",
     "CallChunk",
     "Model",
     "ModelChunk",

@@ -70,7 +70,7 @@ def conclude(tx: Transaction, batch: Batch, change: Change, output: Any, text: s
 
 def child_result(tx: Transaction, child_id: str, run_closed: bool) -> Result | None:
     """A sub-agent's result. If its run has closed without one, it ends as interrupted."""
-    if run_closed and tx.ledgers([child_id]):
+    if run_closed and tx.find_ledger(child_id):
         return lifecycle.close_reply(tx, child_id, lifecycle.ORPHANED)
     return lifecycle.result_of(tx, child_id)
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from sqlalchemy import insert, select, update
 
-from perdure.contracts import REFUSALS_KEPT
+from perdure.contracts import REFUSALS_KEPT, News, RefreshRequest
 from perdure.core import calls as life
 from perdure.core.answers import Answer, Confirmation, ExternalResult
 from perdure.core.calls import CallRecord, Decision
@@ -13,8 +13,9 @@ from perdure.core.errors import InputRefused
 from perdure.core.events import ExternalExecutionResult, InputRefusedEvent, UserConfirmResult
 from perdure.core.messages import Output, ResultState, ToolCallBlock, ToolResultBlock
 from perdure.core.record import Record, new_id, now
-from perdure.core.state import Call
 from perdure.core.turn import is_usable_id
+from perdure.store import inbox
+from perdure.store.inbox import Submission
 from perdure.store.records import Entry
 from perdure.store.schema import calls, decode, encode, entries, replies, sessions, verdicts
 from perdure.store.transaction import Ledger, Transaction
@@ -24,12 +25,17 @@ class Verdict(Record):
     refusal: str | None = None
     call_ids: tuple[str, ...] = ()
     interrupt: bool = False
+    is_queued: bool = False
 
 
 def find_verdict(tx: Transaction, reply_id: str, key: str) -> Verdict | None:
     this = select(verdicts.c.body).where(verdicts.c.reply_id == reply_id, verdicts.c.key == key)
     body = tx.execute(this).scalar()
     return Verdict.model_validate(decode(body)) if body else None
+
+
+def look_up(tx: Transaction, reply_id: str, key: str) -> tuple[Ledger, Verdict | None]:
+    return tx.ledger(reply_id), find_verdict(tx, reply_id, key)
 
 
 def find_calls(
@@ -62,6 +68,17 @@ def check(
     return found
 
 
+def check_before_sending(tx: Transaction, reply_id: str, answers: Sequence[Answer]) -> int:
+    """Like `check`, for the sender. Returns the offset after which the verdict will show."""
+    if (ledger := tx.find_ledger(reply_id)) is None:
+        raise InputRefused(
+            f"The store has no calls of reply {reply_id!r}. It has not begun yet, or "
+            "PERDURE_STORE is not the worker's, or the store has lost it."
+        )
+    check(tx, reply_id, answers, now())
+    return ledger.last_offset
+
+
 def confirm(
     tx: Transaction, reply_id: str, key: str, answers: Sequence[Confirmation], sent_at: datetime
 ) -> Verdict:
@@ -82,7 +99,7 @@ def confirm(
     return record(tx, reply_id, key, Verdict(call_ids=tuple(found)))
 
 
-def submit(
+def give_results(
     tx: Transaction,
     reply_id: str,
     key: str,
@@ -120,23 +137,42 @@ def refuse(tx: Transaction, reply_id: str, key: str, reason: str, answer_id: str
     return record(tx, reply_id, key, Verdict(refusal=reason))
 
 
-def refresh(
-    tx: Transaction, reply_id: str, versions: Mapping[str, int], overdue: Sequence[str]
-) -> list[Call]:
+def submit_message(tx: Transaction, reply_id: str, key: str, submission: Submission) -> Verdict:
+    placement = inbox.submit(tx, submission, running=reply_id)
+    verdict = Verdict(interrupt=placement.interrupts == reply_id, is_queued=placement.is_queued)
+    return find_verdict(tx, reply_id, key) or record(tx, reply_id, key, verdict)
+
+
+def news_of(tx: Transaction, reply_id: str, verdict: Verdict) -> News:
+    root = tx.ledger(reply_id)
+    found = find_calls(tx, root, verdict.call_ids).values()
+    return News(
+        refusal=verdict.refusal,
+        calls=tuple(call.outline() for _, call in found),
+        received=root.books.received,
+        interrupt=verdict.interrupt,
+        wake=tuple(sorted({ledger.session for ledger, _ in found if ledger is not root})),
+    )
+
+
+def refresh(tx: Transaction, request: RefreshRequest) -> News:
     """Expire the overdue calls that are still waiting, and return all that have moved on."""
-    ledger = tx.open_ledger(reply_id)
+    ledger = tx.open_ledger(request.reply_id)
     moved = []
-    for id, version in versions.items():
+    for id, version in request.versions.items():
         call = ledger.call(id)
-        if id in overdue and call.version == version:
+        if id in request.overdue and call.version == version:
             ledger.apply(change := life.expire(call, now()))
             call = change.call
         if call.version > version:
             moved.append(call.outline())
-    return moved
+    # A reset may come between storing an answer and waking the sub-agent that it is for. That
+    # sub-agent would stay parked for good, so the new run wakes every one that has had an answer.
+    wake = _answered_sub_agents(tx, ledger.session) if request.after_reset else []
+    return News(calls=tuple(moved), wake=tuple(wake))
 
 
-def answered_sub_agents(tx: Transaction, session: str) -> list[str]:
+def _answered_sub_agents(tx: Transaction, session: str) -> list[str]:
     """The sessions of the open sub-agents, at any depth, whose latest turn has had an answer."""
     below = (
         select(replies.c.id)

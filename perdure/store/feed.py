@@ -5,6 +5,7 @@ on behalf of all readers, when Postgres notifies it or its poll comes round.
 """
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -102,13 +103,15 @@ class Feed:
         self._hungry = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._last_joined = self._last_news = 0.0
+        self._is_fed_here = False
+        """Whether this process has written events for its readers since the last one joined."""
 
     @contextmanager
     def follow(self, reply_id: str, after: int) -> Iterator[Reader]:
         """Read a log from just past an offset. The reply need not exist yet."""
         reader = Reader(reply_id, after, self._hungry)
         self._readers.setdefault(reply_id, set()).add(reader)
-        self._last_joined = time.monotonic()
+        self._last_joined, self._is_fed_here = time.monotonic(), False
         self._hungry.set()
         if not self._tasks:
             work = (self._fetch_for_ever(), self._database.listen(self._wake))
@@ -125,7 +128,7 @@ class Feed:
             for reader in self._readers.get(reply_id, ()):
                 reader.offer(batch, batch[-1]["offset"], batch[-1]["type"] == "REPLY_END")
                 reader.fed_at = time.monotonic()
-                self._last_joined = 0  # the worker is here, so polling faster would gain nothing
+                self._is_fed_here = True
 
     async def close(self) -> None:
         for reader in self._all_readers():
@@ -145,9 +148,11 @@ class Feed:
     def _pace(self) -> float:
         """A new reader expects events at once. After a quiet second, they can wait a little."""
         now, usual = time.monotonic(), self._database.poll_interval
-        if now - self._last_joined < 0.05:
+        # With the worker in this process, polling faster would gain nothing.
+        since_joining = math.inf if self._is_fed_here else now - self._last_joined
+        if since_joining < 0.05:
             return usual / 4
-        return usual if now - max(self._last_news, self._last_joined) < 1 else usual * 2.5
+        return usual if min(now - self._last_news, since_joining) < 1 else usual * 2.5
 
     async def _fetch_for_ever(self) -> None:
         while True:

@@ -1,25 +1,36 @@
-"""Messages sent to a busy session: those that steer its reply, and those queued for the next."""
+"""Messages sent to a busy session: those that steer a reply, and those queued to start one.
 
+`submit` is the one place that acts on `on_busy`, for the client and for the signal alike.
+
+One sender's steering must be read in the order sent. If each message that a reply left unread
+started a reply of its own, a later one could steer an earlier reply, and so overtake it. All unread
+steering therefore belongs to the open reply, or else to the very next one.
+"""
+
+from dataclasses import dataclass
 from typing import Literal
 
 from sqlalchemy import ColumnElement, bindparam, select, update
 
+from perdure.contracts import OnBusy, Start
+from perdure.core.errors import InputRefused, SessionBusy
 from perdure.core.events import UserMessage
-from perdure.core.messages import Msg
+from perdure.core.messages import Msg, preview
 from perdure.core.record import Json, Record, new_id
-from perdure.store import parcels
+from perdure.store import parcels, registry
 from perdure.store.prepared import Prepared
 from perdure.store.schema import decode, encode, inbox
 from perdure.store.transaction import Ledger, Transaction
 
 _IN_SESSION = inbox.c.session_id == bindparam("session")
-_NEXT = Prepared(
-    select(inbox.c.reply_id, inbox.c.start)
-    .where(_IN_SESSION, inbox.c.state == "queued")
+_IN_STATE = (
+    select(*inbox.c["position", "reply_id", "start", "task_queue", "id"])
+    .where(_IN_SESSION, inbox.c.state == bindparam("state"))
     .order_by(inbox.c.position)
-    .limit(1)
 )
+_ALL, _FIRST = Prepared(_IN_STATE), Prepared(_IN_STATE.limit(1))
 _DESTINATION = Prepared(select(inbox.c.reply_id).where(_IN_SESSION, inbox.c.id == bindparam("id")))
+_CHANGE = Prepared(update(inbox).where(inbox.c.position == bindparam("row")))
 
 
 class Contents(Record):
@@ -31,57 +42,146 @@ class Contents(Record):
     """Whether its reply was interrupted while still queued."""
 
 
-def post(
-    tx: Transaction,
-    session: str,
-    id: str,
-    state: Literal["steering", "queued"],
-    reply_id: str,
-    start: Json,
-    contents: Contents,
-) -> bool:
-    """File a message, unless the session has had one with this id."""
-    parcel = new_id()
-    row = {"state": state, "reply_id": reply_id, "start": encode(start | {"parcel": parcel})}
-    if is_new := tx.insert_if_new(inbox, session_id=session, id=id, **row):
-        parcels.put(tx, session, parcel, contents.dump())
-    return is_new
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    """An input for a session, from whatever sender."""
+
+    session: str
+    id: str
+    """A second submission with this id is ignored."""
+    contents: Contents
+    on_busy: OnBusy
+    text: str | None = None
+    """The input if it came as plain text, which is then all that the history shows."""
+    # The rest describe the reply that it starts, if it comes to that.
+    reply_id: str
+    agent: str
+    task_queue: str
 
 
-def steer(tx: Transaction, ledger: Ledger, id: str, start: Json, contents: Contents) -> None:
-    """File a message for the model's next step, or for the next reply if this one has ended."""
-    if ledger.ended_at is not None:
-        post(tx, ledger.session, id, "queued", new_id(), start, contents)
-    elif post(tx, ledger.session, id, "steering", ledger.id, start, contents):
-        ledger.books.received += 1
+@dataclass(frozen=True)
+class Survey:
+    """What a sender needs to know before it turns to Temporal."""
+
+    destination: str | None
+    """The reply that got this submission before."""
+    has_queue: bool
+    looks_busy: bool
+    """Whether the store has an open reply, or steering for one. Only Temporal can confirm it."""
+    is_local: bool
+
+
+@dataclass(frozen=True)
+class Placement:
+    reply_id: str
+    """The reply that reads the message."""
+    is_queued: bool = False
+    interrupts: str | None = None
+    """The reply that the sender must now interrupt."""
+
+
+@dataclass(frozen=True)
+class Message:
+    position: int
+    reply_id: str
+    start: Json
+    """The workflow input, should it start a reply."""
+    task_queue: str | None
+    id: str
+
+
+def survey(tx: Transaction, submission: Submission) -> Survey:
+    session = submission.session
+    if existing := tx.find_ledger(submission.reply_id):
+        existing.check_session(session)
+    latest = tx.latest_ledger(session)
+    return Survey(
+        destination=existing.id if existing else _destination(tx, submission),
+        has_queue=next_queued(tx, session) is not None,
+        looks_busy=bool((latest and latest.ended_at is None) or _steering(tx, session)),
+        is_local=registry.is_local(tx, submission.task_queue, submission.agent),
+    )
+
+
+def submit(tx: Transaction, submission: Submission, running: str | None) -> Placement:
+    """File a message for a session that was found busy.
+
+    Args:
+        running: The reply whose run the sender found open. No worker may have opened it yet.
+    """
+    session, on_busy = submission.session, submission.on_busy
+    tx.lock_session(session)
+    latest = tx.latest_ledger(session)
+    if destination := _destination(tx, submission):
+        return Placement(destination)
+    if latest and latest.books.ancestors:
+        raise InputRefused(f"This is a sub-agent. Send to session {latest.root_session!r}.")
+    first_queued = next_queued(tx, session)
+    if on_busy == "refuse":
+        raise SessionBusy(
+            f"Session {session!r} is busy with {'queued messages' if first_queued else 'a reply'}. "
+            "Answer its pending calls, wait for it or interrupt it; or send with on_busy set to "
+            "steer, queue or interrupt."
+        )
+    if running and not tx.find_ledger(running):
+        current: str | None = running
+    else:
+        current = latest.id if latest and latest.ended_at is None else None
+    if on_busy == "steer" and (reader := current or (first_queued and first_queued.reply_id)):
+        _add(tx, submission, "steering", reader)
+        if latest and latest.id == reader:
+            latest.books.received += 1
+        return Placement(reader)
+    _add(tx, submission, "queued", submission.reply_id)
+    interrupts = current if on_busy == "interrupt" else None
+    return Placement(submission.reply_id, is_queued=True, interrupts=interrupts)
+
+
+def adopt(tx: Transaction, session: str, reply_id: str) -> int:
+    """Give a reply that opens the steering that waits for it, or whose own reply's run is gone.
+
+    Returns how many messages that is.
+    """
+    adopted = [m for m in _steering(tx, session) if not is_queued(tx, session, m.reply_id)]
+    _change(tx, adopted, reply_id=reply_id)
+    return len(adopted)
 
 
 def absorb(tx: Transaction, ledger: Ledger) -> None:
-    """Move the steering messages into the transcript."""
-    if ledger.books.absorbed == ledger.books.received:
+    """Move a reply's steering messages into the transcript."""
+    if ledger.books.read == ledger.books.received:
         return
-    unread = select(inbox.c.id, inbox.c.start).where(_steering(ledger)).order_by(inbox.c.position)
-    for id, start in tx.execute(unread).all():
-        parcel = decode(start)["parcel"]
+    unread = _steering(tx, ledger.session, ledger.id)
+    for message in unread:
+        parcel = message.start["parcel"]
         messages = Contents.model_validate(parcels.get(tx, ledger.session, parcel)).messages
         parcels.discard(tx, ledger.session, parcel)
         ledger.add_messages(messages)
-        ledger.emit(UserMessage(message_id=id, messages=messages))
-    tx.execute(update(inbox).where(_steering(ledger)).values(state="taken"))
-    ledger.books.absorbed = ledger.books.received
+        ledger.emit(UserMessage(message_id=message.id, messages=messages))
+    _change(tx, unread, state="taken")
 
 
-def requeue(tx: Transaction, ledger: Ledger) -> None:
-    """The reply is ending, so each message that it did not get to starts one of its own."""
-    if ledger.books.absorbed == ledger.books.received:
+def carry_over(tx: Transaction, session: str, reply_id: str) -> None:
+    """Pass the steering that a reply will never read to the next, which the oldest may start."""
+    if not (unread := _steering(tx, session, reply_id)):
         return
-    for position in tx.execute(select(inbox.c.position).where(_steering(ledger))).scalars().all():
-        this = update(inbox).where(inbox.c.position == position)
-        tx.execute(this.values(state="queued", reply_id=new_id()))
+    queued = next_queued(tx, session)
+    if queued and queued.position < unread[0].position:
+        _change(tx, unread, reply_id=queued.reply_id)
+    else:
+        _change(tx, unread, reply_id=new_id())
+        _change(tx, unread[:1], state="queued")
 
 
 def dequeue(tx: Transaction, session: str, reply_id: str) -> None:
     tx.execute(update(inbox).where(_queued(session, reply_id)).values(state="taken"))
+
+
+def give_up(tx: Transaction, session: str, reply_id: str) -> None:
+    """Let the queue move past a reply that can never open."""
+    tx.lock_session(session)
+    dequeue(tx, session, reply_id)
+    carry_over(tx, session, reply_id)
 
 
 def withdraw(tx: Transaction, session: str, reply_id: str) -> bool:
@@ -95,26 +195,46 @@ def withdraw(tx: Transaction, session: str, reply_id: str) -> bool:
     return bool(start)
 
 
-def next_queued(tx: Transaction, session: str) -> Json | None:
-    """The workflow input for the oldest queued message."""
-    rows = _NEXT.rows(tx.connection, session=session)
-    return next((decode(start) | {"reply_id": reply_id} for reply_id, start in rows), None)
+def next_queued(tx: Transaction, session: str) -> Message | None:
+    return next(map(_message, _FIRST.rows(tx.connection, session=session, state="queued")), None)
 
 
 def is_queued(tx: Transaction, session: str, reply_id: str) -> bool:
     return tx.execute(select(inbox.c.id).where(_queued(session, reply_id))).first() is not None
 
 
-def destination(tx: Transaction, session: str, id: str) -> str | None:
-    """The reply that reads, or will read, a message."""
-    reply_id: str | None = _DESTINATION.value(tx.connection, session=session, id=id)
+def _add(
+    tx: Transaction, submission: Submission, state: Literal["steering", "queued"], reply_id: str
+) -> None:
+    contents, parcel = submission.contents, new_id()
+    start = Start(agent=submission.agent, input=preview(contents.messages), parcel=parcel)
+    row = {"state": state, "reply_id": reply_id, "task_queue": submission.task_queue}
+    keys = {"session_id": submission.session, "id": submission.id}
+    if tx.insert_if_new(inbox, start=encode(start.compact()), **keys, **row):
+        parcels.put(tx, submission.session, parcel, contents.dump())
+
+
+def _change(tx: Transaction, messages: list[Message], **columns: str) -> None:
+    if messages:
+        _CHANGE.run(tx.connection, [{"row": message.position, **columns} for message in messages])
+
+
+def _destination(tx: Transaction, submission: Submission) -> str | None:
+    keys = {"session": submission.session, "id": submission.id}
+    reply_id: str | None = _DESTINATION.value(tx.connection, **keys)
     return reply_id
+
+
+def _steering(tx: Transaction, session: str, reply_id: str | None = None) -> list[Message]:
+    unread = map(_message, _ALL.rows(tx.connection, session=session, state="steering"))
+    return [message for message in unread if reply_id in (None, message.reply_id)]
+
+
+def _message(row: tuple[int, str, str, str | None, str]) -> Message:
+    position, reply_id, start, task_queue, id = row
+    return Message(position, reply_id, decode(start), task_queue, id)
 
 
 def _queued(session: str, reply_id: str) -> ColumnElement[bool]:
     is_queued = (inbox.c.session_id == session) & (inbox.c.state == "queued")
     return is_queued & (inbox.c.reply_id == reply_id)
-
-
-def _steering(ledger: Ledger) -> ColumnElement[bool]:
-    return (inbox.c.session_id == ledger.session) & (inbox.c.state == "steering")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from sqlalchemy import bindparam, insert, select, update
 
+from perdure.contracts import CloseRequest, Steered
 from perdure.core import calls
-from perdure.core.errors import InputRefused
 from perdure.core.events import ExceedMaxIters, ReplyEnd, ReplyStart, UserInterrupt
 from perdure.core.messages import CallState
 from perdure.core.record import Json
@@ -41,16 +41,24 @@ class Opening:
     """If set, the reply ends at once, and its input stays out of the transcript."""
 
 
+@dataclass(frozen=True)
+class Closed:
+    result: Result
+    has_queue: bool
+
+
 def open_reply(tx: Transaction, opening: Opening) -> Ledger:
     session = opening.session
+    tx.lock_session(session)
     if isinstance(opening.contents, str):
         inbox.dequeue(tx, session, opening.reply_id)
-    if existing := tx.ledgers([opening.reply_id]).get(opening.reply_id):
-        check_owner(existing, session)
+    if existing := tx.find_ledger(opening.reply_id):
+        existing.check_session(session)
         existing.run_id = opening.run_id
         return existing
 
     books = Books(token_budget=opening.token_budget, ancestors=_ancestors(tx, opening.parent))
+    books.received = inbox.adopt(tx, session, opening.reply_id)
     _take_session(tx, opening, books)
     contents = opening.contents
     if isinstance(parcel := contents, str):
@@ -79,13 +87,6 @@ def open_reply(tx: Transaction, opening: Opening) -> Ledger:
     return ledger
 
 
-def check_owner(ledger: Ledger, session: str) -> None:
-    if ledger.session != session:
-        raise InputRefused(
-            f"The reply_id {ledger.id!r} is taken by session {ledger.session!r}. Choose another."
-        )
-
-
 def keep_trace(tx: Transaction, reply_id: str, trace: str | None) -> None:
     tx.ledger(reply_id).books.trace = trace
 
@@ -96,6 +97,30 @@ def stop(tx: Transaction, reply_id: str, ending: Ending) -> None:
     if ending.reason == FinishedReason.INTERRUPTED and not ledger.books.stopping:
         ledger.emit(UserInterrupt())
     ledger.books.stopping = True
+
+
+def close(tx: Transaction, request: CloseRequest, interruption_message: str) -> Closed | Steered:
+    """End a reply as its own run asks."""
+    if steered := unread_steering(tx.ledger(request.reply_id), request):
+        return steered
+    result = close_reply(tx, request.reply_id, request.ending, interruption_message)
+    return Closed(result, has_queue=inbox.next_queued(tx, result.session_id) is not None)
+
+
+def close_orphan(tx: Transaction, reply_id: str) -> Closed:
+    """End a reply whose run is gone."""
+    result = close_reply(tx, reply_id, ORPHANED)
+    return Closed(result, has_queue=inbox.next_queued(tx, result.session_id) is not None)
+
+
+def unread_steering(ledger: Ledger, request: CloseRequest) -> Steered | None:
+    """A client stores its steering without a signal, so one may follow the reply's last turn.
+
+    Completing would leave that message to the next reply, though its sender was told that this one
+    reads it. The reply is therefore left open, and its workflow is told to go on.
+    """
+    is_unread = ledger.ended_at is None and ledger.books.read < ledger.books.received
+    return Steered(received=ledger.books.received) if request.unless_steered and is_unread else None
 
 
 def close_reply(
@@ -112,11 +137,12 @@ def close_reply(
         stop(tx, reply_id, ending)
     for call in [] if ledger.books.answered else ledger.calls():
         if call.state != CallState.FINISHED:
-            if call.child and tx.ledgers([call.child.id]):
+            if call.child and tx.find_ledger(call.child.id):
                 close_reply(tx, call.child.id, ORPHANED)
             ledger.retract_output(change := calls.close(call))
             ledger.apply(change)
-    inbox.requeue(tx, ledger)
+    if ledger.books.read < ledger.books.received:
+        inbox.carry_over(tx, ledger.session, ledger.id)
     result = result_for(ledger, ending, interruption_message)
     if ending.reason == FinishedReason.EXCEED_MAX_ITERS:
         ledger.emit(ExceedMaxIters(name=ledger.agent))

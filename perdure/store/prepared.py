@@ -7,13 +7,15 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, Dialect
+from sqlalchemy import BindParameter, Connection, Dialect
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql import ClauseElement
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import BigInteger, Boolean, Double, Integer, NullType, String, Text
 
 Parameters = Mapping[str, Any]
+_PLAIN_TYPES = (Text, String, Integer, BigInteger, Double, NullType)
 
 
 class Prepared:
@@ -43,6 +45,7 @@ class Prepared:
     def _for(self, dialect: Dialect, sample: Parameters) -> tuple[str, Callable[[Parameters], Any]]:
         if (key := (dialect.name, *sample)) not in self._compiled:
             compiled: Any = self._statement.compile(dialect=dialect, column_keys=list(sample))
+            _check_plain(compiled)
             constants = {name: v for name, v in compiled.params.items() if v is not None}
             order = compiled.positiontup
 
@@ -52,6 +55,25 @@ class Prepared:
 
             self._compiled[key] = str(compiled), bind
         return self._compiled[key]
+
+
+def _check_plain(compiled: Any) -> None:
+    """Refuse a statement that needs SQLAlchemy to convert a value or to fill one in."""
+    statement, dialect = compiled.statement, compiled.dialect
+    filled_in = [*compiled.insert_prefetch, *compiled.update_prefetch]
+    typed = [*compiled.binds.values(), *getattr(statement, "selected_columns", ())]
+    # A driver takes a bool as it is, but SQLite gives it back as an int.
+    converted = [
+        item
+        for item in typed
+        if type(item.type) not in _PLAIN_TYPES
+        and not (isinstance(item.type, Boolean) and isinstance(item, BindParameter))
+    ]
+    if unfit := [*filled_in, *converted]:
+        raise TypeError(
+            f"{unfit[0].key} has a default or a type that Prepared would bypass on {dialect.name}. "
+            "Run this statement with Transaction.execute."
+        )
 
 
 class IsAmong(FunctionElement[Any]):

@@ -1,66 +1,39 @@
 """What clients read."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
-from sqlalchemy import bindparam, exists, select
+from sqlalchemy import select
 
 from perdure.contracts import PendingCall, Status
-from perdure.core.calls import CallRecord, Decision
-from perdure.core.loop import is_parked
-from perdure.core.messages import CallState, Msg, ResultState, ToolCallBlock
-from perdure.core.record import Record, Timestamp
-from perdure.core.results import FinishedReason
+from perdure.core.calls import CallRecord
+from perdure.core.messages import Msg, ToolCallBlock
+from perdure.core.sessions import CallAudit, Context, SessionInfo
+from perdure.core.state import Child
+from perdure.core.status import ReplyStatus, finished_turns, reply_status
+from perdure.store import answering, inbox
 from perdure.store.lifecycle import result_of
 from perdure.store.records import Entry
 from perdure.store.schema import calls, decode, replies, sessions
 from perdure.store.transaction import Ledger, Transaction
 from perdure.store.turns import read_entries
 
-_LATEST = select(sessions.c.reply_id).where(sessions.c.id == bindparam("session"))
 _IS_WAITING = calls.c.waiting_since.is_not(None)
+_SESSIONS = select(sessions.c.id, sessions.c.reply_id, sessions.c.updated_at)
+_AS_A_SESSIONS: dict[ReplyStatus, Literal["running", "waiting", "ended"]] = {
+    "running": "running",
+    "parked": "waiting",
+    "ended": "ended",
+}
+
+find_reply, latest_reply = Transaction.find_ledger, Transaction.latest_ledger
 
 
-class Context(Record):
-    """What the model still sees of a session."""
-
-    summary: str | None = None
-    messages: list[Msg]
-
-
-class SessionInfo(Record):
-    id: str
-    agent: str
-    reply_id: str
-    """The open or latest reply."""
-    status: Literal["running", "waiting", "ended"]
-    finished_reason: FinishedReason | None = None
-    updated_at: Timestamp
-
-
-class CallAudit(Record):
-    """Who decided what about a call, and how it came out."""
-
-    id: str
-    name: str
-    input: str
-    reply_id: str
-    state: CallState
-    result: ResultState | None = None
-    outcome_unknown: bool = False
-    decisions: tuple[Decision, ...] = ()
-    late_result: str | None = None
-    """What the tool returned after the call had been given up on."""
-
-
-def find_reply(tx: Transaction, reply_id: str) -> Ledger | None:
-    return tx.ledgers([reply_id]).get(reply_id)
-
-
-def latest_reply(tx: Transaction, session: str) -> Ledger | None:
-    reply_id = tx.execute(_LATEST, {"session": session}).scalar()
-    return None if reply_id is None else tx.ledger(reply_id)
+def locate(tx: Transaction, session: str, reply_id: str) -> tuple[Ledger | None, bool]:
+    """A reply if it has opened, and otherwise whether it is queued."""
+    ledger = tx.find_ledger(reply_id)
+    return ledger, ledger is None and inbox.is_queued(tx, session, reply_id)
 
 
 def history(tx: Transaction, session: str) -> list[Msg]:
@@ -105,44 +78,36 @@ def pending(tx: Transaction, session: str | None) -> list[PendingCall]:
 
 
 def status(tx: Transaction, reply_id: str) -> Status | None:
-    if (ledger := find_reply(tx, reply_id)) is None:
+    if (ledger := tx.find_ledger(reply_id)) is None:
         return None
-    latest = ledger.calls()
-    unfinished = any(call.state != CallState.FINISHED for call in latest)
-    known = Status(
+    books, result = ledger.books, result_of(tx, reply_id)
+    return Status(
         reply_id=reply_id,
-        status="running",
-        cur_iter=ledger.books.turns - (unfinished or ledger.books.answered),
-        refusals=ledger.books.refusals,
+        status=_status(tx, ledger),
+        cur_iter=finished_turns(books.turns, ledger.calls(), answered=books.answered),
+        pending=[] if result else pending(tx, ledger.session),
+        refusals=books.refusals,
+        finished_reason=result and result.finished_reason,
         offset=ledger.last_offset,
     )
-    if result := result_of(tx, reply_id):
-        return known.but(status="ended", finished_reason=result.finished_reason)
-    if _is_parked(tx, ledger):
-        known = known.but(status="parked")
-    return known.but(pending=pending(tx, ledger.session))
+
+
+def status_and_unjudged(
+    tx: Transaction, reply_id: str, answer_ids: Collection[str]
+) -> tuple[Status | None, set[str]]:
+    """Read together, so that the status reflects every answer that is not returned."""
+    unjudged = {id for id in answer_ids if not answering.find_verdict(tx, reply_id, id)}
+    return status(tx, reply_id), unjudged
+
+
+def find_session(tx: Transaction, session: str) -> SessionInfo | None:
+    return next(iter(_describe(tx, tx.execute(_SESSIONS.where(sessions.c.id == session)))), None)
 
 
 def list_sessions(tx: Transaction, limit: int, offset: int) -> list[SessionInfo]:
-    waits = exists().where(calls.c.root_session == sessions.c.id, _IS_WAITING)
-    page = (
-        select(sessions.c.id, sessions.c.updated_at, sessions.c.reply_id, replies.c.agent)
-        .add_columns(replies.c.ended_at, waits.label("waits"))
-        .join_from(sessions, replies, replies.c.id == sessions.c.reply_id)
-        .where(sessions.c.root.is_(None))
-        .order_by(sessions.c.updated_at.desc(), sessions.c.id)
-    )
-    return [
-        SessionInfo(
-            id=row.id,
-            agent=row.agent,
-            reply_id=row.reply_id,
-            status="ended" if row.ended_at else "waiting" if row.waits else "running",
-            finished_reason=(result := result_of(tx, row.reply_id)) and result.finished_reason,
-            updated_at=datetime.fromtimestamp(row.updated_at, UTC),
-        )
-        for row in tx.execute(page.limit(limit).offset(offset)).all()
-    ]
+    roots = _SESSIONS.where(sessions.c.root.is_(None))
+    page = roots.order_by(sessions.c.updated_at.desc(), sessions.c.id).limit(limit).offset(offset)
+    return _describe(tx, tx.execute(page))
 
 
 def audit(tx: Transaction, session: str) -> list[CallAudit]:
@@ -161,9 +126,31 @@ def audit(tx: Transaction, session: str) -> list[CallAudit]:
     ]
 
 
-def _is_parked(tx: Transaction, ledger: Ledger | None) -> bool:
-    return ledger is not None and is_parked(
-        ledger.calls(), lambda call_id, child: _is_parked(tx, find_reply(tx, child.id))
+def _describe(tx: Transaction, found: Iterable[Any]) -> list[SessionInfo]:
+    rows = list(found)
+    ledgers = tx.ledgers(row.reply_id for row in rows)
+    return [
+        SessionInfo(
+            id=row.id,
+            agent=ledger.agent,
+            reply_id=ledger.id,
+            status=_AS_A_SESSIONS[_status(tx, ledger)],
+            finished_reason=(result := result_of(tx, ledger.id)) and result.finished_reason,
+            updated_at=datetime.fromtimestamp(row.updated_at, UTC),
+        )
+        for row in rows
+        if (ledger := ledgers.get(row.reply_id))
+    ]
+
+
+def _status(tx: Transaction, ledger: Ledger) -> ReplyStatus:
+    def child_is_parked(call_id: str, child: Child) -> bool:
+        return (its := tx.find_ledger(child.id)) is not None and _status(tx, its) == "parked"
+
+    has_ended = ledger.ended_at is not None
+    latest = [] if has_ended else ledger.calls()
+    return reply_status(
+        latest, child_is_parked, is_stopping=ledger.books.stopping, has_ended=has_ended
     )
 
 

@@ -71,10 +71,9 @@ class Books(BaseModel):
     """The causes of those since the last turn."""
     overflow: Overflow | None = None
     """The latest since the last turn."""
-    # Steering messages: accepted, put in the transcript, and seen by a stored turn.
     received: int = 0
-    absorbed: int = 0
     read: int = 0
+    """Of the steering messages received, how many a stored turn has seen."""
     refusals: list[str] = Field(default_factory=list)
     """The latest few."""
     trace: str | None = None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import bindparam, select, update
 
+from perdure.core.sessions import AgentInfo
 from perdure.store.prepared import Prepared
 from perdure.store.schema import agents
 from perdure.store.transaction import Transaction
@@ -23,6 +24,6 @@ def is_local(tx: Transaction, task_queue: str, agent: str) -> bool:
     return bool(_EXECUTION.value(tx.connection, queue=task_queue, agent=agent) == "local")
 
 
-def announced(tx: Transaction, task_queue: str) -> list[str]:
-    names = select(agents.c.name).where(agents.c.task_queue == task_queue)
-    return sorted(tx.execute(names).scalars())
+def announced(tx: Transaction, task_queue: str) -> list[AgentInfo]:
+    these = select(agents.c.name, agents.c.execution).where(agents.c.task_queue == task_queue)
+    return [AgentInfo(name=name, execution=how) for name, how in sorted(tx.execute(these))]

@@ -16,7 +16,7 @@ from sqlalchemy import (
     text,
 )
 
-REVISION = "0001"
+REVISION = "0002"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -124,6 +124,7 @@ inbox = Table(
     Column("state", Text, nullable=False),  # steering, queued or taken
     Column("reply_id", Text, nullable=False),  # the reply that reads it
     Column("start", Text, nullable=False),  # the workflow input, should it start a reply
+    Column("task_queue", Text),  # where that reply starts; if null, beside the one before it
     UniqueConstraint("session_id", "id", name="perdure_inbox_id"),
     Index("perdure_inbox_state", "session_id", "state", "position"),
 )

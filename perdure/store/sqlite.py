@@ -12,6 +12,7 @@ from sqlalchemy import URL, Connection
 
 from perdure.core.errors import ConfigurationError, StoreError, StoreUnavailable
 from perdure.store.database import Access, Database, T
+from perdure.store.per_loop import PerLoop
 from perdure.store.prepared import driver_of
 
 
@@ -37,7 +38,7 @@ class SQLite(Database):
             path.parent.mkdir(parents=True, exist_ok=True)
         url = URL.create("sqlite", database=str(path))
         super().__init__(url, f"sqlite:///{path}", writers=1, timeout=2, check_same_thread=False)
-        self._turn_to_write = asyncio.Lock()
+        self._turn_to_write = PerLoop(asyncio.Lock)
         self._writes = 0
         # A moving average. The disk counts as slow until it has shown otherwise.
         self._sync_seconds = self._QUICK_SYNC_SECONDS * 2
@@ -45,7 +46,7 @@ class SQLite(Database):
 
     async def run(self, work: Callable[[Connection], T], access: Access, *, bulk: bool) -> T:
         # Taking turns here spares this process's writers SQLite's own sleep-and-retry.
-        async with nullcontext() if access == "read" else self._turn_to_write:
+        async with nullcontext() if access == "read" else self._turn_to_write.current():
             self._check_open()
             if access != "read":
                 await self._keep_log_short()

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from sqlalchemy import URL, Connection, make_url
@@ -15,6 +16,7 @@ from perdure.log import log
 from perdure.store.database import Access, Database
 from perdure.store.feed import Feed
 from perdure.store.migrate import migrate, store_id
+from perdure.store.per_loop import PerLoop
 from perdure.store.postgres import Postgres
 from perdure.store.sqlite import SQLite
 from perdure.store.transaction import Transaction
@@ -28,7 +30,7 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.id = ""
         self.name = database.name
-        self.feed = Feed(database)
+        self._feeds = PerLoop(partial(Feed, database))
         self._database = database
         self._patience = 5.0
         self._is_bulk = False
@@ -44,6 +46,10 @@ class Store:
             await store.close()
             raise
         return store
+
+    @property
+    def feed(self) -> Feed:
+        return self._feeds.current()
 
     async def close(self) -> None:
         await self.feed.close()

@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Insert, Table, bindparam, insert, select, update
+from sqlalchemy import Connection, Insert, Table, bindparam, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from perdure.core.calls import CallRecord, Change, announce
+from perdure.core.errors import InputRefused
 from perdure.core.events import Event, RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import Block, CallState, Msg, ToolCallBlock
 from perdure.core.record import Json, now
@@ -18,6 +19,7 @@ from perdure.store.prepared import IsAmong, Prepared
 from perdure.store.records import Batch, Books, Entry, Fence, Memory, ReplyEnded, Superseded, lost
 from perdure.store.schema import calls, decode, encode, entries, events, replies, sessions
 
+_SESSION_LOCKS = int.from_bytes(b"pdrs")
 # Statements are built once: building one costs more than running it.
 _REPLIES = select(
     *replies.c[
@@ -43,6 +45,10 @@ _TURN = Prepared(
 )
 _MEMORY = Prepared(select(sessions.c.memory).where(sessions.c.id == bindparam("session")))
 _SAVE_MEMORY = Prepared(update(sessions).where(sessions.c.id == bindparam("session")))
+_LATEST = Prepared(select(sessions.c.reply_id).where(sessions.c.id == bindparam("session")))
+_LOCK_SESSION = Prepared(
+    select(func.pg_advisory_xact_lock(_SESSION_LOCKS, func.hashtext(bindparam("session"))))
+)
 _ADD_EVENTS = Prepared(insert(events))
 _ADD_ENTRIES = Prepared(insert(entries).inline())
 
@@ -85,10 +91,26 @@ class Transaction:
         self._ledgers |= {row[0]: Ledger(self, row) for row in rows}
         return {id: self._ledgers[id] for id in wanted if id in self._ledgers}
 
+    def lock_session(self, session: str) -> None:
+        """Take this before any reply's lock, to order a message against a reply that opens.
+
+        A reply that is opening has no row to lock yet. A message filed for it meanwhile would be
+        missed by it, and never read. SQLite has one writer at a time, and needs no such lock.
+        """
+        if self.connection.dialect.name == "postgresql":
+            _LOCK_SESSION.rows(self.connection, session=session)
+
+    def find_ledger(self, reply_id: str) -> "Ledger | None":
+        return self.ledgers([reply_id]).get(reply_id)
+
+    def latest_ledger(self, session: str) -> "Ledger | None":
+        reply_id = _LATEST.value(self.connection, session=session)
+        return None if reply_id is None else self.ledger(reply_id)
+
     def ledger(self, reply_id: str) -> "Ledger":
-        if not (found := self.ledgers([reply_id])):
+        if not (found := self.find_ledger(reply_id)):
             raise lost(f"reply {reply_id!r}")
-        return found[reply_id]
+        return found
 
     def open_ledger(self, reply_id: str) -> "Ledger":
         if (ledger := self.ledger(reply_id)).ended_at is not None:
@@ -159,6 +181,12 @@ class Ledger:
             "last_offset": self.last_offset,
             "books": encode(self.books.model_dump(exclude_defaults=True)),
         }
+
+    def check_session(self, session: str) -> None:
+        if self.session != session:
+            raise InputRefused(
+                f"The reply_id {self.id!r} is taken by session {self.session!r}. Choose another."
+            )
 
     def lineage(self) -> list["Ledger"]:
         """This reply's ancestors, and itself."""

@@ -51,6 +51,8 @@ class FinishedTurn:
     calls: Sequence[CallRecord]
     usage: Usage
     answered: bool
+    read: int = 0
+    """How many steering messages had been received when it began."""
     text: str = ""
     output: Any = None
     stop_reason: StopReason | None = None
@@ -78,7 +80,7 @@ def begin(
     """
     ledger = tx.open_ledger(batch.reply_id)
     if ledger.books.turns > turn:
-        return _stored(ledger, turn, ledger.calls(turn))
+        return _stored(ledger, turn)
     if ledger.books.turns < turn:
         raise lost(f"turn {turn} of reply {ledger.id!r}")
     for books in (relative.books for relative in ledger.lineage()):
@@ -97,7 +99,7 @@ def commit(tx: Transaction, batch: Batch, turn: int, finished: FinishedTurn) -> 
     ledger = tx.open_ledger(batch.reply_id)
     books = ledger.books
     if books.turns > turn:
-        return _stored(ledger, turn, ledger.calls(turn))
+        return _stored(ledger, turn)
     ledger.write(batch)
     ledger.release(TURN)
     ledger.add_blocks(finished.blocks)
@@ -111,13 +113,18 @@ def commit(tx: Transaction, batch: Batch, turn: int, finished: FinishedTurn) -> 
         ]
         _ADD_CALLS.run(tx.connection, rows)
     _spend(ledger, finished.usage)
-    books.turns, books.read, books.compressions = turn + 1, books.absorbed, []
+    books.turns, books.read, books.compressions = turn + 1, finished.read, []
     books.answered, books.text, books.output = finished.answered, finished.text, finished.output
     books.stop_reason, books.overflow = finished.stop_reason, None
     if finished.learned:
         memory = tx.memory(ledger.session)
         tx.remember(ledger.session, memory.but(models={**memory.models, **finished.learned}))
-    return _stored(ledger, turn, finished.calls)
+    return Reasoned(
+        calls=tuple(call.outline() for call in finished.calls),
+        answered=books.answered,
+        received=books.received,
+        read=books.read,
+    )
 
 
 def fail(tx: Transaction, batch: Batch, overflow: Overflow | None) -> None:
@@ -161,7 +168,7 @@ def _spend(ledger: Ledger, usage: Usage) -> None:
         relative.books.usage += usage
 
 
-def _stored(ledger: Ledger, turn: int, records: Sequence[CallRecord]) -> Reasoned:
+def _stored(ledger: Ledger, turn: int) -> Reasoned:
     """A turn as it was when committed.
 
     After a reset its calls may have moved on. The workflow learns that by acting on them, and
@@ -170,7 +177,7 @@ def _stored(ledger: Ledger, turn: int, records: Sequence[CallRecord]) -> Reasone
     books = ledger.books
     is_latest = turn == books.turns - 1
     return Reasoned(
-        calls=tuple(call.as_proposed() for call in records),
+        calls=tuple(call.as_proposed() for call in ledger.calls(turn)),
         answered=books.answered and is_latest,
         received=books.received,
         read=books.read if is_latest else 0,

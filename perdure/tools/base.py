@@ -3,15 +3,17 @@
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
 from perdure.core.errors import ConfigurationError
 from perdure.core.permissions import PermissionContext, PermissionDecision, PermissionRule
 from perdure.core.record import Json
+from perdure.core.reply_context import ReplyContext
 from perdure.tools.schema import JsonSchema, Shape
 
 PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -19,18 +21,13 @@ _Answer = Literal["allow", "ask", "deny", "passthrough"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ToolContext:
+class ToolContext(ReplyContext):
     """Where a call comes from. A tool receives it by declaring a parameter of this type."""
 
-    session: str = ""
-    reply_id: str = ""
     call_id: str = ""
     idempotency_key: str = ""
     """The same each time this call runs, and different for every other call."""
-    metadata: Json = field(default_factory=dict)
     working_directories: tuple[Path, ...] = ()
-    emit: Callable[[str, Any], None] = field(default=lambda name, value: None, repr=False)
-    """Send subscribers a `CUSTOM` event with a name and a JSON value."""
     cancellation: threading.Event = field(default_factory=threading.Event, repr=False)
     """Set on an interrupt or a timeout. A sync tool can wait on it in place of sleeping."""
 
@@ -54,6 +51,21 @@ class ToolOptions(TypedDict, total=False):
     on_unknown: Literal["report", "ask"]
     confirm_timeout: timedelta | float | None
     external_timeout: timedelta | float | None
+
+
+class StepKind(Enum):
+    """What becomes of a valid call of a tool."""
+
+    RUN = auto()
+    """The worker runs the tool."""
+    PAGE = auto()
+    """The same, but its result is a page that was cut to size before, and is not cut again."""
+    EXTERNAL = auto()
+    """The reply waits for someone to give the result."""
+    SUB_AGENT = auto()
+    """A reply of another agent gives the result."""
+    OUTPUT = auto()
+    """The input is the reply's typed output. It has no effect, so nobody is asked."""
 
 
 class Tool:
@@ -94,6 +106,10 @@ class Tool:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
+
+    @property
+    def _step_kind(self) -> StepKind:
+        return StepKind.EXTERNAL if self.is_external_tool else StepKind.RUN
 
     def run(self, ctx: ToolContext, input: Json) -> Any:
         """Do the work. An override may be a function or a generator, sync or async."""

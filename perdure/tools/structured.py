@@ -13,7 +13,7 @@ from perdure.core.errors import ConfigurationError, InputRefused
 from perdure.core.limits import Limits
 from perdure.core.record import Json, explain
 from perdure.core.text import unfence
-from perdure.tools.base import Tool
+from perdure.tools.base import StepKind, Tool
 from perdure.tools.callables import label
 from perdure.tools.declared import DeclaredType
 from perdure.tools.dialects import subschemas
@@ -32,6 +32,7 @@ class StructuredTool(Tool):
     """
 
     _reads_exact_numbers = True
+    _step_kind = StepKind.OUTPUT
 
     def __init__(self, name: str, description: str, shape: Any) -> None:
         self._set_options(name, {})

@@ -110,6 +110,7 @@ class Clerk:
     async def _refresh(self) -> None:
         progress = self._progress
         is_stale, self._mailbox.is_stale = self._mailbox.is_stale, False
+        is_woken, self._mailbox.is_woken = self._mailbox.is_woken, False
         # Not only those that wait: a sub-agent's call can be answered before it hears that it asks.
         unfinished = [call for call in progress.state.calls if not call.result]
         overdue = [c.id for c in unfinished if c.deadline and c.deadline <= workflow.time()]
@@ -119,6 +120,7 @@ class Clerk:
             reply_id=progress.state.reply_id,
             versions={call.id: call.version for call in unfinished},
             overdue=overdue,
+            after_reset=is_woken and not progress.opened.parent_call,
         )
         summary = "deadline passed" if overdue else "catch up with the store"
         news = News.model_validate(await steps.bookkeeping(Activity.REFRESH, request, summary))

@@ -16,6 +16,8 @@ class Mailbox:
         self.received = received
         self.is_stale = False
         """Whether someone has said that the store knows more than this workflow."""
+        self.is_woken = False
+        """Whether it was a signal or a reset that said so. Only a reset wakes a root."""
         self._letters: list[tuple[Letter, Sequence[str]]] = []
 
     def add(self, signal: Signal, arguments: Sequence[Any], problem: str | None = None) -> None:

@@ -6,9 +6,10 @@ from perdure.workflows import display
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts import REFUSALS_KEPT, CloseRequest, Opened, PendingCall, Status
-    from perdure.core.loop import Act, is_tree_parked, next_action, waiting_calls
+    from perdure.core.loop import Act, next_action, waiting_calls
     from perdure.core.results import Ending, FinishedReason
     from perdure.core.state import ReplyState, Report
+    from perdure.core.status import finished_turns, status_of_state
 
 
 class Progress:
@@ -37,9 +38,8 @@ class Progress:
         self.deadline = min(deadlines, default=None)
         self.report: Report | None = None
         if (call_id := self.opened.parent_call) and not self.is_over:
-            self.report = Report(
-                call_id=call_id, parked=is_tree_parked(state), pending=self.waiting
-            )
+            parked = status_of_state(state, has_ended=False) == "parked"
+            self.report = Report(call_id=call_id, parked=parked, pending=self.waiting)
         self._show()
 
     @property
@@ -47,7 +47,12 @@ class Progress:
         return isinstance(self.action, Ending) or self._finished_reason is not None
 
     def closing(self, ending: Ending) -> CloseRequest:
-        return CloseRequest(reply_id=self.state.reply_id, agent=self.opened.agent, ending=ending)
+        return CloseRequest(
+            reply_id=self.state.reply_id,
+            agent=self.opened.agent,
+            ending=ending,
+            unless_steered=ending.reason == FinishedReason.COMPLETED and self.state.may_reason,
+        )
 
     def refuse(self, reason: str) -> None:
         self.refusals = [*self.refusals, reason][-REFUSALS_KEPT:]
@@ -61,8 +66,8 @@ class Progress:
         session, state, reason = workflow.info().workflow_id, self.state, self._finished_reason
         return Status(
             reply_id=state.reply_id,
-            status="ended" if reason else "parked" if is_tree_parked(state) else "running",
-            cur_iter=state.cur_iter,
+            status=status_of_state(state, has_ended=reason is not None),
+            cur_iter=finished_turns(state.turns, state.calls, answered=state.answered),
             pending=[PendingCall.of(call, session, state.reply_id) for call in self.waiting],
             refusals=self.refusals,
             finished_reason=reason,

@@ -25,6 +25,7 @@ with workflow.unsafe.imports_passed_through():
         OpenRequest,
         Signal,
         Status,
+        Steered,
     )
     from perdure.core.record import Json
     from perdure.core.results import FinishedReason
@@ -110,7 +111,7 @@ class ReplyWorkflow:
 
     @workflow.signal(name=Signal.WAKE.value, description="For Perdure's own use")
     def wake(self, *_: Any) -> None:
-        self._mailbox.is_stale = True
+        self._mailbox.is_stale = self._mailbox.is_woken = True
 
     @workflow.query(name=STATUS_QUERY, description="Where the reply is, and what it waits for")
     def status(self) -> Any:
@@ -131,16 +132,20 @@ class ReplyWorkflow:
         )
         clerk = Clerk(progress, self._mailbox)
         with clerk.on_duty():
-            if (ending := await Loop(progress, clerk).run()) is None:
-                return start.but(
-                    state=progress.state, refusals=progress.refusals, signals=self._mailbox.received
+            loop = Loop(progress, clerk)
+            while ending := await loop.run():
+                closed: Json = await steps.bookkeeping(
+                    Activity.CLOSE, progress.closing(ending), "close"
                 )
-            result: Json = await steps.bookkeeping(
-                Activity.CLOSE, progress.closing(ending), "close"
+                if "finished_reason" in closed:
+                    progress.end(FinishedReason(closed["finished_reason"]))
+                    await clerk.catch_up()  # a message that came too late starts the next reply
+                    return closed
+                received = Steered.model_validate(closed).received
+                progress.update(progress.state.after_messages(received))
+            return start.but(
+                state=progress.state, refusals=progress.refusals, signals=self._mailbox.received
             )
-            progress.end(FinishedReason(result["finished_reason"]))
-            await clerk.catch_up()  # a message that came too late starts the next reply
-            return result
 
     async def _open(self) -> Carried:
         start, self._start = self._start, None

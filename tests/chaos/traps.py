@@ -47,12 +47,13 @@ _COMMITS = {
     transaction: _naming(transaction, name_of)
     for transaction, name_of in {
         lifecycle.open_reply: lambda: ("open", ""),
+        lifecycle.close: lambda: ("close", ""),
         turns.begin: lambda turn: ("turn begin", turn),
         turns.commit: lambda turn: ("turn commit", turn),
         turns.commit_compression: lambda: ("compression", ""),
         acting.advance: lambda change: (_CHANGES[change.call.state], change.call.id),
         answering.confirm: lambda answers: ("confirm", answers[0].call_id),
-        answering.submit: lambda answers: ("external result", answers[0].call_id),
+        answering.give_results: lambda answers: ("external result", answers[0].call_id),
         outbox._write_batches: lambda: ("events", ""),
     }.items()
 }

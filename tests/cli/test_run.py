@@ -6,6 +6,8 @@ import shlex
 import signal
 from pathlib import Path
 
+import pytest
+
 from tests.cli.program import APP, own_home
 from tests.providers.servers import Answer, Call, FakeProvider
 from tests.support.common import until
@@ -90,3 +92,31 @@ async def test_an_answer_that_is_cut_off_comes_with_a_warning(perdure):
         ended = await perdure("run", "cut.py", "Sum", env=provider.env)
     assert ended.out == "The total is $1\n"
     assert "warning: The answer was cut off" in ended.err
+
+
+@pytest.mark.parametrize("init", [None, "", "from desk.apps.agent import helper"])
+async def test_a_file_in_a_package_loads_as_that_packages_module(perdure, init):
+    (folder := Path("desk/apps")).mkdir(parents=True)
+    if init is not None:
+        Path("desk/__init__.py").write_text(init)
+        Path("desk/apps/__init__.py").touch()
+    Path("desk/words.py").write_text("one, two = 'One', 'two.'")
+    (folder / "agent.py").write_text(
+        "from desk.words import one\nfrom ..words import two\n"
+        "from perdure import Agent\nfrom perdure.testing import ScriptedModel\n"
+        "print('loading')\nhelper = Agent('helper', model=ScriptedModel(f'{one} {two}'))"
+    )
+    ended = await perdure("run", "desk/apps/agent.py", "Count")
+    assert (ended.out, ended.err.count("loading")) == ("One two.\n", 1)
+
+
+@pytest.mark.parametrize("folder", ["json", "desk", "my-desk"])
+async def test_a_file_still_imports_its_neighbours_whatever_its_folder_is_called(perdure, folder):
+    Path(folder).mkdir()
+    Path(folder, "desk.py").write_text("text = 'Hi.'")
+    Path(folder, "agent.py").write_text(
+        "from desk import text\n"
+        "from perdure import Agent\nfrom perdure.testing import ScriptedModel\n"
+        "helper = Agent('helper', model=ScriptedModel(text))"
+    )
+    assert (await perdure("run", f"{folder}/agent.py", "Hello")).out == "Hi.\n"

@@ -40,8 +40,8 @@ async def test_the_options_that_are_listed_as_passed_on_do_arrive(world, monkeyp
         "grace": (perdure.ConfigurationError, "grace is -1"),
         "heartbeat_interval": (perdure.ConfigurationError, "heartbeat_interval is -1"),
         "heartbeat_timeout": (perdure.ConfigurationError, "heartbeat_timeout is -1"),
-        # These two reach Temporal's worker, which counts in unsigned integers.
-        "max_concurrent": ((OverflowError, TypeError), "negative|failed to extract"),
+        "max_concurrent": (perdure.ConfigurationError, "max_concurrent is -1"),
+        # This reaches Temporal's worker, which counts in unsigned integers.
         "max_cached_workflows": ((OverflowError, TypeError), "negative|failed to extract"),
     }
     for option, (error, message) in refusals.items():

@@ -5,6 +5,8 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -64,13 +66,23 @@ class Release:
     def worker(self):
         return ReleasedWorker(app.__name__, self._env)
 
+    @asynccontextmanager
     async def user(self, *steps):
-        """Take the steps with the release's client, and return what that client then reads."""
+        """Connect the release's client. Yields a function that has it take the steps."""
         command = [sys.executable, "-m", user.__name__, self._prefix, *steps]
-        options = {"env": os.environ | self._env, "capture_output": True, "text": True}
-        ended = await asyncio.to_thread(subprocess.run, command, timeout=120, **options)
-        assert not ended.returncode, ended.stderr[-4000:]
-        printed = json.loads(ended.stdout.splitlines()[-1])
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        with subprocess.Popen(command, env=os.environ | self._env, text=True, **pipes) as process:
+            try:
+                await asyncio.to_thread(process.stdout.readline)
+                yield partial(self._act, process)
+            finally:
+                process.kill()
+
+    async def _act(self, process):
+        """Returns what the release's client reads once it has taken its steps."""
+        out, err = await asyncio.to_thread(process.communicate, timeout=120)
+        assert not process.returncode, err[-4000:]
+        printed = json.loads(out.splitlines()[-1])
         assert printed["package"] == self.package != TODAY
         return printed["read"]
 
@@ -88,8 +100,8 @@ def release(released_tree, world, tmp_path, monkeypatch):
 
 @both_stores
 async def test_todays_code_finishes_what_a_release_began(world, release):
-    async with release.worker() as worker:
-        before = await release.user("begin")
+    async with release.worker() as worker, release.user("begin") as act:
+        before = await act()
         worker.kill()
         assert await worker.exited() == -9
     assert effects() == sorted([effect, release.package] for effect in EARLY_EFFECTS)
@@ -112,8 +124,9 @@ async def test_todays_code_finishes_what_a_release_began(world, release):
 
 @both_stores
 async def test_a_releases_client_drives_todays_worker(world, release):
-    async with world.serve(*AGENTS) as client:
-        seen = await release.user("begin", "finish")
+    # It connects first, since a process refuses a store that a newer one has migrated.
+    async with release.user("begin", "finish") as act, world.serve(*AGENTS) as client:
+        seen = await act()
         await assert_all_ended_well(today := User(client, world.session))
         assert holds(await read(today), seen)
 

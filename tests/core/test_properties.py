@@ -9,11 +9,12 @@ from perdure.core import calls
 from perdure.core.answers import Confirmation, ExternalResult
 from perdure.core.calls import CallRecord, Claim
 from perdure.core.errors import InputRefused
-from perdure.core.loop import Act, Compress, Park, Reason, is_tree_parked, next_action
+from perdure.core.loop import Act, Compress, Park, Reason, next_action
 from perdure.core.messages import ResultState
 from perdure.core.record import now
 from perdure.core.results import Ending
 from perdure.core.state import Failure, Reasoned, ReplyState, Settings
+from perdure.core.status import status_of_state
 
 KINDS = ("allowed", "gated", "denied", "invalid", "external", "gated external")
 turns = st.lists(st.tuples(st.sampled_from(KINDS), st.booleans()), max_size=5)
@@ -52,10 +53,10 @@ class Simulation:
                 case Compress():
                     self.state = self.state.after_compression()
                 case Act(batch):
-                    assert not is_tree_parked(self.state)
+                    assert status_of_state(self.state, has_ended=False) == "running"
                     self.act(self.records[self.draw(*(c.id for c in batch if c.can_advance))])
                 case Park():
-                    assert is_tree_parked(self.state)
+                    assert status_of_state(self.state, has_ended=False) == "parked"
                     waiting = [call for call in self.records.values() if call.is_waiting]
                     self.answer(self.draw(*waiting), fitting=True)
             self.meddle()

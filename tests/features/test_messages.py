@@ -1,10 +1,14 @@
 """Messages sent while a reply is open."""
 
 import asyncio
+import os
+import random
+from functools import partial
 
 import pytest
 
-from perdure import SessionBusy
+from perdure import Middleware, SessionBusy, Worker
+from perdure.store import Store
 from perdure.testing import ScriptedModel, call
 from tests.support.common import (
     agent,
@@ -15,6 +19,7 @@ from tests.support.common import (
     status_of,
     until,
 )
+from tests.support.gate import Gate
 
 
 def echo(request):
@@ -166,3 +171,117 @@ async def test_a_queued_message_that_can_never_open_does_not_block_those_behind_
         await client.start("helper", "go", session=f"{world.session}-other", reply_id="taken")
         await first.confirm("call_1")
         assert (await behind.result()).text == "re behind"
+
+
+def said_to(model):
+    """The users' messages in the order in which the model first read them."""
+    seen = (m.text for request in model.requests for m in request.messages if m.role == "user")
+    return list(dict.fromkeys(seen))
+
+
+@both_stores
+@pytest.mark.parametrize("queued_first", [True, False])
+async def test_steering_that_an_interrupt_carries_on_is_not_overtaken(world, queued_first):
+    helper = agent(call("pay"), call("pay"), echo, tools=[recorder()])
+    async with world.serve(helper) as client:
+        send = partial(client.start, "helper", session=world.session)
+        first = await send("go")
+        await first.wait()
+        order = [("queued", "queue"), ("London", "steer"), ("Rome", "steer")]
+        for text, on_busy in order if queued_first else [*order[1:], order[0]]:
+            await send(text, on_busy=on_busy)
+        await first.interrupt()
+        [waiting] = await until(lambda: client.pending(world.session))
+
+        steered = await send("Paris", on_busy="steer")
+        assert steered.id == waiting.reply_id
+        await steered.confirm(waiting.id)
+        assert (await steered.result()).text == "re Paris"
+        await settled(client, world.session, 5)
+    assert [text for text in said_to(helper.model) if text.istitle()] == ["London", "Rome", "Paris"]
+
+
+@both_stores
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PERDURE_RACES", "3"))))
+async def test_one_senders_messages_of_each_kind_are_read_in_the_order_sent(world, seed):
+    dice, sent = random.Random(seed), {"steer": [], "queue": []}
+
+    async def dawdle(request):
+        await asyncio.sleep(dice.uniform(0, 0.08))
+        return call("look") if dice.random() < 0.3 else "Done."
+
+    helper = agent(
+        dawdle,
+        tools=[recorder("look", read_only=True)],
+        max_iters=2,
+        execution=dice.choice(["activities", "local"]),
+    )
+    async with world.serve(helper) as client, world.connect() as sender:
+        for number in range(40):
+            on_busy = dice.choices(["steer", "queue", "interrupt"], [6, 2, 1])[0]
+            sent["steer" if on_busy == "steer" else "queue"].append(text := str(number))
+            await sender.start("helper", text, session=world.session, on_busy=on_busy)
+            if dice.random() < 0.2:
+                await sender.interrupt(world.session)
+            await asyncio.sleep(dice.choice([0, 0, 0.02, 0.15]))
+        read = await settled(client, world.session, 40)
+
+    assert len(read) == 40
+    for kind in sent.values():
+        assert [text for text in read if text in kind] == kind
+
+
+@pytest.mark.parametrize("middleware", [[], [Middleware()]])
+async def test_steering_between_the_last_turn_and_the_close_keeps_the_reply_open(world, middleware):
+    gate = Gate(lambda request: "ending" in request and not gate.reached.is_set(), before=True)
+    async with world.serve(
+        agent("One.", echo, middleware=middleware), interceptors=[gate]
+    ) as client:
+        reply = await client.start("helper", "go", session=world.session)
+        await gate.reached.wait()
+        steered = await client.start("helper", "wait!", session=world.session, on_busy="steer")
+        gate.release.set()
+        assert (steered.id, (await reply.result()).text) == (reply.id, "re wait!")
+
+
+@both_stores
+async def test_a_reply_that_no_worker_has_opened_can_be_steered(world):
+    async with world.connect() as client:
+        reply = await client.start("helper", "go", session=world.session)
+        steered = await client.start("helper", "left", session=world.session, on_busy="steer")
+        async with world.serve(helper := agent(echo)):
+            assert (steered.id, (await steered.result()).text) == (reply.id, "re left")
+    assert said_to(helper.model) == ["go", "left"]
+
+
+async def test_steering_takes_three_transactions_whatever_its_size(world, monkeypatch):
+    transactions, transact = [], Store._transact
+
+    def counting(store, work, access):
+        transactions.append(access)
+        return transact(store, work, access)
+
+    async with world.serve(agent(call("pay"), tools=[recorder()])) as client:
+        await (await client.start("helper", "go", session=world.session)).wait()
+        monkeypatch.setattr(Store, "_transact", counting)
+        await client.start("helper", "x" * 5000, session=world.session, on_busy="steer")
+        await status_of(client, world.session)  # by now the worker has done all that it will
+        assert transactions == ["read", "read", "durable"]
+
+
+@pytest.mark.parametrize("on_busy", ["queue", "steer"])
+async def test_each_message_starts_on_the_task_queue_of_its_sender(world, on_busy):
+    first = agent(call("pay"), echo, name="a", tools=[recorder()], max_iters=1)
+    async with (
+        world.serve(first) as one,
+        world.connect(task_queue=f"{world.queue}-2") as two,
+        Worker(two, [agent(lambda _: "From b.", name="b")], grace=0),
+    ):
+        reply = await one.start("a", "go", session=world.session)
+        await reply.wait()
+        if on_busy == "queue":
+            await one.start("a", "for a", session=world.session, on_busy="queue")
+        await two.start("b", "for b", session=world.session, on_busy=on_busy)
+        await reply.confirm("call_1")
+        await settled(one, world.session, 3 if on_busy == "queue" else 2)
+        assert (await texts(one, world.session))[-2:] == ["for b", "From b."]

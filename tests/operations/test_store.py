@@ -12,7 +12,19 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import func, select, text
+from sqlalchemy import (
+    JSON,
+    Column,
+    DateTime,
+    MetaData,
+    Table,
+    Text,
+    create_engine,
+    func,
+    insert,
+    select,
+    text,
+)
 from temporalio.service import RPCError
 
 from perdure import ConfigurationError, NotFound, SessionBusy, StoreError
@@ -21,6 +33,7 @@ from perdure.store import Store, lifecycle, schema, turns
 from perdure.store.inbox import Contents
 from perdure.store.migrate import MIGRATIONS
 from perdure.store.outbox import write_events
+from perdure.store.prepared import Prepared
 from perdure.store.records import Batch, ReplyEnded, Superseded
 from perdure.testing import call
 from tests.support.common import agent, both_stores, events_of, recorder, until
@@ -232,3 +245,15 @@ async def test_pruning_drops_old_events_and_keeps_transcripts_and_open_replies(w
             await events_of(old)
         await parked.interrupt()
         assert (await events_of(parked))[0].type == "REPLY_START"
+
+
+@pytest.mark.parametrize(
+    "column", [Column("a", DateTime), Column("a", JSON), Column("a", Text, default="x")]
+)
+def test_a_prepared_statement_refuses_what_it_would_bypass(column):
+    table = Table("t", MetaData(), Column("id", Text), column)
+    row = {"id": "1"} if column.default else {"id": "1", "a": None}
+    with create_engine("sqlite://").connect() as connection:
+        table.create(connection)
+        with pytest.raises(TypeError, match="a has a default or a type"):
+            Prepared(insert(table)).run(connection, [row])

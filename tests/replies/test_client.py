@@ -1,11 +1,13 @@
 """Starting, following and reading replies from Python."""
 
 import asyncio
+import gc
 import logging
 import subprocess
 import sys
 
 import pytest
+from temporalio.service import RPCError, RPCStatusCode
 
 from perdure import (
     Agent,
@@ -247,3 +249,67 @@ async def test_odd_model_errors_do_not_wedge_the_workflow(world):
         for name, why in (("helper", "try again earlier"), ("foreign", "from another library")):
             with pytest.raises(ReplyFailed, match=why):
                 await (await client.start(name, "go")).result()
+
+
+async def test_an_outage_is_reported_in_place_of_an_older_reply(world, monkeypatch):
+    async def fail(*arguments, **options):
+        raise RPCError("the history service is down", RPCStatusCode.UNAVAILABLE, b"")
+
+    async with world.serve(agent("One.")) as client:
+        await (await client.start("helper", "go", session=world.session)).result()
+    async with world.connect() as client:
+        await client.start("helper", "more", session=world.session)
+        service = client.temporal.workflow_service
+        monkeypatch.setattr(service, "get_workflow_execution_history", fail)
+        with pytest.raises(ServerUnavailable, match="history service is down"):
+            await client.reply(world.session)
+
+
+@pytest.mark.parametrize("stop", ["interrupt", "cancel"])
+async def test_after_an_interrupt_that_failed_a_parked_reply_is_still_parked(world, stop):
+    async with world.serve(agent(call("pay"), tools=[recorder()])) as client:
+        await (await client.start("helper", "go", session=world.session)).wait()
+    async with world.connect("127.0.0.1:9", lazy=True) as offline:
+        reply = await offline.reply(world.session)
+        with pytest.raises(ServerUnavailable):
+            await getattr(reply, stop)()
+        assert await reply.wait() == "parked"
+
+
+@both_stores
+async def test_one_client_serves_an_event_loop_for_each_request(world):
+    client = await asyncio.to_thread(
+        asyncio.run, Client.connect(world.address, store=world.store, task_queue=world.queue)
+    )
+
+    async def handle_request():
+        async with asyncio.timeout(60):
+            reply = await client.start("helper", "go")
+            return (await events_of(reply))[-1].type, (await reply.result()).text
+
+    async with client, world.serve(agent("Hi.")):
+        for at_once in (1, 1, 4):
+            requests = (asyncio.to_thread(asyncio.run, handle_request()) for _ in range(at_once))
+            assert await asyncio.gather(*requests) == [("REPLY_END", "Hi.")] * at_once
+
+
+async def test_a_session_is_waiting_only_while_its_reply_is_parked(world):
+    release = asyncio.Event()
+    slow = tool(release.wait, name="slow", read_only=True)
+    tools = [recorder(concurrency_safe=True), slow]
+    async with world.serve(agent([call("pay"), call("slow")], tools=tools)) as client:
+        reply = await client.start("helper", "go", session=world.session)
+        await first(reply, "REQUIRE_USER_CONFIRM")
+        assert await reply.status() == "running"
+        assert (await client.session(world.session)).status == "running"
+        release.set()
+        assert await reply.wait() == "parked"
+        assert [info.status for info in await client.sessions()] == ["waiting"]
+        with pytest.raises(NotFound, match="no session 'other'"):
+            await client.session("other")
+
+
+async def test_a_worker_leaves_its_hosts_garbage_collector_alone(world):
+    before = gc.get_threshold(), gc.get_freeze_count()
+    async with world.serve(agent()):
+        assert (gc.get_threshold(), gc.get_freeze_count()) == before

@@ -178,32 +178,28 @@ async def test_a_terminated_runs_tool_stops_though_the_next_reply_has_begun(worl
 
 
 @pytest.mark.parametrize("blow", ["terminate", "reset without signals"])
-async def test_a_message_is_sent_again_if_its_run_goes_while_the_sender_waits(world, blow):
+async def test_a_steering_message_outlives_its_run_though_no_worker_saw_it(world, blow):
     helper = agent(call("pay"), "Done.", tools=[recorder()])
     async with world.serve(helper) as client:
         await (await client.start("helper", "go", session=world.session)).wait()
 
     async with world.connect() as client:
-        run = client.temporal.get_workflow_handle(world.session)
-        signal = client._dispatcher.signal
-
-        async def signal_and_lose_it(*arguments):
-            client._dispatcher.signal = signal
-            was_taken = await signal(*arguments)
-            if blow == "terminate":
-                await run.terminate()
-            else:
-                await reset(client, world.session, 0, reapply=False)
-            return was_taken
-
-        client._dispatcher.signal = signal_and_lose_it
         reply = await client.start("helper", "more", session=world.session, on_busy="steer")
+        if blow == "terminate":
+            await client.temporal.get_workflow_handle(world.session).terminate()
+        else:
+            await reset(client, world.session, 0, reapply=False)
         async with world.serve(helper):
             if blow != "terminate":
                 await reply.confirm("call_1")
             await reply.result()
+            await until(lambda: has_said(client, world.session, "Done."))
         said = [m.text for m in await client.history(world.session) if m.role == "user"]
     assert said == ["go", "more"]
+
+
+async def has_said(client, session, text):
+    return any(message.text == text for message in await client.history(session))
 
 
 async def test_a_deploy_may_change_an_agent_under_a_parked_reply(world):
@@ -307,3 +303,30 @@ async def test_a_client_on_the_wrong_namespace_cannot_end_a_live_reply(world):
         with pytest.raises(NotFound, match="TEMPORAL_NAMESPACE"):
             await (await astray.reply(world.session)).result()
         assert await reply.status() == "parked"
+
+
+@pytest.mark.parametrize("act", ["interrupt", "cancel", "delete"])
+async def test_a_parked_reply_that_temporal_has_lost_can_be_ended_and_deleted(world, act):
+    clerk = agent(call("pay"), name="clerk", tools=[recorder()])
+    async with world.serve(agent(call("clerk", task="Pay."), tools=[clerk.as_tool()])) as client:
+        await (await client.start("helper", "go", session=world.session)).wait()
+
+    async with world.connect(await world.bare_namespace()) as client:
+        if act != "delete":
+            reply = await client.reply(world.session)
+            await getattr(reply, act)()
+            assert (await reply.result()).finished_reason == "interrupted"
+            assert await client.pending() == []
+        await client.delete(world.session)
+        assert (await client.sessions(), await client.pending()) == ([], [])
+
+
+async def test_a_run_whose_reply_was_ended_from_the_wrong_namespace_frees_its_session(world):
+    async with (
+        world.serve(agent(call("pay"), "Next.", tools=[recorder()])) as client,
+        world.connect(await world.bare_namespace()) as astray,
+    ):
+        await (await client.start("helper", "go", session=world.session)).wait()
+        await astray.interrupt(world.session)
+        following = await client.start("helper", "more", session=world.session)
+        assert (await following.result()).text == "Next."

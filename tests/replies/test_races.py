@@ -90,9 +90,7 @@ async def reset_at_random(client, reply, dice):
 
 @both_stores
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PERDURE_RACES", "3"))))
-async def test_every_call_runs_once_and_the_reply_ends(world, seed, monkeypatch):
-    # A reset may drop the message of a sender that has stopped waiting, so these never stop.
-    monkeypatch.setattr("perdure.client.starting.BRIEFLY", 120)
+async def test_every_call_runs_once_and_the_reply_ends(world, seed):
     dice, entered, said = random.Random(seed), Counter(), ["go"]
     async with world.serve(random_agent(dice, entered), interceptors=[Dawdling(dice)]) as client:
         reply = await client.start("boss", "go", session=world.session)

@@ -9,6 +9,6 @@ if find_spec("mcp") is None:
         "MCP servers need the mcp extra. In Perdure's source folder, run: pip install '.[mcp]'"
     )
 
-from perdure.tools.mcp.server import MCPServer
+from perdure.tools.mcp.server import MCPServer, ServerOptions
 
-__all__ = ["MCPServer"]
+__all__ = ["MCPServer", "ServerOptions"]

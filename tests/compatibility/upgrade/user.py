@@ -100,6 +100,8 @@ class User:
 
 async def main(prefix, *steps):
     async with await perdure.Client.connect() as client:
+        print("connected", flush=True)
+        await asyncio.to_thread(sys.stdin.read)
         user = User(client, prefix)
         for step in steps:
             await getattr(user, step)()

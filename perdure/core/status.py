@@ -1,0 +1,44 @@
+"""Where a reply is. The workflow and the store both ask here, so they cannot disagree."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from perdure.core.loop import batches
+from perdure.core.messages import CallState
+from perdure.core.state import Call, Child, ReplyState
+
+ReplyStatus = Literal["running", "parked", "ended"]
+
+
+def reply_status(
+    calls: Sequence[Call],
+    child_is_parked: Callable[[str, Child], bool],
+    *,
+    is_stopping: bool,
+    has_ended: bool,
+) -> ReplyStatus:
+    """A reply is parked once all that is left of its current batch waits, in sub-agents too."""
+
+    def waits(call: Call) -> bool:
+        return call.is_waiting or (call.child is not None and child_is_parked(call.id, call.child))
+
+    if has_ended:
+        return "ended"
+    for batch in () if is_stopping else batches(calls):
+        if unfinished := [call for call in batch if call.state != CallState.FINISHED]:
+            return "parked" if all(map(waits, unfinished)) else "running"
+    return "running"
+
+
+def status_of_state(state: ReplyState, *, has_ended: bool) -> ReplyStatus:
+    return reply_status(
+        state.calls,
+        lambda id, child: id in state.reports and state.reports[id].parked,
+        is_stopping=state.is_stopping,
+        has_ended=has_ended,
+    )
+
+
+def finished_turns(turns: int, calls: Sequence[Call], *, answered: bool) -> int:
+    """`cur_iter`, which counts a turn once its last call has a result."""
+    return turns - (answered or any(call.state != CallState.FINISHED for call in calls))
