@@ -169,6 +169,7 @@ class ReasonRequest(Record):
     attempt: int = 1
     on_fallback: bool = False
     compressed: bool = False
+    is_last_attempt: bool = False
 
 
 class CompressRequest(Record):
@@ -176,6 +177,7 @@ class CompressRequest(Record):
     turn: int
     cause: Cause
     on_fallback: bool = False
+    is_last_attempt: bool = False
 
 
 class ActRequest(Record):

@@ -24,7 +24,7 @@ _LEAST_FOR_A_SUMMARY = 500
 
 async def compress(rt: Runtime, request: CompressRequest) -> None:
     outbox = rt.outbox(request.reply_id, turns.TURN)
-    prompt = await prepare(rt, outbox, request.turn, request.on_fallback)
+    prompt = await prepare(rt, outbox, request)
     if isinstance(prompt, Reasoned) or request.cause in prompt.ledger.books.compressions:
         return
     agent, entries, count = prompt.agent, prompt.context.entries, prompt.context.count
@@ -78,7 +78,7 @@ def _cut(prompt: Prompt, overflow: Overflow | None) -> int:
     cut = find_cut(blocks, fixed, reserve, context.count)
     if context.messages and (latest := context.messages[-1]).role == "user":
         # Without it the model would answer a question that it has only heard of.
-        is_small = count_blocks(latest.content, context.count) <= prompt.estimate / 2
+        is_small = context.count(latest.text) <= prompt.estimate / 2
         if is_small or (overflow and not overflow.is_stated):
             return min(cut, len(blocks) - len(latest.content))
     return cut

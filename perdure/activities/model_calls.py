@@ -39,7 +39,8 @@ class ModelCalls:
                         yield chunk
                 break
             except ModelError as error:
-                if has_begun or (change := recovery.after(error)) is None:
+                change = None if has_begun else recovery.after(error, self._prompt.circumstances())
+                if change is None:
                     raise
                 self.report(model, change, error)
         self.learn(model, self.profile_of(model).but(adaptation=recovery.adaptation))

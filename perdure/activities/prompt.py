@@ -11,12 +11,16 @@ from temporalio import activity
 from perdure.activities.cache import Context
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent
+from perdure.contracts import CompressRequest, ReasonRequest
+from perdure.core.context import DATA_BLOCK_TOKENS, count_blocks
 from perdure.core.errors import ConfigurationError, ModelError, PerdureError
 from perdure.core.messages import Msg, TextBlock
 from perdure.core.profile import ModelProfile
 from perdure.core.reply_context import ReplyContext
 from perdure.core.state import Reasoned
+from perdure.models.adapting import attachments_in
 from perdure.models.base import Model, ModelRequest, ToolSchema
+from perdure.models.recovery import Circumstances
 from perdure.store import turns
 from perdure.store.outbox import Outbox
 from perdure.store.transaction import Ledger
@@ -24,6 +28,8 @@ from perdure.tools.base import Tool
 
 # No model holds so little. A refusal of a shorter conversation had another cause.
 _LEAST_ROOM = 500
+# A summary would be about as long.
+_LEAST_TO_COMPRESS = 100
 
 
 @dataclass
@@ -40,6 +46,8 @@ class Prompt:
     context: Context
     tools: dict[str, Tool]
     profiles: Mapping[str, ModelProfile]
+    failed_reply: str | None
+    is_last_attempt: bool
 
     @cached_property
     def base_tokens(self) -> float:
@@ -74,6 +82,24 @@ class Prompt:
             return ratio * self.context_size
         return min(ratio * self.context_size, self.base_tokens + ratio * room)
 
+    @cached_property
+    def attachments(self) -> int:
+        return len(list(attachments_in([entry.block for _, entry in self.context.entries])))
+
+    def circumstances(self) -> Circumstances:
+        messages, count = self.context.messages, self.context.count
+        latest = [b for m in messages[-1:] if m.role == "user" for b in m.content]
+        earlier = self.estimate - self.base_tokens - count_blocks(latest, count)
+        text = self.estimate - self.base_tokens - self.attachments * DATA_BLOCK_TOKENS
+        is_compressed = bool(self.ledger.books.compressions)
+        return Circumstances(
+            is_stuck=self.failed_reply not in (None, self.ledger.id),
+            is_last_attempt=self.is_last_attempt,
+            has_fallback=self.agent.fallback_model not in (None, self.model),
+            is_grown=earlier >= _LEAST_TO_COMPRESS,
+            may_make_room=text >= DATA_BLOCK_TOKENS and not is_compressed,
+        )
+
     def profile_of(self, model: Model) -> ModelProfile:
         return self.profiles.get(profile_key(model)) or ModelProfile()
 
@@ -91,12 +117,14 @@ class Prompt:
         )
 
 
-async def prepare(rt: Runtime, outbox: Outbox, turn: int, on_fallback: bool) -> Prompt | Reasoned:
+async def prepare(
+    rt: Runtime, outbox: Outbox, request: ReasonRequest | CompressRequest
+) -> Prompt | Reasoned:
     """Take a turn over and assemble its prompt, unless the store has its outcome already."""
     session = str(activity.info().workflow_id)
     context = rt.contexts.take(session)
     cached = context.position if context else None
-    briefing = await rt.store.write(turns.begin, outbox.batch(), turn, cached)
+    briefing = await rt.store.write(turns.begin, outbox.batch(), request.turn, cached)
     if isinstance(briefing, Reasoned):
         return briefing
     ledger, memory = briefing.ledger, briefing.memory
@@ -117,8 +145,19 @@ async def prepare(rt: Runtime, outbox: Outbox, turn: int, on_fallback: bool) -> 
         raise
     except PerdureError as error:  # a tool server that is down may come back, as a provider may
         raise ModelError(str(error), retryable=True) from None
-    model = (on_fallback and agent.fallback_model) or agent.model
-    return Prompt(agent, model, ledger, ctx, system, memory.summary, context, tools, memory.models)
+    return Prompt(
+        agent=agent,
+        model=(request.on_fallback and agent.fallback_model) or agent.model,
+        ledger=ledger,
+        ctx=ctx,
+        system=system,
+        summary=memory.summary,
+        context=context,
+        tools=tools,
+        profiles=memory.models,
+        failed_reply=memory.failed_reply,
+        is_last_attempt=request.is_last_attempt,
+    )
 
 
 def profile_key(model: Model) -> str:

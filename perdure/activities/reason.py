@@ -17,6 +17,7 @@ from perdure.core.state import Reasoned
 from perdure.core.text import clip
 from perdure.core.turn import Turn
 from perdure.log import log
+from perdure.models.base import Model
 from perdure.models.recovery import calls_for_compression
 from perdure.store import turns
 from perdure.store.turns import FinishedTurn
@@ -28,7 +29,7 @@ _NOT_OFFERED = "That tool was not offered in this turn. Call one of those that y
 
 async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
     outbox = rt.outbox(request.reply_id, turns.TURN)
-    prompt = await prepare(rt, outbox, request.turn, request.on_fallback)
+    prompt = await prepare(rt, outbox, request)
     if isinstance(prompt, Reasoned):
         return prompt
     if prompt.tokens >= prompt.trigger and not request.compressed:
@@ -47,7 +48,7 @@ async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
         if not (interrupted := await rt.is_stopping(request.reply_id)):
             raise
     except Exception as error:
-        overflow = _overflow(prompt, error)
+        overflow = _overflow(prompt, stream.model, error)
         await rt.store.write(turns.fail, outbox.batch(), overflow)
         if overflow:
             raise ModelError(str(error), overflow=True) from None
@@ -59,25 +60,30 @@ async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
     turn.usage += spent
     outbox.emit(turn.end(interrupted=interrupted))
     finished = _interrupted(turn) if interrupted else _finished(prompt, stream, rt.limits)
-    finished = replace(finished, read=prompt.ledger.books.received, learned=calls.learned)
+    finished = replace(
+        finished,
+        read=prompt.ledger.books.received,
+        learned=calls.learned,
+        follows_failure=prompt.failed_reply is not None,
+    )
     commit = rt.store.write(turns.commit, outbox.batch(), request.turn, finished)
     outcome = await uninterrupted(commit)
-    log().info("model call finished", model=stream.model_name, **dict(turn.usage))
+    log().info("model call finished", model=stream.model.name, **dict(turn.usage))
     tokens = (turn.usage.input_tokens, turn.usage.output_tokens)
     return outcome.but(text=clip(text_of(finished.blocks), 160), tokens=tokens)
 
 
-def _overflow(prompt: Prompt, error: Exception) -> Overflow | None:
+def _overflow(prompt: Prompt, model: Model, error: Exception) -> Overflow | None:
     """Set if the workflow should compress, and then try again."""
-    messages = prompt.context.messages
-    if not isinstance(error, ModelError) or not calls_for_compression(
-        error,
-        is_grown=len(messages) > 1 or prompt.summary is not None,
-        has_fallback=prompt.agent.fallback_model not in (None, prompt.model),
-    ):
+    if not (isinstance(error, ModelError) and calls_for_compression(error, prompt.circumstances())):
         return None
-    key = profile_key(prompt.model)
-    return Overflow(model=key, tokens=prompt.tokens, is_stated=error.overflow, message=str(error))
+    return Overflow(
+        model=profile_key(model),
+        tokens=prompt.tokens,
+        is_stated=error.overflow,
+        shows_a_limit=not prompt.attachments and (error.overflow or error.blames == "request"),
+        message=str(error),
+    )
 
 
 def _learn_size(prompt: Prompt, calls: ModelCalls, usage: Usage) -> None:
@@ -108,6 +114,9 @@ def _finished(prompt: Prompt, stream: TurnStream, limits: Limits) -> FinishedTur
         return finished
     text = text_of(blocks)
     if (output_tool := prompt.agent.output_tool) is None:
+        return replace(finished, answered=True, text=text)
+    # Asked a third time, the model would do the same until `max_iters`.
+    if stop_reason and stop_reason in ("empty", prompt.ledger.books.stop_reason):
         return replace(finished, answered=True, text=text)
     try:  # some models write the JSON out in place of calling the tool
         if stop_reason:  # what is left of 125 is still a number

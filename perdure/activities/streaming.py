@@ -12,7 +12,7 @@ from perdure.core.chunks import CallChunk, ModelChunk, TextChunk, ThinkingChunk
 from perdure.core.errors import LimitExceeded, ModelError
 from perdure.core.events import ModelCallStart
 from perdure.core.turn import Turn, is_usable_id
-from perdure.models.base import ModelRequest
+from perdure.models.base import Model, ModelRequest
 from perdure.store import turns
 from perdure.store.outbox import LINGER, Outbox
 
@@ -24,7 +24,7 @@ class TurnStream:
         self, rt: Runtime, prompt: Prompt, calls: ModelCalls, outbox: Outbox, attempt: int
     ) -> None:
         self.turn = Turn(rt.limits)
-        self.model_name = prompt.model.name
+        self.model = prompt.model
         self.not_offered: set[str] = set()
         """The tools that the model called, though its request did not have them."""
         self._rt, self._prompt, self._calls, self._outbox = rt, prompt, calls, outbox
@@ -37,7 +37,7 @@ class TurnStream:
         try:
             async with AsyncExitStack() as stack:
                 async for chunk in layered(stack, hooks, self._prompt.ctx, self._generate)(request):
-                    self._start(self.model_name)  # middleware may answer in the model's place
+                    self._start(self.model)  # middleware may answer in the model's place
                     if isinstance(chunk, CallChunk) and self.turn.starts_call(chunk):
                         chunk = await self._with_unused_id(chunk)
                     try:
@@ -50,10 +50,10 @@ class TurnStream:
                     is_first_token &= not is_token
                     await self._outbox.make_room()
         finally:
-            self._start(self.model_name)
+            self._start(self.model)
 
     async def _generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
-        self._start(request.model.name)
+        self._start(request.model)
         offered = {tool.name for tool in request.tools if request.tool_choice != "none"}
         self.not_offered -= offered
         async with AsyncExitStack() as stack:
@@ -62,11 +62,11 @@ class TurnStream:
                     self.not_offered.add(chunk.name)
                 yield chunk
 
-    def _start(self, model_name: str) -> None:
+    def _start(self, model: Model) -> None:
         # A second start makes subscribers drop the blocks so far, so it cannot follow any.
-        if not self._has_started or (model_name != self.model_name and not self._has_blocks):
-            self._has_started, self.model_name = True, model_name
-            start = ModelCallStart(model_name=model_name, attempt=self._attempt)
+        if not self._has_started or (model is not self.model and not self._has_blocks):
+            self._has_started, self.model = True, model
+            start = ModelCallStart(model_name=model.name, attempt=self._attempt)
             self._outbox.emit([start], within=5 * LINGER)
 
     async def _with_unused_id(self, chunk: CallChunk) -> CallChunk:

@@ -16,6 +16,7 @@ from perdure.core.summary import render_summary
 from perdure.core.turn import Turn
 from perdure.middleware import CompressionRequest
 from perdure.models.base import ModelRequest
+from perdure.models.recovery import blame_for
 from perdure.store.queries import group
 from perdure.store.records import Entry
 
@@ -23,6 +24,7 @@ from perdure.store.records import Entry
 _OUTLINES = ((1 / 2, True), (1 / 4, True), (1 / 16, True), (1 / 16, False))
 _SHORTEST_OUTLINE = 200
 _PARTIAL = "Part of the conversation could not be summarised, so check before you repeat a step."
+_CUT_OFF = "[TRUNCATED: the summary reached the output limit here.]"
 _IN_PROSE = "There is no tool to call, so write the summary out."
 
 
@@ -61,15 +63,21 @@ class Summariser:
 
     def _may_be_the_tool(self, error: ModelError) -> bool:
         """An agent with no tools of its own may well have a model that takes none."""
-        overflow = self._prompt.ledger.books.overflow
+        overflow, circumstances = self._prompt.ledger.books.overflow, self._prompt.circumstances()
         is_new = not self._prompt.tools and (overflow is None or overflow.is_stated)
-        return error.blames in ("tools", "schema") or (error.blames == "request" and is_new)
+        is_suspect = is_new or (error.blames == "unknown" and circumstances.is_stuck)
+        blame = blame_for(error, circumstances)
+        return blame in ("tools", "schema") or (blame == "request" and is_suspect)
+
+    def _may_take_less(self, error: ModelError) -> bool:
+        blame = blame_for(error, self._prompt.circumstances())
+        return error.overflow or blame not in (None, "tools")
 
     async def _summarise(self, request: CompressionRequest) -> str:
         try:
             return await self._ask([*summary_message(request.summary), *request.messages])
         except ModelError as error:
-            if not (_may_take_less(error) or self._is_over_context_size(request)):
+            if not (self._may_take_less(error) or self._is_over_context_size(request)):
                 raise
             failure = error
         for change, messages in self._lesser_requests(request):
@@ -77,7 +85,7 @@ class Summariser:
             try:
                 return f"{await self._ask(messages)}\n\n{_PARTIAL}"
             except ModelError as error:
-                if not _may_take_less(failure := error):
+                if not self._may_take_less(failure := error):
                     raise
         if isinstance(failure, _NoSummary):
             return f"{request.summary or ''}\n\n{_PARTIAL}".lstrip()
@@ -145,8 +153,4 @@ class Summariser:
         summary = render_summary(turn.blocks(), agent.summary_template, asked_for, self._limits)
         if turn.stop_reason == "refusal" or not summary:
             raise _NoSummary(f"Model {request.model.name} gave no summary.", blames="request")
-        return summary
-
-
-def _may_take_less(error: ModelError) -> bool:
-    return error.overflow or error.blames not in (None, "schema", "tools")
+        return f"{summary} {_CUT_OFF}" if turn.stop_reason == "length" else summary

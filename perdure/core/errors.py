@@ -56,9 +56,14 @@ Blame = Literal[
     "reasoning",
     "schema",
     "tools",
+    "text",
     "request",
+    "unknown",
 ]
-"""The part of a request that a provider refuses. `request` means that it does not say."""
+"""The part of a request that a provider refuses.
+
+`request` means that it does not say which, and `unknown` that it may be none: a 500, for example.
+"""
 
 
 class ModelError(PerdureError):

@@ -16,8 +16,8 @@ _HIGHEST_RATIO = 3.0
 class Adaptation(Record):
     """How requests must differ from the context for a provider to take them."""
 
-    attachments: tuple[str, ...] = ()
-    """The ids of those that are replaced by a note."""
+    omitted: tuple[str, ...] = ()
+    """The ids of the attachments, texts and results that are replaced by a note."""
     attachment_kinds: tuple[AttachmentKind, ...] = ()
     """All attachments of these kinds are replaced by a note."""
     no_reasoning_through: str | None = None
@@ -37,6 +37,8 @@ class Overflow(Record):
     tokens: int
     is_stated: bool
     """Whether the provider said that the request was too long, or that is only a guess."""
+    shows_a_limit: bool
+    """Not if an attachment, whose size is unknown, or something else may have been the cause."""
     message: str
 
 
@@ -66,6 +68,8 @@ class ModelProfile(Record):
         A compression also removes whatever else a provider objects to. Taking one such refusal for
         a limit would have a large model compress early for good, so a guess counts the second time.
         """
+        if not overflow.shows_a_limit:
+            return self
         if overflow.is_stated:
             return self.but(limit=overflow.tokens)
         limit = self.suspected_limit and max(self.suspected_limit, overflow.tokens)

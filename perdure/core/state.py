@@ -152,6 +152,11 @@ class ReplyState(Record):
         return self.turns < self.settings.max_iters and not self.budget_spent
 
     @property
+    def is_last_attempt(self) -> bool:
+        """Of the model in use, at this step."""
+        return self.step.failures >= self.settings.max_retries
+
+    @property
     def is_stopping(self) -> bool:
         return self.interrupted or self.error is not None
 
@@ -181,11 +186,7 @@ class ReplyState(Record):
             return self.but(step=step)._compressing("overflow")
         backoff = min(settings.retry_delay * 2 ** min(step.failures, 30), LONGEST_BACKOFF)
         delay = backoff if failure.retry_after is None else max(failure.retry_after, 0)
-        if (
-            failure.retryable
-            and step.failures < settings.max_retries
-            and delay <= LONGEST_RETRY_AFTER
-        ):
+        if failure.retryable and not self.is_last_attempt and delay <= LONGEST_RETRY_AFTER:
             return self.but(step=step.but(failures=step.failures + 1, delay=delay))
         may_fall_back = not step.compressing or failure.fallback_may_compress
         if settings.fallback_model and may_fall_back and not step.on_fallback:

@@ -21,6 +21,7 @@ from perdure.models.base import ModelRequest, ToolSchema
 from perdure.models.schemas import simple_schema
 
 Rewrite = Callable[[Msg], list[Msg]]
+_REFUSED_TEXT = "[A text that cannot be shown, since the provider refused it.]"
 
 
 def adapt(request: ModelRequest, adaptation: Adaptation) -> ModelRequest:
@@ -31,8 +32,8 @@ def adapt(request: ModelRequest, adaptation: Adaptation) -> ModelRequest:
         messages = _through(messages, adaptation.no_reasoning_through, _without_reasoning)
     if adaptation.no_calls_through:
         messages = _through(messages, adaptation.no_calls_through, _with_calls_as_text)
-    if adaptation.attachments or adaptation.attachment_kinds:
-        messages = [_without_attachments(message, adaptation) for message in messages]
+    if adaptation.omitted or adaptation.attachment_kinds:
+        messages = [_with_notes(message, adaptation) for message in messages]
     if adaptation.no_added_tools:
         tools = [tool for tool in tools if tool.name != READ_OFFLOADED]
     if adaptation.schemas:
@@ -91,20 +92,22 @@ def _with_calls_as_text(message: Msg) -> list[Msg]:
     return told
 
 
-def _without_attachments(message: Msg, adaptation: Adaptation) -> Msg:
+def _with_notes(message: Msg, adaptation: Adaptation) -> Msg:
     def shown(part: Content) -> Content:
-        if isinstance(part, TextBlock) or not (
-            part.id in adaptation.attachments or kind_of(part) in adaptation.attachment_kinds
-        ):
+        if isinstance(part, TextBlock):
+            return part.but(text=_REFUSED_TEXT) if part.id in adaptation.omitted else part
+        if part.id not in adaptation.omitted and kind_of(part) not in adaptation.attachment_kinds:
             return part
         details = ", ".join(filter(None, [part.name, part.source.media_type]))
         note = f"[An attachment that cannot be shown, since the provider refused it: {details}]"
         return TextBlock(id=part.id, text=note)
 
     def shown_block(block: Block) -> Block:
+        if isinstance(block, ToolResultBlock) and block.id in adaptation.omitted:
+            return block.but(output=_REFUSED_TEXT)
         if isinstance(block, ToolResultBlock) and not isinstance(block.output, str):
             return block.but(output=[shown(part) for part in block.output])
-        return shown(block) if isinstance(block, DataBlock) else block
+        return shown(block) if isinstance(block, DataBlock | TextBlock) else block
 
     return message.but(content=[shown_block(block) for block in message.content])
 

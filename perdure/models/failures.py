@@ -17,6 +17,7 @@ from perdure.models import wordings
 _TOKEN = re.compile(r"(?<=Bearer )[\w.~+/=-]{20,}|\beyJ[\w-]{8,}\.[\w.-]+")
 # Some servers quote the whole request after their complaint.
 _READ_CHARS = 2000
+_OTHER_REFUSALS = ((403, "text"), (404, "reasoning"))
 
 
 class Rejection(ModelError):
@@ -34,7 +35,7 @@ class Rejection(ModelError):
         if status is None and re.fullmatch(r"[45]\d\d", str(error.get("code"))):
             status = int(error["code"])
         self.status = status
-        self._words = words = f"{kinds} {cause[:_READ_CHARS]} {error.get('param') or ''}"
+        self._words = words = f"{kinds}: {cause[:_READ_CHARS]} {error.get('param') or ''}"
         self._is_out_of_credit = status == 402 or bool(wordings.OUT_OF_CREDIT.search(words))
         too_long = wordings.LARGER_THAN_THE_RATE_LIMIT if status == 429 else wordings.TOO_LONG
         overflow = status == 413 or bool(too_long.search(words))
@@ -45,7 +46,8 @@ class Rejection(ModelError):
         cause = clip(_TOKEN.sub("***", " ".join(redact(cause).split())), 600).rstrip(".")
         super().__init__(
             f"{heading} ({kinds}): {cause}." if kinds else f"{heading}: {cause}.",
-            retryable=retryable and not (overflow or self._is_out_of_credit or blames),
+            retryable=retryable
+            and not (overflow or self._is_out_of_credit or blames not in (None, "unknown")),
             retry_after=_retry_after(headers or {}),
             overflow=overflow,
             blames=blames,
@@ -62,7 +64,7 @@ class Rejection(ModelError):
             return "Set context_size to what the model really holds, or send less."
         if self._is_out_of_credit:
             return "Add credit to the account, or raise its spending limit."
-        if self.blames is not None:
+        if self.blames not in (None, "unknown"):
             return ""
         if self.status in (404, 410) or wordings.NO_SUCH_MODEL.search(self._words):
             return "The model's name may be mistyped or retired. Check it, and the base URL."
@@ -81,11 +83,13 @@ class Rejection(ModelError):
         # llama.cpp says with a 500 that it takes no images or tools, and OpenRouter with a 404.
         if blame in ("images", "pdfs", "tools") or wordings.UNREADABLE_IMAGE.search(self._words):
             return blame
-        if retryable or wordings.NO_SUCH_MODEL.search(self._words):
+        if wordings.NO_SUCH_MODEL.search(self._words):
             return None
-        is_moderated = status == 403 and wordings.MODERATED.search(self._words)
-        lacks_an_item = status == 404 and blame == "reasoning"
-        return blame if status in (None, 400, 415, 422) or is_moderated or lacks_an_item else None
+        # OpenRouter moderates with a 403, and Responses misses a reasoning item with a 404.
+        is_refusal = status in (None, 400, 415, 422) or (status, blame) in _OTHER_REFUSALS
+        if is_refusal and not retryable:
+            return blame
+        return "unknown" if status in (403, 404, 500) else None
 
 
 def _cause(error: dict[str, Any]) -> str:

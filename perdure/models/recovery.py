@@ -8,6 +8,7 @@ since it is the only one that cannot be taken back.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 
 from perdure.core.context import READ_OFFLOADED
@@ -20,10 +21,26 @@ from perdure.models.schemas import is_plain
 
 MOST_RESENDS = 10
 _MOST_TRIED_ALONE = 3
+_UNCHANGED = "as it was"
 _KINDS: dict[Blame | None, AttachmentKind] = {"images": "image", "pdfs": "pdf"}
 
 Remedy = tuple[str, Adaptation]
 """How a request is changed, in words that follow "It is sent again", and the change itself."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Circumstances:
+    """What the step knows that bears on a refusal."""
+
+    is_stuck: bool = False
+    """Whether an earlier reply failed at a model call, and no turn has succeeded since."""
+    is_last_attempt: bool = True
+    has_fallback: bool = False
+    """Whether another model is still to be asked, which may take the request as it is."""
+    is_grown: bool = False
+    """Whether there is enough before the latest input for a compression to make a difference."""
+    may_make_room: bool = True
+    """Whether a compression could still free room for attachments that make it too long."""
 
 
 class Recovery:
@@ -38,48 +55,69 @@ class Recovery:
         self._blame: Blame | None = None
         self._remedies: Iterator[Remedy] = iter(())
 
-    def after(self, error: ModelError) -> str | None:
+    def after(self, error: ModelError, circumstances: Circumstances) -> str | None:
         """Choose the next request and say how it differs, unless no change is left to try."""
-        if error.blames is None or len(self._refused) == MOST_RESENDS:
+        blame = blame_for(error, circumstances)
+        if blame is None or len(self._refused) == MOST_RESENDS:
             return None
         self._refused.append(self.request)
         # A new complaint shows that the latest change overcame the old one, so that change stays.
-        if error.blames != self._blame:
-            self._blame = error.blames
-            self._remedies = _remedies(error.blames, self.request, self.adaptation)
+        if blame != self._blame:
+            self._blame = blame
+            self._remedies = _remedies(blame, self.request, self.adaptation, error.overflow)
         for change, adaptation in self._remedies:
-            if (request := adapt(self._original, adaptation)) not in self._refused:
+            request = adapt(self._original, adaptation)
+            if change == _UNCHANGED or request not in self._refused:
                 self.request, self.adaptation = request, adaptation
                 return change
         return None
 
 
-def calls_for_compression(error: ModelError, *, is_grown: bool, has_fallback: bool) -> bool:
-    """Whether to compress once `Recovery` has run out of changes.
+def blame_for(error: ModelError, circumstances: Circumstances) -> Blame | None:
+    """What to change first, or None if the request is not to be changed."""
+    if error.blames == "unknown":
+        # Most of these pass by themselves. One that has outlasted two replies probably will not.
+        is_final = circumstances.is_last_attempt or not error.retryable
+        return "request" if circumstances.is_stuck and is_final else None
+    if error.overflow and error.blames is None and not circumstances.may_make_room:
+        return "attachment"
+    return error.blames
 
-    Args:
-        is_grown: Whether the request held anything besides the latest input.
-        has_fallback: Whether another model is still to be asked, which may take it as it is.
-    """
-    may_be_the_context = error.blames not in (None, "schema", "tools")
-    return error.overflow or (may_be_the_context and is_grown and not has_fallback)
+
+def calls_for_compression(error: ModelError, circumstances: Circumstances) -> bool:
+    """Whether to compress once `Recovery` has run out of changes."""
+    if error.overflow:
+        return True
+    if error.blames in (None, "unknown", "tools"):
+        return False
+    may_be_the_length = error.blames not in ("schema", "text") and circumstances.is_grown
+    return circumstances.is_stuck or (may_be_the_length and not circumstances.has_fallback)
 
 
-def _remedies(blame: Blame, request: ModelRequest, base: Adaptation) -> Iterator[Remedy]:
-    old, new = _attachments(request.messages)
+def _remedies(
+    blame: Blame, request: ModelRequest, base: Adaptation, is_too_long: bool
+) -> Iterator[Remedy]:
+    answered, unanswered = _split_at_last_answer(request.messages)
+    old, new = list(attachments_in(answered)), list(attachments_in(unanswered))
+    blamed: Iterator[Remedy]
     match blame:
         case "tools":
             return _no_added_tools(request, base)
-        case "schema":
-            return _lesser_schemas(base)
         case "attachment_volume":
             return _omitting(base, old, [*old, *new[:-1]], [*old, *new])
+        case "attachment" if is_too_long:
+            return _omitting(base, *_suspects(old, new))
+        case "attachment" | "images" | "pdfs":
+            blamed = chain(_omitting_kind(blame, base, old), _omitting(base, *_suspects(old, new)))
+        case "schema":
+            blamed = _lesser_schemas(base)
         case "reasoning":
             blamed = chain(_less_reasoning(request, base), _calls_as_text(request, base))
-        case "attachment" | "images" | "pdfs":
-            blamed = chain(_omitting_kind(blame, base), _omitting(base, *_suspects(old, new)))
-        case "request":
-            blamed = chain()
+        case "text":
+            blamed = _omitting_texts(request, base, unanswered)
+        case "request" | "unknown":
+            # What was taken before is not blamed for one refusal, which may be a passing fault.
+            blamed = iter([(_UNCHANGED, base)] if old and not new else [])
     return chain(blamed, _guesses(request, base, old, new))
 
 
@@ -97,11 +135,11 @@ def _guesses(
         together = together.but(schemas="simple")
     yield from _omitting(base, *_suspects(old, new))
     ids = (attachment.id for attachment in (*old, *new))
-    yield "with all of these changes", together.but(attachments=(*base.attachments, *ids))
+    yield "with all of these changes", together.but(omitted=(*base.omitted, *ids))
 
 
-def _attachments(messages: Sequence[Msg]) -> tuple[list[DataBlock], list[DataBlock]]:
-    """Those that some model has answered after, and those that have come since."""
+def _split_at_last_answer(messages: Sequence[Msg]) -> tuple[list[Block], list[Block]]:
+    """The blocks that some model has answered after, and those that have come since."""
     blocks: list[Block] = []
     answered = 0
     for message in messages:
@@ -109,7 +147,7 @@ def _attachments(messages: Sequence[Msg]) -> tuple[list[DataBlock], list[DataBlo
             blocks.append(block)
             if message.role == "assistant" and block.type != "tool_result":
                 answered = len(blocks)
-    return list(attachments_in(blocks[:answered])), list(attachments_in(blocks[answered:]))
+    return blocks[:answered], blocks[answered:]
 
 
 def _suspects(old: list[DataBlock], new: list[DataBlock]) -> Iterator[list[DataBlock]]:
@@ -125,13 +163,24 @@ def _omitting(base: Adaptation, *groups: list[DataBlock]) -> Iterator[Remedy]:
     for group in filter(None, groups):
         names = ", ".join(one.name or one.source.media_type for one in group[:5])
         what = "the attachment" if len(group) == 1 else f"{len(group)} attachments, such as"
-        ids = (*base.attachments, *(one.id for one in group))
-        yield f"without {what} {names}", base.but(attachments=ids)
+        ids = (*base.omitted, *(one.id for one in group))
+        yield f"without {what} {names}", base.but(omitted=ids)
 
 
-def _omitting_kind(blame: Blame, base: Adaptation) -> Iterator[Remedy]:
-    if kind := _KINDS.get(blame):
+def _omitting_kind(blame: Blame, base: Adaptation, old: list[DataBlock]) -> Iterator[Remedy]:
+    """Not if one of the kind has been taken, since the words are then about something less."""
+    if (kind := _KINDS.get(blame)) and kind not in map(kind_of, old):
         yield f"without any {blame}", base.but(attachment_kinds=(*base.attachment_kinds, kind))
+
+
+def _omitting_texts(
+    request: ModelRequest, base: Adaptation, unanswered: list[Block]
+) -> Iterator[Remedy]:
+    """The latest input always stays, so that its sender hears of the refusal."""
+    latest = [b for m in request.messages[-1:] if m.role == "user" for b in m.content]
+    suspects = [block for block in unanswered if block not in latest and block.type != "data"]
+    if ids := [block.id for block in suspects]:
+        yield "without the text that was refused", base.but(omitted=(*base.omitted, *ids))
 
 
 def _less_reasoning(request: ModelRequest, base: Adaptation) -> Iterator[Remedy]:

@@ -14,6 +14,9 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 
 _CANNOT = r"(not|n't) (support|accept|take|allow)\w*"
+# "Images are not supported" is about all of them, and "animated images" or "images over" are not.
+_OPENS = r"[.:,] "
+_ALL = r"\b(?! (\w+er than|over|above|with|of|that|from|in this))"
 
 TOO_LONG = _any_of(
     r"context_length_exceeded|exceed_context_size_error|request_too_large",
@@ -29,7 +32,6 @@ NO_SUCH_MODEL = _any_of(
     r"\bmodel\b.{0,100}(does not exist|not found|deprecated|decommissioned|retired|shut down)",
 )
 UNREADABLE_IMAGE = _any_of(r"(fail\w*|unable) to (load|process|decode)\b.{0,30}image")
-MODERATED = _any_of(r"moderation|flagged")
 # An error inside a 200 has no status of its own. These are the kinds that would only recur.
 LASTING = _any_of(
     r"invalid|authentication|permission|not_found|policy|mismatch|image|content_filter"
@@ -47,17 +49,20 @@ _BLAMES: dict[Blame, re.Pattern[str]] = {
         r"\btools(\.|\[)\d+\]?\.(function\.|custom\.)?parameters",
     ),
     "images": _any_of(
-        rf"{_CANNOT} (the )?(images|image (input|content)|vision|multi-?modal)\b",
-        r"(image inputs?|images|vision|multi-?modal\w*) (is|are) not (supported|enabled)",
+        rf"{_CANNOT} (the )?(images|image (input|content)|vision|multi-?modal){_ALL}",
+        rf"(image inputs?|{_OPENS}images|vision|multi-?modal\w*) (is|are) not (supported|enabled)",
         r"not a (multi-?modal|vision) model|only supported by certain models",
         r"no endpoints found that support image|unknown variant .image_url|required for image",
     ),
-    "pdfs": _any_of(rf"{_CANNOT} pdf|pdfs?( inputs?)? (is|are) not supported"),
+    "pdfs": _any_of(rf"{_CANNOT} pdfs?( inputs?)?{_ALL}|{_OPENS}pdfs?( inputs?)? (is|are) not"),
     "attachment_volume": _any_of(
         r"(too )?many.(image|media|document)|(at most|maximum of|up to) \d+ (image|pdf page)"
     ),
     "attachment": _any_of(r"image|pdf|\bdocument\b|media.?type|mime|base64|file_(data|url)"),
     "reasoning": _any_of(r"signature|thinking|thought|reasoning|encrypted|item with id"),
+    "text": _any_of(
+        r"content.(filter|policy|management)|moderation|flagged|inappropriate|data_inspection"
+    ),
 }
 
 

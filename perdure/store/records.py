@@ -41,6 +41,8 @@ class Memory(Record):
     has_offloads: bool = False
     models: dict[str, ModelProfile] = Field(default_factory=dict)
     """An older worker may drop these, which only means that they are learned again."""
+    failed_reply: str | None = None
+    """The first reply in which a model call has failed since the last turn."""
 
 
 class Ancestor(Record):

@@ -58,6 +58,7 @@ class FinishedTurn:
     stop_reason: StopReason | None = None
     feedback: Sequence[Msg] = field(default_factory=tuple)
     learned: Mapping[str, ModelProfile] = field(default_factory=dict)
+    follows_failure: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,9 +117,10 @@ def commit(tx: Transaction, batch: Batch, turn: int, finished: FinishedTurn) -> 
     books.turns, books.read, books.compressions = turn + 1, finished.read, []
     books.answered, books.text, books.output = finished.answered, finished.text, finished.output
     books.stop_reason, books.overflow = finished.stop_reason, None
-    if finished.learned:
+    if finished.learned or finished.follows_failure:
         memory = tx.memory(ledger.session)
-        tx.remember(ledger.session, memory.but(models={**memory.models, **finished.learned}))
+        models = {**memory.models, **finished.learned}
+        tx.remember(ledger.session, memory.but(models=models, failed_reply=None))
     return Reasoned(
         calls=tuple(call.outline() for call in finished.calls),
         answered=books.answered,
@@ -132,6 +134,8 @@ def fail(tx: Transaction, batch: Batch, overflow: Overflow | None) -> None:
     ledger = tx.open_ledger(batch.reply_id)
     ledger.write(batch)
     ledger.books.overflow = overflow or ledger.books.overflow
+    if (memory := tx.memory(ledger.session)).failed_reply is None:
+        tx.remember(ledger.session, memory.but(failed_reply=ledger.id))
 
 
 def commit_compression(tx: Transaction, batch: Batch, compression: Compression) -> None:

@@ -100,7 +100,7 @@ def _through_decorator(wrapper: Any, inner: Target) -> Target:
     else:
         name = getattr(wrapper, "__name__", inner.name)
         inner = replace(inner, name=name, docstring=_doc(wrapper, inner))
-    if not inspect.isfunction(wrapper):
+    if not (inspect.isfunction(wrapper) or hasattr(wrapper, "__signature__")):
         return inner
     own = _parameters(wrapper)
     if any(p.kind in VARIADIC for p in own):

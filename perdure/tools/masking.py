@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from os import PathLike, fsdecode
 from typing import Any
@@ -10,9 +11,11 @@ from urllib.parse import quote, quote_plus
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
 
-CREDENTIAL_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+CREDENTIAL_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD|AUTH(?!OR)|AUTHORI[SZ]", re.IGNORECASE)
 # A shorter text is masked only as a whole word, and a shorter number not at all.
 _DISTINCTIVE = 8
+# A shorter text hides nothing, and masking it would garble words such as "a" and "in".
+_SHORTEST = 3
 _DEEPEST, _MOST_ITEMS = 4, 200
 
 
@@ -29,7 +32,7 @@ def mask(text: str, hidden: Iterable[Any], holders: Iterable[Any]) -> str:
     for form in sorted(forms, key=len, reverse=True):
         if len(form) >= _DISTINCTIVE:
             text = text.replace(form, "***")
-        elif re.search(r"\w", form):
+        elif len(form) >= _SHORTEST and re.search(r"\w", form):
             text = re.sub(rf"(?<!\w){re.escape(form)}(?!\w)", "***", text)
     return text
 
@@ -55,8 +58,12 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
         return list(islice(enumerate(value), _MOST_ITEMS))
     if dataclasses.is_dataclass(value):
         return [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
-    members = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    return list(islice(members.items(), _MOST_ITEMS))
+    if isinstance(value, Mapping):  # such as a client's headers
+        with suppress(Exception):
+            return list(islice(value.items(), _MOST_ITEMS))
+    slots = (name for base in type(value).__mro__ for name in vars(base).get("__slots__", ()))
+    members = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    return list(islice({**members, **getattr(value, "__dict__", {})}.items(), _MOST_ITEMS))
 
 
 def _forms(secret: str) -> set[str]:

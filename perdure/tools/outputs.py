@@ -12,10 +12,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from decimal import Decimal
 from enum import Enum
+from types import GenericAlias
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 from pydantic.dataclasses import is_pydantic_dataclass
+from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from perdure.core.chunks import ToolChunk
@@ -25,6 +27,7 @@ from perdure.tools.tables import unpack
 
 _ADDRESS = re.compile(r"\bat 0x[0-9a-fA-F]{4,}")
 _ELLIPSIS = re.compile(r"\.\.\.|…")
+_QUOTED = re.compile(r"""'[^']*+'|"[^"]*+\"""")
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _MEDIA_TYPES = {
     rb"\x89PNG\r\n": "image/png",
@@ -76,6 +79,18 @@ def _blocks(value: Any) -> list[Content]:
             f"{type(value).__name__}, which cannot be shown in full as text.]"
         )
     return [TextBlock(text=text), *conversion.attachments]
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    """A dataclass's fields, less what its author excluded or masked in pydantic's way."""
+    fields = dataclasses.fields(value)
+    if not any("Annotated" in str(f.type) or isinstance(f.default, FieldInfo) for f in fields):
+        return {field.name: getattr(value, field.name) for field in fields}
+    # In a list, since a dataclass takes no configuration from outside by itself.
+    kind: Any = GenericAlias(list, type(value))
+    adapter = TypeAdapter[Any](kind, config={"arbitrary_types_allowed": True})
+    dumped: dict[str, Any] = adapter.dump_python([value], warnings=False)[0]
+    return dumped
 
 
 class _Note(str):
@@ -141,21 +156,26 @@ class _Conversion:
         if isinstance(value, BaseModel) or is_pydantic_dataclass(type(value)):
             return self.convert(self._dump(value))
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return self._object((f.name, getattr(value, f.name)) for f in dataclasses.fields(value))
+            return self.convert(_fields_of(value))
         if (unpacked := unpack(value)) is not value:
             return self.convert(unpacked)
         with suppress(PydanticSerializationError):  # dates, decimals, UUIDs, paths and secrets
             if not isinstance(value, Sequence):
                 return to_jsonable_python(value)
-        if hasattr(value, "keys") and hasattr(value, "__getitem__") and list(value.keys()):
-            return self._object((key, value[key]) for key in list(value.keys()))
         has_str = any("__str__" in vars(base) for base in type(value).__mro__[:-1])
-        if isinstance(value, Sequence) or (isinstance(value, Iterable) and not has_str):
+        if isinstance(value, Sequence):
             return self._drain(value)
         # A repr is written for debugging, and may well leave things out.
-        if _ADDRESS.search(text := str(value)) or (not has_str and _ELLIPSIS.search(text)):
-            return self._omit(f"{type(value).__name__} with no text form")
-        return text
+        text = str(value)
+        is_cut = not has_str and _ELLIPSIS.search(_QUOTED.sub("", text))
+        is_whole = not (_ADDRESS.search(text) or is_cut)
+        if has_str and is_whole:
+            return text
+        if hasattr(value, "keys") and hasattr(value, "__getitem__") and list(value.keys()):
+            return self._object((key, value[key]) for key in list(value.keys()))
+        if isinstance(value, Iterable):  # a page of results, say, whose repr has its cursor
+            return {"value": text, "items": self._drain(value)} if is_whole else self._drain(value)
+        return text if is_whole else self._omit(f"{type(value).__name__} with no text form")
 
     def _dump(self, model: Any) -> Any:
         try:

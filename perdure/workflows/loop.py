@@ -73,6 +73,7 @@ class Loop:
             attempt=step.attempts + 1,
             on_fallback=step.on_fallback,
             compressed=bool(step.compressed),
+            is_last_attempt=state.is_last_attempt,
         )
         model = (step.on_fallback and settings.fallback_model) or settings.model
         await self._back_off()
@@ -88,6 +89,7 @@ class Loop:
             turn=state.turns,
             cause=state.step.compressing,
             on_fallback=state.step.on_fallback,
+            is_last_attempt=state.is_last_attempt,
         )
         await self._back_off()
         await self._work(Activity.COMPRESS, request, "compress the context")

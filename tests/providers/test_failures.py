@@ -218,18 +218,23 @@ def test_overflow_in_other_words(status, message):
         (400, "Function tools with reasoning_effort are not supported for gpt-x", "tools"),
         (400, "library/gemma:2b does not support tools", "tools"),
         (400, "Nope.", "request"),
-        (403, "Your input was flagged", "request"),
-        (403, "Not in your country.", None),
+        (403, "Your input was flagged", "text"),
+        (403, "Not in your country.", "unknown"),
         (404, "The model `qwen-thinking` does not exist", None),
         (400, "Your credit balance is too low", None),
         (429, "Too many images a minute.", None),
-        (500, "The image service is down. See the ErrorDocument.", None),
+        (500, "The image service is down. See the ErrorDocument.", "unknown"),
+        (503, "The image service is down.", None),
+        (400, "Images are not supported.", "images"),
+        (400, "Animated GIF images are not supported.", "attachment"),
+        (400, "We do not support images larger than 5 MB.", "attachment"),
+        (400, "Password-protected PDFs are not supported.", "attachment"),
     ],
 )
 def test_what_a_refusal_blames(status, message, blames):
     error = Rejection({"error": {"message": message}}, status)
     assert error.blames == blames
-    assert error.retryable == (blames is None and status in (429, 500))
+    assert error.retryable == (blames in (None, "unknown") and status in (429, 500, 503))
 
 
 async def test_refused_tools_and_a_retired_name_have_their_remedies(server, make):

@@ -10,7 +10,7 @@ from perdure.core.profile import Adaptation
 from perdure.core.turn import Turn
 from perdure.models import ModelError, ToolSchema
 from perdure.models.adapting import adapt
-from perdure.models.recovery import Recovery
+from perdure.models.recovery import Circumstances, Recovery
 from tests.providers.servers import APIS, Answer, Call
 from tests.providers.support import assistant, png, request_for, result
 from tests.providers.test_schemas import SCHEMAS
@@ -98,7 +98,7 @@ class Session:
                 chunks = [chunk async for chunk in self.model.generate(recovery.request)]
             except ModelError as error:
                 assert "image dimensions" in str(error)
-                assert recovery.after(error)
+                assert recovery.after(error, Circumstances())
                 self.server.rejections.clear()
             else:
                 self.adaptations[self.model] = recovery.adaptation

@@ -1,13 +1,14 @@
 """A context of any length and any summary leave a session able to answer."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from perdure import Agent, DataBlock, tool
+from perdure import Agent, DataBlock, Middleware, ReplyFailed, tool
 from perdure.testing import ScriptedModel
 from tests.providers.servers import APIS, Answer, Call, FakeProvider, HttpError
-from tests.support.common import both_executions, events_of
+from tests.support.common import both_executions, events_of, recorder
 
 every_api = pytest.mark.parametrize("api", APIS)
 
@@ -46,7 +47,7 @@ class Window:
         (Answer('```json\n{"task_overview": "Order 42"}\n```'), "Task: Order 42\nState: \n"),
         (Answer(calls=[Call("summary", {"next_steps": ["Pay"]})]), "Next steps: ['Pay']"),
         (Answer(calls=[Call("summary", {"gist": "Order 42"})]), "gist: Order 42"),
-        (Answer(calls=[Call("summary", '{"task_overview": "Order 4')], stop="length"), "Order 4"),
+        (Answer(calls=[Call("summary", '{"task_overview": "Order 4')], stop="length"), "4 [TRUNC"),
         (Answer("word " * 5000), "TRUNCATED"),
         (Answer(""), "could not be summarised"),
         (Answer("I will not.", stop="refusal"), "could not be summarised"),
@@ -156,3 +157,46 @@ async def test_a_warm_worker_counts_with_the_tokens_of_the_agent_that_replies(wo
     async with world.serve(first, helper(Dense(lambda _: "Two", context_size=2000))) as client:
         await (await client.start(first, "old " * 500, session=world.session)).result()
         assert await ask(client, world) == ("Two", 1)
+
+
+async def test_a_summary_that_only_ever_gets_a_500_is_asked_for_in_prose(world):
+    with FakeProvider(lambda r: HttpError(500) if "summary" in r.tools else "Ok") as server:
+        model = server.model("openai", context_size=2000)
+        async with world.serve(helper(model, tools=[recorder()], max_retries=1)) as client:
+            await ask(client, world, "old " * 1000)
+            with pytest.raises(ReplyFailed, match="500"):
+                await ask(client, world, "new " * 700)
+            assert await ask(client, world) == ("Ok", 1)
+
+
+async def test_a_fallback_that_is_down_keeps_a_compression_off_for_one_reply_only(world):
+    with FakeProvider(Window(1500, "Nein.")) as primary, FakeProvider() as backup:
+        backup.add(lambda _: HttpError(401))
+        agent = helper(primary.model("openai"), fallback_model=backup.model("openai", "other"))
+        async with world.serve(agent) as client:
+            await ask(client, world, "old " * 1000)
+            with pytest.raises(ReplyFailed, match="401"):
+                await ask(client, world, "new " * 700)
+            assert await ask(client, world) == ("Ok", 1)
+
+
+async def test_a_pdf_that_is_too_long_is_noted_and_teaches_no_limit(world):
+    pdf = DataBlock.from_bytes(b"%PDF-1.7", "application/pdf")
+    too_long = HttpError(400, "prompt is too long: 250000 tokens > 200000")
+    with FakeProvider(lambda r: too_long if "JVBER" in json.dumps(r.body) else "Ok") as server:
+        async with world.serve(helper(server.model("anthropic"))) as client:
+            answers = [await ask(client, world, t) for t in (["Total?", pdf], *["more " * 999] * 3)]
+    assert answers == [("Ok", 0)] * 4
+    assert server.requests[1].texts()[0] == "Total?"
+
+
+async def test_the_limit_of_a_model_that_middleware_chose_is_not_the_primarys(world):
+    class Routing(Middleware):
+        def on_model_call(self, ctx, request, next):
+            return next(replace(request, model=small) if request.turn < 2 else request)
+
+    with FakeProvider(Window(1500)) as first, FakeProvider(Window(10**6)) as second:
+        small = first.model("openai", "small")
+        async with world.serve(helper(second.model("openai"), middleware=[Routing()])) as client:
+            answers = [await ask(client, world, "word " * 800) for _ in range(5)]
+    assert [compressions for _, compressions in answers] == [0, 1, 0, 0, 0]

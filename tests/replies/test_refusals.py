@@ -206,5 +206,46 @@ async def test_an_unexplained_refusal_goes_to_the_fallback_before_anything_is_co
     with FakeProvider("One", HttpError(400)) as primary, FakeProvider("Two") as backup:
         agent = helper(primary.model("openai"), fallback_model=backup.model("anthropic"))
         async with world.serve(agent) as client:
-            assert [(await ask(client, world, text))[0] for text in "ab"] == ["One", "Two"]
-    assert backup.requests[0].texts() == ["a", "b"]
+            texts = ["a" * 2000, "b"]
+            assert [(await ask(client, world, text))[0] for text in texts] == ["One", "Two"]
+    assert backup.requests[0].texts() == texts
+
+
+@pytest.mark.parametrize("status", [403, 404, 500])
+async def test_an_attachment_that_gets_another_status_fails_one_reply_only(world, status):
+    with FakeProvider(refusing("iVBOR", error=HttpError(status))) as server:
+        async with world.serve(helper(server.model("openai"), max_retries=1)) as client:
+            with pytest.raises(ReplyFailed, match=str(status)):
+                await ask(client, world, [png(9, 9, "a.png")])
+            assert await ask(client, world) == ("Ok", ["without the attachment a.png"])
+            assert await ask(client, world) == ("Ok", [])
+
+
+async def test_a_blame_that_misleads_is_only_tried_first(world):
+    error = HttpError(422, 'Unprocessable: {"tools": [{"input_schema": {}}]}')
+    with FakeProvider(refusing("iVBOR", error=error)) as server:
+        async with world.serve(helper(server.model("anthropic"), tools=[recorder()])) as client:
+            assert (await ask(client, world, [png(9, 9)]))[0] == "Ok"
+            assert await ask(client, world) == ("Ok", [])
+    assert server.requests[-1].body["tools"] == server.requests[0].body["tools"]
+
+
+async def test_moderation_costs_only_the_refused_message_or_result(world):
+    fetch = tool(lambda: "a forbidden page", name="fetch", read_only=True)
+    moderated = refusing("forbidden", error=HttpError(400, "Filtered.", "content_filter"))
+    with FakeProvider(Answer(calls=[Call("fetch")]), moderated) as server:
+        async with world.serve(helper(server.model("openai"), tools=[fetch])) as client:
+            assert (await ask(client, world, order := "My order is 4711. " * 99))[0] == "Ok"
+            with pytest.raises(ReplyFailed, match="Filtered"):
+                await ask(client, world, "Something forbidden")
+            assert (await ask(client, world, "Sorry"))[0] == "Ok"
+    [first, refused, last] = server.requests[-1].texts()
+    assert (first, "provider refused it" in refused, last) == (order, True, "Sorry")
+
+
+async def test_one_passing_refusal_does_not_hide_an_image_that_was_taken(world):
+    with FakeProvider("One", HttpError(400, "Provider returned error"), "Two") as server:
+        async with world.serve(helper(server.model("openai"))) as client:
+            await ask(client, world, [png(9, 9)])
+            assert await ask(client, world) == ("Two", ["as it was"])
+    assert "iVBOR" in wire(server.requests[-1])

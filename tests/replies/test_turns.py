@@ -26,7 +26,10 @@ async def run(world, helper):
         for event in events:
             draft.add(event)
         result, history = await reply.result(), await client.history(world.session)
-    assert (draft.text, draft.message.usage) == (history[1].text, result.usage)
+    assert (draft.text, draft.message.usage) == (
+        "".join(m.text for m in history if m.role == "assistant"),
+        result.usage,
+    )
     return result, events
 
 
@@ -122,3 +125,11 @@ async def test_the_model_is_told_of_an_edit_and_the_stored_result_stays(world, a
         told = request.results["c1"].removeprefix(f"did {city}")
         assert json.dumps(request.calls[0].input) == json.dumps({"x": city})
         assert ("A person changed" in told and '{"x":"Oslo"}' in told) == (city == "Bergen")
+
+
+@pytest.mark.parametrize("stop", ["empty", "refusal", "length"])
+async def test_typed_output_is_asked_for_twice_and_no_more(world, stop):
+    answer = Answer("") if stop == "empty" else Answer("No", stop=stop)
+    with FakeProvider(lambda _: answer) as server:
+        result, _ = await run(world, Agent("a", model=server.model(), output_type=Total))
+    assert (result.output, result.stop_reason, len(server.requests)) == (None, stop, 2)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import sys
 import textwrap
 import types
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Generic, NamedTuple, NotRequired, TypeVar
 
+import httpx2
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 from pydantic.json_schema import SkipJsonSchema
@@ -463,3 +465,33 @@ def test_a_parameters_own_description_stands_and_its_note_is_not_lost():
     described = [field["description"] for field in book.input_schema["properties"].values()]
     assert described == ["A.", "B.", "C.", "D."]
     assert book.description == "Book.\n\nArgs:\n    b: More on b."
+
+
+class Slotted:
+    __slots__ = ("api_key",)
+
+    def __init__(self):
+        self.api_key = KEY
+
+    def look(self, query: str): ...
+
+
+def test_credentials_are_found_in_headers_and_slots_and_short_words_are_left():
+    with httpx2.Client(headers={"Authorization": f"Bearer {KEY}"}, verify=False) as client:
+        for function in (partial(search, client), Slotted().look):
+            assert tool(function).mask_error(f"bad {KEY}") == "bad ***"
+    assert tool(partial(search, "a")).mask_error("not a city") == "not a city"
+
+
+def test_a_decorator_object_may_hide_a_parameter_by_its_signature():
+    def fetch(url: str, api_key: str): ...
+
+    class Supplying:
+        def __init__(self, function):
+            functools.update_wrapper(self, function)
+            signature = inspect.signature(function)
+            self.__signature__ = signature.replace(parameters=[signature.parameters["url"]])
+
+        def __call__(self, **arguments): ...
+
+    assert list(tool(Supplying(fetch)).input_schema["properties"]) == ["url"]

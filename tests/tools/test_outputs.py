@@ -1,11 +1,15 @@
 """A tool's value reaches the model whole, or the model is told that the tool ran."""
 
+import dataclasses
+import email
 import io
 import itertools
 import json
 import sqlite3
 import subprocess
 import sys
+import types
+import typing
 from collections import deque
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,6 +20,7 @@ from typing import Any
 import mcp_types as wire
 import numpy as np
 import pandas as pd
+import pydantic
 import pytest
 import sqlalchemy
 from pydantic import BaseModel, SecretStr
@@ -206,3 +211,28 @@ def test_an_mcp_result_shows_each_thing_once(content, structured, shown, images)
     result = {"content": content, "structuredContent": structured}
     output = chunk_of(wire.CallToolResult.model_validate(result)).output
     assert (text_of(output), sum(isinstance(b, DataBlock) for b in output)) == (shown, images)
+
+
+def test_an_object_keeps_what_its_own_text_shows():
+    class Page:
+        def __iter__(self):
+            return iter([1, 2])
+
+        def __repr__(self):
+            return "Page(cursor='c2')"
+
+    mail, status = email.message_from_string("To: a\n\nBody"), types.SimpleNamespace(at="Wait...")
+    assert [json.loads(as_chunk(value).output) for value in (mail, status, Page())] == [
+        "To: a\n\nBody",
+        "namespace(at='Wait...')",
+        {"value": "Page(cursor='c2')", "items": [1, 2]},
+    ]
+
+
+def test_a_dataclass_hides_what_its_author_excluded():
+    @dataclasses.dataclass
+    class Login:
+        user: str
+        token: typing.Annotated[str, pydantic.Field(exclude=True)]
+
+    assert as_chunk(Login("ann", "secret")).output == '{"user": "ann"}'

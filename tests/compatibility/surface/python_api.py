@@ -40,7 +40,13 @@ def describe():
             yield from _function(name, value, "function")
         else:
             members = [member for member in alternatives(value) if not _event_types(member)]
-            yield name, ["alias", *(f"includes={member.__name__}" for member in members)]
+            yield (
+                name,
+                [
+                    "alias",
+                    *(f"includes={getattr(member, '__name__', member)}" for member in members),
+                ],
+            )
     for name, value in vars(perdure.testing).items():
         if isinstance(value, _FIXTURE):
             yield f"fixture {name}", []
