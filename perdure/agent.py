@@ -10,19 +10,19 @@ from typing import Any, Generic, Literal, TypedDict, Unpack, get_args, overload
 from pydantic import BaseModel, ValidationError
 from typing_extensions import TypeForm
 
-from perdure.core.context import READ_OFFLOADED
+from perdure.core.base_record import Json, explain
+from perdure.core.context_window import READ_OFFLOADED
 from perdure.core.errors import ConfigurationError
 from perdure.core.permissions import Mode, PermissionRule
-from perdure.core.record import Json, explain
 from perdure.core.results import INTERRUPTION_MESSAGE, OutputT
 from perdure.core.summary import COMPRESSION_PROMPT, SUMMARY_TEMPLATE, Summary
 from perdure.middleware import Middleware, Offloader
 from perdure.models.base import Model
-from perdure.models.names import resolve_model
+from perdure.models.model_strings import resolve_model
 from perdure.tools.base import PORTABLE_NAME, StepKind, Tool, ToolOptions, Toolset, seconds
-from perdure.tools.callables import label
-from perdure.tools.function import FunctionTool
-from perdure.tools.structured import StructuredTool
+from perdure.tools.functions.callables import label
+from perdure.tools.functions.function_tool import FunctionTool
+from perdure.tools.structured_output import StructuredTool
 
 FINAL_ANSWER = "final_answer"
 

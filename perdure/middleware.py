@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from perdure.core.base_record import Json
 from perdure.core.chunks import ModelChunk, ToolChunk
 from perdure.core.messages import Msg, ToolResultBlock
-from perdure.core.record import Json
 from perdure.core.reply_context import ReplyContext
 from perdure.core.results import Result
 from perdure.models.base import ModelRequest

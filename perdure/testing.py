@@ -16,9 +16,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from perdure.core.base_record import Json, new_id
 from perdure.core.chunks import CallChunk, ModelChunk, TextChunk
 from perdure.core.errors import ModelError
-from perdure.core.record import Json, new_id
 from perdure.models.base import Model, ModelRequest
 
 __all__ = ["ScriptedModel", "call"]

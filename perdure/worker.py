@@ -16,16 +16,16 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from perdure import contracts
 from perdure.activities import activities_for
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent, by_name
 from perdure.client import Client
+from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
 from perdure.core.errors import ConfigurationError
-from perdure.core.redaction import keep_secrets_of
 from perdure.log import log
 from perdure.models.base import Model
-from perdure.store import registry
+from perdure.redaction import keep_secrets_of
+from perdure.store import agent_registry
 from perdure.tools.base import Toolset, seconds
 from perdure.workflows import WORKFLOWS
 
@@ -85,7 +85,7 @@ class PerdurePlugin(SimplePlugin):
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:
         executions = {name: agent.execution for name, agent in self._agents.items()}
-        await self._runtime.store.write(registry.announce, self._task_queue, executions)
+        await self._runtime.store.write(agent_registry.register, self._task_queue, executions)
         self._runtime.searchable = await has_search_attributes(self._client.temporal)
         tools = {tool for agent in self._agents.values() for tool in agent.tools}
         async with AsyncExitStack() as stack:
@@ -178,7 +178,7 @@ class Worker:
 
 async def has_search_attributes(temporal: temporalio.client.Client) -> bool:
     """Whether the namespace has ours. Setting one that it lacks would wedge a workflow."""
-    query = f"{contracts.AGENT_ATTRIBUTE} = '-' AND {contracts.STATUS_ATTRIBUTE} = '-'"
+    query = f"{AGENT_ATTRIBUTE} = '-' AND {STATUS_ATTRIBUTE} = '-'"
     try:
         await temporal.count_workflows(query, rpc_timeout=timedelta(seconds=10))
     except RPCError as error:

@@ -13,8 +13,8 @@ import httpx2
 import pytest
 
 from perdure import Agent, ConfigurationError
-from perdure.models.names import EXAMPLE_MODEL
-from tests.providers.servers import Answer, Call, FakeProvider
+from perdure.models.model_strings import EXAMPLE_MODEL
+from tests.models.servers import Answer, Call, FakeProvider
 
 ROOT = Path(__file__).parents[1]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from benchmarks.contestants import PERDURE_LOCAL, Listener, Seat
 from benchmarks.script import INSTRUCTIONS, MODEL, MOST_TURNS, Cue, advance
 from perdure import Agent, Client, Tool, Worker, tool
-from perdure.cli.garbage_collector import tune_garbage_collector
+from perdure.cli.process.garbage_collector import tune_garbage_collector
 from perdure.models import OpenAIChatModel
 
 _NEVER_COMPRESSED = 10**8

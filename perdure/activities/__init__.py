@@ -3,22 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
-from perdure import contracts
-from perdure.activities import act, compress, lifecycle, queue, reason, signals
+from perdure.activities import act, compress, open_and_close, reason, signals, start_queued
+from perdure.activities.attempts import as_activity
 from perdure.activities.runtime import Runtime
-from perdure.activities.wiring import as_activity
-from perdure.contracts import Activity
+from perdure.contracts.internal import (
+    Activity,
+    ActRequest,
+    CloseRequest,
+    CompressRequest,
+    DeliverRequest,
+    OpenRequest,
+    QueueRequest,
+    ReasonRequest,
+    RefreshRequest,
+)
 
 
 def activities_for(rt: Runtime) -> list[Callable[..., Any]]:
     return [
-        as_activity(rt, Activity.OPEN, contracts.OpenRequest, lifecycle.open_reply),
-        as_activity(rt, Activity.REASON, contracts.ReasonRequest, reason.reason),
-        as_activity(rt, Activity.COMPRESS, contracts.CompressRequest, compress.compress),
-        as_activity(rt, Activity.ACT, contracts.ActRequest, act.act),
-        as_activity(rt, Activity.DELIVER, contracts.DeliverRequest, signals.deliver),
-        as_activity(rt, Activity.REFRESH, contracts.RefreshRequest, signals.refresh),
-        as_activity(rt, Activity.STOP, contracts.CloseRequest, lifecycle.stop_reply),
-        as_activity(rt, Activity.CLOSE, contracts.CloseRequest, lifecycle.close_reply),
-        as_activity(rt, Activity.START_QUEUED, contracts.QueueRequest, queue.start_queued),
+        as_activity(rt, Activity.OPEN, OpenRequest, open_and_close.open_reply),
+        as_activity(rt, Activity.REASON, ReasonRequest, reason.reason),
+        as_activity(rt, Activity.COMPRESS, CompressRequest, compress.compress),
+        as_activity(rt, Activity.ACT, ActRequest, act.act),
+        as_activity(rt, Activity.DELIVER, DeliverRequest, signals.deliver),
+        as_activity(rt, Activity.REFRESH, RefreshRequest, signals.refresh),
+        as_activity(rt, Activity.STOP, CloseRequest, open_and_close.stop_reply),
+        as_activity(rt, Activity.CLOSE, CloseRequest, open_and_close.close_reply),
+        as_activity(rt, Activity.START_QUEUED, QueueRequest, start_queued.start_queued),
     ]

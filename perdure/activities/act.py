@@ -8,14 +8,15 @@ from typing import Any, cast
 from uuid import NAMESPACE_OID, uuid5
 
 from perdure import tracing
-from perdure.activities.execute import End, Execution
 from perdure.activities.offloading import truncate
-from perdure.activities.permit import Permit
+from perdure.activities.permission_check import PermissionCheck
 from perdure.activities.runtime import Runtime, uninterrupted
+from perdure.activities.tool_execution import Execution, ToolOutcome
 from perdure.agent import AgentTool
-from perdure.contracts import ActRequest
+from perdure.contracts.internal import ActRequest
 from perdure.core import calls
 from perdure.core.arguments import dump_json
+from perdure.core.base_record import Json
 from perdure.core.calls import MAY_HAVE_RUN, CallRecord, Change, Claim
 from perdure.core.errors import InputRefused, OutcomeUnknown, PerdureError
 from perdure.core.messages import (
@@ -26,21 +27,20 @@ from perdure.core.messages import (
     ToolResultBlock,
     text_of,
 )
-from perdure.core.record import Json
-from perdure.core.redaction import describe, traceback_of
 from perdure.core.results import FinishedReason
-from perdure.core.state import Call, Child
+from perdure.core.state import CallOutline, SubAgent
 from perdure.core.text import clip
 from perdure.log import log
 from perdure.middleware import ToolRequest
-from perdure.store import acting
-from perdure.store.acting import Situation
-from perdure.store.inbox import Contents
-from perdure.store.records import Superseded
-from perdure.store.transaction import step_of
+from perdure.redaction import describe, traceback_of
+from perdure.store import tool_calls
+from perdure.store.documents import Superseded
+from perdure.store.message_queue import ReplyInput
+from perdure.store.tool_calls import CallInputs
+from perdure.store.transaction import fence_of
 from perdure.tools.base import StepKind, Tool, ToolContext
 from perdure.tools.inputs import read_input
-from perdure.tools.structured import StructuredTool
+from perdure.tools.structured_output import StructuredTool
 
 _RETRY_DELAY, _LONGEST_RETRY_DELAY = 0.2, 30.0
 _LATE_RESULT_BYTES = 100_000
@@ -52,12 +52,12 @@ _STOPPED = {
 _late_writes: set[asyncio.Task[None]] = set()
 
 
-async def act(rt: Runtime, request: ActRequest) -> Call:
+async def act(rt: Runtime, request: ActRequest) -> CallOutline:
     ids = (request.reply_id, request.call_id)
-    situation = await rt.store.read(acting.situation, *ids, request.version)
-    call = situation.call
+    inputs = await rt.store.read(tool_calls.call_inputs, *ids, request.version)
+    call = inputs.call
     if call.can_advance:
-        attempt = _Attempt(rt, situation)
+        attempt = _Attempt(rt, inputs)
         if call.child:
             call = await attempt.collect(call.child, request.child_closed)
         else:
@@ -67,23 +67,25 @@ async def act(rt: Runtime, request: ActRequest) -> Call:
 
 
 class _Attempt:
-    def __init__(self, rt: Runtime, situation: Situation) -> None:
-        self._rt, self._ledger, self._rules = rt, situation.ledger, situation.rules
-        self._call = situation.call
-        self._agent = rt.agent_for(self._ledger)
+    def __init__(self, rt: Runtime, inputs: CallInputs) -> None:
+        self._rt, self._reply, self._rules = rt, inputs.reply, inputs.rules
+        self._call = inputs.call
+        self._agent = rt.agent_for(self._reply)
         self._kind = StepKind.RUN
-        self._outbox = rt.outbox(self._ledger.id, step_of(self._call.id))
-        self._ctx = rt.context(self._ledger, situation.metadata, self._outbox.emit)
+        self._buffer = rt.buffer(self._reply.id, fence_of(self._call.id))
+        self._ctx = rt.context(self._reply, inputs.metadata, self._buffer.emit)
         # The same for this call wherever and whenever it runs.
         self._key = uuid5(
-            NAMESPACE_OID, json.dumps([self._ledger.session, self._ledger.id, self._call.id])
+            NAMESPACE_OID, json.dumps([self._reply.session, self._reply.id, self._call.id])
         )
 
     async def advance(self) -> CallRecord:
         call = self._call
         tool, missing = await self._find_tool()
         if call.claim and not (call.claim.repeatable and (tool is None or tool.is_idempotent)):
-            return await self._commit(self._lose_track(tool, "its worker was lost while it ran"))
+            return await self._commit(
+                self._mark_outcome_unknown(tool, "its worker was lost while it ran")
+            )
         if tool is None:
             return await self._fail(missing)
         self._kind = tool._step_kind
@@ -93,7 +95,9 @@ class _Attempt:
             input, text = read_input(tool, call.input, self._rt.limits)
             # The call's next change stores any repair, so approvers and executors see it too.
             call = self._call = call.with_valid_input(text)
-            held_back = None if self._kind is StepKind.OUTPUT else await self._permit(tool, input)
+            held_back = (
+                None if self._kind is StepKind.OUTPUT else await self._check_permission(tool, input)
+            )
         except InputRefused as error:
             return await self._fail(f"Invalid input for {call.name}, so it did not run: {error}")
         except Exception as error:
@@ -115,16 +119,16 @@ class _Attempt:
             case StepKind.OUTPUT:
                 return await self._conclude(cast(StructuredTool, tool).value_of(input))
 
-    async def collect(self, child: Child, child_closed: bool) -> CallRecord:
+    async def collect(self, child: SubAgent, child_closed: bool) -> CallRecord:
         """Turn a sub-agent's result into this call's, if it has one."""
-        result = await self._rt.store.write(acting.child_result, child.id, child_closed)
+        result = await self._rt.store.write(tool_calls.child_result, child.id, child_closed)
         if result is None:
             return (
                 await self._fail(f"{child.agent} could not start.") if child_closed else self._call
             )
         if result.finished_reason != FinishedReason.COMPLETED:
             report = f"{child.agent} ended as {result.finished_reason}. {result.text}"
-            if last_text := await self._rt.store.read(acting.last_text, child.id):
+            if last_text := await self._rt.store.read(tool_calls.last_text, child.id):
                 report += f"\nIts last text was:\n{last_text}"
             return await self._commit(await self._finish(ResultState.ERROR, unsent=report))
         # An answer that was written out may have a code fence, or slips that were repaired.
@@ -144,14 +148,14 @@ class _Attempt:
             return None, f"{name} is unavailable: {error}"
         return tools.get(name), f"There is no tool {name!r}. Call one of those that you were given."
 
-    async def _permit(self, tool: Tool, input: Json) -> Change | None:
+    async def _check_permission(self, tool: Tool, input: Json) -> Change | None:
         """What becomes of the call, if it may not go ahead."""
         call = self._call
-        ancestors = [self._rt.agent_for(ancestor) for ancestor in self._ledger.books.ancestors]
-        permit = Permit(self._agent, ancestors, self._rules, tool, input)
+        ancestors = [self._rt.agent_for(ancestor) for ancestor in self._reply.progress.ancestors]
+        check = PermissionCheck(self._agent, ancestors, self._rules, tool, input)
         if call.state == CallState.PENDING:
-            behavior, reason = await permit.decide()
-        elif call.is_edited and not call.claim and await permit.meets_deny_rule():
+            behavior, reason = await check.decide()
+        elif call.is_edited and not call.claim and await check.meets_deny_rule():
             behavior, reason = "deny", "A deny rule covers the edited input."
         else:
             return None
@@ -159,34 +163,36 @@ class _Attempt:
             notice = f"Permission to use {call.name} was denied. {reason}".strip()
             return calls.finish(call, ResultState.DENIED, notice)
         if behavior == "ask":
-            return calls.ask(call, permit.suggested_rules(), self._confirm_deadline(tool))
+            return calls.ask(call, check.suggested_rules(), self._confirm_deadline(tool))
         return None
 
     async def _conclude(self, output: Any) -> CallRecord:
         change = calls.finish(self._call.but(final=True), ResultState.SUCCESS, "Answer recorded.")
         text = dump_json(output)
         return await self._rt.store.write(
-            acting.conclude, self._outbox.batch(), change, output, text
+            tool_calls.conclude, self._buffer.batch(), change, output, text
         )
 
     async def _delegate(self, tool: AgentTool, task: str) -> CallRecord:
         limits, agent = self._rt.limits, tool.agent
-        if len(self._ledger.books.ancestors) >= limits.subagent_depth:
+        if len(self._reply.progress.ancestors) >= limits.subagent_depth:
             return await self._fail(str(limits.exceeded("subagent_depth", "A further sub-agent")))
-        child = Child(
+        child = SubAgent(
             agent=agent.name, id=f"{agent.name}-{self._key.hex}", local=agent.execution == "local"
         )
-        contents = Contents(messages=[Msg(content=task)], metadata=self._ctx.metadata)
+        reply_input = ReplyInput(messages=[Msg(content=task)], metadata=self._ctx.metadata)
         change = calls.delegate(self._call, child)
-        return await self._rt.store.write(acting.delegate, self._outbox.batch(), change, contents)
+        return await self._rt.store.write(
+            tool_calls.delegate, self._buffer.batch(), change, reply_input
+        )
 
     async def _execute(self, tool: Tool, input: Json) -> CallRecord:
         store = self._rt.store
         start = calls.start(
-            self._call, Claim(token=self._outbox.token, repeatable=tool.is_idempotent)
+            self._call, Claim(token=self._buffer.token, repeatable=tool.is_idempotent)
         )
         write = store.write if tool.is_idempotent else store.write_durably
-        self._call = await write(acting.advance, self._outbox.batch(), start)
+        self._call = await write(tool_calls.advance, self._buffer.batch(), start)
         if self._call != start.call:
             return self._call
 
@@ -195,16 +201,16 @@ class _Attempt:
                 await asyncio.sleep(
                     min(_RETRY_DELAY * 2 ** min(retry - 1, 10), _LONGEST_RETRY_DELAY)
                 )
-                self._outbox.emit([calls.announce(self._call)])
-            execution, end = await self._run_once(tool, input)
-            if end not in (End.RAISED, End.TIMED_OUT):
+                self._buffer.emit([calls.result_start(self._call)])
+            execution, outcome = await self._run_once(tool, input)
+            if outcome not in (ToolOutcome.RAISED, ToolOutcome.TIMED_OUT):
                 break
-        call = await uninterrupted(self._record(tool, execution, end))
-        if end is End.MIDDLEWARE_RAISED and isinstance(execution.error, Exception):
+        call = await uninterrupted(self._record(tool, execution, outcome))
+        if outcome is ToolOutcome.MIDDLEWARE_RAISED and isinstance(execution.error, Exception):
             raise execution.error
         return call
 
-    async def _run_once(self, tool: Tool, input: Json) -> tuple[Execution, End]:
+    async def _run_once(self, tool: Tool, input: Json) -> tuple[Execution, ToolOutcome]:
         call = self._call
         ctx = ToolContext(
             **vars(self._ctx),
@@ -212,57 +218,57 @@ class _Attempt:
             idempotency_key=str(self._key),
             working_directories=self._agent.working_directories,
         )
-        execution = Execution(tool, ctx, self._ctx, self._outbox, self._rt.limits)
-        with tracing.tool_span(self._ledger.books.trace, call.name, call.id) as mark_failed:
-            end = await execution.run(
+        execution = Execution(tool, ctx, self._ctx, self._buffer, self._rt.limits)
+        with tracing.tool_span(self._reply.progress.trace, call.name, call.id) as mark_failed:
+            outcome = await execution.run(
                 ToolRequest(call.id, call.name, input), self._agent.middleware
             )
-            if end is End.RAISED and (error := execution.error):
+            if outcome is ToolOutcome.RAISED and (error := execution.error):
                 why, traceback = (
                     tool.mask_error(describe(error)),
                     tool.mask_error(traceback_of(error)),
                 )
                 log().warning("tool raised", error=why, traceback=traceback)
                 mark_failed(type(error).__name__)
-            elif end is not End.RETURNED:
-                mark_failed(end.name.lower())
-        return execution, end
+            elif outcome is not ToolOutcome.RETURNED:
+                mark_failed(outcome.name.lower())
+        return execution, outcome
 
-    async def _record(self, tool: Tool, execution: Execution, end: End) -> CallRecord:
+    async def _record(self, tool: Tool, execution: Execution, outcome: ToolOutcome) -> CallRecord:
         """Commit how the run ended. If the call was given up on, keep any result aside."""
         keep = partial(self._keep_late_result, self._call.id)
         try:
-            if end is End.CANCELLED and not await self._rt.is_stopping(self._ledger.id):
+            if outcome is ToolOutcome.CANCELLED and not await self._rt.is_stopping(self._reply.id):
                 raise Superseded(self._call.id)
-            change = await self._outcome(tool, execution, end)
+            change = await self._change_for(tool, execution, outcome)
             call = await self._commit(change)
         except BaseException:
             execution.on_late_result(keep)
             raise
-        if call != change.call or end is End.TIMED_OUT or not execution.stopped:
+        if call != change.call or outcome is ToolOutcome.TIMED_OUT or not execution.stopped:
             execution.on_late_result(keep)
         return call
 
-    async def _outcome(self, tool: Tool, execution: Execution, end: End) -> Change:
+    async def _change_for(self, tool: Tool, execution: Execution, outcome: ToolOutcome) -> Change:
         finish = partial(self._finish, sent=execution.output, metadata=execution.metadata)
         error = clip(tool.mask_error(describe(execution.error)), 4000) if execution.error else ""
-        if end is End.RETURNED:
+        if outcome is ToolOutcome.RETURNED:
             past = self._rt.limits.exceeded("tool_output_bytes", "The output")
             return await finish(execution.state, f"[Cut off. {past}]" if execution.cut_off else "")
-        if end is End.CANCELLED:
+        if outcome is ToolOutcome.CANCELLED:
             return await finish(ResultState.INTERRUPTED, _interruption_notice(tool, execution))
-        if end is End.TIMED_OUT:
+        if outcome is ToolOutcome.TIMED_OUT:
             error = f"{tool.name} timed out after {tool.timeout:g} s"
-        unsure = end is End.TIMED_OUT or isinstance(execution.error, OutcomeUnknown)
+        unsure = outcome is ToolOutcome.TIMED_OUT or isinstance(execution.error, OutcomeUnknown)
         if unsure and not tool.is_idempotent:
-            return self._lose_track(tool, error, await self._truncate(execution.output))
+            return self._mark_outcome_unknown(tool, error, await self._truncate(execution.output))
         return await finish(ResultState.ERROR, error)
 
-    def _lose_track(self, tool: Tool | None, why: str, kept: Output = "") -> Change:
+    def _mark_outcome_unknown(self, tool: Tool | None, why: str, kept: Output = "") -> Change:
         log().warning("tool outcome unknown", tool=self._call.name, why=why)
         if tool is None:
-            return calls.lose_track(self._call, why, "report", None)
-        return calls.lose_track(
+            return calls.mark_outcome_unknown(self._call, why, "report", None)
+        return calls.mark_outcome_unknown(
             self._call, why, tool.on_unknown, self._confirm_deadline(tool), kept
         )
 
@@ -288,15 +294,15 @@ class _Attempt:
         return await self._commit(calls.finish(self._call, ResultState.ERROR, clip(notice, 4000)))
 
     async def _commit(self, change: Change) -> CallRecord:
-        return await self._rt.store.write(acting.advance, self._outbox.batch(), change)
+        return await self._rt.store.write(tool_calls.advance, self._buffer.batch(), change)
 
     def _confirm_deadline(self, tool: Tool) -> float | None:
         return _deadline(tool.confirm_timeout or self._agent.confirm_timeout)
 
     def _keep_late_result(self, call_id: str, output: Output) -> None:
         log().warning("tool returned after its call was given up on", tool=self._call.name)
-        text, session = clip(text_of(output), _LATE_RESULT_BYTES), self._ledger.root_session
-        write = self._rt.store.write(acting.keep_late_result, session, call_id, text)
+        text, session = clip(text_of(output), _LATE_RESULT_BYTES), self._reply.root_session
+        write = self._rt.store.write(tool_calls.keep_late_result, session, call_id, text)
         _late_writes.add(task := asyncio.create_task(write))
         task.add_done_callback(_late_writes.discard)
 

@@ -6,12 +6,12 @@ from functools import partial
 from perdure.activities.prompt import Prompt, prepare
 from perdure.activities.runtime import Runtime
 from perdure.activities.summarise import Summariser
-from perdure.contracts import CompressRequest
-from perdure.core.context import count_blocks, find_cut
+from perdure.contracts.internal import CompressRequest
+from perdure.core.context_window import count_blocks, find_cut
 from perdure.core.errors import ConfigurationError, ModelError
 from perdure.core.events import ContextCompressed
-from perdure.core.outline import abridge
-from perdure.core.profile import Overflow
+from perdure.core.model_profile import Overflow
+from perdure.core.shortening import abridge
 from perdure.core.state import Reasoned
 from perdure.middleware import CompressionRequest
 from perdure.store import turns
@@ -23,13 +23,13 @@ _LEAST_FOR_A_SUMMARY = 500
 
 
 async def compress(rt: Runtime, request: CompressRequest) -> None:
-    outbox = rt.outbox(request.reply_id, turns.TURN)
-    prompt = await prepare(rt, outbox, request)
-    if isinstance(prompt, Reasoned) or request.cause in prompt.ledger.books.compressions:
+    buffer = rt.buffer(request.reply_id, turns.TURN)
+    prompt = await prepare(rt, buffer, request)
+    if isinstance(prompt, Reasoned) or request.cause in prompt.reply.progress.compressions:
         return
     agent, entries, count = prompt.agent, prompt.context.entries, prompt.context.count
     _check_room(prompt)
-    overflow = prompt.ledger.books.overflow if request.cause == "overflow" else None
+    overflow = prompt.reply.progress.overflow if request.cause == "overflow" else None
     if not (entries or prompt.summary):
         return
     cut = _cut(prompt, overflow)
@@ -42,7 +42,7 @@ async def compress(rt: Runtime, request: CompressRequest) -> None:
     try:
         summary = await handler(CompressionRequest(prompt.summary, dropped))
     except ModelError as error:
-        await rt.store.write(turns.fail, outbox.batch(), None)
+        await rt.store.write(turns.fail, buffer.batch(), None)
         if overflow and not overflow.is_stated and not error.retryable:
             raise ModelError(overflow.message) from None  # it was only a guess at the cause
         raise
@@ -61,7 +61,7 @@ async def compress(rt: Runtime, request: CompressRequest) -> None:
         learned=summariser.learned,
         event=ContextCompressed(tokens_before=prompt.tokens, tokens_after=after),
     )
-    await rt.store.write(turns.commit_compression, outbox.batch(), compression)
+    await rt.store.write(turns.commit_compression, buffer.batch(), compression)
 
 
 def _cut(prompt: Prompt, overflow: Overflow | None) -> int:

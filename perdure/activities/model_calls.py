@@ -4,17 +4,17 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
 from perdure import tracing
-from perdure.activities.layers import layered
+from perdure.activities.middleware_chain import layered
 from perdure.activities.prompt import Prompt, profile_key
 from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ModelError
 from perdure.core.messages import Usage
-from perdure.core.profile import ModelProfile
-from perdure.core.redaction import describe, redact
+from perdure.core.model_profile import ModelProfile
 from perdure.core.think_tags import ThinkTags
 from perdure.log import log
 from perdure.models.base import Model, ModelRequest
-from perdure.models.recovery import Recovery
+from perdure.models.refusal_recovery import Recovery
+from perdure.redaction import describe, redact
 
 
 class ModelCalls:
@@ -61,8 +61,8 @@ class ModelCalls:
         self._prompt.ctx.emit("request_adapted", value)
 
     async def _send(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
-        model, ledger, tags = request.model, self._prompt.ledger, ThinkTags()
-        span = tracing.model_span(ledger.books.trace, ledger.session, model.provider, model.name)
+        model, reply, tags = request.model, self._prompt.reply, ThinkTags()
+        span = tracing.model_span(reply.progress.trace, reply.session, model.provider, model.name)
         with span as record_usage:
             try:
                 async with AsyncExitStack() as stack:

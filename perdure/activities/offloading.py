@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from perdure.agent import Agent
+from perdure.core.base_record import Json
 from perdure.core.chunks import ToolChunk
-from perdure.core.context import READ_OFFLOADED, split_output, truncation_notice
+from perdure.core.context_window import READ_OFFLOADED, split_output, truncation_notice
 from perdure.core.messages import (
     Block,
     DataBlock,
@@ -18,12 +19,11 @@ from perdure.core.messages import (
     blocks_of,
     join_output,
 )
-from perdure.core.record import Json
-from perdure.core.redaction import describe
 from perdure.core.reply_context import ReplyContext
 from perdure.log import log
 from perdure.middleware import Offloader
-from perdure.store import Store, parcels
+from perdure.redaction import describe
+from perdure.store import Store, blobs
 from perdure.tools.base import StepKind, Tool, ToolContext
 
 _PAGE_CHARS = 16_000
@@ -56,7 +56,7 @@ class StoreOffloader:
         # Named by its content, so that a repeated attempt writes the same rows.
         reference = f"offload-{digest.hexdigest()[:16]}"
         parts = {f"{reference}/{n}": [page, len(pages)] for n, page in enumerate(pages, 1)}
-        await self._store.bulk.write(parcels.offload, ctx.reply_id, parts)
+        await self._store.bulk.write(blobs.offload, ctx.reply_id, parts)
         return reference
 
 
@@ -78,7 +78,7 @@ class ReadOffloaded(Tool):
 
     async def run(self, ctx: ToolContext, input: Json) -> ToolChunk:
         reference, number = input["reference"], int(input.get("page", 1))
-        found = await self._store.read(parcels.find, ctx.session, f"{reference}/{number}")
+        found = await self._store.read(blobs.find, ctx.session, f"{reference}/{number}")
         if found is None:
             return ToolChunk(f"There is no page {number} of {reference}.", state="error")
         page, pages = found

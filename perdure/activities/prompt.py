@@ -8,22 +8,22 @@ from hashlib import sha256
 
 from temporalio import activity
 
-from perdure.activities.cache import Context
+from perdure.activities.context_cache import Context
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent
-from perdure.contracts import CompressRequest, ReasonRequest
-from perdure.core.context import DATA_BLOCK_TOKENS, count_blocks
+from perdure.contracts.internal import CompressRequest, ReasonRequest
+from perdure.core.context_window import DATA_BLOCK_TOKENS, count_blocks
 from perdure.core.errors import ConfigurationError, ModelError, PerdureError
 from perdure.core.messages import Msg, TextBlock
-from perdure.core.profile import ModelProfile
+from perdure.core.model_profile import ModelProfile
 from perdure.core.reply_context import ReplyContext
 from perdure.core.state import Reasoned
-from perdure.models.adapting import attachments_in
+from perdure.models.adaptations import attachments_in
 from perdure.models.base import Model, ModelRequest, ToolSchema
-from perdure.models.recovery import Circumstances
+from perdure.models.refusal_recovery import Circumstances
 from perdure.store import turns
-from perdure.store.outbox import Outbox
-from perdure.store.transaction import Ledger
+from perdure.store.event_writer import EventBuffer
+from perdure.store.transaction import StoredReply
 from perdure.tools.base import Tool
 
 # No model holds so little. A refusal of a shorter conversation had another cause.
@@ -39,7 +39,7 @@ class Prompt:
     agent: Agent
     model: Model
     """The agent's model or its fallback."""
-    ledger: Ledger
+    reply: StoredReply
     ctx: ReplyContext
     system: str
     summary: str | None
@@ -91,9 +91,9 @@ class Prompt:
         latest = [b for m in messages[-1:] if m.role == "user" for b in m.content]
         earlier = self.estimate - self.base_tokens - count_blocks(latest, count)
         text = self.estimate - self.base_tokens - self.attachments * DATA_BLOCK_TOKENS
-        is_compressed = bool(self.ledger.books.compressions)
+        is_compressed = bool(self.reply.progress.compressions)
         return Circumstances(
-            is_stuck=self.failed_reply not in (None, self.ledger.id),
+            is_stuck=self.failed_reply not in (None, self.reply.id),
             is_last_attempt=self.is_last_attempt,
             has_fallback=self.agent.fallback_model not in (None, self.model),
             is_grown=earlier >= _LEAST_TO_COMPRESS,
@@ -112,35 +112,35 @@ class Prompt:
             system_prompt=self.system,
             messages=messages,
             tools=[schema_of(tool) for tool in self.tools.values()],
-            cache_key=sha256(self.ledger.session.encode()).hexdigest()[:32],
-            turn=self.ledger.books.earlier_turns + self.ledger.books.turns,
+            cache_key=sha256(self.reply.session.encode()).hexdigest()[:32],
+            turn=self.reply.progress.earlier_turns + self.reply.progress.turns,
         )
 
 
 async def prepare(
-    rt: Runtime, outbox: Outbox, request: ReasonRequest | CompressRequest
+    rt: Runtime, buffer: EventBuffer, request: ReasonRequest | CompressRequest
 ) -> Prompt | Reasoned:
     """Take a turn over and assemble its prompt, unless the store has its outcome already."""
     session = str(activity.info().workflow_id)
     context = rt.contexts.take(session)
     cached = context.position if context else None
-    briefing = await rt.store.write(turns.begin, outbox.batch(), request.turn, cached)
-    if isinstance(briefing, Reasoned):
-        return briefing
-    ledger, memory = briefing.ledger, briefing.memory
-    agent = rt.agent_for(ledger)
-    if context is None or context.epoch != memory.epoch:
-        context = Context(memory.epoch, agent.model.count_tokens)
+    inputs = await rt.store.write(turns.begin, buffer.batch(), request.turn, cached)
+    if isinstance(inputs, Reasoned):
+        return inputs
+    reply, state = inputs.reply, inputs.state
+    agent = rt.agent_for(reply)
+    if context is None or context.epoch != state.epoch:
+        context = Context(state.epoch, agent.model.count_tokens)
     context.count_with(agent.model.count_tokens)
-    context.extend(briefing.entries)
+    context.extend(inputs.entries)
     rt.contexts.put(session, context)
 
-    ctx = rt.context(ledger, briefing.metadata, outbox.emit)
+    ctx = rt.context(reply, inputs.metadata, buffer.emit)
     system = agent.system_prompt
     for layer in agent.middleware:
         system = await layer.on_system_prompt(ctx, system)
     try:
-        tools = await rt.tools(agent, has_offloads=memory.has_offloads)
+        tools = await rt.tools(agent, has_offloads=state.has_offloads)
     except ConfigurationError:
         raise
     except PerdureError as error:  # a tool server that is down may come back, as a provider may
@@ -148,14 +148,14 @@ async def prepare(
     return Prompt(
         agent=agent,
         model=(request.on_fallback and agent.fallback_model) or agent.model,
-        ledger=ledger,
+        reply=reply,
         ctx=ctx,
         system=system,
-        summary=memory.summary,
+        summary=state.summary,
         context=context,
         tools=tools,
-        profiles=memory.models,
-        failed_reply=memory.failed_reply,
+        profiles=state.models,
+        failed_reply=state.failed_reply,
         is_last_attempt=request.is_last_attempt,
     )
 

@@ -6,19 +6,19 @@ from dataclasses import replace
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.prompt import Prompt, prepare, profile_key
 from perdure.activities.runtime import Runtime, uninterrupted
-from perdure.activities.streaming import TurnStream
-from perdure.contracts import ReasonRequest
+from perdure.activities.turn_stream import TurnStream
+from perdure.contracts.internal import ReasonRequest
 from perdure.core.calls import CallRecord
 from perdure.core.errors import InputRefused, ModelError
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg, ToolCallBlock, Usage, text_of
-from perdure.core.profile import Overflow
+from perdure.core.model_profile import Overflow
+from perdure.core.model_turn import Turn
 from perdure.core.state import Reasoned
 from perdure.core.text import clip
-from perdure.core.turn import Turn
 from perdure.log import log
 from perdure.models.base import Model
-from perdure.models.recovery import calls_for_compression
+from perdure.models.refusal_recovery import calls_for_compression
 from perdure.store import turns
 from perdure.store.turns import FinishedTurn
 
@@ -28,28 +28,28 @@ _NOT_OFFERED = "That tool was not offered in this turn. Call one of those that y
 
 
 async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
-    outbox = rt.outbox(request.reply_id, turns.TURN)
-    prompt = await prepare(rt, outbox, request)
+    buffer = rt.buffer(request.reply_id, turns.TURN)
+    prompt = await prepare(rt, buffer, request)
     if isinstance(prompt, Reasoned):
         return prompt
     if prompt.tokens >= prompt.trigger and not request.compressed:
         return Reasoned(declined="context_full")
 
     calls, spent, interrupted = ModelCalls(prompt), Usage(), False
-    stream = TurnStream(rt, prompt, calls, outbox, request.attempt)
+    stream = TurnStream(rt, prompt, calls, buffer, request.attempt)
     try:
         await stream.run(prompt.request())
         if stream.turn.stop_reason == "empty":  # it is abandoned, but it was paid for
             spent, again = stream.turn.usage, prompt.request()
             messages = [*again.messages, Msg(name="perdure", content=_AFTER_AN_EMPTY_TURN)]
-            stream = TurnStream(rt, prompt, calls, outbox, request.attempt)
+            stream = TurnStream(rt, prompt, calls, buffer, request.attempt)
             await stream.run(replace(again, messages=messages))
     except asyncio.CancelledError:
         if not (interrupted := await rt.is_stopping(request.reply_id)):
             raise
     except Exception as error:
         overflow = _overflow(prompt, stream.model, error)
-        await rt.store.write(turns.fail, outbox.batch(), overflow)
+        await rt.store.write(turns.fail, buffer.batch(), overflow)
         if overflow:
             raise ModelError(str(error), overflow=True) from None
         raise
@@ -58,15 +58,15 @@ async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
     if not interrupted:
         _learn_size(prompt, calls, turn.usage)
     turn.usage += spent
-    outbox.emit(turn.end(interrupted=interrupted))
+    buffer.emit(turn.end(interrupted=interrupted))
     finished = _interrupted(turn) if interrupted else _finished(prompt, stream, rt.limits)
     finished = replace(
         finished,
-        read=prompt.ledger.books.received,
+        read=prompt.reply.progress.received,
         learned=calls.learned,
         follows_failure=prompt.failed_reply is not None,
     )
-    commit = rt.store.write(turns.commit, outbox.batch(), request.turn, finished)
+    commit = rt.store.write(turns.commit, buffer.batch(), request.turn, finished)
     outcome = await uninterrupted(commit)
     log().info("model call finished", model=stream.model.name, **dict(turn.usage))
     tokens = (turn.usage.input_tokens, turn.usage.output_tokens)
@@ -87,8 +87,8 @@ def _overflow(prompt: Prompt, model: Model, error: Exception) -> Overflow | None
 
 
 def _learn_size(prompt: Prompt, calls: ModelCalls, usage: Usage) -> None:
-    profile, books = calls.profile_of(prompt.model), prompt.ledger.books
-    if (overflow := books.overflow) and overflow.model == profile_key(prompt.model):
+    profile, progress = calls.profile_of(prompt.model), prompt.reply.progress
+    if (overflow := progress.overflow) and overflow.model == profile_key(prompt.model):
         profile = profile.after_overflow(overflow)
     calls.learn(prompt.model, profile.after_report(prompt.estimate, usage.input_tokens))
 
@@ -116,7 +116,7 @@ def _finished(prompt: Prompt, stream: TurnStream, limits: Limits) -> FinishedTur
     if (output_tool := prompt.agent.output_tool) is None:
         return replace(finished, answered=True, text=text)
     # Asked a third time, the model would do the same until `max_iters`.
-    if stop_reason and stop_reason in ("empty", prompt.ledger.books.stop_reason):
+    if stop_reason and stop_reason in ("empty", prompt.reply.progress.stop_reason):
         return replace(finished, answered=True, text=text)
     try:  # some models write the JSON out in place of calling the tool
         if stop_reason:  # what is left of 125 is still a number

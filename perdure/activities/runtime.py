@@ -10,25 +10,25 @@ from typing import Any, Protocol, TypeVar
 from pydantic_core import to_jsonable_python
 from temporalio import activity
 
-from perdure.activities.cache import ContextCache
+from perdure.activities.context_cache import ContextCache
 from perdure.activities.offloading import ReadOffloaded, StoreOffloader
 from perdure.activities.survivors import Survivors
 from perdure.agent import Agent, name_taken
+from perdure.core.base_record import Json
 from perdure.core.errors import UnknownAgent
 from perdure.core.events import Custom, Event
 from perdure.core.limits import Limits
-from perdure.core.record import Json
 from perdure.core.reply_context import ReplyContext
 from perdure.core.text import clip
-from perdure.dispatch import Dispatcher
 from perdure.middleware import Offloader
 from perdure.store import Store, queries
-from perdure.store.outbox import Courier, Outbox
-from perdure.store.transaction import Ledger
+from perdure.store.event_writer import EventBuffer, EventWriter
+from perdure.store.transaction import StoredReply
+from perdure.temporal_api import TemporalApi
 from perdure.tools.base import Tool, Toolset
 
 T = TypeVar("T")
-_LAST_WORDS = 2.0
+_CANCEL_GRACE = 2.0
 
 
 class NamesAgent(Protocol):
@@ -50,7 +50,7 @@ class Runtime:
         # Giving up on the store would lose a finished turn or a tool's result. Bookkeeping loses
         # nothing, and must not hold a workflow task, so it leaves the waiting to Temporal.
         self.store = store.with_patience(math.inf)
-        self.hasty_store = store.with_patience(1)
+        self.fail_fast_store = store.with_patience(1)
         self._agents = agents
         self.limits = limits
         self.heartbeat_interval = heartbeat_interval
@@ -59,7 +59,7 @@ class Runtime:
         self.grace = 0.0
         self.contexts = ContextCache()
         self.survivors = Survivors()
-        self.courier = Courier(self.store)
+        self.event_writer = EventWriter(self.store)
         self._reader = ReadOffloaded(self.store)
 
     def agent_for(self, reply: NamesAgent) -> Agent:
@@ -72,11 +72,13 @@ class Runtime:
             )
         return self._agents[reply.agent]
 
-    def dispatcher(self) -> Dispatcher:
-        return Dispatcher(activity.client(), activity.info().task_queue, self.hasty_store)
+    def api(self) -> TemporalApi:
+        return TemporalApi(activity.client(), activity.info().task_queue, self.fail_fast_store)
 
-    def outbox(self, reply_id: str, step: str) -> Outbox:
-        return Outbox(self.courier, reply_id, step, activity.info().started_time.timestamp())
+    def buffer(self, reply_id: str, step: str) -> EventBuffer:
+        return EventBuffer(
+            self.event_writer, reply_id, step, activity.info().started_time.timestamp()
+        )
 
     def offloader(self, agent: Agent) -> Offloader | None:
         return StoreOffloader(self.store) if isinstance(agent.offloader, str) else agent.offloader
@@ -95,7 +97,7 @@ class Runtime:
         return by_name
 
     def context(
-        self, ledger: Ledger, metadata: Json, emit: Callable[[Sequence[Event]], None]
+        self, reply: StoredReply, metadata: Json, emit: Callable[[Sequence[Event]], None]
     ) -> ReplyContext:
         loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
@@ -106,17 +108,17 @@ class Runtime:
             send() if threading.get_ident() == loop_thread else loop.call_soon_threadsafe(send)
 
         return ReplyContext(
-            session=ledger.session,
-            reply_id=ledger.id,
-            agent=ledger.agent,
+            session=reply.session,
+            reply_id=reply.id,
+            agent=reply.agent,
             metadata=metadata,
             emit=emit_custom,
         )
 
     async def is_stopping(self, reply_id: str) -> bool:
         """Whether a cancellation came from the loop, and not from a timeout or a shutdown."""
-        ledger = await self.hasty_store.read(queries.find_reply, reply_id)
-        return bool(ledger and ledger.books.stopping)
+        reply = await self.fail_fast_store.read(queries.find_reply, reply_id)
+        return bool(reply and reply.progress.stopping)
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
@@ -125,7 +127,7 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     try:
         return await asyncio.shield(task)
     except asyncio.CancelledError:
-        await asyncio.wait([task], timeout=_LAST_WORDS)
+        await asyncio.wait([task], timeout=_CANCEL_GRACE)
         if task.cancel():
             raise
         return task.result()

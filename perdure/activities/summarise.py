@@ -6,23 +6,23 @@ from dataclasses import replace
 
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.prompt import Prompt, profile_key, schema_of, summary_message
-from perdure.core.context import count_blocks, find_cut
+from perdure.core.context_window import count_blocks, find_cut
 from perdure.core.errors import ModelError
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg, Usage
-from perdure.core.outline import abridge, outline
-from perdure.core.profile import ModelProfile
+from perdure.core.model_profile import ModelProfile
+from perdure.core.model_turn import Turn
+from perdure.core.shortening import abridge, shorten
 from perdure.core.summary import render_summary
-from perdure.core.turn import Turn
 from perdure.middleware import CompressionRequest
 from perdure.models.base import ModelRequest
-from perdure.models.recovery import blame_for
+from perdure.models.refusal_recovery import blame_for
+from perdure.store.documents import Entry
 from perdure.store.queries import group
-from perdure.store.records import Entry
 
 # The share of its size that each outline has, and whether it shows what the tools returned.
-_OUTLINES = ((1 / 2, True), (1 / 4, True), (1 / 16, True), (1 / 16, False))
-_SHORTEST_OUTLINE = 200
+_SHORTENINGS = ((1 / 2, True), (1 / 4, True), (1 / 16, True), (1 / 16, False))
+_SHORTEST_TEXT = 200
 _PARTIAL = "Part of the conversation could not be summarised, so check before you repeat a step."
 _CUT_OFF = "[TRUNCATED: the summary reached the output limit here.]"
 _IN_PROSE = "There is no tool to call, so write the summary out."
@@ -63,7 +63,7 @@ class Summariser:
 
     def _may_be_the_tool(self, error: ModelError) -> bool:
         """An agent with no tools of its own may well have a model that takes none."""
-        overflow, circumstances = self._prompt.ledger.books.overflow, self._prompt.circumstances()
+        overflow, circumstances = self._prompt.reply.progress.overflow, self._prompt.circumstances()
         is_new = not self._prompt.tools and (overflow is None or overflow.is_stated)
         is_suspect = is_new or (error.blames == "unknown" and circumstances.is_stuck)
         blame = blame_for(error, circumstances)
@@ -100,11 +100,11 @@ class Summariser:
             yield "without its oldest messages", [*summary_message(summary), *newest]
         size = min(self._tokens(request), prompt.trigger) - prompt.base_tokens
         asked: list[tuple[str | None, str]] = []
-        for share, results in _OUTLINES:
-            tokens = max(size * share, _SHORTEST_OUTLINE)
+        for share, results in _SHORTENINGS:
+            tokens = max(size * share, _SHORTEST_TEXT)
             earlier = summary and abridge(summary, tokens / 2, count)
             tokens -= count(earlier or "")
-            text = outline(request.messages, tokens, count, results=results)
+            text = shorten(request.messages, tokens, count, results=results)
             if text and (earlier, text) not in asked:
                 asked.append((earlier, text))
                 yield "as a shortened text", [*summary_message(earlier), Msg(content=text)]

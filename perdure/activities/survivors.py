@@ -45,7 +45,7 @@ class Survivors:
         except asyncio.CancelledError:
             if not await must_stop(or_run_is_gone=False):
                 if work.attempts == 1 and not work.task.done():
-                    work.watcher = asyncio.create_task(_watch(work.task, must_stop))
+                    work.watcher = asyncio.create_task(_monitor(work.task, must_stop))
                 raise
             work.task.cancel()
             await asyncio.wait([work.task])
@@ -68,7 +68,7 @@ class Survivors:
                 work.watcher.cancel()
 
 
-async def _watch(task: asyncio.Task[Any], must_stop: Callable[..., Awaitable[bool]]) -> None:
+async def _monitor(task: asyncio.Task[Any], must_stop: Callable[..., Awaitable[bool]]) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(_PATIENCE):
             while True:

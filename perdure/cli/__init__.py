@@ -1,13 +1,13 @@
 """The command line.
 
-`commands` declares it, and imports the rest only once a command runs, so `--help` is quick.
+`arguments` declares it, and imports the rest only once a command runs, so `--help` is quick.
 """
 
-from perdure.cli.exits import reporting_errors
+from perdure.cli.process.exit_codes import reporting_errors
 
 
 def main() -> None:
-    from perdure.cli.commands import program
+    from perdure.cli.arguments import program
 
     with reporting_errors():
         program(prog_name="perdure")

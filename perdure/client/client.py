@@ -10,22 +10,22 @@ from weakref import WeakSet
 import temporalio.client
 
 from perdure import settings
-from perdure.client.connecting import connect_temporal
-from perdure.client.erasing import delete_histories
+from perdure.client.connection import connect_temporal
+from perdure.client.history_deletion import delete_histories
 from perdure.client.reply import Reply
-from perdure.contracts import OnBusy, PendingCall
-from perdure.core.answers import read_messages
+from perdure.contracts.public import OnBusy, PendingCall
+from perdure.core.base_record import Json, new_id
 from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, SessionBusy
+from perdure.core.inputs import read_messages
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, TextBlock
-from perdure.core.record import Json, new_id
 from perdure.core.results import OutputT
-from perdure.core.sessions import AgentInfo, CallAudit, Context, SessionInfo
-from perdure.dispatch import Dispatcher, OpenRun
+from perdure.core.session_records import AgentInfo, CallAudit, Context, SessionInfo
 from perdure.log import log
-from perdure.store import Store, housekeeping, inbox, queries, registry
-from perdure.store.inbox import Contents, Submission
-from perdure.submitting import submit
+from perdure.store import Store, agent_registry, cleanup, message_queue, queries
+from perdure.store.message_queue import ReplyInput, Submission
+from perdure.submit import submit
+from perdure.temporal_api import OpenRun, TemporalApi
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
@@ -36,13 +36,13 @@ Input = str | Msg | Json | Sequence[str | TextBlock | DataBlock | Msg | Json] | 
 class Client:
     """Starts replies through Temporal, and reads them from the store. Make one with `connect`."""
 
-    def __init__(self, dispatcher: Dispatcher, limits: Limits) -> None:
-        self.temporal = dispatcher.temporal
-        self.task_queue = dispatcher.task_queue
+    def __init__(self, api: TemporalApi, limits: Limits) -> None:
+        self.temporal = api.temporal
+        self.task_queue = api.task_queue
         self.limits = limits
-        self.store_name = dispatcher.store.name
+        self.store_name = api.store.name
         """The store's address, without its password."""
-        self._dispatcher, self._store = dispatcher, dispatcher.store
+        self._api, self._store = api, api.store
         self._output_types: dict[str, Any] = {}
         self._served: list[Mapping[str, Agent]] = []
         """The agents of each worker that runs on this client and its task queue."""
@@ -71,7 +71,7 @@ class Client:
         if not isinstance(temporal, temporalio.client.Client):
             temporal = await connect_temporal(temporal, home, lazy=lazy)
         opened = await Store.open(settings.store_address(store, home))
-        return cls(Dispatcher(temporal, settings.task_queue(task_queue), opened), limits)
+        return cls(TemporalApi(temporal, settings.task_queue(task_queue), opened), limits)
 
     async def close(self) -> None:
         await self._store.close()
@@ -111,21 +111,23 @@ class Client:
         if not isinstance(metadata, dict | None):
             raise InputRefused(f"metadata is a {type(metadata).__name__}. Give a dict.")
         self.limits.check_json(metadata, "the metadata")
-        contents = Contents(messages=read_messages(input, self.limits), metadata=metadata or {})
-        if on_busy == "steer" and not contents.messages:
+        reply_input = ReplyInput(
+            messages=read_messages(input, self.limits), metadata=metadata or {}
+        )
+        if on_busy == "steer" and not reply_input.messages:
             raise InputRefused("There is no input to steer with. Give one.")
 
         submission = Submission(
             session=session,
             id=reply_id,
-            contents=contents,
+            reply_input=reply_input,
             on_busy=on_busy,
             text=input if isinstance(input, str) else None,
             reply_id=reply_id,
             agent=name,
             task_queue=self.task_queue,
         )
-        sent = await submit(self._dispatcher, submission)
+        sent = await submit(self._api, submission)
         reply = self._handle(session, sent.reply_id, name, sent.run_id)
         if sent.run_id:
             await reply._await_opening()
@@ -182,8 +184,8 @@ class Client:
         return found
 
     async def agents(self) -> list[AgentInfo]:
-        """The agents that workers have announced on this client's task queue."""
-        return await self._store.read(registry.announced, self.task_queue)
+        """The agents that workers have registered on this client's task queue."""
+        return await self._store.read(agent_registry.registered, self.task_queue)
 
     async def sessions(self, *, limit: int = 100, offset: int = 0) -> list[SessionInfo]:
         """A page of sessions, the one with the newest reply first."""
@@ -198,28 +200,27 @@ class Client:
         self.limits.check_id(session, "session id")
         if (latest := await self._store.read(queries.latest_reply, session)) is None:
             raise self._no_session(session)
-        if latest.books.ancestors:
+        if latest.progress.ancestors:
             raise InputRefused(f"That is a sub-agent's. Delete {latest.root_session!r} instead.")
-        await self._handle(session, latest.id, None)._watch.end_if_lost()
+        await self._handle(session, latest.id, None)._monitor.end_if_lost()
         busy = SessionBusy(
             f"Session {session!r} has an open or queued reply. Interrupt it, then delete it."
         )
-        if await self._store.read(inbox.next_queued, session):
+        if await self._store.read(message_queue.next_queued, session):
             raise busy
-        if await self._dispatcher.open_run_once_settled(session):
+        if await self._api.open_run_once_settled(session):
             raise busy
-        # Temporal first: the store's list of runs is what lets a failed attempt be repeated.
-        await delete_histories(
-            self._dispatcher, await self._store.read(housekeeping.runs_of, session)
-        )
-        if not await self._store.bulk.write(housekeeping.erase, session):
+        # If the store went first and Temporal then failed, nothing would say which histories are
+        # left. So Temporal goes first, and a failed attempt can be repeated.
+        await delete_histories(self._api, await self._store.read(cleanup.runs_of, session))
+        if not await self._store.bulk.write(cleanup.erase, session):
             raise busy
 
     async def prune(self, older_than: timedelta | float) -> int:
         """Drop the events of replies that ended that long ago, and return how many replies."""
         age = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
         before, total = time.time() - age, 0
-        while pruned := await self._store.bulk.write(housekeeping.prune, before):
+        while pruned := await self._store.bulk.write(cleanup.prune, before):
             total += pruned
         return total
 
@@ -252,13 +253,13 @@ class Client:
 
     def _handle(self, session: str, id: str, agent: str | None, run_id: str | None = None) -> Reply:
         output_type = self._output_types.get(agent or "")
-        return Reply(self._dispatcher, self.limits, session, id, run_id, output_type)
+        return Reply(self._api, self.limits, session, id, run_id, output_type)
 
     async def _reply_by_id(self, session: str, reply_id: str) -> Reply:
         self.limits.check_id(reply_id, "reply_id")
-        ledger, is_queued = await self._store.read(queries.locate, session, reply_id)
-        if ledger and ledger.session == session:
-            return self._handle(session, reply_id, ledger.agent)
+        reply, is_queued = await self._store.read(queries.locate, session, reply_id)
+        if reply and reply.session == session:
+            return self._handle(session, reply_id, reply.agent)
         if is_queued:
             return self._handle(session, reply_id, None)
         if (run := await self._open_run(session)) and run.reply_id == reply_id:
@@ -268,11 +269,11 @@ class Client:
     async def _open_run(self, session: str) -> OpenRun | None:
         try:
             async with asyncio.timeout(2):
-                run = await self._dispatcher.describe(session)
+                run = await self._api.describe(session)
         except (ServerUnavailable, TimeoutError):  # what the store knows is still worth having
             return None
         # From here an outage is raised: there is a newer reply, so the store's is the wrong one.
-        return await self._dispatcher.identify(session, run) if run and run.is_open else None
+        return await self._api.identify(session, run) if run and run.is_open else None
 
     def _no_session(self, session: str) -> NotFound:
         return NotFound(

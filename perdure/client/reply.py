@@ -8,9 +8,9 @@ from typing import Any, Generic, Literal, TypeVar, overload
 
 from typing_extensions import TypeForm
 
-from perdure.client.watch import Watch, error_named
-from perdure.contracts import Signal, Status
-from perdure.core.answers import Answer, Confirmation, ExternalResult, read_answers
+from perdure.client.reply_monitor import ReplyMonitor, error_named
+from perdure.contracts.public import Signal, Status
+from perdure.core.base_record import Json, new_id
 from perdure.core.errors import (
     ConfigurationError,
     InputRefused,
@@ -20,12 +20,12 @@ from perdure.core.errors import (
     ServerUnavailable,
 )
 from perdure.core.events import Event, InputRefusedEvent, ReplyEnd
+from perdure.core.inputs import Answer, Confirmation, ExternalResult, read_answers
 from perdure.core.limits import Limits, fits_history
 from perdure.core.permissions import PermissionRule
-from perdure.core.record import Json, new_id
 from perdure.core.results import FinishedReason, OutputT, Result
-from perdure.dispatch import Dispatcher
-from perdure.store import answering, inbox, lifecycle, parcels, queries
+from perdure.store import blobs, lifecycle, message_queue, queries, signals
+from perdure.temporal_api import TemporalApi
 
 T = TypeVar("T")
 Receipt = Literal["accepted", "queued"]
@@ -40,7 +40,7 @@ class Reply(Generic[OutputT]):
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        api: TemporalApi,
         limits: Limits,
         session: str,
         id: str,
@@ -49,8 +49,8 @@ class Reply(Generic[OutputT]):
     ) -> None:
         self.id = id
         self.session = session
-        self._dispatcher, self._store, self._limits = dispatcher, dispatcher.store, limits
-        self._watch = Watch(dispatcher, session, id, run_id)
+        self._api, self._store, self._limits = api, api.store, limits
+        self._monitor = ReplyMonitor(api, session, id, run_id)
         self._output_type = output_type
         self._unjudged: set[str] = set()
         self._must_end = False
@@ -62,7 +62,7 @@ class Reply(Generic[OutputT]):
         """Each event past an offset, once and in order, up to `REPLY_END`."""
         if not (isinstance(after, int) and after >= 0):
             raise InputRefused(f"after is {after!r}. Give the last offset that you saw, or 0.")
-        async with aclosing(self._watch.follow(min(after, _END))) as events:
+        async with aclosing(self._monitor.follow(min(after, _END))) as events:
             async for event in events:
                 if event:
                     yield event
@@ -84,11 +84,11 @@ class Reply(Generic[OutputT]):
             ReplyCancelled: If it was cancelled, and its agent propagates that.
         """
         while (result := await self._store.read(lifecycle.result_of, self.id)) is None:
-            async for _ in self._watch.follow(_END):
+            async for _ in self._monitor.follow(_END):
                 pass
-        if self._watch.run_id:  # let Temporal catch up, so that it agrees with what is returned
+        if self._monitor.run_id:  # let Temporal catch up, so that it agrees with what is returned
             with suppress(ServerUnavailable):
-                await self._dispatcher.wait_for_close(self.session, self._watch.run_id, 1)
+                await self._api.wait_for_close(self.session, self._monitor.run_id, 1)
         if result.finished_reason == FinishedReason.ERROR:
             raise ReplyFailed(result)
         if result.cancelled:
@@ -108,16 +108,17 @@ class Reply(Generic[OutputT]):
         while True:
             status, offset = await self._settled_status()
             if status is None:
-                async with aclosing(self._watch.follow(offset, longest_quiet=1)) as events:
+                async with aclosing(self._monitor.follow(offset, longest_quiet=1)) as events:
                     async for event in events:
                         if event is None or not event.type.endswith(("_DELTA", "_START")):
                             break
-            # The store is an instant ahead of the run, so ask that too, if anyone can answer.
-            elif status == "ended" or await self._dispatcher.status(self.session) in _AT_REST:
+            # The store parks a reply an instant before its run does. A caller who then queried the
+            # run would find it running, so the run is asked too, if any worker can answer.
+            elif status == "ended" or await self._api.status(self.session) in _AT_REST:
                 return status
             else:
                 await asyncio.sleep(0.01)
-                await self._watch.check()
+                await self._monitor.check()
 
     async def confirm(
         self,
@@ -172,14 +173,14 @@ class Reply(Generic[OutputT]):
             InputRefused: If any of them does not fit a waiting call.
         """
         signal, stamped = self._read(answers, answer_id := new_id())
-        offset = await self._store.read(answering.check_before_sending, self.id, stamped)
+        offset = await self._store.read(signals.check_before_sending, self.id, stamped)
         payload: Any = [answer.dump() for answer in stamped]
         if not fits_history(payload):
-            await self._store.bulk.write(parcels.put, self.session, answer_id, payload)
+            await self._store.bulk.write(blobs.put, self.session, answer_id, payload)
             ids = {"call_id": stamped[0].call_id, "reply_id": self.id, "answer_id": answer_id}
             payload = ids | {"parcel": answer_id}
-        if not await self._dispatcher.signal(self.session, signal, payload):
-            await self._watch.check()
+        if not await self._api.signal(self.session, signal, payload):
+            await self._monitor.check()
             raise self._has_ended()
         self._unjudged.add(answer_id)
         async with aclosing(self._briefly(offset)) as events:
@@ -201,7 +202,7 @@ class Reply(Generic[OutputT]):
         await self._stop(cancel=True)
 
     def _typed(self, result: Result, output_type: Any) -> Result:
-        from perdure.tools.structured import load_output  # slow to import, and seldom needed
+        from perdure.tools.structured_output import load_output  # slow to import, and seldom needed
 
         try:
             return result.but(output=load_output(output_type, result.output))
@@ -215,20 +216,20 @@ class Reply(Generic[OutputT]):
             ) from None
 
     async def _stop(self, *, cancel: bool) -> None:
-        if await self._store.write(inbox.withdraw, self.session, self.id):
+        if await self._store.write(message_queue.withdraw, self.session, self.id):
             return
-        ledger = await self._store.read(queries.find_reply, self.id)
-        if ledger and ledger.ended_at:
+        reply = await self._store.read(queries.find_reply, self.id)
+        if reply and reply.ended_at:
             return
-        if cancel and (run_id := ledger.run_id if ledger else self._watch.run_id):
-            was_open = await self._dispatcher.cancel(self.session, run_id)
+        if cancel and (run_id := reply.run_id if reply else self._monitor.run_id):
+            was_open = await self._api.cancel(self.session, run_id)
         else:
             payload = {"reply_id": self.id}
-            was_open = await self._dispatcher.signal(self.session, Signal.INTERRUPT, payload)
+            was_open = await self._api.signal(self.session, Signal.INTERRUPT, payload)
         # Only now, or after a failure `wait` would wait for an end that nobody has asked for.
         self._must_end = True
-        if ledger and not was_open:
-            await self._watch.end_if_lost()
+        if reply and not was_open:
+            await self._monitor.end_if_lost()
         with suppress(NotFound):
             async for _ in self._briefly(_END):
                 pass
@@ -246,11 +247,11 @@ class Reply(Generic[OutputT]):
     async def _briefly(self, after: int) -> AsyncGenerator[Event]:
         """Events, until it is plain that no worker is about to act."""
         deadline = time.monotonic() + BRIEFLY
-        async with aclosing(self._watch.follow(after, longest_quiet=1)) as events:
+        async with aclosing(self._monitor.follow(after, longest_quiet=1)) as events:
             async for event in events:
                 if event:
                     yield event
-                if (event is None and self._watch.is_stalled) or time.monotonic() > deadline:
+                if (event is None and self._monitor.is_stalled) or time.monotonic() > deadline:
                     return
 
     def _read(self, answers: Sequence[Any], answer_id: str) -> tuple[Signal, list[Answer]]:

@@ -6,9 +6,9 @@ import re
 from decimal import Decimal
 from typing import Any, Self
 
+from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.limits import Limits
-from perdure.core.record import Json
 from perdure.core.text import clip, unfence
 
 _STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|,(?=\s*+[}\]])', re.DOTALL)

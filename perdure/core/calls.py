@@ -8,8 +8,9 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from perdure.core import events as ev
-from perdure.core.answers import Answer, Confirmation
+from perdure.core.base_record import Json, Record, Timestamp
 from perdure.core.errors import InputRefused
+from perdure.core.inputs import Answer, Confirmation
 from perdure.core.messages import (
     CallState,
     DataBlock,
@@ -22,8 +23,7 @@ from perdure.core.messages import (
     text_of,
 )
 from perdure.core.permissions import PermissionRule
-from perdure.core.record import Json, Record, Timestamp
-from perdure.core.state import Call, Child
+from perdure.core.state import CallOutline, SubAgent
 from perdure.core.text import clip
 
 MAY_HAVE_RUN = "It may or may not have taken effect. Check before you try it again."
@@ -53,7 +53,7 @@ class Claim(Record):
     repeatable: bool
 
 
-class CallRecord(Call):
+class CallRecord(CallOutline):
     """All that is known of a call. Its `input` is whole."""
 
     unrepaired_input: str | None = None
@@ -69,13 +69,15 @@ class CallRecord(Call):
     def is_edited(self) -> bool:
         return any(decision.replaced_input is not None for decision in self.decisions)
 
-    def outline(self) -> Call:
+    def outline(self) -> CallOutline:
         # Whoever must answer needs to see more of the input than someone reading the history.
         input = "" if self.result else clip(self.input, 1000 if self.is_waiting else 160)
-        fields = {name: getattr(self, name) for name in Call.model_fields}
-        return Call(**fields | {"input": input, "truncated": bool(input) and input != self.input})
+        fields = {name: getattr(self, name) for name in CallOutline.model_fields}
+        return CallOutline(
+            **fields | {"input": input, "truncated": bool(input) and input != self.input}
+        )
 
-    def as_proposed(self) -> Call:
+    def as_proposed(self) -> CallOutline:
         """The outline of this call before anything was done about it."""
         fresh = CallRecord(id=self.id, name=self.name, input=self.input, concurrent=self.concurrent)
         return fresh.outline()
@@ -109,18 +111,20 @@ def ask(call: CallRecord, suggested: list[PermissionRule], deadline: float | Non
 
 def submit(call: CallRecord, deadline: float | None) -> Change:
     call = _next(call, state=CallState.SUBMITTED, announced=True, deadline=deadline)
-    return Change(call, [announce(call), ev.RequireExternalExecution(tool_calls=[call.request()])])
+    return Change(
+        call, [result_start(call), ev.RequireExternalExecution(tool_calls=[call.request()])]
+    )
 
 
 def start(call: CallRecord, claim: Claim) -> Change:
     call = _next(call, state=CallState.ALLOWED, announced=True, claim=claim)
-    return Change(call, [announce(call)])
+    return Change(call, [result_start(call)])
 
 
-def delegate(call: CallRecord, child: Child) -> Change:
+def delegate(call: CallRecord, child: SubAgent) -> Change:
     call = _next(call, state=CallState.ALLOWED, announced=True, child=child)
     value = {"tool_call_id": call.id, "agent": child.agent, "session": child.id}
-    return Change(call, [announce(call), ev.Custom(name="subagent", value=value)])
+    return Change(call, [result_start(call), ev.Custom(name="subagent", value=value)])
 
 
 def finish(
@@ -141,7 +145,7 @@ def finish(
     if notice and (kept or unsent):
         notice = f"\n{notice}"
     output = join_output(kept, notice)
-    events = [] if call.announced else [announce(call)]
+    events = [] if call.announced else [result_start(call)]
     events += deltas(call.id, join_output(unsent, notice))
     events.append(ev.ToolResultEnd(tool_call_id=call.id, state=state))
     result = ToolResultBlock(
@@ -152,7 +156,7 @@ def finish(
     return Change(call.but(deadline=None), events, result)
 
 
-def lose_track(
+def mark_outcome_unknown(
     call: CallRecord, why: str, on_unknown: str, deadline: float | None, kept: Output = ""
 ) -> Change:
     """The tool was entered, and nobody knows how it ended."""
@@ -206,7 +210,7 @@ def remembered_rules(call: CallRecord, answer: Confirmation) -> list[PermissionR
 
 
 def check_answers(
-    reply_id: str, calls: Mapping[str, Call], answers: Sequence[Answer], sent_at: datetime
+    reply_id: str, calls: Mapping[str, CallOutline], answers: Sequence[Answer], sent_at: datetime
 ) -> None:
     """Refuse all of `answers` unless each one fits a different waiting call."""
     seen: set[str] = set()
@@ -224,7 +228,7 @@ def check_answers(
         )
 
 
-def _misfit(call: Call | None, answer: Answer, sent_at: datetime) -> str:
+def _misfit(call: CallOutline | None, answer: Answer, sent_at: datetime) -> str:
     if call is None:
         return "there is no such call"
     if not call.is_waiting:
@@ -243,7 +247,7 @@ def _misfit(call: Call | None, answer: Answer, sent_at: datetime) -> str:
     return ""
 
 
-def announce(call: Call) -> ev.Event:
+def result_start(call: CallOutline) -> ev.Event:
     return ev.ToolResultStart(tool_call_id=call.id, tool_call_name=call.name)
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from perdure.core.base_record import Json
 from perdure.core.messages import Output, ResultState, Usage
-from perdure.core.record import Json
 
 # Chunks of one kind with equal keys are deltas of one block. With no key, neighbours are.
 Key = str | int | None

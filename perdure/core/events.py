@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter
 
-from perdure.core.answers import Confirmation
+from perdure.core.base_record import Record, Timestamp
+from perdure.core.inputs import Confirmation
 from perdure.core.messages import Msg, ResultState, ToolCallBlock, ToolResultBlock
-from perdure.core.record import Record, Timestamp
 from perdure.core.results import FinishedReason, StopReason
 
 

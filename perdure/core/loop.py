@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from perdure.core.messages import ResultState
 from perdure.core.results import Ending, FinishedReason
-from perdure.core.state import Call, ReplyState
+from perdure.core.state import CallOutline, ReplyState
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Compress:
 class Act:
     """Advance the calls of a batch together."""
 
-    batch: Sequence[Call]
+    batch: Sequence[CallOutline]
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,9 @@ def next_action(state: ReplyState) -> Action:
     return Compress() if state.step.compressing else Reason()
 
 
-def batches(calls: Sequence[Call]) -> Iterator[list[Call]]:
+def batches(calls: Sequence[CallOutline]) -> Iterator[list[CallOutline]]:
     """Neighbouring concurrent calls go together, and every other call goes alone."""
-    batch: list[Call] = []
+    batch: list[CallOutline] = []
     for call in calls:
         if batch and not (call.concurrent and batch[-1].concurrent):
             yield batch
@@ -71,9 +71,9 @@ def batches(calls: Sequence[Call]) -> Iterator[list[Call]]:
         yield batch
 
 
-def waiting_calls(state: ReplyState) -> list[Call]:
+def waiting_calls(state: ReplyState) -> list[CallOutline]:
     """The calls that wait for someone, here or in a sub-agent."""
-    waiting: list[Call] = []
+    waiting: list[CallOutline] = []
     for call in state.calls:
         if call.is_waiting:
             waiting.append(call)

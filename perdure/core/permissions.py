@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import ConfigDict
 
-from perdure.core.record import Record
+from perdure.core.base_record import Record
 
 Mode = Literal["default", "accept_edits", "explore", "bypass", "dont_ask"]
 Behavior = Literal["allow", "ask", "deny"]

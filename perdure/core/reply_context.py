@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure.core.record import Json
+from perdure.core.base_record import Json
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
 
+from perdure.core.base_record import Record
 from perdure.core.messages import Usage
-from perdure.core.record import Record
 
 
 class FinishedReason(StrEnum):

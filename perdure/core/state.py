@@ -5,15 +5,15 @@ from typing import Literal, Self
 
 from pydantic import Field
 
+from perdure.core.base_record import Record
 from perdure.core.messages import CallState, ResultState
-from perdure.core.record import Record
 
 LONGEST_BACKOFF = 60.0
 # A provider that asks for a longer wait than this is treated as having said no.
 LONGEST_RETRY_AFTER = 3600.0
 
 
-class Settings(Record):
+class LoopSettings(Record):
     """The agent's settings that steer the loop, fixed when the reply opens."""
 
     model: str = ""
@@ -27,7 +27,7 @@ class Settings(Record):
     heartbeat_timeout: float = 0
 
 
-class Child(Record):
+class SubAgent(Record):
     """The sub-agent's reply that serves a call. Its session has the same id."""
 
     agent: str
@@ -35,7 +35,7 @@ class Child(Record):
     local: bool = False
 
 
-class Call(Record):
+class CallOutline(Record):
     """The outline of a call; the store has the whole."""
 
     id: str
@@ -45,11 +45,15 @@ class Call(Record):
     concurrent: bool = False
     state: CallState = CallState.PENDING
     version: int = 0
-    """Rises with each change, so that news arriving out of order does no harm."""
+    """Rises with each change.
+
+    An activity's result and a signal's can reach the workflow in either order. The older would undo
+    the newer, so only a higher version replaces a call.
+    """
     deadline: float | None = None
     outcome_unknown: bool = False
     rerun: int = 0
-    child: Child | None = None
+    child: SubAgent | None = None
     result: ResultState | None = None
     output: str = ""
     final: bool = False
@@ -69,7 +73,7 @@ class Report(Record):
 
     call_id: str
     parked: bool = False
-    pending: tuple[Call, ...] = ()
+    pending: tuple[CallOutline, ...] = ()
     gone: tuple[str, ...] = ()
 
     def since(self, earlier: "Report") -> Self:
@@ -85,7 +89,7 @@ class Report(Record):
         kept = (call for call in self.pending if call.id not in replaced)
         return self.but(parked=changes.parked, pending=(*kept, *changes.pending))
 
-    def without(self, answered: Mapping[str, Call]) -> Self:
+    def without(self, answered: Mapping[str, CallOutline]) -> Self:
         left = tuple(c for c in self.pending if answered.get(c.id, c).version <= c.version)
         return self if len(left) == len(self.pending) else self.but(parked=False, pending=left)
 
@@ -95,7 +99,7 @@ class Reasoned(Record):
 
     declined: Literal["context_full", "budget_spent"] | None = None
     text: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[CallOutline, ...] = ()
     answered: bool = False
     tokens: tuple[int, int] = (0, 0)
     received: int = 0
@@ -116,7 +120,7 @@ class Failure(Record):
 Cause = Literal["trigger", "overflow"]
 
 
-class Step(Record):
+class RetryState(Record):
     """Progress towards the next model turn."""
 
     attempts: int = 0
@@ -130,12 +134,12 @@ class Step(Record):
 
 class ReplyState(Record):
     reply_id: str
-    settings: Settings
+    settings: LoopSettings
     turns: int = 0
-    calls: tuple[Call, ...] = ()
+    calls: tuple[CallOutline, ...] = ()
     """Those of the latest turn."""
     answered: bool = False
-    step: Step = Step()
+    step: RetryState = RetryState()
     received: int = 0
     read: int = 0
     """Of the steering messages received, how many the model has seen."""
@@ -170,7 +174,7 @@ class ReplyState(Record):
             calls=outcome.calls,
             answered=outcome.answered,
             read=outcome.read,
-            step=Step(),
+            step=RetryState(),
             reports={},
         )
 
@@ -193,14 +197,14 @@ class ReplyState(Record):
             return self.but(step=step.but(failures=0, on_fallback=True))
         return self.after_error(failure.message, "ModelError")
 
-    def after_calls(self, changed: Iterable[Call]) -> Self:
-        """Take news of calls, unless it is older than what is known."""
-        news = {call.id: call for call in changed}
+    def after_calls(self, changed: Iterable[CallOutline]) -> Self:
+        """Take the changed calls, unless they are older than those known."""
+        by_id = {call.id: call for call in changed}
         calls = tuple(
-            new if (new := news.get(old.id)) and new.version > old.version else old
+            new if (new := by_id.get(old.id)) and new.version > old.version else old
             for old in self.calls
         )
-        reports = {id: report.without(news) for id, report in self.reports.items()}
+        reports = {id: report.without(by_id) for id, report in self.reports.items()}
         return self.but(calls=calls, reports=reports)
 
     def after_report(self, changes: Report) -> Self:

@@ -5,21 +5,21 @@ from typing import Literal
 
 from perdure.core.loop import batches
 from perdure.core.messages import CallState
-from perdure.core.state import Call, Child, ReplyState
+from perdure.core.state import CallOutline, ReplyState, SubAgent
 
 ReplyStatus = Literal["running", "parked", "ended"]
 
 
 def reply_status(
-    calls: Sequence[Call],
-    child_is_parked: Callable[[str, Child], bool],
+    calls: Sequence[CallOutline],
+    child_is_parked: Callable[[str, SubAgent], bool],
     *,
     is_stopping: bool,
     has_ended: bool,
 ) -> ReplyStatus:
     """A reply is parked once all that is left of its current batch waits, in sub-agents too."""
 
-    def waits(call: Call) -> bool:
+    def waits(call: CallOutline) -> bool:
         return call.is_waiting or (call.child is not None and child_is_parked(call.id, call.child))
 
     if has_ended:
@@ -39,6 +39,6 @@ def status_of_state(state: ReplyState, *, has_ended: bool) -> ReplyStatus:
     )
 
 
-def finished_turns(turns: int, calls: Sequence[Call], *, answered: bool) -> int:
+def finished_turns(turns: int, calls: Sequence[CallOutline], *, answered: bool) -> int:
     """`cur_iter`, which counts a turn once its last call has a result."""
     return turns - (answered or any(call.state != CallState.FINISHED for call in calls))

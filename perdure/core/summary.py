@@ -8,10 +8,10 @@ from contextlib import suppress
 from pydantic import BaseModel, Field
 
 from perdure.core.arguments import parse_arguments
+from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.limits import Limits
 from perdure.core.messages import Block, ToolCallBlock, text_of
-from perdure.core.record import Json
 
 
 class Summary(BaseModel):

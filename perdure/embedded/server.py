@@ -18,12 +18,13 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, UpdateNa
 from temporalio.client import Client
 from temporalio.service import RPCError
 
-from perdure import contracts, settings
+from perdure import settings
+from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
+from perdure.core.base_record import new_id
 from perdure.core.errors import ServerUnavailable
-from perdure.core.record import new_id
-from perdure.embedded import keeper
+from perdure.embedded import supervisor
 from perdure.embedded.binary import temporal_binary
-from perdure.embedded.record import ServerRecord, read_record
+from perdure.embedded.server_record import ServerRecord, read_record
 
 _START_SECONDS = 60
 _RETENTION = timedelta(days=30)
@@ -37,8 +38,8 @@ _OPTIONS = (
     '--dynamic-config-value=history.timerProcessorMaxTimeShift="100ms"',
     # Otherwise a deleted session's histories linger for up to a minute.
     "--dynamic-config-value=history.transferProcessorEnsureCloseBeforeDelete=false",
-    f"--search-attribute={contracts.AGENT_ATTRIBUTE}=Keyword",
-    f"--search-attribute={contracts.STATUS_ATTRIBUTE}=Keyword",
+    f"--search-attribute={AGENT_ATTRIBUTE}=Keyword",
+    f"--search-attribute={STATUS_ATTRIBUTE}=Keyword",
     "--ip=127.0.0.1",
     "--log-level=error",
 )
@@ -50,12 +51,12 @@ async def embedded_server(
 ) -> AsyncIterator[ServerRecord]:
     """Keep the server of a home up. It stops when the last user, of any process, leaves."""
     path = settings.make_home(home)
-    (path / keeper.LEASES).mkdir(exist_ok=True)
-    lease = FileLock(path / keeper.LEASES / new_id(), thread_local=False)
+    (path / supervisor.LEASES).mkdir(exist_ok=True)
+    lease = FileLock(path / supervisor.LEASES / new_id(), thread_local=False)
     try:
         try:
             binary = await temporal_binary()
-            async with asyncio.timeout(_START_SECONDS), AsyncFileLock(path / keeper.DOOR):
+            async with asyncio.timeout(_START_SECONDS), AsyncFileLock(path / supervisor.STARTING):
                 lease.acquire()
                 record = await _join(path) or await _start(path, binary, namespace)
         except TimeoutError:
@@ -63,11 +64,11 @@ async def embedded_server(
         yield record
     finally:
         lease.release()
-        await _see_off(path)
+        await _wait_for_stop(path)
 
 
 def is_running(home: Path) -> bool:
-    return home.is_dir() and keeper.is_held(home / keeper.RUNNING)
+    return home.is_dir() and supervisor.is_held(home / supervisor.RUNNING)
 
 
 def run_link(record: ServerRecord, namespace: str, session: str) -> str:
@@ -87,7 +88,7 @@ async def _start(home: Path, binary: Path, namespace: str) -> ServerRecord:
     for _ in range(3):  # another program may take a port between its choice and its use
         record = _choose_ports(read_record(home))
         ports = (str(record.port), str(record.ui_port))
-        command = [sys.executable, "-P", "-m", keeper.__name__, str(home), *ports, str(binary)]
+        command = [sys.executable, "-P", "-m", supervisor.__name__, str(home), *ports, str(binary)]
         command += ["server", "start-dev", "--port", ports[0], "--ui-port", ports[1], *_OPTIONS]
         command += ["--db-filename", str(home / "temporal.db"), "--namespace", namespace]
         with (home / "server.log").open("wb") as log:
@@ -144,12 +145,12 @@ def _choose_ports(earlier: ServerRecord | None) -> ServerRecord:
         return ServerRecord(free(earlier.port, 7233), free(earlier.ui_port, 8233))
 
 
-async def _see_off(home: Path) -> None:
+async def _wait_for_stop(home: Path) -> None:
     """If nobody else needs the server, wait until its files are free."""
     with suppress(TimeoutError, OSError):
         async with asyncio.timeout(5):
             while is_running(home) and not any(
-                keeper.is_held(lease) for lease in (home / keeper.LEASES).glob("*")
+                supervisor.is_held(lease) for lease in (home / supervisor.LEASES).glob("*")
             ):
                 await asyncio.sleep(0.02)
 

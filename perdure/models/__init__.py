@@ -3,11 +3,11 @@
 from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, TextChunk, ThinkingChunk
 from perdure.core.errors import Blame, ModelError
 from perdure.core.messages import Usage
-from perdure.models.anthropic_messages import AnthropicModel
+from perdure.models.anthropic.messages import AnthropicModel
 from perdure.models.base import Model, ModelRequest, ToolSchema
-from perdure.models.names import EXAMPLE_MODEL
-from perdure.models.openai_chat import OpenAIChatModel
-from perdure.models.openai_responses import OpenAIResponsesModel
+from perdure.models.model_strings import EXAMPLE_MODEL
+from perdure.models.openai.chat import OpenAIChatModel
+from perdure.models.openai.responses import OpenAIResponsesModel
 
 __all__ = [
     "EXAMPLE_MODEL",

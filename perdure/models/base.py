@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
+from perdure.core.base_record import Json
 from perdure.core.chunks import ModelChunk
 from perdure.core.messages import Msg
-from perdure.core.record import Json
 from perdure.core.text import utf8_size
 
 

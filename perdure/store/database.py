@@ -12,8 +12,8 @@ from sqlalchemy import URL, Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from perdure.core.errors import StoreError, StoreUnavailable
-from perdure.core.redaction import redact
-from perdure.store.prepared import driver_of
+from perdure.redaction import redact
+from perdure.store.prepared_statements import driver_of
 
 T = TypeVar("T")
 # A durable transaction is on the disk, and survives a power cut, before it returns.
@@ -52,7 +52,7 @@ class Database(ABC):
         self._is_closed = True
         await asyncio.to_thread(close)
 
-    def announce(self, connection: Connection, reply_ids: Collection[str]) -> None:  # noqa: B027
+    def notify(self, connection: Connection, reply_ids: Collection[str]) -> None:  # noqa: B027
         """Tell other processes, when the transaction commits, that these replies have events."""
 
     async def listen(self, wake: Callable[[str | None], None]) -> None:  # noqa: B027

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 from sqlalchemy import bindparam, insert, select, update
 
-from perdure.contracts import CloseRequest, Steered
+from perdure.contracts.internal import CloseRequest, Steered
 from perdure.core import calls
+from perdure.core.base_record import Json
 from perdure.core.events import ExceedMaxIters, ReplyEnd, ReplyStart, UserInterrupt
 from perdure.core.messages import CallState
-from perdure.core.record import Json
 from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason, Result
-from perdure.store import inbox, parcels
-from perdure.store.inbox import Contents
-from perdure.store.prepared import Prepared
-from perdure.store.records import Ancestor, Books, Memory, Superseded
+from perdure.store import blobs, message_queue
+from perdure.store.documents import Ancestor, ReplyProgress, SessionState, Superseded
+from perdure.store.message_queue import ReplyInput
+from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import decode, encode, replies, sessions
-from perdure.store.transaction import Ledger, Transaction
+from perdure.store.transaction import StoredReply, Transaction
 
 _LATEST = select(sessions.c.reply_id).where(sessions.c.id == bindparam("session")).with_for_update()
 _SET_LATEST = update(sessions).where(sessions.c.id == bindparam("session"))
@@ -33,8 +33,8 @@ class Opening:
     session: str
     agent: str
     run_id: str
-    contents: Contents | str
-    """The input, or the parcel that holds it."""
+    reply_input: ReplyInput | str
+    """The input, or the blob that holds it."""
     token_budget: int | None = None
     parent: str | None = None
     refusal: Ending | None = None
@@ -47,25 +47,27 @@ class Closed:
     has_queue: bool
 
 
-def open_reply(tx: Transaction, opening: Opening) -> Ledger:
+def open_reply(tx: Transaction, opening: Opening) -> StoredReply:
     session = opening.session
     tx.lock_session(session)
-    if isinstance(opening.contents, str):
-        inbox.dequeue(tx, session, opening.reply_id)
-    if existing := tx.find_ledger(opening.reply_id):
+    if isinstance(opening.reply_input, str):
+        message_queue.dequeue(tx, session, opening.reply_id)
+    if existing := tx.find_reply(opening.reply_id):
         existing.check_session(session)
         existing.run_id = opening.run_id
         return existing
 
-    books = Books(token_budget=opening.token_budget, ancestors=_ancestors(tx, opening.parent))
-    books.received = inbox.adopt(tx, session, opening.reply_id)
-    _take_session(tx, opening, books)
-    contents = opening.contents
-    if isinstance(parcel := contents, str):
-        contents = Contents.model_validate(parcels.get(tx, session, parcel))
+    progress = ReplyProgress(
+        token_budget=opening.token_budget, ancestors=_ancestors(tx, opening.parent)
+    )
+    progress.received = message_queue.adopt(tx, session, opening.reply_id)
+    _take_session(tx, opening, progress)
+    reply_input = opening.reply_input
+    if isinstance(blob_id := reply_input, str):
+        reply_input = ReplyInput.model_validate(blobs.get(tx, session, blob_id))
         if not opening.refusal:
-            parcels.discard(tx, session, parcel)
-    assert isinstance(contents, Contents)
+            blobs.discard(tx, session, blob_id)
+    assert isinstance(reply_input, ReplyInput)
     row = {
         "id": opening.reply_id,
         "session_id": session,
@@ -74,53 +76,59 @@ def open_reply(tx: Transaction, opening: Opening) -> Ledger:
         "created_at": time.time(),
         "last_offset": 0,
         "pruned": False,
-        "books": encode(books.model_dump(exclude_defaults=True)),
-        "metadata": encode(contents.metadata),
+        "books": encode(progress.model_dump(exclude_defaults=True)),
+        "metadata": encode(reply_input.metadata),
     }
     _ADD_REPLY.run(tx.connection, [row])
-    ledger = tx.ledger(opening.reply_id)
-    ledger.emit(ReplyStart(session_id=session, name=opening.agent))
-    if opening.refusal or contents.withdrawn:
-        close_reply(tx, ledger.id, opening.refusal or ORPHANED)
+    reply = tx.reply(opening.reply_id)
+    reply.emit(ReplyStart(session_id=session, name=opening.agent))
+    if opening.refusal or reply_input.withdrawn:
+        close_reply(tx, reply.id, opening.refusal or ORPHANED)
     else:
-        ledger.add_messages(contents.messages)
-    return ledger
+        reply.add_messages(reply_input.messages)
+    return reply
 
 
 def keep_trace(tx: Transaction, reply_id: str, trace: str | None) -> None:
-    tx.ledger(reply_id).books.trace = trace
+    tx.reply(reply_id).progress.trace = trace
 
 
 def stop(tx: Transaction, reply_id: str, ending: Ending) -> None:
-    """Note that the reply is about to end, so that a cancelled attempt can tell why."""
-    ledger = tx.ledger(reply_id)
-    if ending.reason == FinishedReason.INTERRUPTED and not ledger.books.stopping:
-        ledger.emit(UserInterrupt())
-    ledger.books.stopping = True
+    """Note that the reply is about to end.
+
+    An attempt is cancelled for an interrupt, and also when Temporal gives it up. It must record its
+    partial output in the first case alone, and tells the two apart by this note.
+    """
+    reply = tx.reply(reply_id)
+    if ending.reason == FinishedReason.INTERRUPTED and not reply.progress.stopping:
+        reply.emit(UserInterrupt())
+    reply.progress.stopping = True
 
 
 def close(tx: Transaction, request: CloseRequest, interruption_message: str) -> Closed | Steered:
     """End a reply as its own run asks."""
-    if steered := unread_steering(tx.ledger(request.reply_id), request):
+    if steered := unread_steering(tx.reply(request.reply_id), request):
         return steered
     result = close_reply(tx, request.reply_id, request.ending, interruption_message)
-    return Closed(result, has_queue=inbox.next_queued(tx, result.session_id) is not None)
+    return Closed(result, has_queue=message_queue.next_queued(tx, result.session_id) is not None)
 
 
 def close_orphan(tx: Transaction, reply_id: str) -> Closed:
     """End a reply whose run is gone."""
     result = close_reply(tx, reply_id, ORPHANED)
-    return Closed(result, has_queue=inbox.next_queued(tx, result.session_id) is not None)
+    return Closed(result, has_queue=message_queue.next_queued(tx, result.session_id) is not None)
 
 
-def unread_steering(ledger: Ledger, request: CloseRequest) -> Steered | None:
+def unread_steering(reply: StoredReply, request: CloseRequest) -> Steered | None:
     """A client stores its steering without a signal, so one may follow the reply's last turn.
 
     Completing would leave that message to the next reply, though its sender was told that this one
     reads it. The reply is therefore left open, and its workflow is told to go on.
     """
-    is_unread = ledger.ended_at is None and ledger.books.read < ledger.books.received
-    return Steered(received=ledger.books.received) if request.unless_steered and is_unread else None
+    is_unread = reply.ended_at is None and reply.progress.read < reply.progress.received
+    return (
+        Steered(received=reply.progress.received) if request.unless_steered and is_unread else None
+    )
 
 
 def close_reply(
@@ -130,42 +138,42 @@ def close_reply(
 
     `interruption_message` comes from the reply's own run; without it, nobody asked to interrupt.
     """
-    ledger = tx.ledger(reply_id)
-    if ledger.ended_at is not None and (stored := result_of(tx, reply_id)):
+    reply = tx.reply(reply_id)
+    if reply.ended_at is not None and (stored := result_of(tx, reply_id)):
         return stored
     if interruption_message is not None:
         stop(tx, reply_id, ending)
-    for call in [] if ledger.books.answered else ledger.calls():
+    for call in [] if reply.progress.answered else reply.calls():
         if call.state != CallState.FINISHED:
-            if call.child and tx.find_ledger(call.child.id):
+            if call.child and tx.find_reply(call.child.id):
                 close_reply(tx, call.child.id, ORPHANED)
-            ledger.retract_output(change := calls.close(call))
-            ledger.apply(change)
-    if ledger.books.read < ledger.books.received:
-        inbox.carry_over(tx, ledger.session, ledger.id)
-    result = result_for(ledger, ending, interruption_message)
+            reply.retract_output(change := calls.close(call))
+            reply.apply(change)
+    if reply.progress.read < reply.progress.received:
+        message_queue.carry_over(tx, reply.session, reply.id)
+    result = result_for(reply, ending, interruption_message)
     if ending.reason == FinishedReason.EXCEED_MAX_ITERS:
-        ledger.emit(ExceedMaxIters(name=ledger.agent))
-    ledger.emit(
-        ReplyEnd(session_id=ledger.session, finished_reason=ending.reason, error=ending.error)
+        reply.emit(ExceedMaxIters(name=reply.agent))
+    reply.emit(
+        ReplyEnd(session_id=reply.session, finished_reason=ending.reason, error=ending.error)
     )
-    ledger.ended_at = time.time()
-    ledger.books.fences, ledger.books.text, ledger.books.output = {}, "", None
+    reply.ended_at = time.time()
+    reply.progress.fences, reply.progress.text, reply.progress.output = {}, "", None
     _SET_RESULT.run(tx.connection, [{"reply": reply_id, "result": encode(result.dump())}])
     return result
 
 
-def result_for(ledger: Ledger, ending: Ending, interruption_message: str | None) -> Result:
+def result_for(reply: StoredReply, ending: Ending, interruption_message: str | None) -> Result:
     completed = ending.reason == FinishedReason.COMPLETED
     message = INTERRUPTION_MESSAGE if interruption_message is None else interruption_message
     return Result(
-        reply_id=ledger.id,
-        session_id=ledger.session,
+        reply_id=reply.id,
+        session_id=reply.session,
         finished_reason=ending.reason,
-        text=ledger.books.text if completed else ending.notice(message),
-        stop_reason=ledger.books.stop_reason,
-        usage=ledger.books.usage,
-        output=ledger.books.output if completed else None,
+        text=reply.progress.text if completed else ending.notice(message),
+        stop_reason=reply.progress.stop_reason,
+        usage=reply.progress.usage,
+        output=reply.progress.output if completed else None,
         error=ending.error,
         error_type=ending.error_type,
         cancelled=ending.cancelled,
@@ -185,22 +193,22 @@ def metadata_of(tx: Transaction, reply_id: str) -> Json:
 def _ancestors(tx: Transaction, parent_id: str | None) -> list[Ancestor]:
     if parent_id is None:
         return []
-    parent = tx.open_ledger(parent_id)
+    parent = tx.unended_reply(parent_id)
     this = Ancestor(reply_id=parent.id, session=parent.session, agent=parent.agent)
-    return [*parent.books.ancestors, this]
+    return [*parent.progress.ancestors, this]
 
 
-def _take_session(tx: Transaction, opening: Opening, books: Books) -> None:
+def _take_session(tx: Transaction, opening: Opening, progress: ReplyProgress) -> None:
     """Make this the session's reply. Temporal ran it, so the run before it is closed."""
     latest = {"reply_id": opening.reply_id, "updated_at": time.time()}
-    root = books.ancestors[0].session if books.ancestors else None
-    memory = encode(Memory().dump())
-    if tx.insert_if_new(sessions, id=opening.session, root=root, memory=memory, **latest):
+    root = progress.ancestors[0].session if progress.ancestors else None
+    state = encode(SessionState().dump())
+    if tx.insert_if_new(sessions, id=opening.session, root=root, memory=state, **latest):
         return
-    previous = tx.ledger(tx.execute(_LATEST, {"session": opening.session}).scalar_one())
+    previous = tx.reply(tx.execute(_LATEST, {"session": opening.session}).scalar_one())
     if previous.id == opening.reply_id:
         raise Superseded(opening.reply_id)
     if previous.ended_at is None:
         close_reply(tx, previous.id, ORPHANED)
-    books.earlier_turns = previous.books.earlier_turns + previous.books.turns
+    progress.earlier_turns = previous.progress.earlier_turns + previous.progress.turns
     tx.execute(_SET_LATEST, {"session": opening.session} | latest)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from sqlalchemy import URL, Connection, text
 
 from perdure.core.errors import ConfigurationError
-from perdure.core.redaction import keep_secret
+from perdure.redaction import keep_secret
 from perdure.store.database import Access, Database
 
 _RECONNECT_SECONDS = 0.5
@@ -30,7 +30,7 @@ class Postgres(Database):
                 "A Postgres store needs psycopg. Install Perdure with its extra `postgres`."
             ) from None
 
-    def announce(self, connection: Connection, reply_ids: Collection[str]) -> None:
+    def notify(self, connection: Connection, reply_ids: Collection[str]) -> None:
         connection.execute(self._NOTIFY, {"ids": list(reply_ids)})
 
     async def listen(self, wake: Callable[[str | None], None]) -> None:

@@ -6,17 +6,17 @@ from typing import Any, Literal
 
 from sqlalchemy import select
 
-from perdure.contracts import PendingCall, Status
+from perdure.contracts.public import PendingCall, Status
 from perdure.core.calls import CallRecord
 from perdure.core.messages import Msg, ToolCallBlock
-from perdure.core.sessions import CallAudit, Context, SessionInfo
-from perdure.core.state import Child
+from perdure.core.session_records import CallAudit, Context, SessionInfo
+from perdure.core.state import SubAgent
 from perdure.core.status import ReplyStatus, finished_turns, reply_status
-from perdure.store import answering, inbox
+from perdure.store import message_queue, signals
+from perdure.store.documents import Entry
 from perdure.store.lifecycle import result_of
-from perdure.store.records import Entry
 from perdure.store.schema import calls, decode, replies, sessions
-from perdure.store.transaction import Ledger, Transaction
+from perdure.store.transaction import StoredReply, Transaction
 from perdure.store.turns import read_entries
 
 _IS_WAITING = calls.c.waiting_since.is_not(None)
@@ -27,13 +27,13 @@ _AS_A_SESSIONS: dict[ReplyStatus, Literal["running", "waiting", "ended"]] = {
     "ended": "ended",
 }
 
-find_reply, latest_reply = Transaction.find_ledger, Transaction.latest_ledger
+find_reply, latest_reply = Transaction.find_reply, Transaction.latest_reply
 
 
-def locate(tx: Transaction, session: str, reply_id: str) -> tuple[Ledger | None, bool]:
+def locate(tx: Transaction, session: str, reply_id: str) -> tuple[StoredReply | None, bool]:
     """A reply if it has opened, and otherwise whether it is queued."""
-    ledger = tx.find_ledger(reply_id)
-    return ledger, ledger is None and inbox.is_queued(tx, session, reply_id)
+    reply = tx.find_reply(reply_id)
+    return reply, reply is None and message_queue.is_queued(tx, session, reply_id)
 
 
 def history(tx: Transaction, session: str) -> list[Msg]:
@@ -53,8 +53,8 @@ def history(tx: Transaction, session: str) -> list[Msg]:
 def context(tx: Transaction, session: str) -> Context:
     if latest_reply(tx, session) is None:
         return Context(messages=[])
-    memory = tx.memory(session)
-    return Context(summary=memory.summary, messages=_messages(tx, session, memory.context_after))
+    state = tx.session_state(session)
+    return Context(summary=state.summary, messages=_messages(tx, session, state.context_after))
 
 
 def group(entries: Iterable[Entry], messages: list[Msg]) -> list[Msg]:
@@ -78,17 +78,17 @@ def pending(tx: Transaction, session: str | None) -> list[PendingCall]:
 
 
 def status(tx: Transaction, reply_id: str) -> Status | None:
-    if (ledger := tx.find_ledger(reply_id)) is None:
+    if (reply := tx.find_reply(reply_id)) is None:
         return None
-    books, result = ledger.books, result_of(tx, reply_id)
+    progress, result = reply.progress, result_of(tx, reply_id)
     return Status(
         reply_id=reply_id,
-        status=_status(tx, ledger),
-        cur_iter=finished_turns(books.turns, ledger.calls(), answered=books.answered),
-        pending=[] if result else pending(tx, ledger.session),
-        refusals=books.refusals,
+        status=_status(tx, reply),
+        cur_iter=finished_turns(progress.turns, reply.calls(), answered=progress.answered),
+        pending=[] if result else pending(tx, reply.session),
+        refusals=progress.refusals,
         finished_reason=result and result.finished_reason,
-        offset=ledger.last_offset,
+        offset=reply.last_offset,
     )
 
 
@@ -96,7 +96,7 @@ def status_and_unjudged(
     tx: Transaction, reply_id: str, answer_ids: Collection[str]
 ) -> tuple[Status | None, set[str]]:
     """Read together, so that the status reflects every answer that is not returned."""
-    unjudged = {id for id in answer_ids if not answering.find_verdict(tx, reply_id, id)}
+    unjudged = {id for id in answer_ids if not signals.find_outcome(tx, reply_id, id)}
     return status(tx, reply_id), unjudged
 
 
@@ -128,29 +128,29 @@ def audit(tx: Transaction, session: str) -> list[CallAudit]:
 
 def _describe(tx: Transaction, found: Iterable[Any]) -> list[SessionInfo]:
     rows = list(found)
-    ledgers = tx.ledgers(row.reply_id for row in rows)
+    stored = tx.replies(row.reply_id for row in rows)
     return [
         SessionInfo(
             id=row.id,
-            agent=ledger.agent,
-            reply_id=ledger.id,
-            status=_AS_A_SESSIONS[_status(tx, ledger)],
-            finished_reason=(result := result_of(tx, ledger.id)) and result.finished_reason,
+            agent=reply.agent,
+            reply_id=reply.id,
+            status=_AS_A_SESSIONS[_status(tx, reply)],
+            finished_reason=(result := result_of(tx, reply.id)) and result.finished_reason,
             updated_at=datetime.fromtimestamp(row.updated_at, UTC),
         )
         for row in rows
-        if (ledger := ledgers.get(row.reply_id))
+        if (reply := stored.get(row.reply_id))
     ]
 
 
-def _status(tx: Transaction, ledger: Ledger) -> ReplyStatus:
-    def child_is_parked(call_id: str, child: Child) -> bool:
-        return (its := tx.find_ledger(child.id)) is not None and _status(tx, its) == "parked"
+def _status(tx: Transaction, reply: StoredReply) -> ReplyStatus:
+    def child_is_parked(call_id: str, child: SubAgent) -> bool:
+        return (its := tx.find_reply(child.id)) is not None and _status(tx, its) == "parked"
 
-    has_ended = ledger.ended_at is not None
-    latest = [] if has_ended else ledger.calls()
+    has_ended = reply.ended_at is not None
+    latest = [] if has_ended else reply.calls()
     return reply_status(
-        latest, child_is_parked, is_stopping=ledger.books.stopping, has_ended=has_ended
+        latest, child_is_parked, is_stopping=reply.progress.stopping, has_ended=has_ended
     )
 
 
@@ -158,23 +158,23 @@ def _messages(tx: Transaction, session: str, after: int) -> list[Msg]:
     """Messages from an entry on, with what only the replies' own rows know."""
     messages = group((entry for _, entry in read_entries(tx, session, after)), [])
     ids = select(replies.c.id).where(replies.c.session_id == session)
-    ledgers = tx.ledgers(set(tx.execute(ids).scalars()) & {message.id for message in messages})
-    return [_complete(m, ledgers[m.id]) if _is_own(m, ledgers) else m for m in messages]
+    stored = tx.replies(set(tx.execute(ids).scalars()) & {message.id for message in messages})
+    return [_complete(m, stored[m.id]) if _is_own(m, stored) else m for m in messages]
 
 
-def _is_own(message: Msg, ledgers: dict[str, Ledger]) -> bool:
-    return message.role == "assistant" and message.id in ledgers
+def _is_own(message: Msg, stored: dict[str, StoredReply]) -> bool:
+    return message.role == "assistant" and message.id in stored
 
 
-def _complete(message: Msg, ledger: Ledger) -> Msg:
-    if ledger.ended_at is not None:
-        finished_at = datetime.fromtimestamp(ledger.ended_at, UTC)
-        return message.but(usage=ledger.books.usage, finished_at=finished_at)
-    live = {call.id: call.block() for call in ledger.calls()}
+def _complete(message: Msg, reply: StoredReply) -> Msg:
+    if reply.ended_at is not None:
+        finished_at = datetime.fromtimestamp(reply.ended_at, UTC)
+        return message.but(usage=reply.progress.usage, finished_at=finished_at)
+    live = {call.id: call.block() for call in reply.calls()}
     content = [
         live[block.id].but(extras=block.extras)
         if isinstance(block, ToolCallBlock) and block.id in live
         else block
         for block in message.content
     ]
-    return message.but(usage=ledger.books.usage, content=content)
+    return message.but(usage=reply.progress.usage, content=content)

@@ -28,7 +28,7 @@ decode = json.loads
 
 identity = Table("perdure_identity", metadata, Column("id", Text, primary_key=True))
 
-# What workers have announced, so that a client can suit a run to its agent.
+# What workers have registered, so that a client can suit a run to its agent.
 agents = Table(
     "perdure_agents",
     metadata,
@@ -44,7 +44,7 @@ sessions = Table(
     Column("root", Text),  # for a sub-agent's session: the session that it serves
     Column("reply_id", Text),  # the open or latest reply
     Column("updated_at", Double, nullable=False),
-    Column("memory", Text, nullable=False),
+    Column("memory", Text, nullable=False),  # a SessionState
     Index("perdure_sessions_recent", "root", "updated_at"),
 )
 
@@ -59,7 +59,7 @@ replies = Table(
     Column("ended_at", Double),
     Column("last_offset", Integer, nullable=False),
     Column("pruned", Boolean, nullable=False),
-    Column("books", Text, nullable=False),
+    Column("books", Text, nullable=False),  # a ReplyProgress
     Column("metadata", Text, nullable=False),
     Column("result", Text),
     Index("perdure_replies_session", "session_id"),
@@ -106,7 +106,7 @@ events = Table(
 )
 
 # How each signal was judged, so that it is judged once.
-verdicts = Table(
+signal_outcomes = Table(
     "perdure_verdicts",
     metadata,
     Column("reply_id", Text, primary_key=True),
@@ -115,7 +115,7 @@ verdicts = Table(
 )
 
 # Messages sent to a busy session.
-inbox = Table(
+pending_messages = Table(
     "perdure_inbox",
     metadata,
     Column("position", _Serial, primary_key=True),
@@ -130,7 +130,7 @@ inbox = Table(
 )
 
 # Values that are too large for Temporal, and offloaded text.
-parcels = Table(
+blobs = Table(
     "perdure_parcels",
     metadata,
     Column("session_id", Text, primary_key=True),

@@ -12,8 +12,8 @@ from sqlalchemy import URL, Connection
 
 from perdure.core.errors import ConfigurationError, StoreError, StoreUnavailable
 from perdure.store.database import Access, Database, T
-from perdure.store.per_loop import PerLoop
-from perdure.store.prepared import driver_of
+from perdure.store.per_event_loop import PerLoop
+from perdure.store.prepared_statements import driver_of
 
 
 class SQLite(Database):

@@ -10,13 +10,13 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 from sqlalchemy import URL, Connection, make_url
 from sqlalchemy.exc import ArgumentError
 
+from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError, StoreUnavailable
-from perdure.core.record import Json
 from perdure.log import log
 from perdure.store.database import Access, Database
-from perdure.store.feed import Feed
+from perdure.store.event_feed import Feed
 from perdure.store.migrate import migrate, store_id
-from perdure.store.per_loop import PerLoop
+from perdure.store.per_event_loop import PerLoop
 from perdure.store.postgres import Postgres
 from perdure.store.sqlite import SQLite
 from perdure.store.transaction import Transaction
@@ -82,7 +82,7 @@ class Store:
             tx = Transaction(connection, writes=access != "read")
             result = work(tx)
             if emitted := tx.flush():
-                self._database.announce(connection, emitted)
+                self._database.notify(connection, emitted)
             return result, emitted
 
         result, emitted = await self._persist(transact, access)

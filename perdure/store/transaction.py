@@ -10,13 +10,22 @@ from typing import Any
 from sqlalchemy import Connection, Insert, Table, bindparam, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
-from perdure.core.calls import CallRecord, Change, announce
+from perdure.core.base_record import Json, now
+from perdure.core.calls import CallRecord, Change, result_start
 from perdure.core.errors import InputRefused
 from perdure.core.events import Event, RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import Block, CallState, Msg, ToolCallBlock
-from perdure.core.record import Json, now
-from perdure.store.prepared import IsAmong, Prepared
-from perdure.store.records import Batch, Books, Entry, Fence, Memory, ReplyEnded, Superseded, lost
+from perdure.store.documents import (
+    Entry,
+    EventBatch,
+    Fence,
+    ReplyEnded,
+    ReplyProgress,
+    SessionState,
+    Superseded,
+    lost,
+)
+from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import calls, decode, encode, entries, events, replies, sessions
 
 _SESSION_LOCKS = int.from_bytes(b"pdrs")
@@ -43,8 +52,8 @@ _TURN = Prepared(
     .where(calls.c.reply_id == bindparam("reply"), calls.c.turn == bindparam("turn"))
     .order_by(calls.c.position)
 )
-_MEMORY = Prepared(select(sessions.c.memory).where(sessions.c.id == bindparam("session")))
-_SAVE_MEMORY = Prepared(update(sessions).where(sessions.c.id == bindparam("session")))
+_SESSION_STATE = Prepared(select(sessions.c.memory).where(sessions.c.id == bindparam("session")))
+_SAVE_SESSION_STATE = Prepared(update(sessions).where(sessions.c.id == bindparam("session")))
 _LATEST = Prepared(select(sessions.c.reply_id).where(sessions.c.id == bindparam("session")))
 _LOCK_SESSION = Prepared(
     select(func.pg_advisory_xact_lock(_SESSION_LOCKS, func.hashtext(bindparam("session"))))
@@ -59,7 +68,7 @@ def _insert_if_new(dialect: str, table: Table) -> Insert:
     return make(table).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
 
 
-def step_of(call_id: str) -> str:
+def fence_of(call_id: str) -> str:
     return f"call:{call_id}"
 
 
@@ -68,18 +77,18 @@ class Transaction:
         self.connection = connection
         self.execute = connection.execute
         self._writes = writes
-        self._ledgers: dict[str, Ledger] = {}
+        self._replies: dict[str, StoredReply] = {}
         self._new_entries: list[Json] = []
 
     def insert_if_new(self, table: Table, **row: Any) -> bool:
         statement = _insert_if_new(self.connection.dialect.name, table)
         return self.execute(statement, row).rowcount == 1
 
-    def ledgers(self, reply_ids: Iterable[str]) -> dict[str, "Ledger"]:
+    def replies(self, reply_ids: Iterable[str]) -> dict[str, "StoredReply"]:
         """Those of the replies that exist; locked, oldest first, if this transaction writes."""
         wanted = list(reply_ids)
         rows: Iterable[Sequence[Any]]
-        match [id for id in wanted if id not in self._ledgers]:
+        match [id for id in wanted if id not in self._replies]:
             case []:
                 rows = ()
             case [id]:
@@ -88,8 +97,8 @@ class Transaction:
                 rows = (_LOCK_SOME if self._writes else _SOME).rows(
                     self.connection, ids=IsAmong.pack(ids)
                 )
-        self._ledgers |= {row[0]: Ledger(self, row) for row in rows}
-        return {id: self._ledgers[id] for id in wanted if id in self._ledgers}
+        self._replies |= {row[0]: StoredReply(self, row) for row in rows}
+        return {id: self._replies[id] for id in wanted if id in self._replies}
 
     def lock_session(self, session: str) -> None:
         """Take this before any reply's lock, to order a message against a reply that opens.
@@ -100,31 +109,33 @@ class Transaction:
         if self.connection.dialect.name == "postgresql":
             _LOCK_SESSION.rows(self.connection, session=session)
 
-    def find_ledger(self, reply_id: str) -> "Ledger | None":
-        return self.ledgers([reply_id]).get(reply_id)
+    def find_reply(self, reply_id: str) -> "StoredReply | None":
+        return self.replies([reply_id]).get(reply_id)
 
-    def latest_ledger(self, session: str) -> "Ledger | None":
+    def latest_reply(self, session: str) -> "StoredReply | None":
         reply_id = _LATEST.value(self.connection, session=session)
-        return None if reply_id is None else self.ledger(reply_id)
+        return None if reply_id is None else self.reply(reply_id)
 
-    def ledger(self, reply_id: str) -> "Ledger":
-        if not (found := self.find_ledger(reply_id)):
+    def reply(self, reply_id: str) -> "StoredReply":
+        if not (found := self.find_reply(reply_id)):
             raise lost(f"reply {reply_id!r}")
         return found
 
-    def open_ledger(self, reply_id: str) -> "Ledger":
-        if (ledger := self.ledger(reply_id)).ended_at is not None:
+    def unended_reply(self, reply_id: str) -> "StoredReply":
+        if (reply := self.reply(reply_id)).ended_at is not None:
             raise ReplyEnded(reply_id)
-        return ledger
+        return reply
 
-    def memory(self, session: str) -> Memory:
-        stored = _MEMORY.value(self.connection, session=session)
+    def session_state(self, session: str) -> SessionState:
+        stored = _SESSION_STATE.value(self.connection, session=session)
         if stored is None:
             raise lost(f"session {session!r}")
-        return Memory.model_validate(decode(stored))
+        return SessionState.model_validate(decode(stored))
 
-    def remember(self, session: str, memory: Memory) -> None:
-        _SAVE_MEMORY.run(self.connection, [{"session": session, "memory": encode(memory.dump())}])
+    def save_session_state(self, session: str, state: SessionState) -> None:
+        _SAVE_SESSION_STATE.run(
+            self.connection, [{"session": session, "memory": encode(state.dump())}]
+        )
 
     def add_entry(self, session: str, entry: Entry) -> None:
         call_id = entry.block.id if isinstance(entry.block, ToolCallBlock) else None
@@ -137,12 +148,12 @@ class Transaction:
             self._new_entries = []
 
     def flush(self) -> dict[str, list[Json]]:
-        """Write what the ledgers have gathered, and return the new events of each reply."""
-        ledgers = self._ledgers.values()
-        if not (self._writes and ledgers):
+        """Write what the replies have gathered, and return the new events of each reply."""
+        stored = self._replies.values()
+        if not (self._writes and stored):
             return {}
         self.flush_entries()
-        emitted = {ledger.id: ledger.new_events for ledger in ledgers if ledger.new_events}
+        emitted = {reply.id: reply.new_events for reply in stored if reply.new_events}
         if emitted:
             rows = [
                 {"reply_id": id, "position": event["offset"], "body": encode(event)}
@@ -150,11 +161,11 @@ class Transaction:
                 for event in batch
             ]
             _ADD_EVENTS.run(self.connection, rows)
-        _SAVE_REPLY.run(self.connection, [ledger.row() for ledger in ledgers])
+        _SAVE_REPLY.run(self.connection, [reply.row() for reply in stored])
         return emitted
 
 
-class Ledger:
+class StoredReply:
     """One reply. Its state, its transcript and its events change together or not at all."""
 
     def __init__(self, tx: Transaction, row: Sequence[Any]) -> None:
@@ -167,8 +178,8 @@ class Ledger:
         self.created_at: float = row[4]
         self.ended_at: float | None = row[5]
         self.last_offset: int = row[6]
-        self.books = Books.model_validate(decode(row[7]))
-        ancestors = self.books.ancestors
+        self.progress = ReplyProgress.model_validate(decode(row[7]))
+        ancestors = self.progress.ancestors
         self.root_reply = ancestors[0].reply_id if ancestors else self.id
         self.root_session = ancestors[0].session if ancestors else self.session
         self.new_events: list[Json] = []
@@ -179,7 +190,7 @@ class Ledger:
             "run_id": self.run_id,
             "ended_at": self.ended_at,
             "last_offset": self.last_offset,
-            "books": encode(self.books.model_dump(exclude_defaults=True)),
+            "books": encode(self.progress.model_dump(exclude_defaults=True)),
         }
 
     def check_session(self, session: str) -> None:
@@ -188,9 +199,9 @@ class Ledger:
                 f"The reply_id {self.id!r} is taken by session {self.session!r}. Choose another."
             )
 
-    def lineage(self) -> list["Ledger"]:
+    def lineage(self) -> list["StoredReply"]:
         """This reply's ancestors, and itself."""
-        return [*self._tx.ledgers(a.reply_id for a in self.books.ancestors).values(), self]
+        return [*self._tx.replies(a.reply_id for a in self.progress.ancestors).values(), self]
 
     def emit(self, *events: Event) -> None:
         if self.ended_at is not None:
@@ -200,30 +211,38 @@ class Ledger:
             self.last_offset += 1
             self.new_events.append(event.dump() | stamp | {"offset": self.last_offset})
 
-    def hold(self, batch: Batch) -> None:
-        """Give a step to the batch's attempt, unless one that started later has it."""
-        fence = self.books.fences.get(batch.step)
+    def take_fence(self, batch: EventBatch) -> None:
+        """Give a step to the batch's attempt, unless one that started later has it.
+
+        An attempt that is presumed dead may still be running. If it wrote beside its successor,
+        subscribers would get both outputs mixed. So only the holder of the step's fence may write.
+        """
+        fence = self.progress.fences.get(batch.step)
         if fence is None or (fence.token != batch.token and fence.started <= batch.started):
-            self.books.fences[batch.step] = Fence(token=batch.token, started=batch.started)
+            self.progress.fences[batch.step] = Fence(token=batch.token, started=batch.started)
         self.write(batch)
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: EventBatch) -> None:
         """Emit those of an attempt's events that are new, if it still holds its step."""
-        fence = self.books.fences.get(batch.step)
+        fence = self.progress.fences.get(batch.step)
         if fence is None or fence.token != batch.token:
             raise Superseded(batch.step)
         self.emit(*batch.events[fence.written - batch.first :])
         fence.written = max(fence.written, batch.first + len(batch.events))
 
     def retract_output(self, change: Change, token: str | None = None) -> None:
-        """Have subscribers drop what another attempt streamed, since this result lacks it."""
-        fence, start = self.books.fences.get(step_of(change.call.id)), announce(change.call)
+        """Have subscribers drop what another attempt streamed.
+
+        A lost attempt may have sent deltas that this result does not hold. Subscribers would show
+        more than the transcript has, so the call's start is sent again, which clears them.
+        """
+        fence, start = self.progress.fences.get(fence_of(change.call.id)), result_start(change.call)
         is_abandoned = fence is not None and fence.written and fence.token != token
         if change.result and is_abandoned and start not in change.events:
             self.emit(start)
 
     def release(self, step: str) -> None:
-        self.books.fences.pop(step, None)
+        self.progress.fences.pop(step, None)
 
     def add_messages(self, messages: Iterable[Msg]) -> None:
         for message in messages:
@@ -249,7 +268,7 @@ class Ledger:
 
     def calls(self, turn: int | None = None) -> list[CallRecord]:
         """The calls of a turn; by default the latest."""
-        keys = {"reply": self.id, "turn": self.books.turns - 1 if turn is None else turn}
+        keys = {"reply": self.id, "turn": self.progress.turns - 1 if turn is None else turn}
         rows = _TURN.rows(self._tx.connection, **keys)
         return [CallRecord.model_validate(decode(record)) for (record,) in rows]
 
@@ -263,7 +282,7 @@ class Ledger:
         self.emit(*change.events)
         if change.result:
             self.add_blocks([change.result])
-        if call.is_waiting and self.books.ancestors:
+        if call.is_waiting and self.progress.ancestors:
             requests = (RequireUserConfirm, RequireExternalExecution)
-            root = self._tx.ledger(self.root_reply)
+            root = self._tx.reply(self.root_reply)
             root.emit(*(event for event in change.events if isinstance(event, requests)))

@@ -6,19 +6,19 @@ from typing import Any
 
 from sqlalchemy import bindparam, insert, select
 
+from perdure.core.base_record import Json, new_id
 from perdure.core.calls import CallRecord
 from perdure.core.events import ContextCompressed
 from perdure.core.messages import Block, Msg, Usage
-from perdure.core.profile import ModelProfile, Overflow
-from perdure.core.record import Json, new_id
+from perdure.core.model_profile import ModelProfile, Overflow
 from perdure.core.results import StopReason
 from perdure.core.state import Reasoned
-from perdure.store import inbox
+from perdure.store import message_queue
+from perdure.store.documents import Entry, EventBatch, SessionState, lost
 from perdure.store.lifecycle import metadata_of
-from perdure.store.prepared import Prepared
-from perdure.store.records import Batch, Entry, Memory, lost
+from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import calls, decode, encode, entries
-from perdure.store.transaction import Ledger, Transaction
+from perdure.store.transaction import StoredReply, Transaction
 
 TURN = "turn"
 _ENTRIES = Prepared(
@@ -35,12 +35,12 @@ _ADD_CALLS = Prepared(insert(calls))
 
 
 @dataclass(frozen=True)
-class Briefing:
+class TurnInputs:
     """What a model call needs from the store."""
 
-    ledger: Ledger
+    reply: StoredReply
     metadata: Json
-    memory: Memory
+    state: SessionState
     entries: list[tuple[int, Entry]]
     """The context, less what the caller has cached."""
 
@@ -73,89 +73,96 @@ class Compression:
 
 
 def begin(
-    tx: Transaction, batch: Batch, turn: int, cached: tuple[str, int] | None
-) -> Reasoned | Briefing:
+    tx: Transaction, batch: EventBatch, turn: int, cached: tuple[str, int] | None
+) -> Reasoned | TurnInputs:
     """Take over a turn, unless it is stored already or there are no tokens left for it.
 
     `cached` is the epoch and the last entry of the caller's copy of the context.
     """
-    ledger = tx.open_ledger(batch.reply_id)
-    if ledger.books.turns > turn:
-        return _stored(ledger, turn)
-    if ledger.books.turns < turn:
-        raise lost(f"turn {turn} of reply {ledger.id!r}")
-    for books in (relative.books for relative in ledger.lineage()):
-        if books.token_budget is not None and books.usage.total_tokens >= books.token_budget:
+    reply = tx.unended_reply(batch.reply_id)
+    if reply.progress.turns > turn:
+        return _stored(reply, turn)
+    if reply.progress.turns < turn:
+        raise lost(f"turn {turn} of reply {reply.id!r}")
+    for progress in (relative.progress for relative in reply.lineage()):
+        if (
+            progress.token_budget is not None
+            and progress.usage.total_tokens >= progress.token_budget
+        ):
             return Reasoned(declined="budget_spent")
-    ledger.hold(batch)
-    inbox.absorb(tx, ledger)
+    reply.take_fence(batch)
+    message_queue.absorb(tx, reply)
     tx.flush_entries()
-    memory = tx.memory(ledger.session)
-    after = cached[1] if cached and cached[0] == memory.epoch else memory.context_after
-    new = read_entries(tx, ledger.session, after)
-    return Briefing(ledger, metadata_of(tx, ledger.id), memory, new)
+    state = tx.session_state(reply.session)
+    after = cached[1] if cached and cached[0] == state.epoch else state.context_after
+    new = read_entries(tx, reply.session, after)
+    return TurnInputs(reply, metadata_of(tx, reply.id), state, new)
 
 
-def commit(tx: Transaction, batch: Batch, turn: int, finished: FinishedTurn) -> Reasoned:
-    ledger = tx.open_ledger(batch.reply_id)
-    books = ledger.books
-    if books.turns > turn:
-        return _stored(ledger, turn)
-    ledger.write(batch)
-    ledger.release(TURN)
-    ledger.add_blocks(finished.blocks)
-    ledger.add_messages(finished.feedback)
+def commit(tx: Transaction, batch: EventBatch, turn: int, finished: FinishedTurn) -> Reasoned:
+    reply = tx.unended_reply(batch.reply_id)
+    progress = reply.progress
+    if progress.turns > turn:
+        return _stored(reply, turn)
+    reply.write(batch)
+    reply.release(TURN)
+    reply.add_blocks(finished.blocks)
+    reply.add_messages(finished.feedback)
     if finished.calls:
-        where = {"root_session": ledger.root_session, "root_reply": ledger.root_reply}
-        where |= {"reply_id": ledger.id}
+        where = {"root_session": reply.root_session, "root_reply": reply.root_reply}
+        where |= {"reply_id": reply.id}
         rows = [
             where | {"id": call.id, "turn": turn, "position": at, "record": encode(call.compact())}
             for at, call in enumerate(finished.calls)
         ]
         _ADD_CALLS.run(tx.connection, rows)
-    _spend(ledger, finished.usage)
-    books.turns, books.read, books.compressions = turn + 1, finished.read, []
-    books.answered, books.text, books.output = finished.answered, finished.text, finished.output
-    books.stop_reason, books.overflow = finished.stop_reason, None
+    _spend(reply, finished.usage)
+    progress.turns, progress.read, progress.compressions = turn + 1, finished.read, []
+    progress.answered, progress.text, progress.output = (
+        finished.answered,
+        finished.text,
+        finished.output,
+    )
+    progress.stop_reason, progress.overflow = finished.stop_reason, None
     if finished.learned or finished.follows_failure:
-        memory = tx.memory(ledger.session)
-        models = {**memory.models, **finished.learned}
-        tx.remember(ledger.session, memory.but(models=models, failed_reply=None))
+        state = tx.session_state(reply.session)
+        models = {**state.models, **finished.learned}
+        tx.save_session_state(reply.session, state.but(models=models, failed_reply=None))
     return Reasoned(
         calls=tuple(call.outline() for call in finished.calls),
-        answered=books.answered,
-        received=books.received,
-        read=books.read,
+        answered=progress.answered,
+        received=progress.received,
+        read=progress.read,
     )
 
 
-def fail(tx: Transaction, batch: Batch, overflow: Overflow | None) -> None:
+def fail(tx: Transaction, batch: EventBatch, overflow: Overflow | None) -> None:
     """Write a failed attempt's last events, and what a compression needs to know of it."""
-    ledger = tx.open_ledger(batch.reply_id)
-    ledger.write(batch)
-    ledger.books.overflow = overflow or ledger.books.overflow
-    if (memory := tx.memory(ledger.session)).failed_reply is None:
-        tx.remember(ledger.session, memory.but(failed_reply=ledger.id))
+    reply = tx.unended_reply(batch.reply_id)
+    reply.write(batch)
+    reply.progress.overflow = overflow or reply.progress.overflow
+    if (state := tx.session_state(reply.session)).failed_reply is None:
+        tx.save_session_state(reply.session, state.but(failed_reply=reply.id))
 
 
-def commit_compression(tx: Transaction, batch: Batch, compression: Compression) -> None:
-    ledger = tx.open_ledger(batch.reply_id)
-    if compression.cause in ledger.books.compressions:
+def commit_compression(tx: Transaction, batch: EventBatch, compression: Compression) -> None:
+    reply = tx.unended_reply(batch.reply_id)
+    if compression.cause in reply.progress.compressions:
         return
-    ledger.write(batch)
-    ledger.emit(compression.event)
-    ledger.books.compressions.append(compression.cause)
-    _spend(ledger, compression.usage)
-    memory = tx.memory(ledger.session)
-    models = {**memory.models, **compression.learned}
-    compressed = memory.but(
+    reply.write(batch)
+    reply.emit(compression.event)
+    reply.progress.compressions.append(compression.cause)
+    _spend(reply, compression.usage)
+    state = tx.session_state(reply.session)
+    models = {**state.models, **compression.learned}
+    compressed = state.but(
         summary=compression.summary,
-        context_after=compression.last_dropped or memory.context_after,
+        context_after=compression.last_dropped or state.context_after,
         epoch=new_id(),
         # What providers reported was about the part that is now gone.
         models={key: profile.but(undercount=None) for key, profile in models.items()},
     )
-    tx.remember(ledger.session, compressed)
+    tx.save_session_state(reply.session, compressed)
 
 
 def is_call_id_taken(tx: Transaction, session: str, call_id: str) -> bool:
@@ -167,22 +174,23 @@ def read_entries(tx: Transaction, session: str, after: int) -> list[tuple[int, E
     return [(id, Entry.model_validate(decode(body))) for id, body in rows]
 
 
-def _spend(ledger: Ledger, usage: Usage) -> None:
-    for relative in ledger.lineage():
-        relative.books.usage += usage
+def _spend(reply: StoredReply, usage: Usage) -> None:
+    for relative in reply.lineage():
+        relative.progress.usage += usage
 
 
-def _stored(ledger: Ledger, turn: int) -> Reasoned:
+def _stored(reply: StoredReply, turn: int) -> Reasoned:
     """A turn as it was when committed.
 
-    After a reset its calls may have moved on. The workflow learns that by acting on them, and
-    holds their answers meanwhile; told here, it would miss an answer that overtook this outcome.
+    After a reset its calls may have moved on, and an answer may overtake this outcome on its way to
+    the workflow. A call reported as waiting would then wait for good. So each is reported as it was
+    proposed, and the workflow learns its state by acting on it.
     """
-    books = ledger.books
-    is_latest = turn == books.turns - 1
+    progress = reply.progress
+    is_latest = turn == progress.turns - 1
     return Reasoned(
-        calls=tuple(call.as_proposed() for call in ledger.calls(turn)),
-        answered=books.answered and is_latest,
-        received=books.received,
-        read=books.read if is_latest else 0,
+        calls=tuple(call.as_proposed() for call in reply.calls(turn)),
+        answered=progress.answered and is_latest,
+        received=progress.received,
+        read=progress.read if is_latest else 0,
     )

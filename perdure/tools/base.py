@@ -10,11 +10,11 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
+from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError
 from perdure.core.permissions import PermissionContext, PermissionDecision, PermissionRule
-from perdure.core.record import Json
 from perdure.core.reply_context import ReplyContext
-from perdure.tools.schema import JsonSchema, Shape
+from perdure.tools.validation.json_schema import JsonSchema, Shape
 
 PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _Answer = Literal["allow", "ask", "deny", "passthrough"]

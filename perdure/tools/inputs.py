@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from perdure.core.arguments import dump_json, is_json_object, parse_arguments, with_plain_floats
+from perdure.core.base_record import Json
 from perdure.core.limits import Limits
-from perdure.core.record import Json
 from perdure.tools.base import Tool
-from perdure.tools.repairs import repair
+from perdure.tools.validation.repairs import repair
 
 
 class ValidInput(NamedTuple):

@@ -23,7 +23,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from perdure.core.chunks import ToolChunk
 from perdure.core.limits import DEEPEST_JSON, Limits
 from perdure.core.messages import Content, DataBlock, TextBlock
-from perdure.tools.tables import unpack
+from perdure.tools.dataframes import unpack
 
 _ADDRESS = re.compile(r"\bat 0x[0-9a-fA-F]{4,}")
 _ELLIPSIS = re.compile(r"\.\.\.|…")

@@ -8,26 +8,26 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ChildWorkflowError, FailureError, WorkflowAlreadyStartedError
 
-from perdure.workflows import display, steps
-from perdure.workflows.clerk import Clerk
-from perdure.workflows.progress import Progress
+from perdure.workflows import activity_calls, web_ui
+from perdure.workflows.live_state import LiveState
+from perdure.workflows.signals import SignalHandler
 
 with workflow.unsafe.imports_passed_through():
-    from perdure import contracts
-    from perdure.contracts import (
+    from perdure.contracts.internal import (
+        MODEL_FAILURE,
+        TASK_TIMEOUTS,
         Activity,
         ActRequest,
         CompressRequest,
-        Parent,
         ReasonRequest,
-        Start,
     )
+    from perdure.contracts.public import REPLY_WORKFLOW, Parent, Start
+    from perdure.core.base_record import Record
     from perdure.core.loop import Act, Compress, Park, Reason
-    from perdure.core.markdown import excerpt, label
+    from perdure.core.markdown_escaping import excerpt, label
     from perdure.core.messages import CallState
-    from perdure.core.record import Record
     from perdure.core.results import Ending
-    from perdure.core.state import Call, Child, Failure, Reasoned
+    from perdure.core.state import CallOutline, Failure, Reasoned, SubAgent
 
 # How long cancelled work has to record its partial output before the reply closes without it.
 _STOP_SECONDS = 4
@@ -38,17 +38,17 @@ _ADOPTED_CHILD_POLL = 10
 
 
 class Loop:
-    def __init__(self, progress: Progress, clerk: Clerk) -> None:
-        self._progress = progress
-        self._clerk = clerk
+    def __init__(self, live: LiveState, handler: SignalHandler) -> None:
+        self._live = live
+        self._handler = handler
         self._steps = 0
 
     async def run(self) -> Ending | None:
         """Run until the reply should end, or, returning None, should continue as new."""
-        progress = self._progress
+        live = self._live
         while True:
-            await self._clerk.catch_up()
-            match progress.action:
+            await self._handler.catch_up()
+            match live.action:
                 case Ending() as ending:
                     return ending
                 case _ if self._needs_new_run():
@@ -58,14 +58,14 @@ class Loop:
                 case Compress():
                     await self._until_stopped(self._compress())
                 case Act(batch):
-                    await self._until_stopped(self._act(batch, progress.round))
+                    await self._until_stopped(self._act(batch, live.round))
                 case Park():
                     await workflow.wait_condition(
-                        lambda: not isinstance(progress.action, Park) or self._needs_new_run()
+                        lambda: not isinstance(live.action, Park) or self._needs_new_run()
                     )
 
     async def _reason(self) -> None:
-        state = self._progress.state
+        state = self._live.state
         settings, step = state.settings, state.step
         request = ReasonRequest(
             reply_id=state.reply_id,
@@ -78,12 +78,10 @@ class Loop:
         model = (step.on_fallback and settings.fallback_model) or settings.model
         await self._back_off()
         outcome = await self._work(Activity.REASON, request, f"ask {label(model)}")
-        self._progress.update(
-            self._progress.state.after_reasoning(Reasoned.model_validate(outcome))
-        )
+        self._live.update(self._live.state.after_reasoning(Reasoned.model_validate(outcome)))
 
     async def _compress(self) -> None:
-        state = self._progress.state
+        state = self._live.state
         request = CompressRequest(
             reply_id=state.reply_id,
             turn=state.turns,
@@ -93,13 +91,13 @@ class Loop:
         )
         await self._back_off()
         await self._work(Activity.COMPRESS, request, "compress the context")
-        self._progress.update(self._progress.state.after_compression())
+        self._live.update(self._live.state.after_compression())
 
     async def _back_off(self) -> None:
-        if delay := self._progress.state.step.delay:
+        if delay := self._live.state.step.delay:
             await workflow.sleep(delay, summary="wait before trying the model again")
 
-    async def _act(self, batch: Sequence[Call], round: int) -> None:
+    async def _act(self, batch: Sequence[CallOutline], round: int) -> None:
         calls = (self._guarded(self._see_through(call.id, round)) for call in batch)
         # With return_exceptions, a cancelled gather waits for every call to have stopped.
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
@@ -108,43 +106,41 @@ class Loop:
 
     async def _see_through(self, call_id: str, round: int) -> None:
         """Advance one call whenever it can be, for as long as any call of its batch can."""
-        progress = self._progress
-        while progress.round == round:
-            if call := progress.ready.get(call_id):
+        live = self._live
+        while live.round == round:
+            if call := live.ready.get(call_id):
                 await self._advance(call)
             else:
-                await workflow.wait_condition(
-                    lambda: call_id in progress.ready or progress.round != round
-                )
+                await workflow.wait_condition(lambda: call_id in live.ready or live.round != round)
 
-    async def _advance(self, call: Call) -> None:
+    async def _advance(self, call: CallOutline) -> None:
         child_closed = bool(call.child and await self._run_child(call, call.child))
-        if self._progress.state.is_stopping:
+        if self._live.state.is_stopping:
             return
         request = ActRequest(
-            reply_id=self._progress.state.reply_id,
+            reply_id=self._live.state.reply_id,
             call_id=call.id,
             tool=call.name,
             input=call.input if call.state == CallState.PENDING else "",
             version=call.version,
             child_closed=child_closed,
         )
-        with self._clerk.holding(call):
-            outcome = await self._work(Activity.ACT, request, display.call_summary(call))
-            self._progress.update(self._progress.state.after_calls([Call.model_validate(outcome)]))
+        with self._handler.deferring_answers(call):
+            outcome = await self._work(Activity.ACT, request, web_ui.call_summary(call))
+            self._live.update(self._live.state.after_calls([CallOutline.model_validate(outcome)]))
 
-    async def _run_child(self, call: Call, child: Child) -> bool:
+    async def _run_child(self, call: CallOutline, child: SubAgent) -> bool:
         """Run a sub-agent's reply, and say whether its run has closed."""
-        parent = Parent(reply_id=self._progress.state.reply_id, call_id=call.id)
+        parent = Parent(reply_id=self._live.state.reply_id, call_id=call.id)
         start = Start(
             agent=child.agent, input=call.input, reply_id=child.id, parcel=child.id, parent=parent
         )
         try:
             await workflow.execute_child_workflow(
-                contracts.REPLY_WORKFLOW,
+                REPLY_WORKFLOW,
                 start.compact(),
                 id=child.id,
-                task_timeout=contracts.TASK_TIMEOUTS[child.local],
+                task_timeout=TASK_TIMEOUTS[child.local],
                 parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
                 static_summary=f"{child.agent}: {excerpt(call.input)}",
             )
@@ -157,16 +153,18 @@ class Loop:
 
     def _work(self, name: Activity, request: Record, summary: str) -> Awaitable[Any]:
         self._steps += 1
-        return steps.work(name, request, self._progress.state.settings, summary)
+        return activity_calls.work(name, request, self._live.state.settings, summary)
 
     async def _until_stopped(self, work: Awaitable[None]) -> None:
         """Do `work`, and cancel it if the reply is interrupted or fails meanwhile."""
-        progress = self._progress
+        live = self._live
         task = asyncio.create_task(self._guarded(work))
-        await workflow.wait_condition(lambda: task.done() or progress.state.is_stopping)
-        if isinstance(ending := progress.action, Ending) and not task.done():
+        await workflow.wait_condition(lambda: task.done() or live.state.is_stopping)
+        if isinstance(ending := live.action, Ending) and not task.done():
             with suppress(FailureError):  # with the store down, cancel all the same
-                await steps.bookkeeping(Activity.STOP, progress.closing(ending), "stop", once=True)
+                await activity_calls.bookkeeping(
+                    Activity.STOP, live.closing(ending), "stop", once=True
+                )
             task.cancel()
             with suppress(TimeoutError):
                 await workflow.wait_condition(
@@ -180,17 +178,17 @@ class Loop:
         try:
             await work
         except FailureError as error:
-            state, cause = self._progress.state, steps.cause_of(error)
+            state, cause = self._live.state, activity_calls.cause_of(error)
             if state.is_stopping:
                 return
-            is_models = cause.type == contracts.MODEL_FAILURE and cause.details
-            if is_models and isinstance(self._progress.action, Reason | Compress):
+            is_models = cause.type == MODEL_FAILURE and cause.details
+            if is_models and isinstance(self._live.action, Reason | Compress):
                 failure = Failure.model_validate(cause.details[0] | {"message": cause.message})
-                self._progress.update(state.after_failure(failure))
+                self._live.update(state.after_failure(failure))
             else:
-                self._progress.update(state.after_error(cause.message, cause.type))
+                self._live.update(state.after_error(cause.message, cause.type))
 
     def _needs_new_run(self) -> bool:
         info = workflow.info()
         most = _STEPS_PER_SECOND_OF_TIMEOUT * info.task_timeout.total_seconds()
-        return self._steps + self._clerk.deliveries >= most or info.is_continue_as_new_suggested()
+        return self._steps + self._handler.deliveries >= most or info.is_continue_as_new_suggested()

@@ -6,10 +6,11 @@ from typing import Any
 
 from temporalio import workflow
 
-from perdure.workflows import steps
+from perdure.workflows import activity_calls
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.contracts import QUEUE_WORKFLOW, Activity, QueueRequest, Signal
+    from perdure.contracts.internal import QUEUE_WORKFLOW, Activity, QueueRequest
+    from perdure.contracts.public import Signal
 
 _HEARTBEAT_TIMEOUT = timedelta(seconds=5)
 _FIRST_NAP, _LONGEST_NAP = 1, 60
@@ -25,8 +26,11 @@ class QueueWorkflow:
         request, nap = QueueRequest.model_validate(payload), _FIRST_NAP
         while not workflow.info().is_continue_as_new_suggested():
             self._woken = False
-            if await steps.remote(Activity.START_QUEUED, request, _HEARTBEAT_TIMEOUT, "start next"):
-                # A reply wakes the queue as it ends. The timer is for one that is terminated.
+            if await activity_calls.remote(
+                Activity.START_QUEUED, request, _HEARTBEAT_TIMEOUT, "start next"
+            ):
+                # A reply wakes the queue as it ends, but a terminated one cannot. The queue would
+                # wait for ever, so it also looks again on a timer.
                 with suppress(TimeoutError):
                     await workflow.wait_condition(lambda: self._woken, timeout=nap)
                 nap = _FIRST_NAP if self._woken else min(nap * 2, _LONGEST_NAP)

@@ -9,25 +9,15 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, CancelledError, FailureError
 
-from perdure.workflows import steps
-from perdure.workflows.clerk import Clerk
+from perdure.workflows import activity_calls
+from perdure.workflows.live_state import LiveState
 from perdure.workflows.loop import Loop
-from perdure.workflows.mailbox import Mailbox, json_problem
-from perdure.workflows.progress import Progress
+from perdure.workflows.signals import PendingSignals, SignalHandler, json_problem
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.contracts import (
-        REPLY_WORKFLOW,
-        STATUS_QUERY,
-        Activity,
-        Carried,
-        Opened,
-        OpenRequest,
-        Signal,
-        Status,
-        Steered,
-    )
-    from perdure.core.record import Json
+    from perdure.contracts.internal import Activity, Carried, Opened, OpenRequest, Steered
+    from perdure.contracts.public import REPLY_WORKFLOW, STATUS_QUERY, Signal, Status
+    from perdure.core.base_record import Json
     from perdure.core.results import FinishedReason
     from perdure.core.state import ReplyState, Report
 
@@ -47,10 +37,11 @@ class ReplyWorkflow:
         given = carried.state.reply_id if carried else fields.get("reply_id")
         self._reply_id = given if isinstance(given, str) else workflow.info().first_execution_run_id
         self._carried = carried
-        self._mailbox = Mailbox(carried.signals if carried else 0)
-        self._progress: Progress | None = None
+        self._pending = PendingSignals(carried.signals if carried else 0)
+        self._live: LiveState | None = None
         self._early_stop: Json = {}
-        # The seed changes only in a reset, after which the store is ahead of this history.
+        # After a reset the store is ahead of this history, which may show a call as waiting for an
+        # answer that has come. A reset alone changes the seed, so that is the cue to catch up.
         workflow.register_random_seed_callback(lambda seed: self.wake())
 
     @workflow.run
@@ -65,7 +56,7 @@ class ReplyWorkflow:
         try:
             result = reply.result()
         except FailureError as error:  # the store has no reply in which to record this
-            cause = steps.cause_of(error)
+            cause = activity_calls.cause_of(error)
             raise ApplicationError(cause.message, type=cause.type, non_retryable=True) from None
         if isinstance(result, Carried):
             workflow.continue_as_new({_CARRIED: result.compact()})
@@ -78,15 +69,15 @@ class ReplyWorkflow:
 
     @workflow.signal(name=Signal.CONFIRM.value, description="Approve or deny calls that are asking")
     def confirm(self, *arguments: Any) -> None:
-        self._mailbox.add(Signal.CONFIRM, arguments)
+        self._pending.add(Signal.CONFIRM, arguments)
 
     @workflow.signal(name=Signal.EXTERNAL_RESULT.value, description="Give external calls' results")
     def external_result(self, *arguments: Any) -> None:
-        self._mailbox.add(Signal.EXTERNAL_RESULT, arguments)
+        self._pending.add(Signal.EXTERNAL_RESULT, arguments)
 
     @workflow.signal(name=Signal.MESSAGE.value, description="Steer this reply, or queue the next")
     def message(self, *arguments: Any) -> None:
-        self._mailbox.add(Signal.MESSAGE, arguments)
+        self._pending.add(Signal.MESSAGE, arguments)
 
     @workflow.signal(name=Signal.INTERRUPT.value, description="Stop this reply")
     def interrupt(self, *arguments: Any) -> None:
@@ -101,50 +92,50 @@ class ReplyWorkflow:
             self._stop(interrupted=True)
         else:
             problem = "The interrupt is not for this reply. Send nothing, or its reply_id."
-            self._mailbox.add(Signal.INTERRUPT, arguments, problem)
+            self._pending.add(Signal.INTERRUPT, arguments, problem)
 
     @workflow.signal(name=Signal.REPORT.value, description="For Perdure's own use")
     def report(self, *arguments: Any) -> None:
-        if progress := self._progress:
+        if live := self._live:
             with suppress(ValueError, IndexError):
-                progress.update(progress.state.after_report(Report.model_validate(arguments[0])))
+                live.update(live.state.after_report(Report.model_validate(arguments[0])))
 
     @workflow.signal(name=Signal.WAKE.value, description="For Perdure's own use")
     def wake(self, *_: Any) -> None:
-        self._mailbox.is_stale = self._mailbox.is_woken = True
+        self._pending.is_stale = self._pending.is_woken = True
 
     @workflow.query(name=STATUS_QUERY, description="Where the reply is, and what it waits for")
     def status(self) -> Any:
-        if self._progress is None:
+        if self._live is None:
             return Status(reply_id=self._reply_id, status="running").dump()
-        return self._progress.status().dump()
+        return self._live.status().dump()
 
     def _stop(self, **flags: bool) -> None:
-        if progress := self._progress:
-            progress.update(progress.state.but(**flags))
+        if live := self._live:
+            live.update(live.state.but(**flags))
         else:
             self._early_stop |= flags
 
     async def _reply(self) -> Json | Carried:
         start = self._carried or await self._open()
-        progress = self._progress = Progress(
+        live = self._live = LiveState(
             start.opened, start.state.but(**self._early_stop), start.refusals
         )
-        clerk = Clerk(progress, self._mailbox)
-        with clerk.on_duty():
-            loop = Loop(progress, clerk)
+        handler = SignalHandler(live, self._pending)
+        with handler.running():
+            loop = Loop(live, handler)
             while ending := await loop.run():
-                closed: Json = await steps.bookkeeping(
-                    Activity.CLOSE, progress.closing(ending), "close"
+                closed: Json = await activity_calls.bookkeeping(
+                    Activity.CLOSE, live.closing(ending), "close"
                 )
                 if "finished_reason" in closed:
-                    progress.end(FinishedReason(closed["finished_reason"]))
-                    await clerk.catch_up()  # a message that came too late starts the next reply
+                    live.end(FinishedReason(closed["finished_reason"]))
+                    await handler.catch_up()  # a message that came too late starts the next reply
                     return closed
                 received = Steered.model_validate(closed).received
-                progress.update(progress.state.after_messages(received))
+                live.update(live.state.after_messages(received))
             return start.but(
-                state=progress.state, refusals=progress.refusals, signals=self._mailbox.received
+                state=live.state, refusals=live.refusals, signals=self._pending.received
             )
 
     async def _open(self) -> Carried:
@@ -152,7 +143,9 @@ class ReplyWorkflow:
         if problem := json_problem(start):
             raise ApplicationError(problem, type="InputRefused")
         request = OpenRequest(start=start, run_id=workflow.info().first_execution_run_id)
-        opened = Opened.model_validate(await steps.bookkeeping(Activity.OPEN, request, "open"))
+        opened = Opened.model_validate(
+            await activity_calls.bookkeeping(Activity.OPEN, request, "open")
+        )
         state = ReplyState(reply_id=opened.reply_id, settings=opened.settings)
         if opened.error is not None:
             state = state.after_error(opened.error, opened.error_type)

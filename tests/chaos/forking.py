@@ -9,7 +9,13 @@ from tests.support.processes import WorkerProcess, serve
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["perdure.worker", "perdure.embedded.server", "perdure.tools.function", "psycopg", "pytest"]
+    [
+        "perdure.worker",
+        "perdure.embedded.server",
+        "perdure.tools.functions.function_tool",
+        "psycopg",
+        "pytest",
+    ]
 )
 
 

@@ -16,7 +16,7 @@ import time
 from contextlib import suppress
 
 from perdure.core import calls
-from perdure.store import Store, acting, answering, lifecycle, outbox, turns
+from perdure.store import Store, event_writer, lifecycle, signals, tool_calls, turns
 
 # These spring once, in whichever worker comes first.
 KILL, FREEZE = "SIGKILL", "SIGSTOP"
@@ -51,10 +51,10 @@ _COMMITS = {
         turns.begin: lambda turn: ("turn begin", turn),
         turns.commit: lambda turn: ("turn commit", turn),
         turns.commit_compression: lambda: ("compression", ""),
-        acting.advance: lambda change: (_CHANGES[change.call.state], change.call.id),
-        answering.confirm: lambda answers: ("confirm", answers[0].call_id),
-        answering.give_results: lambda answers: ("external result", answers[0].call_id),
-        outbox._write_batches: lambda: ("events", ""),
+        tool_calls.advance: lambda change: (_CHANGES[change.call.state], change.call.id),
+        signals.confirm: lambda answers: ("confirm", answers[0].call_id),
+        signals.give_results: lambda answers: ("external result", answers[0].call_id),
+        event_writer._write_batches: lambda: ("events", ""),
     }.items()
 }
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from perdure.embedded.record import ServerRecord, write_record
+from perdure.embedded.server_record import ServerRecord, write_record
 from tests.support.common import until
 
 APP = str(Path(__file__).with_name("app.py"))

@@ -13,7 +13,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from tests.cli.program import own_home
-from tests.providers.servers import Answer, Call, FakeProvider
+from tests.models.servers import Answer, Call, FakeProvider
 
 ROOT = Path(__file__).parents[2]
 

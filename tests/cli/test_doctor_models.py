@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from perdure import Agent
-from perdure.cli import model_checks
+from perdure.cli.commands import doctor_models
 from perdure.testing import ScriptedModel
-from tests.providers.servers import APIS, KEY, Answer, Call, FakeProvider, HttpError
+from tests.models.servers import APIS, KEY, Answer, Call, FakeProvider, HttpError
 
 CALLS = Answer(calls=[Call("echo", {"word": "hello"})])
 APP = """
@@ -26,7 +26,7 @@ each_api = pytest.mark.parametrize("api", APIS)
 
 async def check(*models):
     agents = [Agent(f"agent{number}", model=model) for number, model in enumerate(models)]
-    return await model_checks.call_models(model_checks.distinct_models(agents))
+    return await doctor_models.call_models(doctor_models.distinct_models(agents))
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ async def test_a_missing_key(api):
 
 @each_api
 async def test_an_answer_that_never_ends_is_given_up(api, monkeypatch):
-    monkeypatch.setattr(model_checks, "CALL_SECONDS", 0.5)
+    monkeypatch.setattr(doctor_models, "CALL_SECONDS", 0.5)
     with FakeProvider(Answer("One two", stall_after=1)) as server:
         [finding] = await check(server.model(api))
     assert finding.status == "problem" and "within 0.5 s" in finding.detail

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from perdure import ConfigurationError
-from perdure.cli.inputs import read_text
+from perdure.cli.terminal.user_input import read_text
 from tests.cli.program import APP
 from tests.support.common import results_of, until
 

@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 from perdure import Usage
-from perdure.store import acting
+from perdure.store import tool_calls
 from tests.support.common import agent, events_of, results_of, until
 
 NO_SERVER = {"TEMPORAL_ADDRESS": "127.0.0.1:9"}
@@ -22,7 +22,7 @@ async def test_approve_and_show(perdure, client, park, world):
     assert Path("ledger").read_text() == "z\nb\n"
     assert "has ended" in (await perdure("approve", session, "call_1", code=4)).err
 
-    await client._store.write(acting.keep_late_result, session, "call_2", "paid after all")
+    await client._store.write(tool_calls.keep_late_result, session, "call_2", "paid after all")
     shown = (await perdure("show", session, env=NO_SERVER)).out
     for text in ('to: "z"', "approved by ann  20", 'had been:\n  │ to: "a"', "paid after all"):
         assert text in shown

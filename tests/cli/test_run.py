@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.program import APP, own_home
-from tests.providers.servers import Answer, Call, FakeProvider
+from tests.models.servers import Answer, Call, FakeProvider
 from tests.support.common import until
 
 

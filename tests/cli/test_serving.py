@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from perdure.embedded.record import read_record
+from perdure.embedded.server_record import read_record
 from tests.cli.program import APP, own_home
 from tests.support.common import results_of, until
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from perdure.cli.calls import input_lines
-from perdure.cli.output import Screen
-from perdure.cli.prose import markdown
+from perdure.cli.terminal.call_display import input_lines
+from perdure.cli.terminal.markdown import markdown
+from perdure.cli.terminal.screen import Screen
 from tests.cli.program import APP
 
 STEERING = "\x1b]0;title\x07\x1b[2J\x9b2J\u202e\r[red]x[/]:smile:"

@@ -15,9 +15,9 @@ from pathlib import Path
 from temporalio.client import Client as TemporalClient
 
 from perdure import Client, DataBlock, ModelError, PermissionRule, Usage, Worker, tool
-from perdure.dispatch import queue_id
 from perdure.embedded.server import embedded_server
 from perdure.models import ThinkingChunk
+from perdure.temporal_api import queue_id
 from perdure.testing import ScriptedModel, call
 from tests.support.common import agent, first, recorder
 

@@ -5,21 +5,20 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.core import calls
-from perdure.core.answers import Confirmation, ExternalResult
+from perdure.core.base_record import now
 from perdure.core.calls import CallRecord, Claim
 from perdure.core.errors import InputRefused
+from perdure.core.inputs import Confirmation, ExternalResult
 from perdure.core.loop import Act, Compress, Park, Reason, next_action
 from perdure.core.messages import ResultState
-from perdure.core.record import now
 from perdure.core.results import Ending
-from perdure.core.state import Failure, Reasoned, ReplyState, Settings
+from perdure.core.state import Failure, LoopSettings, Reasoned, ReplyState
 from perdure.core.status import status_of_state
 
 KINDS = ("allowed", "gated", "denied", "invalid", "external", "gated external")
 turns = st.lists(st.tuples(st.sampled_from(KINDS), st.booleans()), max_size=5)
 all_settings = st.builds(
-    Settings,
+    LoopSettings,
     max_iters=st.integers(1, 4),
     max_retries=st.integers(0, 2),
     stop_on_reject=st.booleans(),
@@ -82,7 +81,7 @@ class Simulation:
         self.check_order(call)
         kind = self.kinds[call.id]
         if call.claim:
-            self.apply(calls.lose_track(call, "lost", self.draw("report", "ask"), None))
+            self.apply(calls.mark_outcome_unknown(call, "lost", self.draw("report", "ask"), None))
         elif kind in ("invalid", "denied"):
             self.apply(calls.finish(call, ResultState("error" if kind == "invalid" else kind)))
         elif call.state == "pending" and "gated" in kind:

@@ -61,7 +61,7 @@ async def test_the_list_has_every_commit(rig):
     await play(rig)
 
     # The first is the worker's own, as it starts.
-    assert [note.name for note in rig.ledger.find("commit")] == ["announce", *COMMITS]
+    assert [note.name for note in rig.ledger.find("commit")] == ["register", *COMMITS]
 
 
 async def crash_at(point, rig):

@@ -21,8 +21,8 @@ from pathlib import Path
 import structlog
 
 from perdure import Agent, Client, Worker
-from perdure.embedded.record import ServerRecord, read_record, write_record
 from perdure.embedded.server import embedded_server, is_running
+from perdure.embedded.server_record import ServerRecord, read_record, write_record
 
 ROOT = Path(__file__).parents[2]
 _IS_UP = "worker started"

@@ -5,7 +5,7 @@ import json
 from perdure import InputRefused, Limits, ToolContext, tool
 from perdure.core.messages import join_output
 from perdure.tools.inputs import read_input
-from perdure.tools.streaming import run_tool
+from perdure.tools.running import run_tool
 
 
 async def output_of(made, input="{}"):

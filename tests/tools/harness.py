@@ -8,7 +8,7 @@ import psutil
 from perdure.core.messages import Output, join_output, text_of
 from perdure.core.permissions import PermissionContext, PermissionRule, decide
 from perdure.tools.base import ToolContext
-from perdure.tools.streaming import run_tool
+from perdure.tools.running import run_tool
 from perdure.tools.workspace import workspace_tools
 
 TOOLS = {tool.name: tool for tool in workspace_tools()}

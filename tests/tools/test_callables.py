@@ -18,7 +18,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from perdure import Agent, ConfigurationError, ToolContext, tool
 from perdure.agent import by_name
-from perdure.tools.streaming import run_tool
+from perdure.tools.running import run_tool
 from tests.support.common import agent
 from tests.tools.calling import output_of, received, refusal, shown, taking
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from perdure import Agent, ConfigurationError, InputRefused, Tool, ToolContext, tool
 from perdure.testing import ScriptedModel
-from perdure.tools.streaming import run_tool
+from perdure.tools.running import run_tool
 
 
 class Speed(enum.Enum):

@@ -19,7 +19,7 @@ import perdure
 from perdure import Agent, InputRefused, Limits
 from perdure.agent import AgentOptions
 from perdure.tools.inputs import read_input
-from perdure.tools.structured import load_output
+from perdure.tools.structured_output import load_output
 from tests.support.common import agent
 
 LONG = "0.12345678901234567890123456789"

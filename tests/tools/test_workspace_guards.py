@@ -2,7 +2,7 @@ import pytest
 
 from perdure.core.errors import InputRefused
 from perdure.core.permissions import PermissionContext
-from perdure.tools.workspace import guards
+from perdure.tools.workspace import permissions
 from tests.tools.harness import TOOLS, call, use, verdict
 
 INPUTS = {
@@ -162,7 +162,7 @@ async def test_a_rule_covers_a_search_that_would_reach_its_files(root, monkeypat
     (root / "src/b.py").symlink_to("../secrets/key")
     assert await grep(glob="*.py") == await grep(path="src") == "deny"
     assert await grep(glob="*.md") == "allow"
-    monkeypatch.setattr(guards, "_LOOKAHEAD_SECONDS", -1)
+    monkeypatch.setattr(permissions, "_LOOKAHEAD_SECONDS", -1)
     assert await grep(glob="*.md") == "deny"
 
 

@@ -5,7 +5,7 @@ from subprocess import PIPE
 import pytest
 
 from perdure.tools.base import ToolContext
-from perdure.tools.streaming import run_tool
+from perdure.tools.running import run_tool
 from tests.tools.harness import TOOLS, is_gone, until, use
 
 STUBBORN = "trap '' TERM; sleep 600 & echo $!; wait"

@@ -16,8 +16,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 
 from perdure.core.limits import Limits
-from perdure.core.redaction import describe
 from perdure.core.text import clip
+from perdure.redaction import describe
 from perdure.tools.mcp.listing import drop_malformed
 
 Opener = Callable[[], Transport]

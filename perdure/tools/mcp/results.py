@@ -7,7 +7,7 @@ import mcp_types as wire
 
 from perdure.core.chunks import ToolChunk
 from perdure.core.messages import Content, DataBlock, DataSource, TextBlock
-from perdure.core.redaction import redact
+from perdure.redaction import redact
 
 _Part = str | DataBlock
 _ATTACHED = "<attached>"

@@ -14,12 +14,12 @@ import mcp_types as wire
 from mcp import StdioServerParameters, stdio_client
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
+from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError, OutcomeUnknown, PerdureError
-from perdure.core.record import Json
-from perdure.core.redaction import keep_secret
 from perdure.log import log
+from perdure.redaction import keep_secret
 from perdure.tools.base import PORTABLE_NAME, Tool, ToolOptions, Toolset, seconds
-from perdure.tools.masking import CREDENTIAL_NAME
+from perdure.tools.functions.secret_masking import CREDENTIAL_NAME
 from perdure.tools.mcp.connection import Channel, Opener, cause_of, http_transport
 from perdure.tools.mcp.listing import list_tools
 from perdure.tools.mcp.tool import RemoteTool, portable

@@ -10,9 +10,9 @@ import mcp_types as wire
 from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT202012
 
+from perdure.core.base_record import Json
 from perdure.core.chunks import ToolChunk
 from perdure.core.errors import InputRefused
-from perdure.core.record import Json
 from perdure.core.text import scrub
 from perdure.tools.base import PORTABLE_NAME, Tool, ToolContext, ToolOptions
 from perdure.tools.mcp.results import chunk_of

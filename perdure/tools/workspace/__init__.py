@@ -2,7 +2,7 @@
 
 from perdure.tools.base import Tool
 from perdure.tools.workspace.editing import edit, write
-from perdure.tools.workspace.guards import ChangeTool, FileTool, SearchTool, ShellTool
+from perdure.tools.workspace.permissions import ChangeTool, FileTool, SearchTool, ShellTool
 from perdure.tools.workspace.reading import read
 from perdure.tools.workspace.searching import glob, glob_scope, grep, grep_scope
 from perdure.tools.workspace.shell import shell

@@ -12,14 +12,19 @@ from typing import Annotated
 
 from pydantic import Field
 
+from perdure.core.base_record import new_id
 from perdure.core.errors import InputRefused
 from perdure.core.limits import MB
-from perdure.core.record import new_id
 from perdure.core.text import scrub
 from perdure.decoding import NotText, encoding_of
 from perdure.tools.base import ToolContext
-from perdure.tools.workspace.lines import HEAD_BYTES, expecting_text, open_regular, require_regular
 from perdure.tools.workspace.paths import Workspace
+from perdure.tools.workspace.text_files import (
+    HEAD_BYTES,
+    expecting_text,
+    open_regular,
+    require_regular,
+)
 
 _EDITABLE_BYTES = 16 * MB
 _NEWLINE = re.compile(r"\r\n?|\n")

@@ -12,8 +12,8 @@ from perdure.core.messages import DataBlock
 from perdure.core.text import scrub
 from perdure.decoding import is_flawed
 from perdure.tools.base import ToolContext
-from perdure.tools.workspace.lines import HEAD_BYTES, lines_of, open_regular
 from perdure.tools.workspace.paths import Workspace
+from perdure.tools.workspace.text_files import HEAD_BYTES, lines_of, open_regular
 
 _PAGE_CHARACTERS = 50_000
 _LINE_CHARACTERS = 5_000

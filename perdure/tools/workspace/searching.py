@@ -15,11 +15,11 @@ from subprocess import PIPE
 import webencodings
 
 import perdure
+from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused, PerdureError
-from perdure.core.record import Json
 from perdure.core.text import scrub
 from perdure.tools.base import ToolContext
-from perdure.tools.workspace import lines
+from perdure.tools.workspace import text_files
 from perdure.tools.workspace.globs import Glob, expand
 from perdure.tools.workspace.paths import Workspace
 
@@ -113,7 +113,7 @@ def _candidates(ctx: ToolContext, path: str, scope: Glob) -> list[tuple[Path, Pa
     top = Workspace(ctx.working_directories).locate(path)
     if top.is_dir():
         return list(_files(ctx, top, scope))
-    lines.require_regular(top, top.lstat())
+    text_files.require_regular(top, top.lstat())
     return [(top, top)]
 
 
@@ -128,7 +128,7 @@ def _files(ctx: ToolContext, top: Path, scope: Glob) -> Iterator[tuple[Path, Pat
 
 async def _matches(job: Json) -> AsyncGenerator[tuple[int, int | None, str]]:
     python = [sys.executable, "-I", "-S", "-W", "ignore"]
-    command = [*python, "-c", _LAUNCHER, lines.__file__, *_PACKAGE_FOLDERS]
+    command = [*python, "-c", _LAUNCHER, text_files.__file__, *_PACKAGE_FOLDERS]
     search = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
     assert search.stdin and search.stdout and search.stderr
     try:

@@ -14,9 +14,9 @@ from typing import Annotated
 from pydantic import Field
 
 from perdure.core.chunks import ToolChunk
-from perdure.core.redaction import SECRET_VARIABLES
 from perdure.core.text import scrub
 from perdure.decoding import FLAG_UNDECODABLE, is_flawed
+from perdure.redaction import SECRET_VARIABLES
 from perdure.tools.base import ToolContext
 from perdure.tools.workspace.paths import Workspace
 

@@ -1,0 +1,179 @@
+"""What every attempt at an activity shares: heartbeats, shutdown, and which errors are retried."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import structlog
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from perdure.activities.runtime import Runtime
+from perdure.contracts.internal import MODEL_FAILURE, WORK, Activity
+from perdure.core.base_record import Json, Record
+from perdure.core.errors import (
+    ModelError,
+    PerdureError,
+    ServerUnavailable,
+    StoreError,
+    StoreUnavailable,
+)
+from perdure.core.state import Failure
+from perdure.core.text import clip
+from perdure.log import log
+from perdure.redaction import describe, redact, traceback_of
+from perdure.store import queries
+from perdure.store.documents import ReplyEnded, Superseded
+
+R = TypeVar("R", bound=Record)
+_MESSAGE_BYTES = 700
+# Past the workflow's threshold for local retries, so that the retry goes through the server.
+_HAND_OVER = timedelta(milliseconds=600)
+
+
+def as_activity(
+    rt: Runtime,
+    name: Activity,
+    request_type: type[R],
+    work: Callable[[Runtime, R], Coroutine[Any, Any, Any]],
+) -> Callable[..., Any]:
+    @activity.defn(name=name.value)
+    async def run(payload: Any) -> Any:
+        info = activity.info()
+        ids: Json = {key: payload[key] for key in ("reply_id", "call_id") if key in payload}
+        # Each activity is a task of its own, so this context needs no undoing.
+        structlog.contextvars.bind_contextvars(session=info.workflow_id, **ids)
+        try:
+            with (
+                within_grace(name, rt.grace)
+                if info.is_local
+                else heartbeats(rt, ids.get("reply_id", ""))
+            ):
+                begin = partial(work, rt, request_type.model_validate(payload))
+                result = await (_surviving(rt, name, payload, begin) if name in WORK else begin())
+            return result.compact() if isinstance(result, Record) else result
+        except asyncio.CancelledError:
+            if (details := activity.cancellation_details()) and details.cancel_requested:
+                raise
+            failure = _failure("The worker gave this attempt up.", "Abandoned", retry=True)
+        except Exception as error:
+            failure = _translate(error)
+        # Raised out here, so that no traceback or cause goes into the history.
+        raise failure
+
+    return run
+
+
+async def _surviving(
+    rt: Runtime, name: Activity, payload: Json, begin: Callable[[], Coroutine[Any, Any, Any]]
+) -> Any:
+    async def must_stop(*, or_run_is_gone: bool) -> bool:
+        try:
+            reply = await rt.fail_fast_store.read(queries.find_reply, payload["reply_id"])
+        except StoreError:
+            return True
+        if activity.is_worker_shutdown() or (reply and reply.progress.stopping):
+            return True
+        # The store is asked first, since the session's open run may be the next reply's.
+        return or_run_is_gone and (
+            bool(reply and reply.ended_at)
+            or not await rt.api().is_open(str(activity.info().workflow_id))
+        )
+
+    step = (name, *(payload.get(key) for key in ("reply_id", "call_id", "turn", "attempt")))
+    return await rt.survivors.run(step, begin, must_stop)
+
+
+def _translate(error: Exception) -> ApplicationError:
+    kind = type(error).__name__
+    if isinstance(error, Superseded):
+        return _failure("Another attempt took this step over.", kind, retry=True)
+    if isinstance(error, WorkerStopping):
+        return _failure("The worker is stopping.", kind, retry=True, delay=_HAND_OVER)
+    if isinstance(error, ReplyEnded):
+        return _failure("The reply has already ended.", kind)
+    if isinstance(error, ModelError):
+        log().warning("model call failed", error=redact(str(error)), retryable=error.retryable)
+        facts = Failure(
+            retryable=error.retryable,
+            retry_after=error.retry_after,
+            overflow=error.overflow,
+            fallback_may_compress=True,
+        )
+        return _failure(str(error), MODEL_FAILURE, facts.compact())
+    if isinstance(error, StoreUnavailable | ServerUnavailable):
+        log().warning(str(error))
+        return _failure(str(error), kind, retry=True)
+    if isinstance(error, PerdureError):
+        log().error(redact(str(error)))
+        return _failure(str(error), kind)
+    log().error("reply failed", error=describe(error), traceback=traceback_of(error))
+    return _failure(describe(error), kind)
+
+
+def _failure(
+    message: str, kind: str, *details: Any, retry: bool = False, delay: timedelta | None = None
+) -> ApplicationError:
+    return ApplicationError(
+        clip(redact(message), _MESSAGE_BYTES),
+        *details,
+        type=kind,
+        non_retryable=not retry,
+        next_retry_delay=delay,
+        category=ApplicationErrorCategory.BENIGN,  # already logged, with its ids
+    )
+
+
+class WorkerStopping(Exception):
+    """This step is for another worker."""
+
+
+@contextmanager
+def within_grace(name: Activity, grace: float) -> Iterator[None]:
+    """Once the worker stops, begin no model or tool call, and give a running one `grace`."""
+    if name not in WORK:
+        yield
+        return
+    if activity.is_worker_shutdown():
+        raise WorkerStopping
+    running = asyncio.current_task()
+    assert running is not None
+
+    async def cancel_when_over() -> None:
+        await activity.wait_for_worker_shutdown()
+        await asyncio.sleep(grace)
+        running.cancel()
+
+    watcher = asyncio.create_task(cancel_when_over())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+
+
+@contextmanager
+def heartbeats(rt: Runtime, reply_id: str) -> Iterator[None]:
+    """Beat often, unless a streaming reply keeps hearing from the store that it may go on."""
+    loop, interval, heard = asyncio.get_running_loop(), rt.heartbeat_interval, rt.event_writer.heard
+    last_beat = time.monotonic()
+    timer: asyncio.TimerHandle
+
+    def tick() -> None:
+        nonlocal timer, last_beat
+        now = time.monotonic()
+        has_just_heard = now - heard.setdefault(reply_id, 0) < interval / 2
+        if not has_just_heard or now - last_beat > rt.heartbeat_timeout / 4:
+            activity.heartbeat()
+            last_beat = now
+        timer = loop.call_later(interval, tick)
+
+    timer = loop.call_later(interval, tick)
+    try:
+        yield
+    finally:
+        timer.cancel()
+        heard.pop(reply_id, None)

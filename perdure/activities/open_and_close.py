@@ -1,0 +1,176 @@
+"""Opening and closing a reply."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from temporalio import activity
+
+from perdure import tracing
+from perdure.activities.runtime import Runtime
+from perdure.agent import Agent
+from perdure.contracts.internal import CloseRequest, Opened, OpenRequest, Steered
+from perdure.contracts.public import Start, bounded
+from perdure.core.base_record import Json
+from perdure.core.errors import InputRefused, StoreError, StoreUnavailable, UnknownAgent
+from perdure.core.events import Event
+from perdure.core.inputs import read, read_messages
+from perdure.core.messages import preview
+from perdure.core.reply_context import ReplyContext
+from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason
+from perdure.core.state import LoopSettings
+from perdure.core.text import clip, visible
+from perdure.log import log
+from perdure.redaction import describe, traceback_of
+from perdure.store import lifecycle, message_queue, queries
+from perdure.store.event_writer import write_events
+from perdure.store.lifecycle import Opening
+from perdure.store.message_queue import ReplyInput
+from perdure.store.transaction import StoredReply, Transaction
+
+
+async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
+    """Raises only if there can be no reply. Otherwise even a refusal ends with `REPLY_END`."""
+    start = read(Start, request.start, "workflow input")
+    check_store(rt, start.store)
+    opening, asked = _opening(rt, start, request.run_id)
+    try:
+        reply = await rt.fail_fast_store.write(lifecycle.open_reply, opening)
+    except (InputRefused, StoreError) as error:
+        if not isinstance(error, StoreUnavailable):  # it never will open, so let the queue move on
+            await rt.fail_fast_store.write(message_queue.give_up, opening.session, opening.reply_id)
+        raise
+    opened = Opened(
+        reply_id=reply.id,
+        agent=reply.agent,
+        asked=asked,
+        searchable=rt.searchable,
+        parent_call=start.parent and start.parent.call_id,
+    )
+    if reply.ended_at is not None:
+        return opened.but(error="The reply has already ended.")
+    agent = rt.agent_for(reply)
+    log().info("reply started", reply_id=reply.id, agent=agent.name)
+    await _start_trace(rt, reply, opening.parent)
+
+    async def run_start_hooks(ctx: ReplyContext) -> None:
+        for layer in agent.middleware:
+            await layer.on_reply_start(ctx)
+
+    is_new = not (reply.progress.turns or reply.progress.fences)
+    if agent.middleware and is_new and (failure := await _run_hooks(rt, reply, run_start_hooks)):
+        return opened.but(error=failure.error, error_type=failure.error_type)
+    return opened.but(settings=_settings(rt, agent))
+
+
+async def stop_reply(rt: Runtime, request: CloseRequest) -> None:
+    await rt.fail_fast_store.write(lifecycle.stop, request.reply_id, request.ending)
+
+
+async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
+    try:
+        agent = rt.agent_for(request)
+    except UnknownAgent:  # a deploy has removed it, and its reply must still end
+        message, layers = INTERRUPTION_MESSAGE, []
+    else:
+        message, layers = agent.interruption_message, list(reversed(agent.middleware))
+    if layers:
+        reply = await rt.fail_fast_store.read(Transaction.reply, request.reply_id)
+        if steered := lifecycle.unread_steering(reply, request):
+            return steered
+
+        async def run_end_hooks(ctx: ReplyContext) -> None:
+            for layer in layers:
+                await layer.on_reply_end(ctx, lifecycle.result_for(reply, request.ending, message))
+
+        failure = None if reply.ended_at else await _run_hooks(rt, reply, run_end_hooks)
+        # The hooks have been told of the end, so a message that came meanwhile is for the next.
+        request = request.but(ending=failure or request.ending, unless_steered=False)
+
+    closed = await rt.fail_fast_store.write(lifecycle.close, request, message)
+    if isinstance(closed, Steered):
+        return closed
+    if closed.has_queue:
+        await rt.api().wake_queue(closed.result.session_id)
+    log().info("reply ended", finished_reason=str(closed.result.finished_reason))
+    return bounded(closed.result, json.dumps(closed.result.output))
+
+
+def check_store(rt: Runtime, senders: str | None) -> None:
+    if senders not in (None, rt.store.id):
+        raise StoreError(
+            f"The client and the worker use different stores: the worker's is {rt.store.name}. "
+            "Give both the same PERDURE_STORE, or run both with the same PERDURE_HOME."
+        )
+
+
+def _opening(rt: Runtime, start: Start, run_id: str) -> tuple[Opening, str]:
+    """What to open, and a preview of what was asked."""
+    reply_id = run_id if start.reply_id is None else start.reply_id
+    session = str(activity.info().workflow_id)
+    rt.limits.check_id(reply_id, "reply_id")
+    rt.limits.check_id(session, "session id")
+    opening = Opening(
+        reply_id=reply_id,
+        session=session,
+        agent=visible(clip(start.agent, 80)),
+        run_id=run_id,
+        reply_input=start.parcel or ReplyInput(messages=[], metadata={}),
+        parent=start.parent.reply_id if start.parent else None,
+    )
+    try:
+        opening = replace(opening, token_budget=rt.agent_for(start).token_budget)
+        messages = read_messages(start.input, rt.limits)
+        rt.limits.check_json(start.metadata, "the metadata")
+    except InputRefused as error:
+        log().warning(str(error), reply_id=reply_id)
+        return replace(opening, refusal=_failure(str(error), error)), ""
+    reply_input = start.parcel or ReplyInput(messages=messages, metadata=start.metadata or {})
+    return replace(opening, reply_input=reply_input), preview(messages)
+
+
+def _settings(rt: Runtime, agent: Agent) -> LoopSettings:
+    return LoopSettings(
+        model=clip(agent.model.name, 80),
+        fallback_model=agent.fallback_model and clip(agent.fallback_model.name, 80),
+        max_iters=agent.max_iters,
+        max_retries=agent.max_retries,
+        retry_delay=agent.retry_delay,
+        stop_on_reject=agent.stop_on_reject,
+        raise_cancelled=agent.interruption_raise_cancelled_error,
+        local=agent.execution == "local",
+        heartbeat_timeout=rt.heartbeat_timeout,
+    )
+
+
+async def _start_trace(rt: Runtime, reply: StoredReply, parent_id: str | None) -> None:
+    if reply.progress.trace or not tracing.is_on():
+        return
+    parent = await rt.fail_fast_store.read(queries.find_reply, parent_id) if parent_id else None
+    trace = tracing.start_trace(
+        reply.agent, reply.session, reply.id, parent.progress.trace if parent else None
+    )
+    await rt.fail_fast_store.write(lifecycle.keep_trace, reply.id, trace)
+
+
+async def _run_hooks(
+    rt: Runtime, reply: StoredReply, hooks: Callable[[ReplyContext], Awaitable[None]]
+) -> Ending | None:
+    """Run middleware, and say how the reply must end if it raised."""
+    events: list[Event] = []
+    metadata = await rt.fail_fast_store.read(lifecycle.metadata_of, reply.id)
+    failure = None
+    try:
+        await hooks(rt.context(reply, metadata, events.extend))
+    except Exception as error:
+        log().error("middleware raised", error=describe(error), traceback=traceback_of(error))
+        failure = _failure(describe(error), error)
+    if events:
+        await rt.fail_fast_store.write(write_events, reply.id, events)
+    return failure
+
+
+def _failure(message: str, error: Exception) -> Ending:
+    return Ending(
+        reason=FinishedReason.ERROR, error=clip(message, 1000), error_type=type(error).__name__
+    )

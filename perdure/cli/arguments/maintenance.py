@@ -1,0 +1,56 @@
+"""Commands for whoever operates Perdure."""
+
+from typing import Annotated
+
+from typer import BadParameter, Option, Typer
+
+from perdure.cli.arguments.shared import AsJson, OptionalApp, Session, execute
+
+commands = Typer()
+
+
+@commands.command()
+def delete(
+    session: Session,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Erase an idle session, in the store and Temporal."""
+    from perdure.cli.commands import delete_and_prune
+
+    execute(delete_and_prune.delete(session, yes, as_json))
+
+
+@commands.command()
+def prune(
+    older_than: Annotated[
+        str, Option(metavar="AGE", help="A number and one of s, m, h, d and w.")
+    ] = "30d",
+    as_json: AsJson = False,
+) -> None:
+    """Drop old replies' events, and keep transcripts."""
+    from perdure.cli.commands import delete_and_prune
+    from perdure.cli.terminal import user_input
+
+    execute(delete_and_prune.prune(user_input.duration(older_than, "--older-than"), as_json))
+
+
+@commands.command()
+def doctor(
+    app: OptionalApp = None,
+    models: Annotated[
+        bool, Option("--models", help="Make one small, billed call to each model of APP.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check the server, store, workers and keys.
+
+    With APP, also checks that it loads, that its models have their keys, and that its agents are
+    served. Changes nothing, and calls no model without --models. The exit code is 1 if anything is
+    broken.
+    """
+    if models and app is None:
+        raise BadParameter("--models needs an APP, as in: perdure doctor app.py --models")
+    from perdure.cli.commands import doctor
+
+    execute(doctor.doctor(doctor.check_app(app, models), as_json))

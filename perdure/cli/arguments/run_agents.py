@@ -1,0 +1,117 @@
+"""Commands that run agents."""
+
+from typing import Annotated, Literal
+
+from typer import Argument, Option, Typer
+
+from perdure.cli.arguments.shared import App, AsJson, By, OptionalApp, execute
+
+commands = Typer()
+
+Agent = Annotated[
+    str | None, Option("--agent", "-a", metavar="NAME", help="Which agent, if APP has several.")
+]
+Session = Annotated[
+    str | None,
+    Option("--session", "-s", metavar="ID", help="The session to continue, or a new one's name."),
+]
+Yes = Annotated[
+    bool, Option("--yes", "-y", help="Approve every call, other than one that may have run.")
+]
+Grace = Annotated[
+    float,
+    Option(min=0, metavar="SECONDS", help="How long running calls may go on after SIGTERM."),
+]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"], Option(help="The least that is logged.")
+]
+
+
+@commands.command()
+def demo(
+    yes: Annotated[bool, Option("--yes", "-y", help="Approve the refund without asking.")] = False,
+    model: Annotated[
+        str | None,
+        Option(
+            "--model",
+            metavar="MODEL",
+            help="Such as openai-responses:NAME. Default: a scripted one.",
+        ),
+    ] = None,
+) -> None:
+    """Watch a reply outlive its worker.
+
+    An agent asks to pay a refund. Its worker is killed with SIGKILL, another takes the approval,
+    and the refund is paid once. No account or API key is needed.
+    """
+    from perdure.cli.commands.demo import walkthrough
+
+    execute(walkthrough.tell(model, yes))
+
+
+@commands.command()
+def chat(
+    app: App, agent: Agent = None, session: Session = None, yes: Yes = False, by: By = None
+) -> None:
+    """Talk to an agent, and approve its calls.
+
+    Starts a server and a worker if none is running. Ctrl-C interrupts a reply, and Ctrl-D leaves.
+    Piped input is read as one message a line.
+    """
+    from perdure.cli.commands import run_and_chat
+    from perdure.cli.process import app_loading
+
+    execute(run_and_chat.chat(app_loading.load(app), agent, session, yes, by))
+
+
+@commands.command()
+def run(
+    app: App,
+    text: Annotated[
+        str | None,
+        Argument(
+            metavar="TEXT",
+            help="The message, or - for stdin. Leave it out to resume the reply of --session.",
+        ),
+    ] = None,
+    agent: Agent = None,
+    session: Session = None,
+    yes: Yes = False,
+    by: By = None,
+    as_json: AsJson = False,
+) -> None:
+    """Get one reply from an agent.
+
+    Starts a server and a worker if none is running. If a call needs an answer and there is no
+    terminal to ask at, the reply stays parked and the exit code is 3.
+    """
+    from perdure.cli.commands import run_and_chat
+    from perdure.cli.process import app_loading
+    from perdure.cli.terminal import user_input
+
+    message = user_input.read_text("-") if text == "-" else text
+    execute(run_and_chat.run(app_loading.load(app), message, agent, session, yes, by, as_json))
+
+
+@commands.command()
+def dev(app: OptionalApp = None, grace: Grace = 5, log_level: LogLevel = "info") -> None:
+    """Run the embedded server, its web UI and a worker.
+
+    The worker runs only if APP is given. Other commands in this folder find the server.
+    """
+    from perdure.cli.commands import worker_and_dev
+    from perdure.cli.process import app_loading
+
+    execute(worker_and_dev.dev(app_loading.load(app) if app else None, grace), log_level)
+
+
+@commands.command()
+def worker(app: App, grace: Grace = 30, log_level: LogLevel = "info") -> None:
+    """Serve agents until SIGTERM or Ctrl-C.
+
+    Logs go to stderr, as JSON unless that is a terminal.
+    """
+    from perdure.cli.commands import worker_and_dev
+    from perdure.cli.process import app_loading
+
+    execute(worker_and_dev.work(app_loading.load(app), grace), log_level)

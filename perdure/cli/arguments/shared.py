@@ -1,0 +1,31 @@
+"""What several commands take, and how each of them is run."""
+
+from collections.abc import Coroutine
+from typing import Annotated, Any, NoReturn
+
+from typer import Argument, Option
+
+from perdure.cli.process.exit_codes import Exit, reporting_errors
+
+_APP = "A file or module whose Agent objects are served. Add :NAME to take only one."
+
+App = Annotated[str, Argument(metavar="APP", help=_APP)]
+OptionalApp = Annotated[str | None, Argument(metavar="APP", help=_APP)]
+Session = Annotated[str, Argument(metavar="SESSION", help="As `perdure sessions` lists it.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+By = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Who answers, for the record. Default: your user name."),
+]
+
+
+def execute(work: Coroutine[Any, Any, Exit | None], log_level: str | None = None) -> NoReturn:
+    """Run a command and exit. It keeps a log if given a level, and otherwise only warns."""
+    import asyncio
+
+    from perdure.cli.process import log_setup
+
+    # Here as well as in `main`, or typer would give a closed pipe the code of a failure.
+    with reporting_errors():
+        log_setup.configure(log_level)
+        raise SystemExit(asyncio.run(work) or Exit.OK)

@@ -1,0 +1,1 @@
+"""`perdure demo`: `walkthrough` runs it, and `agent` is the worker that it kills."""

@@ -1,0 +1,65 @@
+"""The demo's agent, and the process that serves it: `python -m ... LEDGER [MODEL]`."""
+
+import os
+import sys
+from pathlib import Path
+
+from perdure.agent import Agent
+from perdure.cli.arguments.shared import execute
+from perdure.cli.process.trace_export import export_traces
+from perdure.cli.terminal.user_input import read_line
+from perdure.client import Client
+from perdure.core.messages import ResultState, ToolResultBlock
+from perdure.models.base import ModelRequest
+from perdure.testing import ScriptedModel, call
+from perdure.tools.functions.function_tool import tool
+from perdure.worker import Worker
+
+
+def support(ledger: Path, model: str | None) -> Agent:
+    @tool(read_only=True)
+    def find_order(order: str) -> dict[str, str]:
+        """Look an order up by its number."""
+        return {"order": order, "item": "teapot", "paid": "$24.00"}
+
+    @tool
+    def refund(order: str) -> str:
+        """Pay an order back."""
+        with ledger.open("a", encoding="utf-8") as lines:
+            lines.write(f"$24.00 for order {order!a}, paid by process {os.getpid()}\n")
+        return "Paid $24.00 back."
+
+    script = ScriptedModel(
+        ["Sorry to hear that. Let me look the order up.", call("find_order", order="42")],
+        call("refund", order="42"),
+        _last_word,
+        delay=0.03,
+    )
+    return Agent(
+        "support",
+        model=model or script,
+        system_prompt="You work for a shop. When a customer asks for a refund, call the refund "
+        "tool once, without asking back. Then say in one sentence how it went.",
+        tools=[find_order, refund],
+        max_iters=6,
+        max_retries=2,
+    )
+
+
+def _last_word(request: ModelRequest) -> str:
+    last = request.messages[-1].content[-1]
+    if isinstance(last, ToolResultBlock) and last.state == ResultState.SUCCESS:
+        return "I have refunded **$24.00** for the teapot in order 42."
+    return "The refund was not approved, so nothing was paid."
+
+
+async def serve(ledger: str, model: str | None = None) -> None:
+    agent = support(Path(ledger), model)
+    export_traces()
+    async with await Client.connect() as client, Worker(client, [agent], grace=0):
+        print("ready", flush=True)
+        await read_line()  # stdin ends when the demo does, even if that is killed
+
+
+if __name__ == "__main__":
+    execute(serve(*sys.argv[1:]))

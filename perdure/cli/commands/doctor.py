@@ -1,0 +1,161 @@
+"""`doctor`."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from dataclasses import asdict, dataclass, field
+
+from temporalio.api.workflowservice.v1 import GetSystemInfoRequest
+from temporalio.client import Client as Temporal
+from temporalio.service import RPCError
+
+from perdure import settings
+from perdure.cli.commands.doctor_findings import Finding
+from perdure.cli.commands.doctor_models import ModelUse, call_models, distinct_models
+from perdure.cli.process import app_loading
+from perdure.cli.process.clients import NoStore, reading
+from perdure.cli.process.exit_codes import Exit
+from perdure.cli.process.live_workers import live_workers
+from perdure.cli.terminal.screen import count, out
+from perdure.client.connection import connect_temporal, temporal_settings
+from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
+from perdure.core.errors import PerdureError
+from perdure.embedded.server import is_running
+from perdure.models.base import Model
+from perdure.redaction import redact
+from perdure.temporal_api import unreachable
+from perdure.worker import has_search_attributes
+
+_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
+_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+
+
+@dataclass
+class Checkup:
+    findings: list[Finding] = field(default_factory=list)
+    agents: list[str] = field(default_factory=list)
+    """The app's."""
+    models_to_call: list[ModelUse] = field(default_factory=list)
+
+
+def check_app(name: str | None, with_calls: bool = False) -> Checkup:
+    """Apart from the rest, because an app is loaded outside the event loop."""
+    if name is None:
+        return Checkup([_keys_in_environment()])
+    try:
+        agents = app_loading.load(name).agents
+    except PerdureError as error:
+        return Checkup([_problem("app", error)])
+    loaded = Finding("app", "ok", f"{name} has {', '.join(agents)}")
+    uses = distinct_models(agents.values())
+    if with_calls:
+        return Checkup([loaded], list(agents), uses)
+    keys = dict.fromkeys(_check_model(use.model) for use in uses)
+    return Checkup([loaded, *keys], list(agents))
+
+
+async def doctor(app: Checkup, as_json: bool) -> Exit:
+    store, registered = await _check_store()
+    temporal = [finding async for finding in _check_temporal(registered, app.agents)]
+    findings = [store, *temporal, *app.findings, *await call_models(app.models_to_call)]
+    is_healthy = all(finding.status != "problem" for finding in findings)
+    if as_json:
+        out.json({"ok": is_healthy, "checks": [asdict(finding) for finding in findings]})
+    else:
+        for f in findings:
+            out.say((f"{f.status:<9}", _STYLES[f.status]), (f"{f.check:<19}", "bold"), f.detail)
+    return Exit.OK if is_healthy else Exit.FAILED
+
+
+def _problem(check: str, error: PerdureError) -> Finding:
+    return Finding(check, "problem", redact(str(error)))
+
+
+def _keys_in_environment() -> Finding:
+    if present := [variable for variable in _KEYS if os.environ.get(variable)]:
+        return Finding("keys", "ok", f"set: {', '.join(present)}")
+    remedy = "`perdure doctor APP` checks those that your agents need."
+    return Finding("keys", "note", f"Neither {' nor '.join(_KEYS)} is set. {remedy}")
+
+
+def _check_model(model: Model) -> Finding:
+    try:
+        model.check()
+    except PerdureError as error:
+        return _problem("keys", error)
+    return Finding("keys", "ok", f"model {model.name} has what it needs (no request was sent)")
+
+
+async def _check_store() -> tuple[Finding, list[str] | None]:
+    """Also the agents that workers have registered in it, if that can be known."""
+    try:
+        async with reading() as client:
+            registered = [agent.name for agent in await client.agents()]
+    except NoStore as absence:
+        return Finding("store", "note", f"{absence} The first worker creates it."), []
+    except PerdureError as error:
+        return _problem("store", error), None
+    return Finding("store", "ok", client.store_name), registered
+
+
+async def _check_temporal(
+    registered: list[str] | None, wanted: list[str]
+) -> AsyncIterator[Finding]:
+    """Each of these needs the one before, so the first failure is the last finding."""
+    check = "server"
+    try:
+        if not (temporal_settings().get("target_host") or is_running(settings.home())):
+            remedy = "Start it with `perdure dev`, or set TEMPORAL_ADDRESS to use another."
+            yield Finding(check, "note", f"The embedded server is not running. {remedy}")
+            return
+        yield await _check_server()
+        check = "namespace"
+        temporal = await connect_temporal(None, None, lazy=False)
+        yield Finding(check, "ok", temporal.namespace)
+        yield await _check_attributes(temporal)
+        check = "workers"
+        yield _judge_workers(
+            await live_workers(temporal, settings.task_queue()), registered, wanted
+        )
+    except PerdureError as error:
+        yield _problem(check, error)
+
+
+async def _check_server() -> Finding:
+    temporal = await connect_temporal(None, None, lazy=True)
+    address = temporal.service_client.config.target_host
+    try:
+        async with asyncio.timeout(5):
+            info = await temporal.workflow_service.get_system_info(GetSystemInfoRequest())
+    except TimeoutError:
+        raise unreachable(address, temporal.namespace, RuntimeError("it does not answer")) from None
+    except (RPCError, RuntimeError) as error:
+        raise unreachable(address, temporal.namespace, error) from None
+    return Finding("server", "ok", f"Temporal {info.server_version} at {address}")
+
+
+async def _check_attributes(temporal: Temporal) -> Finding:
+    names = (AGENT_ATTRIBUTE, STATUS_ATTRIBUTE)
+    if await has_search_attributes(temporal):
+        return Finding("search attributes", "ok", ", ".join(names))
+    options = " ".join(f"--name {name} --type Keyword" for name in names)
+    return Finding(
+        "search attributes",
+        "note",
+        "Replies work, but the web UI cannot filter them. Run `temporal operator "
+        f"search-attribute create --namespace {temporal.namespace} {options}`, "
+        "and restart the workers.",
+    )
+
+
+def _judge_workers(workers: list[str], registered: list[str] | None, wanted: list[str]) -> Finding:
+    queue = f"queue {settings.task_queue()!r}"
+    if not workers:
+        problem = f"None is on {queue}. Run `perdure worker APP`, or check PERDURE_TASK_QUEUE."
+    elif registered == []:
+        problem = f"Those on {queue} use another store. Give all the same PERDURE_STORE."
+    elif registered and (missing := sorted(set(wanted) - set(registered))):
+        problem = f"None on {queue} serves {', '.join(missing)}. Restart them with this app."
+    else:
+        return Finding("workers", "ok", f"{count(len(workers), 'worker')} on {queue}")
+    return Finding("workers", "problem", problem)

@@ -1,0 +1,192 @@
+"""`run` and `chat`."""
+
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+from prompt_toolkit.history import History, InMemoryHistory
+from temporalio.client import WorkflowQueryFailedError
+from temporalio.service import RPCError
+
+from perdure.cli.commands.worker_and_dev import with_worker
+from perdure.cli.process.app_loading import App
+from perdure.cli.process.clients import find_session
+from perdure.cli.process.exit_codes import Exit, complain
+from perdure.cli.terminal import call_display, prompts, user_input
+from perdure.cli.terminal.approval_prompts import Decider
+from perdure.cli.terminal.event_display import View
+from perdure.cli.terminal.follow_reply import Follower
+from perdure.cli.terminal.screen import command, err, out
+from perdure.client import Client, Reply
+from perdure.contracts.public import STATUS_QUERY, Status
+from perdure.core.base_record import Json, new_id
+from perdure.core.errors import ConfigurationError, InputRefused, NotFound, PerdureError
+from perdure.core.messages import TextBlock
+from perdure.core.results import FinishedReason, Result
+from perdure.in_process import connected
+
+_NOT_WHOLE = {
+    "length": "The answer was cut off at the model's output limit. Raise it, or ask for the rest.",
+    "refusal": "The model or its provider refused to answer.",
+    "empty": "The model gave an empty answer, twice. Ask again, or try another model.",
+}
+
+
+async def run(
+    app: App,
+    text: str | None,
+    agent: str | None,
+    session: str | None,
+    yes: bool,
+    by: str | None,
+    as_json: bool,
+) -> Exit:
+    if text is None and session is None:
+        raise ConfigurationError("There is nothing to run. Give TEXT, or a --session to resume.")
+    async with _conversation(app, agent, session, yes, by, as_json) as conversation:
+        return await with_worker(conversation.client, app, lambda: conversation.turn(text))
+
+
+async def chat(app: App, agent: str | None, session: str | None, yes: bool, by: str | None) -> Exit:
+    async with _conversation(app, agent, session, yes, by) as conversation:
+        talk = _chat_at_terminal if prompts.can_ask() else _chat_from_pipe
+        return await with_worker(conversation.client, app, lambda: talk(conversation))
+
+
+@dataclass(frozen=True)
+class Conversation:
+    client: Client
+    app: App
+    agent: str
+    session: str
+    decider: Decider
+    as_json: bool
+
+    async def turn(self, text: str | None) -> Exit:
+        """See one reply through: a new one to `text`, or else the session's latest."""
+        screen = out if out.is_terminal and not self.as_json else err
+        follower = Follower(View(screen, None if self.as_json else out), self.decider.decide)
+        outcome = await follower.follow(self._resume() if text is None else self._start(text))
+        if self.as_json:
+            out.json(self._as_json(outcome))
+        code = self._parked(outcome) if isinstance(outcome, Status) else self._ended(outcome)
+        return Exit.CTRL_C if follower.interrupted else code
+
+    async def is_open(self) -> bool:
+        try:
+            return await (await self.client.reply(self.session)).status() != "ended"
+        except NotFound:
+            return False
+
+    def resuming(self, name: str) -> str:
+        return command(name, self.app.name, options=["--session", self.session])
+
+    async def _start(self, text: str) -> Reply:
+        return await self.client.start(self.agent, text, session=self.session)
+
+    async def _resume(self) -> Reply:
+        reply = await self.client.reply(self.session)
+        if (await reply.status()).pending:
+            # Answers sent while no worker was up come first. A query queues behind them.
+            with suppress(RPCError, WorkflowQueryFailedError):
+                run = self.client.temporal.get_workflow_handle(self.session)
+                await run.query(STATUS_QUERY, rpc_timeout=timedelta(seconds=20))
+        return reply
+
+    def _as_json(self, outcome: Result | Status) -> Json:
+        head = {"session_id": self.session, "reply_id": outcome.reply_id}
+        if isinstance(outcome, Status):
+            return head | {"status": "parked", "pending": [c.model_dump() for c in outcome.pending]}
+        return head | {"status": "ended", "pending": []} | outcome.model_dump()
+
+    def _parked(self, status: Status) -> Exit:
+        err.say("The reply is parked. Answer it from any shell:")
+        for call in status.pending:
+            call_display.show_answers(err, call)
+        err.say("Then, unless a worker is running, resume it:")
+        err.say(f"  {self.resuming('run')}", style="cyan")
+        return Exit.WAITING
+
+    def _ended(self, result: Result) -> Exit:
+        if result.finished_reason == FinishedReason.ERROR:
+            return complain(PerdureError(result.text))
+        if result.finished_reason != FinishedReason.COMPLETED:
+            err.say(result.text or "The reply was interrupted.", style="yellow")
+            return Exit.UNFINISHED
+        if result.output is not None and not self.as_json:
+            out.json(result.output)
+        if result.stop_reason:
+            err.say(f"warning: {_NOT_WHOLE[result.stop_reason]}", style="yellow")
+        return Exit.OK
+
+
+@asynccontextmanager
+async def _conversation(
+    app: App,
+    agent: str | None,
+    session: str | None,
+    yes: bool,
+    by: str | None,
+    as_json: bool = False,
+) -> AsyncIterator[Conversation]:
+    if agent is not None or session is None:
+        agent = app.choose(agent).name  # before anything slow
+    session = new_id()[:12] if session is None else session
+    # What tools print must not end up in the answer.
+    with redirect_stdout(sys.stderr):
+        async with connected() as client:
+            latest = await find_session(client, session)
+            agent = agent or app.choose(latest.agent if latest else None).name
+            decider = Decider(yes, user_input.signature(by))
+            yield Conversation(client, app, agent, session, decider, as_json)
+
+
+async def _chat_from_pipe(conversation: Conversation) -> Exit:
+    """Stops at the first reply with no answer, since later lines were written for one."""
+    code = await conversation.turn(None) if await conversation.is_open() else Exit.OK
+    while code == Exit.OK and (line := await user_input.read_line()) is not None:
+        if line.strip():
+            code = await conversation.turn(line)
+    return code
+
+
+async def _chat_at_terminal(conversation: Conversation) -> Exit:
+    err.say((conversation.agent, "bold"), f", in session {conversation.session}")
+    err.say("Ctrl-C interrupts a reply, and Ctrl-D leaves.", style="dim")
+    history = await _recall(conversation)
+    code = await conversation.turn(None) if await conversation.is_open() else Exit.OK
+    while code != Exit.WAITING and (text := await _next_message(history)) is not None:
+        try:
+            code = await conversation.turn(text)
+        except InputRefused as refusal:
+            complain(refusal)
+    if code == Exit.WAITING:
+        return code
+    if await find_session(conversation.client, conversation.session):
+        err.say(f"To go on: {conversation.resuming('chat')}", style="dim")
+    return Exit.OK
+
+
+async def _recall(conversation: Conversation) -> History:
+    """Show where a session left off, and return what was typed in it, for the arrow keys."""
+    messages = await conversation.client.history(conversation.session)
+    finished = [m for m in messages if m.role == "user" or m.finished_at]
+    for message in finished[-2:]:
+        err.say(message.name, style="dim")
+        texts = [block.text for block in message.content if isinstance(block, TextBlock)]
+        call_display.show_preview(err, texts[-1] if texts else "", "dim")
+    return InMemoryHistory([message.text for message in messages if message.role == "user"])
+
+
+async def _next_message(history: History) -> str | None:
+    err.line()
+    while True:
+        try:
+            if (text := await prompts.ask("> ", history)).strip():
+                return text
+        except prompts.CtrlC:
+            err.say("Ctrl-D leaves.", style="dim")
+        except EOFError:
+            return None

@@ -1,0 +1,103 @@
+"""`show`."""
+
+from itertools import pairwise
+
+from perdure.cli.process.clients import reading
+from perdure.cli.terminal import call_display
+from perdure.cli.terminal.screen import local_time, out
+from perdure.core.errors import ReplyFailed
+from perdure.core.messages import (
+    DataBlock,
+    Msg,
+    TextBlock,
+    ToolCallBlock,
+    ToolResultBlock,
+    Usage,
+)
+from perdure.core.results import FinishedReason
+from perdure.core.session_records import CallAudit
+
+
+async def show(session: str, as_json: bool) -> None:
+    async with reading() as client:
+        latest = await client.session(session)
+        messages, audits = await client.history(session), await client.calls(session)
+        reply = await client.reply(session, latest.reply_id)
+        status, error = await reply.status(), None
+        try:
+            if status.finished_reason == FinishedReason.ERROR:
+                await reply.result()
+        except ReplyFailed as failure:
+            error = failure.result.error
+    usage = sum((message.usage for message in messages if message.usage), Usage())
+    if as_json:
+        out.json(
+            {"session": session, "agent": latest.agent, "error": error, "usage": usage.dump()}
+            | status.model_dump(include={"reply_id", "status", "finished_reason"})
+            | {"messages": [message.dump() for message in messages]}
+            | {"calls": [audit.model_dump() for audit in audits]}
+        )
+        return
+    unshown = {audit.id: audit for audit in audits}
+    for message in messages:
+        _show_message(message, unshown)
+    _show_subagents(list(unshown.values()))
+    out.say(("Status  ", "bold"), status.finished_reason or status.status)
+    if error:
+        out.say(("Error   ", "bold"), error)
+    out.say(("Usage   ", "bold"), _tokens(usage))
+
+
+def _show_message(message: Msg, audits: dict[str, CallAudit]) -> None:
+    """Each result goes under its call, and that call's entry is taken out of `audits`."""
+    about = [local_time(message.created_at)]
+    if message.usage:
+        about += [f"reply {message.id}", _tokens(message.usage)]
+    out.say((message.name, "bold"), (f"  {'  '.join(about)}", "dim"))
+    results = {block.id: block for block in message.content if isinstance(block, ToolResultBlock)}
+    for earlier, block in pairwise([None, *message.content]):
+        match block:
+            case TextBlock() | DataBlock():
+                if isinstance(earlier, ToolResultBlock):
+                    out.line()
+                out.quote([call_display.output_text([block]).rstrip()])
+            case ToolCallBlock():
+                _show_call(block, audits.pop(block.id, None), results.get(block.id))
+    out.line()
+
+
+def _show_subagents(audits: list[CallAudit]) -> None:
+    if audits:
+        out.say("Calls of sub-agents", style="bold")
+        for audit in audits:
+            _show_call(audit, audit, None)
+        out.line()
+
+
+def _show_call(
+    call: ToolCallBlock | CallAudit, audit: CallAudit | None, result: ToolResultBlock | None
+) -> None:
+    call_display.show_head(out, call.name, call.id)
+    out.quote(call_display.input_lines(call.input))
+    for decision in audit.decisions if audit else ():
+        verdict = call_display.verdict(decision.verdict, decision.by, decision.reason)
+        out.say(f"  {verdict}", (f"  {local_time(decision.at)}", "dim"))
+        if decision.replaced_input is not None:
+            out.say("  The approval edited the input, which had been:")
+            out.quote(call_display.input_lines(decision.replaced_input), "dim")
+    if state := result.state if result else audit.result if audit else None:
+        call_display.show_state(
+            out, state, "outcome unknown" if audit and audit.outcome_unknown else ""
+        )
+    else:
+        out.say(f"  → {call.state}", style="yellow")
+    if result:
+        call_display.show_preview(out, call_display.output_text(result.output), "dim")
+    if audit and audit.late_result is not None:
+        out.say("  It returned after it was given up on. The model never saw this:", style="yellow")
+        out.quote([audit.late_result])
+
+
+def _tokens(usage: Usage) -> str:
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    return f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out"

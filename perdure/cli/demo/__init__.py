@@ -1,1 +1,0 @@
-"""`perdure demo`: `story` tells it, and `shop` is the worker that it kills."""

@@ -1,0 +1,1 @@
+"""Setting the process up: its app, clients, logs and exit codes."""

@@ -1,0 +1,139 @@
+"""Finding the agents in an APP: a file or a module, and perhaps `:name`."""
+
+import importlib
+import importlib.util
+import sys
+import sysconfig
+import traceback
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import perdure
+from perdure.agent import Agent, AgentTool, by_name
+from perdure.core.errors import ConfigurationError, PerdureError, UnknownAgent
+from perdure.redaction import describe
+
+# An error is located at the last line that ran outside these.
+_LIBRARIES = (
+    "<",
+    *perdure.__path__,
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+)
+
+
+@dataclass(frozen=True)
+class App:
+    name: str
+    """As the user gave it."""
+    agents: dict[str, Agent]
+    """With their sub-agents."""
+
+    def choose(self, name: str | None) -> Agent:
+        """The agent of that name; by default the only one that is not another's sub-agent."""
+        if name is not None:
+            if name not in self.agents:
+                raise UnknownAgent(f"{self.name} has no agent {name!r}. {self._choice}")
+            return self.agents[name]
+        tools = [tool for agent in self.agents.values() for tool in agent.tools]
+        leaders = self.agents.keys() - {t.agent.name for t in tools if isinstance(t, AgentTool)}
+        if len(leaders) != 1:
+            raise ConfigurationError(f"{self.name} has several agents. {self._choice}")
+        return self.agents[leaders.pop()]
+
+    @property
+    def _choice(self) -> str:
+        return f"Choose with --agent from: {', '.join(sorted(self.agents))}."
+
+
+def load(app: str) -> App:
+    source, _, name = app.rpartition(":")
+    if not (source and name.replace("-", "_").isidentifier()):
+        source, name = app, ""
+    members = vars(_import(source))
+    agents = [value for value in members.values() if isinstance(value, Agent)]
+    if name:
+        named = members.get(name)
+        chosen: list[Any] = list(named) if isinstance(named, list | tuple) else [named]
+        if not (chosen and all(isinstance(agent, Agent) for agent in chosen)):
+            chosen = [agent for agent in agents if agent.name == name]
+        if not chosen:
+            known = ", ".join(key for key, value in members.items() if isinstance(value, Agent))
+            raise ConfigurationError(f"{source} has no Agent {name!r}. It has: {known or 'none'}.")
+        agents = chosen
+    if not agents:
+        raise ConfigurationError(
+            f"{source} has no agents. Assign one at its top level: helper = Agent(...)."
+        )
+    return App(app, by_name(agents))
+
+
+def _import(source: str) -> ModuleType:
+    path = Path(source)
+    is_module = all(map(str.isidentifier, source.split("."))) and path.suffix != ".py"
+    if not (is_module or (path.suffix == ".py" and path.is_file())):
+        raise ConfigurationError(f"There is no Python file {source}. Give a .py file or a module.")
+    if is_module:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        with redirect_stdout(sys.stderr):  # stdout may be promised to JSON
+            return importlib.import_module(source) if is_module else _run_file(path.absolute())
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
+            raise ConfigurationError(
+                f"There is no module {source}, here or installed. Give a .py file or a module."
+            ) from None
+        raise ConfigurationError(f"Cannot load {source}: {_explain(error)}") from None
+
+
+def _run_file(path: Path) -> ModuleType:
+    package = _import_package_of(path)
+    sys.path.insert(0, str(path.resolve().parent))  # as Python would, for the app's neighbours
+    if package and path.stem == "__init__":
+        return sys.modules[package]
+    # Under its own names where those are free, so that a neighbour's import does not run it again.
+    short_name = "_perdure_app" if path.stem in sys.modules else path.stem
+    name = f"{package}.{path.stem}" if package else short_name
+    if package and name in sys.modules:  # the package imports it
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = sys.modules[short_name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_package_of(path: Path) -> str | None:
+    """Import the package that a file is in, if any, and return its name."""
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    if root == path.parent and path.is_relative_to(Path.cwd()):
+        root = Path.cwd()  # a package needs no __init__.py
+    parts = path.parent.relative_to(root).parts
+    if not (parts and all(map(str.isidentifier, parts))):
+        return None
+    sys.path.insert(0, str(root))
+    # An installed package or a neighbour of the file may have the folder's name.
+    spec = None if parts[0] in sys.modules else importlib.util.find_spec(parts[0])
+    places = map(Path, (spec and spec.submodule_search_locations) or ())
+    is_neighbour = parts[0] != path.stem and path.with_name(f"{parts[0]}.py").exists()
+    if root / parts[0] not in places or is_neighbour:
+        sys.path.remove(str(root))
+        return None
+    return importlib.import_module(".".join(parts)).__name__
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{_place(error.filename, error.lineno)}: {type(error).__name__}: {error.msg}"
+    problem = str(error) if isinstance(error, PerdureError) else describe(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    last = (own or frames)[-1]
+    return f"{_place(last.filename, last.lineno)}: {problem}"
+
+
+def _place(file: str, line: int | None) -> str:
+    path, here = Path(file), Path.cwd()
+    return f"{path.relative_to(here) if path.is_relative_to(here) else path}:{line}"

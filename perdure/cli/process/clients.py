@@ -1,0 +1,67 @@
+"""Clients for commands that run no agent. None of them creates a store."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from sqlalchemy import make_url
+from sqlalchemy.exc import ArgumentError
+
+from perdure import settings
+from perdure.client import Client
+from perdure.core.errors import NotFound
+from perdure.core.session_records import SessionInfo
+from perdure.embedded.server_record import read_record
+
+
+class NoStore(NotFound):
+    """Nothing has run here yet."""
+
+
+def require_store() -> None:
+    path = settings.home() / "store.db"
+    if address := os.environ.get("PERDURE_STORE"):
+        if not (file := _sqlite_file(address)):
+            return
+        path = Path(file).expanduser().absolute()
+    if not os.path.lexists(path):
+        raise NoStore(
+            f"There is no store at {path}. Go to the folder where the agent ran, "
+            "or set PERDURE_HOME or PERDURE_STORE."
+        )
+
+
+def _sqlite_file(address: str) -> str | None:
+    with suppress(ArgumentError, ValueError):  # opening the store explains it
+        if (url := make_url(address)).get_backend_name() == "sqlite":
+            return url.database
+    return None
+
+
+@asynccontextmanager
+async def reading() -> AsyncIterator[Client]:
+    """A client that works with no server up."""
+    require_store()
+    async with await Client.connect(lazy=True) as client:
+        yield client
+
+
+@asynccontextmanager
+async def signalling() -> AsyncIterator[Client]:
+    """A client that reaches Temporal. If that is this home's server, it is woken for the while."""
+    require_store()
+    if read_record(settings.home()):
+        from perdure.in_process import connected
+
+        async with connected() as client:
+            yield client
+    else:
+        async with await Client.connect() as client:
+            yield client
+
+
+async def find_session(client: Client, session: str) -> SessionInfo | None:
+    with suppress(NotFound):
+        return await client.session(session)
+    return None

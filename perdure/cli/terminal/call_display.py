@@ -1,0 +1,88 @@
+"""How tool calls, their results and the decisions about them are shown."""
+
+import json
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from perdure.cli.terminal.screen import Screen, command, count, exact, local_time
+from perdure.contracts.public import PendingCall
+from perdure.core.arguments import dump_json, parse_arguments
+from perdure.core.errors import InputRefused
+from perdure.core.limits import Limits
+from perdure.core.messages import CallState, Output, ResultState, TextBlock, blocks_of
+
+_STATE_STYLES = {ResultState.SUCCESS: "green", ResultState.ERROR: "red"}
+_PREVIEW_LINES, _PREVIEW_CHARS = 6, 600
+# Only before a line that has something on it, so that blank lines cannot pad an input.
+_LINE_START = re.compile(r"(?<=\n)(?=[ \t]*\S)")
+
+
+def input_lines(raw: str) -> list[str]:
+    """All of an input, a field to a line. Values stay JSON, so no two inputs look alike."""
+    try:
+        fields = parse_arguments(raw, Limits())
+    except InputRefused:
+        return [exact(raw)]
+    return [exact(line) for field in fields.items() for line in _field_lines(*field)]
+
+
+def _field_lines(key: str, value: Any) -> Iterator[str]:
+    label = key if key.isidentifier() else json.dumps(key, ensure_ascii=False)
+    first, *rest = _LINE_START.split(value) if isinstance(value, str) else [value]
+    yield f"{label}: {dump_json(first)}"
+    yield from (f"  {json.dumps(line, ensure_ascii=False)}" for line in rest)
+
+
+def output_text(output: Output) -> str:
+    return "\n".join(
+        block.text if isinstance(block, TextBlock) else f"[{block.name or block.source.media_type}]"
+        for block in blocks_of(output)
+    )
+
+
+def show_head(screen: Screen, name: str, call_id: str, note: str = "") -> None:
+    screen.say(("● ", "cyan"), (exact(name), "bold"), (f"  {exact(call_id)}", "dim"), note)
+
+
+def show_preview(screen: Screen, text: str, style: str = "") -> None:
+    """The start of a text, and how much more there is. Never for what someone is to approve."""
+    text = text.rstrip()
+    head = "\n".join(text[:_PREVIEW_CHARS].split("\n")[:_PREVIEW_LINES])
+    screen.quote([head] if head else [], style)
+    if more := len(text) - len(head):
+        screen.say(f"  … and {count(more, 'more character')}", style="dim")
+
+
+def show_state(screen: Screen, state: ResultState, whose: str = "") -> None:
+    screen.say("  → ", (state, _STATE_STYLES.get(state, "yellow")), (whose and f"  {whose}", "dim"))
+
+
+def show_waiting(screen: Screen, call: PendingCall) -> int:
+    """A call that waits, with every character of its input. Returns the input's height."""
+    need = "a result" if call.state == CallState.SUBMITTED else "approval"
+    show_head(screen, call.name, call.id, f"  waits for {'a decision' if call.rerun else need}")
+    height = screen.quote(input_lines(call.input))
+    if call.outcome_unknown:
+        screen.say("  It was started before, and may or may not have taken effect.", style="yellow")
+    if call.deadline:
+        deadline = datetime.fromtimestamp(call.deadline, UTC)
+        screen.say(f"  It expires at {local_time(deadline)}.", style="dim")
+    return height
+
+
+def show_answers(screen: Screen, call: PendingCall) -> None:
+    """The commands that answer a call."""
+    ids, ways = (call.session, call.id), []
+    if call.state == CallState.ASKING:
+        rerun = ["--rerun", str(call.rerun)] if call.rerun else []
+        ways += [command("approve", *ids, options=rerun), command("deny", *ids)]
+    if call.state == CallState.SUBMITTED or call.outcome_unknown:
+        ways.append(command("submit", *ids, "OUTPUT"))
+    for way in ways:
+        screen.say(f"  {way}", style="cyan")
+
+
+def verdict(what: str, by: str | None, reason: str | None = None) -> str:
+    return what + (f" by {by}" if by else "") + (f": {reason}" if reason else "")

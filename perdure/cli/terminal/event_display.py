@@ -1,0 +1,124 @@
+"""A reply's events, as someone who is watching sees them."""
+
+from perdure.cli.terminal import call_display
+from perdure.cli.terminal.markdown import Stream, markdown
+from perdure.cli.terminal.screen import Screen, exact, out
+from perdure.contracts.public import PendingCall
+from perdure.core import events as ev
+from perdure.core.draft import Draft
+from perdure.core.messages import TextBlock, ToolCallBlock, ToolResultBlock
+
+
+class View:
+    """Prints a model turn only once it is whole, so abandoned output is never left behind.
+
+    Args:
+        screen: Where the reply's progress goes.
+        answer_to: Where its last turn goes, if anywhere.
+    """
+
+    def __init__(self, screen: Screen, answer_to: Screen | None = out) -> None:
+        self.screen, self._answer_to = screen, answer_to
+        self._draft, self._stream = Draft(), Stream(screen)
+        self._printed: set[str] = set()
+        self._calls: dict[str, ToolCallBlock] = {}
+        self._running: set[str] = set()
+        self._last_call: str | None = None
+
+    def take(self, event: ev.Event) -> None:
+        if self._draft.add(event):
+            self._remark("An attempt broke off, and its output is dropped.")
+        match event:
+            case ev.BlockDelta(type="TEXT_BLOCK_DELTA"):
+                self._stream.add(event.delta)
+            case ev.ModelCallStart():
+                self._stream.start("" if event.attempt == 1 else f"attempt {event.attempt}")
+            case ev.ModelCallEnd():
+                self._show_turn()
+            case ev.RequireUserConfirm() | ev.RequireExternalExecution():
+                self._calls |= {call.id: call for call in event.tool_calls}
+                self._running -= {call.id for call in event.tool_calls}
+            case ev.UserConfirmResult():
+                self._show_confirmations(event)
+            case ev.ToolResultStart():
+                self._running.add(event.tool_call_id)
+                self._show_call(event.tool_call_id)
+                self._show_running()
+            case ev.ToolResultEnd():
+                self._running.discard(event.tool_call_id)
+                self._show_result(event.tool_call_id)
+                self._show_running()
+            case ev.UserMessage():
+                self._remark(f"A message joins: {' '.join(m.text for m in event.messages)}")
+            case ev.ContextCompressed(tokens_before=before, tokens_after=after):
+                self._remark(f"The context is compressed from {before:,} to {after:,} tokens.")
+            case ev.Custom(name="request_adapted", value={"change": change}):
+                self._remark(f"The provider refused the request. It is sent again {change}.")
+
+    def present(self, call: PendingCall) -> int:
+        """Show a waiting call whole, and return the height of its input."""
+        self.pause()
+        self._printed.add(call.id)
+        self._last_call = call.id
+        return call_display.show_waiting(self.screen, call)
+
+    def pause(self) -> None:
+        """Give the terminal back."""
+        self._stream.stop()
+
+    def _remark(self, text: str) -> None:
+        self._last_call = None
+        self.screen.say(text, style="dim")
+
+    def _show_turn(self) -> None:
+        self.pause()
+        blocks = self._draft.message.content
+        new_calls = {b.id: b for b in blocks if isinstance(b, ToolCallBlock)}
+        is_last = new_calls.keys() <= self._calls.keys()
+        self._calls |= new_calls
+        texts = [b for b in blocks if isinstance(b, TextBlock) and b.id not in self._printed]
+        self._printed |= {block.id for block in texts}
+        screen = self._answer_to if is_last else self.screen
+        if screen and (text := "".join(block.text for block in texts)).strip():
+            self._last_call = None
+            if screen.is_terminal:
+                screen.print(markdown(text))
+            else:
+                screen.prose(text)
+
+    def _show_call(self, id: str) -> None:
+        if id not in self._printed and (call := self._calls.get(id)):
+            self._printed.add(id)
+            self._last_call = id
+            call_display.show_head(self.screen, call.name, id)
+            call_display.show_preview(self.screen, "\n".join(call_display.input_lines(call.input)))
+
+    def _whose(self, id: str) -> str:
+        """Names a call, unless the lines above are already about it."""
+        last, self._last_call = self._last_call, id
+        return "" if last == id or id not in self._calls else exact(f"{self._calls[id].name} {id}")
+
+    def _show_confirmations(self, event: ev.UserConfirmResult) -> None:
+        for answer in event.confirm_results:
+            self._show_call(answer.call_id)
+            verdict = call_display.verdict("approved" if answer.confirmed else "denied", answer.by)
+            self.screen.say(f"  {verdict}  {self._whose(answer.call_id)}".rstrip(), style="dim")
+            if answer.confirmed and answer.raw_input is not None:
+                self.screen.say("  with this input instead:", style="dim")
+                call_display.show_preview(
+                    self.screen, "\n".join(call_display.input_lines(answer.raw_input))
+                )
+
+    def _show_result(self, id: str) -> None:
+        for block in self._draft.message.content:
+            if isinstance(block, ToolResultBlock) and block.id == id:
+                call_display.show_state(self.screen, block.state, self._whose(id))
+                call_display.show_preview(
+                    self.screen, call_display.output_text(block.output), "dim"
+                )
+
+    def _show_running(self) -> None:
+        if names := {exact(self._calls[id].name) for id in self._running if id in self._calls}:
+            self._stream.start(", ".join(sorted(names)))
+        else:
+            self.pause()

@@ -1,0 +1,94 @@
+"""Reading what the user gives, other than at a prompt."""
+
+import asyncio
+import getpass
+import json
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from datetime import timedelta
+from decimal import Decimal
+from functools import cache
+from pathlib import Path
+
+from perdure.core.base_record import Json
+from perdure.core.errors import ConfigurationError
+from perdure.decoding import NotText, decode, is_flawed, open_text
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def signature(by: str | None) -> str | None:
+    """Who answers: the given name, or else the system's name for the user."""
+    try:
+        return by or getpass.getuser()
+    except (KeyError, OSError):  # as in a container, under a user id with no name
+        return None
+
+
+def read_text(path: str) -> str:
+    """The text of a file, or of stdin for `-`, with `\\n` for every line ending."""
+    name = "stdin" if path == "-" else path
+    try:
+        text = decode(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {name} ({error.strerror}).") from None
+    except NotText as cause:
+        raise _not_text(name, cause) from None
+    return re.sub(r"\r\n?", "\n", text)
+
+
+async def read_line() -> str | None:
+    """The next line of stdin, or None at its end."""
+    line: Future[str | None] = Future()
+    line.set_running_or_notify_cancel()
+
+    def read() -> None:
+        try:
+            line.set_result(next(_stdin_lines(), None))
+        except ConfigurationError as error:
+            line.set_exception(error)
+
+    # A daemon, so that the program can exit while it waits.
+    threading.Thread(target=read, daemon=True).start()
+    return await asyncio.wrap_future(line)
+
+
+@cache
+def _stdin_lines() -> Iterator[str]:
+    """One iterator for the process, since only the start of a stream tells its encoding."""
+    try:
+        # Not `sys.stdin`: Python aborts at exit if a waiting thread holds the lock of its buffer.
+        with open(0, "rb", closefd=False) as stdin:
+            for number, line in enumerate(open_text(stdin), 1):
+                if is_flawed(line):
+                    raise NotText(f"is not UTF-8 text at line {number}")
+                yield line.removesuffix("\n")
+    except NotText as cause:
+        raise _not_text("stdin", cause) from None
+    except OSError:  # stdin is closed
+        return
+
+
+def _not_text(name: str, cause: NotText) -> ConfigurationError:
+    return ConfigurationError(f"Cannot read {name}, which {cause}. Save or convert it as UTF-8.")
+
+
+def json_object(text: str, option: str) -> Json:
+    try:
+        value = json.loads(text, parse_float=Decimal)
+    except (ValueError, RecursionError) as error:
+        raise ConfigurationError(f"{option} is not JSON ({error}).") from None
+    if not isinstance(value, dict):
+        raise ConfigurationError(f'{option} must be an object, such as {{"order": "42"}}.')
+    return value
+
+
+def duration(text: str, option: str) -> timedelta:
+    if not (parts := re.fullmatch(r"([0-9]{1,8}(?:\.[0-9]+)?)([smhdw])", text)):
+        raise ConfigurationError(
+            f"{option} is {text!r}. Give a number and one of s, m, h, d and w, such as 30d."
+        )
+    return timedelta(**{_UNITS[parts[2]]: float(parts[1])})

@@ -1,0 +1,26 @@
+"""Deleting a session's histories, which hold previews of its content."""
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+
+from perdure.temporal_api import TemporalApi
+
+
+async def delete_histories(api: TemporalApi, runs: dict[str, list[str]]) -> None:
+    """Delete the given runs and their continuations, and any others with those workflow ids."""
+    temporal = api.temporal
+    for workflow_id, first_runs in runs.items():
+        run_ids = set(first_runs)
+        quoted = workflow_id.replace("\\", "\\\\").replace("'", "\\'")
+        with api.reaching():
+            # Visibility lags, which is why the store's own list comes too.
+            async for run in temporal.list_workflows(f"WorkflowId = '{quoted}'"):
+                if run.id == workflow_id and run.close_time:
+                    run_ids.add(run.run_id)
+        for run_id in run_ids:
+            request = DeleteWorkflowExecutionRequest(
+                namespace=temporal.namespace,
+                workflow_execution=WorkflowExecution(workflow_id=workflow_id, run_id=run_id),
+            )
+            with api.reaching(), api.unless_missing():
+                await temporal.workflow_service.delete_workflow_execution(request)

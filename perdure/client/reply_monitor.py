@@ -1,0 +1,140 @@
+"""Finding out why a reply has gone quiet, so that nobody waits in silence or for ever."""
+
+import time
+from collections.abc import AsyncGenerator
+
+from perdure.core import errors
+from perdure.core.errors import NotFound, PerdureError, ServerUnavailable, StoreUnavailable
+from perdure.core.events import Event
+from perdure.log import log
+from perdure.store import lifecycle, queries
+from perdure.temporal_api import Run, TemporalApi, pollers, queue_id
+
+_FIRST_CHECK, _LONGEST_QUIET = 0.5, 5.0
+_HINT_INTERVAL = 30.0
+_hinted: dict[str, float] = {}
+
+
+class ReplyMonitor:
+    def __init__(self, api: TemporalApi, session: str, reply_id: str, run_id: str | None) -> None:
+        self.run_id = run_id
+        self.is_stalled = False
+        """Whether the last check found no worker, or no server, to move the reply on."""
+        self._api, self._store = api, api.store
+        self._session, self._reply_id = session, reply_id
+        self._unclaimed: float | None = None
+
+    async def follow(
+        self, after: int, longest_quiet: float = _LONGEST_QUIET
+    ) -> AsyncGenerator[Event | None]:
+        """The reply's events, and None after each check that a silence has prompted."""
+        with self._store.feed.follow(self._reply_id, after) as reader:
+            quiet = _FIRST_CHECK
+            while not reader.at_end:
+                if event := await reader.next(quiet):
+                    quiet = _FIRST_CHECK
+                    yield event
+                elif not reader.at_end:
+                    await self.check()
+                    quiet = min(quiet * 2, longest_quiet)
+                    yield None
+
+    async def end_if_lost(self) -> None:
+        """End the reply if Temporal has no open run for it, not even a trace of one.
+
+        A reader never does that, since it may only be connected to the wrong server.
+        """
+        await self._check(trusts_server=True)
+
+    async def check(self) -> None:
+        """End the reply if its run has closed without doing so, and hint at what else is wrong."""
+        try:
+            await self._check(trusts_server=False)
+        except (ServerUnavailable, StoreUnavailable) as error:
+            self.is_stalled = True
+            _hint(f"{error} Waiting for it.")
+
+    async def _check(self, *, trusts_server: bool) -> None:
+        reply, is_queued = await self._store.read(queries.locate, self._session, self._reply_id)
+        if reply and reply.ended_at:
+            return
+        if is_queued:
+            await self._check_queue()
+            return
+        self.run_id = reply.run_id if reply else self.run_id
+        run = await self._api.describe(self._session)
+        if run and run.is_open and run.first_run_id in (self.run_id or run.first_run_id, ""):
+            await self._check_for_worker(run)
+        elif reply and (trusts_server or (run and await self._is_known_here(run, reply.run_id))):
+            await self._end_orphan()
+        elif reply:
+            raise NotFound(
+                f"The store has reply {self._reply_id!r} open, but Temporal has no such run. "
+                "Check TEMPORAL_ADDRESS and TEMPORAL_NAMESPACE. If it is lost, interrupt the reply."
+            )
+        elif await self._store.read(queries.locate, self._session, self._reply_id) == (None, False):
+            raise await self._why_missing(self._session, self.run_id)
+
+    async def _check_queue(self) -> None:
+        run = await self._api.describe(queue := queue_id(self._session))
+        if run and run.is_open:
+            await self._check_for_worker(run)
+            return
+        failure = await self._api.failure_of(queue, run.first_run_id) if run else None
+        if failure and isinstance(error := as_error(failure), errors.StoreError):
+            raise error
+        await self._api.wake_queue(self._session)
+
+    async def _check_for_worker(self, run: Run) -> None:
+        still_unclaimed = run.unclaimed is not None and run.unclaimed == self._unclaimed
+        self._unclaimed = run.unclaimed
+        # A worker that is only behind keeps polling.
+        self.is_stalled = still_unclaimed and not await pollers(
+            self._api.temporal, run.task_queue, within=3
+        )
+        if self.is_stalled:
+            _hint(
+                f"No worker is taking tasks from queue {run.task_queue!r}, so the "
+                "reply waits. Start one with `perdure worker APP`, or check PERDURE_TASK_QUEUE."
+            )
+
+    async def _is_known_here(self, latest: Run, run_id: str) -> bool:
+        """The wrong server may have a session of the same name, and must not end a live reply."""
+        return latest.first_run_id == run_id or bool(
+            await self._api.describe(self._session, run_id)
+        )
+
+    async def _end_orphan(self) -> None:
+        if (await self._store.write(lifecycle.close_orphan, self._reply_id)).has_queue:
+            await self._api.wake_queue(self._session)
+
+    async def _why_missing(self, workflow_id: str, run_id: str | None) -> PerdureError:
+        failure = run_id and await self._api.failure_of(workflow_id, run_id)
+        if failure:
+            return as_error(failure)
+        return NotFound(
+            f"The store {self._store.name} has no reply {self._reply_id!r}, and its run is not "
+            "open. Check PERDURE_STORE, and that the session was not deleted."
+        )
+
+
+def as_error(failure: BaseException) -> PerdureError:
+    """The error that a run's failure stands for."""
+    while getattr(failure, "type", None) is None and failure.__cause__:
+        failure = failure.__cause__
+    message = getattr(failure, "message", str(failure))
+    if (kind := getattr(failure, "type", None)) is None:
+        return NotFound(f"The run was closed before its reply opened ({message}). Start it again.")
+    return error_named(kind, message) or PerdureError(message)
+
+
+def error_named(kind: object, message: str) -> PerdureError | None:
+    known = (errors.UnknownAgent, errors.LimitExceeded, errors.InputRefused, errors.StoreError)
+    return next((error(message) for error in known if error.__name__ == kind), None)
+
+
+def _hint(message: str) -> None:
+    now = time.monotonic()
+    if now - _hinted.get(message, -_HINT_INTERVAL) >= _HINT_INTERVAL:
+        _hinted[message] = now
+        log().warning(message)

@@ -1,0 +1,1 @@
+"""Names and payloads on the wire. Histories hold these, so they only ever gain optional fields."""

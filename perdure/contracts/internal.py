@@ -1,0 +1,146 @@
+"""What passes between Perdure's own workflows and activities."""
+
+from datetime import timedelta
+from enum import StrEnum
+from typing import Any
+
+from pydantic import Field
+
+from perdure.contracts.public import Signal
+from perdure.core.base_record import Record
+from perdure.core.results import Ending
+from perdure.core.state import CallOutline, Cause, LoopSettings, ReplyState
+
+QUEUE_WORKFLOW = "PerdureQueue"
+# A workflow task that a dead worker held is lost for this long. A task that runs local activities
+# sees signals only when it is renewed, at 80% of this, hence the shorter one for local execution.
+TASK_TIMEOUTS = {False: timedelta(seconds=5), True: timedelta(seconds=3)}
+MODEL_FAILURE = "ModelError"
+
+
+class Activity(StrEnum):
+    OPEN = "perdure.open"
+    REASON = "perdure.reason"
+    COMPRESS = "perdure.compress"
+    ACT = "perdure.act"
+    DELIVER = "perdure.deliver"
+    REFRESH = "perdure.refresh"
+    STOP = "perdure.stop"
+    CLOSE = "perdure.close"
+    START_QUEUED = "perdure.start_queued"
+
+
+# The rest are bookkeeping.
+WORK = (Activity.REASON, Activity.COMPRESS, Activity.ACT)
+
+
+class OpenRequest(Record):
+    start: Any = None
+    run_id: str
+    """That of the first run, which continuing as new and resetting leave unchanged."""
+
+
+class Opened(Record):
+    reply_id: str
+    settings: LoopSettings = LoopSettings()
+    error: str | None = None
+    """Set if the loop must go straight to the close, which returns any result already stored."""
+    error_type: str | None = None
+    agent: str
+    asked: str = ""
+    searchable: bool = False
+    parent_call: str | None = None
+
+
+class Carried(Record):
+    """What a run hands to the next when it continues as new. No signal is unread by then."""
+
+    opened: Opened
+    state: ReplyState
+    refusals: list[str] = Field(default_factory=list)
+    signals: int = 0
+
+
+class ReasonRequest(Record):
+    reply_id: str
+    turn: int
+    attempt: int = 1
+    on_fallback: bool = False
+    compressed: bool = False
+    is_last_attempt: bool = False
+
+
+class CompressRequest(Record):
+    reply_id: str
+    turn: int
+    cause: Cause
+    on_fallback: bool = False
+    is_last_attempt: bool = False
+
+
+class ActRequest(Record):
+    reply_id: str
+    call_id: str
+    tool: str
+    input: str = ""
+    """A preview, for people who read the history."""
+    version: int = 0
+    child_closed: bool = False
+
+
+class RawSignal(Record):
+    """A signal as it arrived, unread."""
+
+    signal: Signal
+    number: int
+    received_at: float
+    maybe_late: bool = False
+    """Whether a deadline had passed by then, so that it matters when the signal was sent."""
+    payload: Any = None
+    problem: str | None = None
+    """Why the workflow could not even pass the payload on."""
+
+
+class DeliverRequest(Record):
+    reply_id: str
+    letter: RawSignal
+    """Under the name that histories have for it."""
+
+
+class RefreshRequest(Record):
+    """Fetch the calls that have moved on from `versions`, after expiring the `overdue` ones."""
+
+    reply_id: str
+    versions: dict[str, int] = Field(default_factory=dict)
+    overdue: tuple[str, ...] = ()
+    after_reset: bool = False
+
+
+class StoreUpdate(Record):
+    """What the store made of a signal or a refresh."""
+
+    refusal: str | None = None
+    calls: tuple[CallOutline, ...] = ()
+    received: int = 0
+    interrupt: bool = False
+    wake: tuple[str, ...] = ()
+    """The sub-agents whose calls were answered."""
+
+
+class CloseRequest(Record):
+    reply_id: str
+    agent: str
+    ending: Ending
+    unless_steered: bool = False
+    """Leave the reply open if a steering message has come that the workflow has not heard of."""
+
+
+class Steered(Record):
+    """What the close returns in place of a result, if it has left the reply open."""
+
+    received: int
+
+
+class QueueRequest(Record):
+    session: str
+    store: str

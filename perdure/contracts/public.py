@@ -1,0 +1,108 @@
+"""What any Temporal client may use."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from pydantic import Field
+
+from perdure.core.base_record import Json, Record
+from perdure.core.inputs import Input
+from perdure.core.messages import CallState
+from perdure.core.results import FinishedReason, Result
+from perdure.core.state import CallOutline
+from perdure.core.status import ReplyStatus
+from perdure.core.text import clip
+
+REPLY_WORKFLOW = "Reply"
+STATUS_QUERY = "status"
+AGENT_ATTRIBUTE = "PerdureAgent"
+STATUS_ATTRIBUTE = "PerdureStatus"
+RESULT_TEXT_BYTES = 64 * 1024
+REFUSALS_KEPT = 5
+OnBusy = Literal["refuse", "steer", "queue", "interrupt"]
+
+
+class Signal(StrEnum):
+    CONFIRM = "confirm"
+    EXTERNAL_RESULT = "external_result"
+    INTERRUPT = "interrupt"
+    MESSAGE = "message"
+    # Between Perdure's own workflows:
+    REPORT = "perdure.report"
+    WAKE = "perdure.wake"
+
+
+class Parent(Record):
+    reply_id: str
+    call_id: str
+
+
+class Start(Input):
+    """The input of the `Reply` workflow."""
+
+    agent: str
+    input: Any = None
+    reply_id: str | None = None
+    metadata: Json | None = None
+    store: str | None = None
+    """The id of the sender's store, which must be the worker's."""
+    parcel: str | None = None
+    """The blob in which `input` and `metadata` are. This `input` is then only a preview."""
+    parent: Parent | None = None
+
+
+class Message(Input):
+    """The payload of the signal `message`."""
+
+    input: Any
+    id: str | None = None
+    on_busy: Literal["steer", "queue", "interrupt"] = "steer"
+    reply_id: str | None = None
+    answer_id: str | None = None
+    agent: str | None = None
+    metadata: Json | None = None
+    parcel: str | None = None
+
+
+class PendingCall(Record):
+    """A call that waits for a confirmation (`asking`) or an external result (`submitted`)."""
+
+    id: str
+    name: str
+    input: str
+    state: CallState
+    session: str
+    reply_id: str
+    truncated: bool = False
+    outcome_unknown: bool = False
+    rerun: int = 0
+    deadline: float | None = None
+    """In seconds since the epoch."""
+
+    @classmethod
+    def of(cls, call: CallOutline, session: str, reply_id: str) -> "PendingCall":
+        return cls.model_validate(dict(call) | {"session": session, "reply_id": reply_id})
+
+
+class Status(Record):
+    """The answer to the query `status`. It compares equal to its own `status` string."""
+
+    reply_id: str
+    status: ReplyStatus
+    cur_iter: int = 0
+    pending: list[PendingCall] = Field(default_factory=list)
+    refusals: list[str] = Field(default_factory=list)
+    finished_reason: FinishedReason | None = None
+    offset: int | None = None
+    """That of the latest event. Only the store knows it, so the query leaves it out."""
+
+    def __eq__(self, other: object) -> bool:
+        return self.status == other if isinstance(other, str) else super().__eq__(other)
+
+
+def bounded(result: Result, encoded_output: str) -> Json:
+    """A result as the workflow returns it."""
+    text = clip(result.text, RESULT_TEXT_BYTES)
+    output_fits = clip(encoded_output, RESULT_TEXT_BYTES) == encoded_output
+    shown = result.but(text=text, output=result.output if output_fits else None)
+    return shown.dump() | {"truncated": text != result.text or not output_fits}

@@ -1,0 +1,1 @@
+"""Turning the context and the tools into what every provider accepts."""

@@ -1,0 +1,165 @@
+"""What the providers' adapters have in common."""
+
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from functools import cached_property
+from typing import Any, ClassVar
+
+from perdure.core.base_record import Json
+from perdure.core.chunks import ModelChunk
+from perdure.core.errors import ConfigurationError, ModelError
+from perdure.models.base import Model, ModelRequest
+from perdure.models.context_sizes import known_window
+from perdure.models.formatting.sanitising import PORTABLE_ID, clean_json, fingerprint
+from perdure.models.http.errors import Rejection
+from perdure.models.http.parameters import split_parameters
+from perdure.models.http.response_reader import Exchange
+from perdure.models.http.sdk_clients import Clients, Sdk
+from perdure.models.http.transport import Transport
+from perdure.redaction import redact
+
+
+class ProviderModel(Model):
+    """A model behind a provider's HTTP API.
+
+    Args:
+        name: The provider's name for the model.
+        client: An async SDK client to use as it is. Its owner closes it.
+        base_url: Defaults to the SDK's environment variable, then to the provider's own address.
+        api_key: Defaults to the SDK's environment variable.
+        stream: Whether to ask for the response as a stream.
+        context_size: How many tokens the model holds. Defaults to 128,000, or to the model's
+            own window where that is known to be smaller.
+        parameters: Fields of every request, where `None` leaves a field out; also
+            `extra_headers`, `extra_query`, `extra_body` and `timeout`.
+    """
+
+    _sdk: ClassVar[Sdk]
+    _path: ClassVar[str]
+    _refused: ClassVar[Mapping[str, str]]
+    """Parameters that cannot work, each with its remedy."""
+    _optional: ClassVar[tuple[str, ...]]
+    """Fields that the adapter adds of its own accord, and that some servers reject."""
+    _if_tools_are_refused: ClassVar[str] = "Choose a model that can call tools."
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        client: Any = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        stream: bool = True,
+        context_size: int | None = None,
+        **parameters: Any,
+    ) -> None:
+        owner = type(self).__name__
+        if not isinstance(name, str) or not name.strip():
+            raise ConfigurationError(f"{owner} needs the name of a model, not {name!r}.")
+        if context_size is not None and (not isinstance(context_size, int) or context_size <= 0):
+            raise ConfigurationError(
+                f"context_size= of {owner} must be a positive integer, not {context_size!r}."
+            )
+        self.name = name
+        self.provider = self._sdk.package
+        self.stream = stream
+        if context_size is not None:
+            self.context_size = context_size
+        self._fields, self._options = split_parameters(parameters, owner, self._refused)
+        self._clients = Clients(self._sdk, client, base_url, api_key)
+        self._unsupported: set[str] = set()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    @cached_property
+    def context_size(self) -> int:  # type: ignore[override]
+        window = known_window(self.name, self._clients.base_url)
+        return min(window or Model.context_size, Model.context_size)
+
+    def check(self) -> None:
+        self._clients.prepare()
+        self.context_size  # noqa: B018 (looked up now, so that no model call waits for it)
+
+    async def aclose(self) -> None:
+        await self._clients.aclose()
+
+    async def generate(self, request: ModelRequest) -> AsyncGenerator[ModelChunk, None]:
+        try:
+            transport = Transport(self._clients, self._path, self._options)
+            exchange = self._exchange(request, transport.host)
+            body: Json | None = exchange.body
+            while body:
+                response = await self._send(transport, body, self._dispensable(request))
+                async with aclosing(transport.read(response, exchange.reader)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                body = exchange.reader.follow_up(body)
+        except ConfigurationError as error:
+            raise self._explained(ModelError(str(error))) from None
+        except ModelError as error:
+            raise self._explained(error) from None
+
+    @abstractmethod
+    def _exchange(self, request: ModelRequest, host: str) -> Exchange:
+        """The body to send to `host`, and the reader of its response."""
+
+    def _body(self, request: ModelRequest, tools: list[Json], choice: Any, **fields: Any) -> Json:
+        """Join the adapter's fields and the user's, which win. The user's tools are added."""
+        names = ("auto", "none", "required", *(tool.name for tool in request.tools))
+        if request.tool_choice not in names:
+            raise ModelError(f"tool_choice is {request.tool_choice!r}; use one of {names}.")
+        if not request.is_summary:
+            tools = [*tools, *self._fields.get("tools", ())]
+        body = {"model": self.name, "stream": bool(self.stream), **fields, **self._fields}
+        body["tools"] = clean_json(tools) or None
+        if not tools:
+            body["parallel_tool_calls"] = None
+        elif request.tool_choice != "auto":
+            body["tool_choice"] = choice
+        return {name: value for name, value in body.items() if value is not None}
+
+    def _dispensable(self, request: ModelRequest) -> set[str]:
+        # Some models cannot be forced to call a tool, and only say so when asked.
+        forced = () if request.tool_choice in ("auto", "none") else ("tool_choice",)
+        return {*self._optional, *forced} - self._fields.keys()
+
+    async def _send(self, transport: Transport, body: Json, dispensable: set[str]) -> Any:
+        """Send `body`, doing without the dispensable fields that this server objects to."""
+        dropped = dispensable & self._unsupported
+        while True:
+            body = {name: value for name, value in body.items() if name not in dropped}
+            try:
+                response = await transport.send(body)
+            except Rejection as rejection:
+                blamed = set(filter(rejection.names, dispensable & body.keys()))
+                if not blamed:
+                    raise
+                dropped |= blamed
+            else:
+                self._unsupported |= dropped
+                return response
+
+    def _explained(self, error: ModelError) -> ModelError:
+        remedy = ""
+        if isinstance(error, Rejection):
+            remedy = error.remedy(self._sdk.key_variable)
+            if error.blames == "tools":
+                remedy = self._if_tools_are_refused.format(name=self.name)
+            elif named := ", ".join(f"{name}=" for name in self._fields if error.names(name)):
+                remedy = f"Change or remove {named} where {self!r} is made."
+        return ModelError(
+            redact(f"{self._sdk.provider} model {self.name!r} failed: {error} {remedy}".rstrip()),
+            retryable=error.retryable,
+            retry_after=error.retry_after,
+            overflow=error.overflow,
+            blames=error.blames,
+        )
+
+
+def prompt_cache_key(request: ModelRequest) -> str | None:
+    """The session's cache key, within the 64 characters that OpenAI allows."""
+    if not (key := request.cache_key):
+        return None
+    return key if PORTABLE_ID.fullmatch(key) else fingerprint(key)

@@ -1,0 +1,120 @@
+"""One HTTP request through an SDK client, read as raw JSON.
+
+`client.post` keeps the client's routing and authentication. It skips the typed methods, which
+walk every message on the way out and build a model of every event on the way in.
+"""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import Any
+
+from pydantic_core import to_json
+
+from perdure.core.base_record import Json
+from perdure.core.chunks import ModelChunk
+from perdure.core.errors import ModelError
+from perdure.core.text import clip
+from perdure.models.http.errors import Rejection
+from perdure.models.http.response_reader import Reader
+from perdure.models.http.sdk_clients import Clients
+from perdure.redaction import describe
+
+# A complete response is still read to its end, for its usage and to keep the connection.
+_TAIL_SECONDS = 2.0
+
+
+class Transport:
+    def __init__(self, clients: Clients, path: str, options: Json) -> None:
+        self._client = clients.current()
+        self._package = clients.sdk.load()
+        self._is_given = clients.is_given
+        self._path = path
+        self._options = {**clients.sdk.request_options, **options, "max_retries": 0}
+        self.host: str = self._client.base_url.host
+        timeout = options.get("timeout", self._client.timeout)
+        self._patience: float | None = getattr(timeout, "read", timeout)
+
+    async def send(self, body: Json) -> Any:
+        """The open stream if `body` asks for one, and otherwise the whole response."""
+        try:
+            # Bytes are much the quicker, but cloud clients route by what the body holds.
+            payload: Json = {"body": body} if self._is_given else {"content": to_json(body)}
+            async with asyncio.timeout(self._patience):
+                return await self._client.post(
+                    self._path,
+                    **payload,
+                    options=self._options,
+                    cast_to=object,
+                    stream=bool(body.get("stream")),
+                    stream_cls=self._package.AsyncStream[object],
+                )
+        except Exception as error:
+            raise self._failure(error, sent=False) from None
+
+    async def read(self, response: Any, reader: Reader) -> AsyncGenerator[ModelChunk, None]:
+        if not isinstance(response, self._package.AsyncStream):
+            for chunk in _interpret(reader.read_whole, response):
+                yield chunk
+            return
+        async with response:
+            while (event := await self._next_event(response, reader)) is not None:
+                for chunk in _interpret(reader.read_event, event):
+                    yield chunk
+        if not reader.complete:
+            raise _unfinished(response.response.headers.get("content-type", ""))
+
+    async def _next_event(self, stream: Any, reader: Reader) -> object:
+        try:
+            # The SDK's own timeout counts bytes, so keep-alive pings would defeat it.
+            async with asyncio.timeout(_TAIL_SECONDS if reader.complete else self._patience):
+                return await anext(stream, None)
+        except Exception as error:
+            failure = self._failure(error, sent=True)
+            if reader.complete and not isinstance(failure, Rejection):
+                return None
+            raise failure from None
+
+    def _failure(self, error: Exception, *, sent: bool) -> ModelError:
+        package, url = self._package, self._client.base_url
+        address = url.netloc.decode()
+        if isinstance(error, TimeoutError | package.APITimeoutError):
+            message = f"timed out waiting for {address}. If the model is slow, raise timeout=."
+            return ModelError(message, retryable=True)
+        if isinstance(error, package.APIConnectionError):
+            cause = describe(error.__cause__ or error).rstrip(".: ")
+            remedy = "" if sent else " Check the base URL, and that the server is up."
+            message = f"the connection to {address} failed ({cause}).{remedy}"
+            return ModelError(message, retryable=True)
+        if isinstance(error, package.APIStatusError) and error.status_code >= 300:
+            return Rejection(error.body, error.status_code, error.response.headers)
+        if isinstance(error, package.APIError):
+            return Rejection(error.body or error.message)
+        if sent or isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
+            return _malformed(describe(error))
+        return ModelError(f"the request could not be sent ({describe(error)}).")
+
+
+def _interpret(read: Callable[[Json], Iterator[ModelChunk]], data: object) -> list[ModelChunk]:
+    if not isinstance(data, dict):
+        raise _malformed("not a JSON object; check the base URL")
+    if data.get("error"):
+        raise Rejection(data)
+    try:
+        return list(read(data))
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise _malformed(describe(error)) from None
+
+
+def _malformed(detail: str) -> ModelError:
+    return ModelError(f"the response is malformed ({clip(detail, 200)}).", retryable=True)
+
+
+def _unfinished(content_type: str) -> ModelError:
+    if "event" in content_type:
+        return ModelError("the stream ended before the response was complete.", retryable=True)
+    return ModelError(
+        f"the server sent {content_type or 'something'} instead of a stream. "
+        "Check the base URL, or pass stream=False.",
+        retryable=True,
+    )

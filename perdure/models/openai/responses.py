@@ -1,0 +1,110 @@
+"""OpenAI's Responses API: the request."""
+
+from collections.abc import Iterator
+
+from perdure.core.base_record import Json
+from perdure.models.base import ModelRequest, ToolSchema
+from perdure.models.formatting.attachments import Part, text_only
+from perdure.models.formatting.conversation import Call, ModelTurn, Piece, Text, UserTurn, arrange
+from perdure.models.formatting.provider_extras import Origin
+from perdure.models.formatting.sanitising import clean, clean_json
+from perdure.models.formatting.tool_schemas import portable_schema
+from perdure.models.http.provider_model import ProviderModel, prompt_cache_key
+from perdure.models.http.response_reader import Exchange
+from perdure.models.http.sdk_clients import OPENAI
+from perdure.models.openai.responses_reader import ResponsesReader
+
+
+class OpenAIResponsesModel(ProviderModel):
+    """A model behind the Responses API. The provider stores nothing unless `store=True`."""
+
+    _sdk = OPENAI
+    _path = "/responses"
+    _refused = dict.fromkeys(
+        ("previous_response_id", "conversation", "background"),
+        "The session holds the conversation and waits for each response; remove it.",
+    )
+    _optional = ("prompt_cache_key", "include")
+
+    def _exchange(self, request: ModelRequest, host: str) -> Exchange:
+        origin = Origin("openai-responses", self.name, host)
+        body = self._body(
+            request,
+            [_tool(tool) for tool in request.tools],
+            _tool_choice(request.tool_choice),
+            instructions=clean(request.system_prompt) or None,
+            input=list(_input(request, origin)),
+            prompt_cache_key=prompt_cache_key(request),
+            store=False,
+            include=["reasoning.encrypted_content"],
+        )
+        stored, limit = body.get("store", True), body.get("max_output_tokens")
+        return Exchange(body, ResponsesReader(origin, stored=stored, output_limit=limit))
+
+
+def _tool(tool: ToolSchema) -> Json:
+    return {
+        "type": "function",
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": portable_schema(tool.input_schema, unicode_patterns=False),
+        "strict": False,  # Strict mode would make every optional argument required.
+    }
+
+
+def _tool_choice(choice: str) -> str | Json:
+    if choice in ("auto", "none", "required"):
+        return choice
+    return {"type": "function", "name": choice}
+
+
+def _input(request: ModelRequest, origin: Origin) -> Iterator[Json]:
+    for turn in arrange(request.messages):
+        if isinstance(turn, UserTurn):
+            yield {"role": "user", "content": _content(turn.parts)}
+            continue
+        yield from _output(turn, origin)
+        for call in turn.calls:
+            output = _content(call.result)
+            yield {"type": "function_call_output", "call_id": call.id, "output": output}
+
+
+def _content(parts: list[Part]) -> str | list[Json]:
+    text = text_only(parts)
+    return [_part(part) for part in parts] if text is None else text
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    if part.is_image:
+        return {"type": "input_image", "image_url": part.uri, "detail": "auto"}
+    if part.url:
+        return {"type": "input_file", "file_url": part.url}
+    return {"type": "input_file", "filename": part.filename, "file_data": part.uri}
+
+
+def _output(turn: ModelTurn, origin: Origin) -> Iterator[Json]:
+    """A turn's items: as they came if none is missing, and otherwise without reasoning or ids.
+
+    The API ties items together by id, and rejects one whose neighbour is gone.
+    """
+    kept = [origin.unpack(piece.extras) for piece in turn.pieces]
+    intact = all(fields.get("position") == position for position, fields in enumerate(kept))
+    for piece, fields in zip(turn.pieces, kept, strict=True):
+        item = fields.get("item", {})
+        if intact:
+            yield _item(piece, item)
+        elif isinstance(piece, Text | Call):
+            yield _item(piece, {name: item[name] for name in item.keys() & {"phase", "namespace"}})
+
+
+def _item(piece: Piece, item: Json) -> Json:
+    if isinstance(piece, Call):
+        call = {"call_id": piece.id, "name": piece.name, "arguments": piece.arguments}
+        return {**item, "type": "function_call", **call}
+    if isinstance(piece, Text):
+        content = [{"type": "output_text", "text": piece.text, "annotations": []}]
+        return {**item, "type": "message", "role": "assistant", "content": content}
+    whole: Json = clean_json(item)
+    return whole

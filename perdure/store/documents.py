@@ -1,0 +1,111 @@
+"""The documents inside the rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from perdure.core.base_record import Record, new_id
+from perdure.core.errors import StoreError
+from perdure.core.events import Event
+from perdure.core.messages import Block, Msg, Usage
+from perdure.core.model_profile import ModelProfile, Overflow
+from perdure.core.permissions import PermissionRule
+from perdure.core.results import StopReason
+
+
+class ReplyEnded(Exception):
+    """The store has ended the reply, and that stands."""
+
+
+class Superseded(Exception):
+    """A later attempt has taken this step over."""
+
+
+def lost(what: str) -> StoreError:
+    return StoreError(
+        f"The store has lost {what}, so the reply cannot go on. Check that every worker has the "
+        "same PERDURE_STORE, and that it was not deleted or restored from an older backup."
+    )
+
+
+class SessionState(Record):
+    """What a session carries from one reply to the next, besides its transcript."""
+
+    summary: str | None = None
+    context_after: int = 0
+    """The last transcript entry that the model no longer sees."""
+    epoch: str = Field(default_factory=new_id)
+    """Changes whenever the context changes other than by growing, which voids cached copies."""
+    rules: list[PermissionRule] = Field(default_factory=list)
+    has_offloads: bool = False
+    models: dict[str, ModelProfile] = Field(default_factory=dict)
+    """An older worker may drop these, which only means that they are learned again."""
+    failed_reply: str | None = None
+    """The first reply in which a model call has failed since the last turn."""
+
+
+class Ancestor(Record):
+    reply_id: str
+    session: str
+    agent: str
+
+
+class Fence(BaseModel):
+    """The attempt that may write a step, and how many of its events have been written."""
+
+    token: str
+    started: float
+    written: int = 0
+
+
+class ReplyProgress(BaseModel):
+    """A reply's running totals. They change only under its lock."""
+
+    ancestors: list[Ancestor] = Field(default_factory=list)
+    """From the root down to the parent."""
+    earlier_turns: int = 0
+    turns: int = 0
+    usage: Usage = Usage()
+    token_budget: int | None = None
+    fences: dict[str, Fence] = Field(default_factory=dict)
+    compressions: list[str] = Field(default_factory=list)
+    """The causes of those since the last turn."""
+    overflow: Overflow | None = None
+    """The latest since the last turn."""
+    received: int = 0
+    read: int = 0
+    """Of the steering messages received, how many a stored turn has seen."""
+    refusals: list[str] = Field(default_factory=list)
+    """The latest few."""
+    trace: str | None = None
+    stopping: bool = False
+    """Whether the loop is cancelling its activities in order to end."""
+    answered: bool = False
+    text: str = ""
+    output: Any = None
+    stop_reason: StopReason | None = None
+
+
+class Entry(Record):
+    """One block of the transcript."""
+
+    head: Msg
+    """Its message, without content."""
+    block: Block
+    opens: bool = False
+    """Whether it is the first block of a user's message."""
+    proposed_input: str | None = None
+    """For a call that an approver edited: the input that the model gave it."""
+
+
+@dataclass(frozen=True)
+class EventBatch:
+    """An attempt's credentials, and its events from the `first`-th on."""
+
+    reply_id: str
+    step: str
+    token: str
+    started: float
+    first: int
+    events: list[Event]

@@ -1,0 +1,118 @@
+"""Writing the events of running attempts, in small batches that all replies share."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Literal
+
+from perdure.core.base_record import new_id
+from perdure.core.errors import StoreError
+from perdure.core.events import Event
+from perdure.store.documents import EventBatch, Superseded
+from perdure.store.store import Store
+from perdure.store.transaction import Transaction
+
+# How long an event may wait for others to share its transaction.
+LINGER = 0.008
+_Outcome = Literal["written", "stopping", "refused"]
+_MOST_EVENTS, _MOST_BYTES = 512, 2 * 1024 * 1024
+
+
+class EventWriter:
+    """Commits what all buffers hold in one transaction, and has one under way at a time."""
+
+    def __init__(self, store: Store) -> None:
+        self.heard: dict[str, float] = {}
+        """For the replies entered here: when a write last showed that it is not stopping."""
+        self._store = store
+        self._waiting: set[EventBuffer] = set()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._round: asyncio.Task[None] | None = None
+
+    def collect(self, buffer: "EventBuffer", within: float) -> None:
+        self._waiting.add(buffer)
+        loop = asyncio.get_running_loop()
+        if self._round is None and not (self._alarm and self._alarm.when() <= loop.time() + within):
+            if self._alarm:
+                self._alarm.cancel()
+            self._alarm = loop.call_later(within, self._start_round)
+
+    def forget(self, buffer: "EventBuffer") -> None:
+        self._waiting.discard(buffer)
+
+    def _start_round(self) -> None:
+        self._alarm = None
+        if self._waiting:
+            self._round = asyncio.create_task(self._deliver())
+
+    async def _deliver(self) -> None:
+        buffers, self._waiting = list(self._waiting), set()
+        batches = [buffer.batch() for buffer in buffers]
+        try:
+            written = await self._store.write(_write_batches, batches) if batches else []
+        except StoreError:  # each attempt meets the cause itself, when it next writes
+            written = ["refused"] * len(batches)
+        finally:
+            self._round = None
+        for buffer, batch, fate in zip(buffers, batches, written, strict=True):
+            buffer.acknowledge(batch, accepted=fate != "refused")
+            if fate == "written" and batch.reply_id in self.heard:
+                self.heard[batch.reply_id] = time.monotonic()
+        self._start_round()
+
+
+class EventBuffer:
+    """One attempt's events on their way to the store. Sending a batch twice does no harm."""
+
+    def __init__(self, event_writer: EventWriter, reply_id: str, step: str, started: float) -> None:
+        self.token = new_id()
+        self._writer = event_writer
+        self._identity = (reply_id, step, self.token, started)
+        self._events: list[Event] = []
+        self._written = 0
+        self._bytes = 0
+        self._refused = False
+        self._progress = asyncio.Event()
+
+    def emit(self, events: Sequence[Event], *, size: int = 0, within: float = LINGER) -> None:
+        if events and not self._refused:
+            self._events += events
+            self._bytes += size
+            self._writer.collect(self, within)
+
+    async def make_room(self) -> None:
+        """Wait while too much is unwritten. Raises `Superseded` if this attempt is over."""
+        while not self._refused and (len(self._events) > _MOST_EVENTS or self._bytes > _MOST_BYTES):
+            self._progress.clear()
+            self._writer.collect(self, within=0)
+            await self._progress.wait()
+        if self._refused:
+            raise Superseded(self._identity[1])
+
+    def batch(self) -> EventBatch:
+        """All that is not known to be written, for a caller who will commit it."""
+        self._writer.forget(self)
+        return EventBatch(*self._identity, first=self._written, events=list(self._events))
+
+    def acknowledge(self, batch: EventBatch, accepted: bool) -> None:
+        del self._events[: batch.first + len(batch.events) - self._written]
+        self._written = batch.first + len(batch.events)
+        self._bytes = 0
+        self._refused |= not accepted
+        self._progress.set()
+
+
+def write_events(tx: Transaction, reply_id: str, events: Sequence[Event]) -> None:
+    tx.reply(reply_id).emit(*events)
+
+
+def _write_batches(tx: Transaction, batches: Sequence[EventBatch]) -> list[_Outcome]:
+    stored = tx.replies(batch.reply_id for batch in batches)
+    written: list[_Outcome] = ["refused"] * len(batches)
+    for position, batch in enumerate(batches):
+        if reply := stored.get(batch.reply_id):
+            with suppress(Superseded):
+                reply.write(batch)
+                written[position] = "stopping" if reply.progress.stopping else "written"
+    return written

@@ -1,0 +1,245 @@
+"""Messages sent to a busy session: those that steer a reply, and those queued to start one.
+
+`submit` is the one place that acts on `on_busy`, for the client and for the signal alike.
+
+One sender's steering must be read in the order sent. If each message that a reply left unread
+started a reply of its own, a later one could steer an earlier reply, and so overtake it. All unread
+steering therefore belongs to the open reply, or else to the very next one.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sqlalchemy import ColumnElement, bindparam, select, update
+
+from perdure.contracts.public import OnBusy, Start
+from perdure.core.base_record import Json, Record, new_id
+from perdure.core.errors import InputRefused, SessionBusy
+from perdure.core.events import UserMessage
+from perdure.core.messages import Msg, preview
+from perdure.store import agent_registry, blobs
+from perdure.store.prepared_statements import Prepared
+from perdure.store.schema import decode, encode, pending_messages
+from perdure.store.transaction import StoredReply, Transaction
+
+_IN_SESSION = pending_messages.c.session_id == bindparam("session")
+_IN_STATE = (
+    select(*pending_messages.c["position", "reply_id", "start", "task_queue", "id"])
+    .where(_IN_SESSION, pending_messages.c.state == bindparam("state"))
+    .order_by(pending_messages.c.position)
+)
+_ALL, _FIRST = Prepared(_IN_STATE), Prepared(_IN_STATE.limit(1))
+_DESTINATION = Prepared(
+    select(pending_messages.c.reply_id).where(_IN_SESSION, pending_messages.c.id == bindparam("id"))
+)
+_CHANGE = Prepared(update(pending_messages).where(pending_messages.c.position == bindparam("row")))
+
+
+class ReplyInput(Record):
+    """What a reply starts from, or is steered by."""
+
+    messages: list[Msg]
+    metadata: Json
+    withdrawn: bool = False
+    """Whether its reply was interrupted while still queued."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Submission:
+    """An input for a session, from whatever sender."""
+
+    session: str
+    id: str
+    """A second submission with this id is ignored."""
+    reply_input: ReplyInput
+    on_busy: OnBusy
+    text: str | None = None
+    """The input if it came as plain text, which is then all that the history shows."""
+    # The rest describe the reply that it starts, if it comes to that.
+    reply_id: str
+    agent: str
+    task_queue: str
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a sender needs to know before it turns to Temporal."""
+
+    destination: str | None
+    """The reply that got this submission before."""
+    has_queue: bool
+    looks_busy: bool
+    """Whether the store has an open reply, or steering for one. Only Temporal can confirm it."""
+    is_local: bool
+
+
+@dataclass(frozen=True)
+class Placement:
+    reply_id: str
+    """The reply that reads the message."""
+    is_queued: bool = False
+    interrupts: str | None = None
+    """The reply that the sender must now interrupt."""
+
+
+@dataclass(frozen=True)
+class Message:
+    position: int
+    reply_id: str
+    start: Json
+    """The workflow input, should it start a reply."""
+    task_queue: str | None
+    id: str
+
+
+def survey(tx: Transaction, submission: Submission) -> Survey:
+    session = submission.session
+    if existing := tx.find_reply(submission.reply_id):
+        existing.check_session(session)
+    latest = tx.latest_reply(session)
+    return Survey(
+        destination=existing.id if existing else _destination(tx, submission),
+        has_queue=next_queued(tx, session) is not None,
+        looks_busy=bool((latest and latest.ended_at is None) or _steering(tx, session)),
+        is_local=agent_registry.is_local(tx, submission.task_queue, submission.agent),
+    )
+
+
+def submit(tx: Transaction, submission: Submission, running: str | None) -> Placement:
+    """File a message for a session that was found busy.
+
+    Args:
+        running: The reply whose run the sender found open. No worker may have opened it yet.
+    """
+    session, on_busy = submission.session, submission.on_busy
+    tx.lock_session(session)
+    latest = tx.latest_reply(session)
+    if destination := _destination(tx, submission):
+        return Placement(destination)
+    if latest and latest.progress.ancestors:
+        raise InputRefused(f"This is a sub-agent. Send to session {latest.root_session!r}.")
+    first_queued = next_queued(tx, session)
+    if on_busy == "refuse":
+        raise SessionBusy(
+            f"Session {session!r} is busy with {'queued messages' if first_queued else 'a reply'}. "
+            "Answer its pending calls, wait for it or interrupt it; or send with on_busy set to "
+            "steer, queue or interrupt."
+        )
+    if running and not tx.find_reply(running):
+        current: str | None = running
+    else:
+        current = latest.id if latest and latest.ended_at is None else None
+    if on_busy == "steer" and (reader := current or (first_queued and first_queued.reply_id)):
+        _add(tx, submission, "steering", reader)
+        if latest and latest.id == reader:
+            latest.progress.received += 1
+        return Placement(reader)
+    _add(tx, submission, "queued", submission.reply_id)
+    interrupts = current if on_busy == "interrupt" else None
+    return Placement(submission.reply_id, is_queued=True, interrupts=interrupts)
+
+
+def adopt(tx: Transaction, session: str, reply_id: str) -> int:
+    """Give a reply that opens the steering that waits for it, or whose own reply's run is gone.
+
+    Returns how many messages that is.
+    """
+    adopted = [m for m in _steering(tx, session) if not is_queued(tx, session, m.reply_id)]
+    _change(tx, adopted, reply_id=reply_id)
+    return len(adopted)
+
+
+def absorb(tx: Transaction, reply: StoredReply) -> None:
+    """Move a reply's steering messages into the transcript."""
+    if reply.progress.read == reply.progress.received:
+        return
+    unread = _steering(tx, reply.session, reply.id)
+    for message in unread:
+        blob_id = message.start["parcel"]
+        messages = ReplyInput.model_validate(blobs.get(tx, reply.session, blob_id)).messages
+        blobs.discard(tx, reply.session, blob_id)
+        reply.add_messages(messages)
+        reply.emit(UserMessage(message_id=message.id, messages=messages))
+    _change(tx, unread, state="taken")
+
+
+def carry_over(tx: Transaction, session: str, reply_id: str) -> None:
+    """Pass the steering that a reply will never read to the next, which the oldest may start."""
+    if not (unread := _steering(tx, session, reply_id)):
+        return
+    queued = next_queued(tx, session)
+    if queued and queued.position < unread[0].position:
+        _change(tx, unread, reply_id=queued.reply_id)
+    else:
+        _change(tx, unread, reply_id=new_id())
+        _change(tx, unread[:1], state="queued")
+
+
+def dequeue(tx: Transaction, session: str, reply_id: str) -> None:
+    tx.execute(update(pending_messages).where(_queued(session, reply_id)).values(state="taken"))
+
+
+def give_up(tx: Transaction, session: str, reply_id: str) -> None:
+    """Let the queue move past a reply that can never open."""
+    tx.lock_session(session)
+    dequeue(tx, session, reply_id)
+    carry_over(tx, session, reply_id)
+
+
+def withdraw(tx: Transaction, session: str, reply_id: str) -> bool:
+    """If a reply is still queued, have it end as soon as it starts."""
+    this = select(pending_messages.c.start).where(_queued(session, reply_id)).with_for_update()
+    if start := tx.execute(this).scalar():
+        blob_id = decode(start)["parcel"]
+        reply_input = blobs.get(tx, session, blob_id) | {"withdrawn": True}
+        blobs.discard(tx, session, blob_id)
+        blobs.put(tx, session, blob_id, reply_input)
+    return bool(start)
+
+
+def next_queued(tx: Transaction, session: str) -> Message | None:
+    return next(map(_message, _FIRST.rows(tx.connection, session=session, state="queued")), None)
+
+
+def is_queued(tx: Transaction, session: str, reply_id: str) -> bool:
+    return (
+        tx.execute(select(pending_messages.c.id).where(_queued(session, reply_id))).first()
+        is not None
+    )
+
+
+def _add(
+    tx: Transaction, submission: Submission, state: Literal["steering", "queued"], reply_id: str
+) -> None:
+    reply_input, blob_id = submission.reply_input, new_id()
+    start = Start(agent=submission.agent, input=preview(reply_input.messages), parcel=blob_id)
+    row = {"state": state, "reply_id": reply_id, "task_queue": submission.task_queue}
+    keys = {"session_id": submission.session, "id": submission.id}
+    if tx.insert_if_new(pending_messages, start=encode(start.compact()), **keys, **row):
+        blobs.put(tx, submission.session, blob_id, reply_input.dump())
+
+
+def _change(tx: Transaction, messages: list[Message], **columns: str) -> None:
+    if messages:
+        _CHANGE.run(tx.connection, [{"row": message.position, **columns} for message in messages])
+
+
+def _destination(tx: Transaction, submission: Submission) -> str | None:
+    keys = {"session": submission.session, "id": submission.id}
+    reply_id: str | None = _DESTINATION.value(tx.connection, **keys)
+    return reply_id
+
+
+def _steering(tx: Transaction, session: str, reply_id: str | None = None) -> list[Message]:
+    unread = map(_message, _ALL.rows(tx.connection, session=session, state="steering"))
+    return [message for message in unread if reply_id in (None, message.reply_id)]
+
+
+def _message(row: tuple[int, str, str, str | None, str]) -> Message:
+    position, reply_id, start, task_queue, id = row
+    return Message(position, reply_id, decode(start), task_queue, id)
+
+
+def _queued(session: str, reply_id: str) -> ColumnElement[bool]:
+    is_queued = (pending_messages.c.session_id == session) & (pending_messages.c.state == "queued")
+    return is_queued & (pending_messages.c.reply_id == reply_id)

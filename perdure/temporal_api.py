@@ -1,0 +1,300 @@
+"""What clients and activities ask of Temporal."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState, TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import (
+    Client,
+    WorkflowExecutionStatus,
+    WorkflowFailureError,
+    WorkflowQueryFailedError,
+    WorkflowQueryRejectedError,
+)
+from temporalio.common import (
+    QueryRejectCondition,
+    SearchAttributeKey,
+    SearchAttributePair,
+    TypedSearchAttributes,
+)
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
+
+from perdure.contracts.internal import QUEUE_WORKFLOW, TASK_TIMEOUTS, QueueRequest
+from perdure.contracts.public import (
+    AGENT_ATTRIBUTE,
+    REPLY_WORKFLOW,
+    STATUS_ATTRIBUTE,
+    STATUS_QUERY,
+    Signal,
+    Start,
+)
+from perdure.core.errors import ServerUnavailable
+from perdure.core.markdown_escaping import excerpt, label
+from perdure.core.text import clip
+from perdure.redaction import redact
+from perdure.store import Store, queries
+
+_RPC_TIMEOUT = timedelta(seconds=10)
+# Long enough for another worker to take over, should one die between REPLY_END and the close.
+_CLOSING_TIME = 20.0
+_PROMPT_CLOSE = 2.0
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run; by default the latest of its workflow id."""
+
+    id: str
+    first_run_id: str
+    is_open: bool
+    task_queue: str
+    unclaimed: float | None
+    """If a task waits for a worker: when it was scheduled."""
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    """A session's open run, and the reply that it is for."""
+
+    reply_id: str
+    first_run_id: str
+    has_ended: bool = False
+    """Whether the store has ended the reply, so that the run is about to close."""
+
+
+def queue_id(session: str) -> str:
+    return f"perdure-queue-{hashlib.sha256(session.encode()).hexdigest()[:32]}"
+
+
+@dataclass
+class TemporalApi:
+    temporal: Client
+    task_queue: str
+    store: Store
+    _is_searchable: bool = True
+
+    async def start(
+        self, session: str, start: Start, task_queue: str, *, local: bool
+    ) -> str | None:
+        """Start a reply's run, and return its id; or None if the session has an open one."""
+        with self.reaching(), suppress(WorkflowAlreadyStartedError):
+            return await self._start_run(session, start, task_queue, local)
+        return None
+
+    async def _start_run(
+        self, session: str, start: Start, task_queue: str, local: bool
+    ) -> str | None:
+        agent, asked = start.agent, start.input
+        # Set here, they spare the server an update. The workflow sets them if the start did not.
+        attributes = {AGENT_ATTRIBUTE: agent, STATUS_ATTRIBUTE: "running"}
+        pairs = [
+            SearchAttributePair(SearchAttributeKey.for_keyword(name), value)
+            for name, value in attributes.items()
+            if self._is_searchable
+        ]
+        summary = label(agent) + (f": {excerpt(asked)}" if isinstance(asked, str) else "")
+        try:
+            handle = await self.temporal.start_workflow(
+                REPLY_WORKFLOW,
+                start.compact(),
+                id=session,
+                task_queue=task_queue,
+                task_timeout=TASK_TIMEOUTS[local],
+                static_summary=summary,
+                search_attributes=TypedSearchAttributes(pairs),
+                request_eager_start=True,
+                rpc_timeout=_RPC_TIMEOUT,
+            )
+        except RPCError as error:
+            if error.status != RPCStatusCode.INVALID_ARGUMENT or not pairs:
+                raise
+            self._is_searchable = False  # this namespace lacks them
+            return await self._start_run(session, start, task_queue, local)
+        return handle.first_execution_run_id or handle.result_run_id
+
+    async def describe(self, workflow_id: str, run_id: str | None = None) -> Run | None:
+        with self.reaching(), self.unless_missing():
+            handle = self.temporal.get_workflow_handle(workflow_id, run_id=run_id)
+            description = await handle.describe(rpc_timeout=_RPC_TIMEOUT)
+            raw = description.raw_description
+            waits = [
+                activity.scheduled_time
+                for activity in raw.pending_activities
+                if activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+            ]
+            task = raw.pending_workflow_task
+            if task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED:
+                waits.append(task.scheduled_time)
+            return Run(
+                id=description.run_id,
+                first_run_id=raw.workflow_execution_info.first_run_id,
+                is_open=description.status == WorkflowExecutionStatus.RUNNING,
+                task_queue=description.task_queue,
+                unclaimed=min((wait.ToMilliseconds() / 1000 for wait in waits), default=None),
+            )
+        return None
+
+    async def is_open(self, workflow_id: str, run_id: str | None = None) -> bool:
+        run = await self.describe(workflow_id, run_id)
+        return run is not None and run.is_open
+
+    async def open_run(self, session: str) -> OpenRun | None:
+        """Also one that no worker has seen yet."""
+        run = await self.describe(session)
+        return await self.identify(session, run) if run and run.is_open else None
+
+    async def open_run_once_settled(self, session: str) -> OpenRun | None:
+        """Like `open_run`, but a run whose reply has ended gets the time that it needs to close."""
+        run = await self.open_run(session)
+        if not (run and run.has_ended):
+            return run
+        if not await self.wait_for_close(session, run.first_run_id, _PROMPT_CLOSE):
+            # The reply may have been ended from outside, by a client that could not find this run.
+            # A parked run would never learn of that, and would keep the session busy for good.
+            await self.signal(session, Signal.INTERRUPT, {"reply_id": run.reply_id})
+            if not await self.wait_for_close(session, run.first_run_id, _CLOSING_TIME):
+                return run
+        return await self.open_run_once_settled(session)
+
+    async def identify(self, session: str, run: Run) -> OpenRun:
+        latest = await self.store.read(queries.latest_reply, session)
+        if latest and latest.run_id == run.first_run_id:
+            return OpenRun(latest.id, latest.run_id, has_ended=latest.ended_at is not None)
+        start = await self._input_of(session, run.first_run_id)
+        reply_id = start.get("reply_id") if isinstance(start, dict) else None
+        return OpenRun(
+            reply_id if isinstance(reply_id, str) else run.first_run_id, run.first_run_id
+        )
+
+    async def _input_of(self, workflow_id: str, run_id: str) -> Any:
+        run = self.temporal.get_workflow_handle(workflow_id, run_id=run_id)
+        with self.reaching(), self.unless_missing():
+            event = await anext(run.fetch_history_events(page_size=1, rpc_timeout=_RPC_TIMEOUT))
+            payloads = event.workflow_execution_started_event_attributes.input.payloads
+            with suppress(Exception):  # the worker cannot decode it either, and will refuse it
+                return (await self.temporal.data_converter.decode(payloads))[0]
+        return None
+
+    async def signal(self, session: str, signal: Signal, payload: Any) -> bool:
+        """Whether there was an open run to take it."""
+        with self.reaching(), self.unless_missing():
+            handle = self.temporal.get_workflow_handle(session)
+            await handle.signal(signal.value, payload, rpc_timeout=_RPC_TIMEOUT)
+            return True
+        return False
+
+    async def status(self, session: str) -> str | None:
+        """The status of a session's run, or None if no worker tells it promptly."""
+        handle = self.temporal.get_workflow_handle(session)
+        try:
+            async with asyncio.timeout(2):
+                status = await handle.query(
+                    STATUS_QUERY, reject_condition=QueryRejectCondition.NOT_OPEN
+                )
+        except WorkflowQueryRejectedError:
+            return "ended"
+        except (RPCError, RuntimeError, WorkflowQueryFailedError, TimeoutError):
+            return None
+        return str(status["status"])
+
+    async def cancel(self, session: str, run_id: str) -> bool:
+        """Whether Temporal knew the run."""
+        with self.reaching(), self.unless_missing():
+            handle = self.temporal.get_workflow_handle(session, first_execution_run_id=run_id)
+            await handle.cancel(rpc_timeout=_RPC_TIMEOUT)
+            return True
+        return False
+
+    async def wait_for_close(self, session: str, run_id: str, timeout: float) -> bool:
+        try:
+            async with asyncio.timeout(timeout):
+                await self.failure_of(session, run_id)
+        except TimeoutError:
+            return False
+        return True
+
+    async def failure_of(self, workflow_id: str, run_id: str) -> BaseException | None:
+        """Wait for a run and its continuations to close, and say what went wrong, if anything."""
+        try:
+            with self.reaching(), self.unless_missing():
+                await self.temporal.get_workflow_handle(workflow_id, run_id=run_id).result()
+        except WorkflowFailureError as error:
+            return error.cause
+        return None
+
+    async def wake_queue(self, session: str) -> None:
+        """Have the session's queued messages started, one after another."""
+        with self.reaching():
+            await self.temporal.start_workflow(
+                QUEUE_WORKFLOW,
+                QueueRequest(session=session, store=self.store.id).compact(),
+                id=queue_id(session),
+                task_queue=self.task_queue,
+                task_timeout=TASK_TIMEOUTS[False],
+                start_signal=Signal.WAKE.value,
+                static_summary=f"Queued messages of {excerpt(session)}",
+                rpc_timeout=_RPC_TIMEOUT,
+            )
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (RPCError, RuntimeError) as error:
+            # The SDK reports a lazy connection that fails as a bare RuntimeError.
+            if isinstance(error, RuntimeError) and "connect" not in str(error).lower():
+                raise
+            address = self.temporal.service_client.config.target_host
+            raise unreachable(address, self.temporal.namespace, error) from None
+
+    @contextmanager
+    def unless_missing(self) -> Iterator[None]:
+        try:
+            yield
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND or _is_about_namespace(error):
+                raise
+
+
+async def pollers(temporal: Client, task_queue: str, within: float) -> list[str]:
+    """The identities of the workers that have polled a queue in the last so many seconds."""
+    request = DescribeTaskQueueRequest(
+        namespace=temporal.namespace,
+        task_queue=TaskQueue(name=task_queue),
+        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+    )
+    try:
+        found = await temporal.workflow_service.describe_task_queue(
+            request, retry=True, timeout=_RPC_TIMEOUT
+        )
+    except RPCError as error:
+        address = temporal.service_client.config.target_host
+        raise unreachable(address, temporal.namespace, error) from None
+    since = time.time() - within
+    return sorted(p.identity for p in found.pollers if p.last_access_time.seconds >= since)
+
+
+def unreachable(address: str, namespace: str, error: Exception) -> ServerUnavailable:
+    if isinstance(error, RPCError) and _is_about_namespace(error):
+        return ServerUnavailable(
+            f"The Temporal server at {address} has no namespace {namespace!r}. "
+            "Create it, or correct TEMPORAL_NAMESPACE."
+        )
+    cause = "connection refused" if "refused" in str(error).lower() else redact(str(error))
+    return ServerUnavailable(
+        f"Cannot use the Temporal server at {address} ({clip(cause, 300)}). Start one with "
+        "`perdure dev`, or correct TEMPORAL_ADDRESS and the TLS and API key settings."
+    )
+
+
+def _is_about_namespace(error: RPCError) -> bool:
+    return any("NamespaceNotFound" in detail.type_url for detail in error.grpc_status.details)

@@ -1,0 +1,1 @@
+"""Making a tool of a Python callable."""

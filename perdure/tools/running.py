@@ -1,0 +1,134 @@
+"""Running any kind of Python callable as one stream of chunks, without blocking the loop."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from perdure.core.base_record import Json
+from perdure.core.chunks import ToolChunk
+from perdure.tools.base import Tool, ToolContext
+from perdure.tools.outputs import as_chunk
+
+_EXHAUSTED = object()
+_kept_thread: contextvars.ContextVar["_KeptThread"] = contextvars.ContextVar("kept_thread")
+
+
+@dataclass
+class _KeptThread:
+    """The thread that a call's function ran on, which lives until its value is converted."""
+
+    thread: "_Thread | None" = None
+    value: Any = None
+    is_wanted: bool = True
+
+
+async def run_tool(tool: Tool, ctx: ToolContext, input: Json) -> AsyncGenerator[ToolChunk]:
+    """Run `tool` and yield its output, whether it returns or yields, sync or async."""
+    value = await _call(partial(tool.run, ctx, input))
+    if inspect.isgenerator(value):
+        value = _iterate_off_loop(value)
+    if inspect.isasyncgen(value):
+        async with aclosing(value):
+            async for item in value:
+                yield as_chunk(item)
+    elif isinstance(value, AsyncIterator):
+        async for item in value:
+            yield as_chunk(item)
+    else:
+        yield value
+
+
+async def _call(run: partial[Any]) -> Any:
+    """What a tool returns, as a chunk unless it is a stream.
+
+    A value is converted on the thread that made it: a SQLite cursor can be read on no other.
+    """
+    token = _kept_thread.set(kept := _KeptThread())
+    try:
+        value = await call_off_loop(run)
+        if inspect.isgenerator(value) or isinstance(value, AsyncIterator):
+            return value
+        if kept.thread and kept.value is value and not isinstance(value, str):
+            return await _outlast_cancellation(kept.thread.submit(partial(as_chunk, value)))
+        return as_chunk(value)
+    finally:
+        kept.is_wanted = False
+        if kept.thread:
+            kept.thread.submit(lambda: None, last=True)
+        _kept_thread.reset(token)
+
+
+async def call_off_loop(function: partial[Any]) -> Any:
+    """Call `function`, on a thread unless it is async, and await what it returns if need be."""
+    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+        value = function()
+    elif (kept := _kept_thread.get(None)) and kept.is_wanted:
+        kept.thread, kept.is_wanted = _Thread(), False
+        value = kept.value = await _outlast_cancellation(kept.thread.submit(function))
+    else:
+        value = await _outlast_cancellation(_Thread().submit(function, last=True))
+    return await value if inspect.isawaitable(value) else value
+
+
+class _Thread:
+    """A daemon thread of a call's own: a stuck tool neither starves a pool nor blocks the exit."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any], bool]] = SimpleQueue()
+        context = contextvars.copy_context()
+        threading.Thread(target=context.run, args=(self._work,), daemon=True).start()
+
+    def submit(self, function: Callable[[], Any], *, last: bool = False) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+        self._jobs.put((function, future, last))
+        return future
+
+    def _work(self) -> None:
+        last = False
+        while not last:
+            function, future, last = self._jobs.get()
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                # asyncio cannot carry StopIteration, and SystemExit would end the worker.
+                plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                future.set_exception(error if plain else RuntimeError(repr(error)))
+
+
+async def _outlast_cancellation(work: Future[Any]) -> Any:
+    """A thread cannot be stopped, so see it out and report what it really did."""
+    future = asyncio.wrap_future(work)
+    with suppress(asyncio.CancelledError):
+        await asyncio.wait([future])
+    # A second cancellation, as when the loop shuts down, does give up.
+    return await asyncio.shield(future)
+
+
+async def _iterate_off_loop(generator: Generator[Any, Any, Any]) -> AsyncGenerator[Any]:
+    """Step a generator on one thread, for it may hold something that is tied to its thread."""
+    task, thread = asyncio.current_task(), _Thread()
+    assert task is not None
+
+    def advance() -> Any:
+        item = next(generator, _EXHAUSTED)
+        return item if item is _EXHAUSTED else as_chunk(item)
+
+    try:
+        while True:
+            step = thread.submit(advance)
+            if (item := await _outlast_cancellation(step)) is _EXHAUSTED:
+                return
+            yield item
+            if task.cancelling():
+                raise asyncio.CancelledError
+    finally:
+        await asyncio.wrap_future(thread.submit(generator.close, last=True))

@@ -1,0 +1,1 @@
+"""Checking, repairing and converting a call's input."""

@@ -1,0 +1,118 @@
+"""What the workspace tools answer when the runtime checks a call."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from perdure.core.base_record import Json
+from perdure.core.errors import InputRefused
+from perdure.core.permissions import PermissionContext, PermissionDecision, PermissionRule
+from perdure.core.text import scrub
+from perdure.tools.functions.function_tool import FunctionTool
+from perdure.tools.workspace import command_rules
+from perdure.tools.workspace.globs import Glob, escape
+from perdure.tools.workspace.path_rules import Covers, coverage
+from perdure.tools.workspace.paths import Workspace
+
+# How long a rule check may look through a folder before it assumes the worst.
+_LOOKAHEAD_SECONDS = 2.0
+_PROTECTED = {
+    ".git": "Git runs the commands in its hooks and configuration.",
+    ".perdure": "Perdure keeps its sessions, approvals and open replies there.",
+}
+
+
+class WorkspaceTool(FunctionTool[..., Any]):
+    """Denies what would leave the workspace. The functions check again, for a mode may overrule."""
+
+    def validate(self, input: Json) -> None:
+        super().validate(input)
+        for key, value in input.items():
+            if isinstance(value, str) and ("\0" in value or scrub(value) != value):
+                raise InputRefused(f"{key} holds a NUL or is not valid Unicode. Send plain text.")
+
+    async def check_permissions(
+        self, input: Json, context: PermissionContext
+    ) -> PermissionDecision:
+        try:
+            real = Workspace(context.working_directories).locate(_path(input))
+        except InputRefused as refusal:
+            return PermissionDecision("deny", str(refusal))
+        return self._answer(real, context)
+
+    def _answer(self, real: Path, context: PermissionContext) -> PermissionDecision:
+        return self.permission
+
+    def _allowing(self, content: str) -> list[PermissionRule]:
+        return [
+            PermissionRule(
+                tool_name=self.name, rule_content=content, behavior="allow", source="suggested"
+            )
+        ]
+
+
+class FileTool(WorkspaceTool):
+    def match_rule(self, rule: PermissionRule, input: Json, context: PermissionContext) -> bool:
+        workspace = Workspace(context.working_directories)
+        try:
+            spelled, real = workspace.absolute(_path(input)), workspace.locate(_path(input))
+        except InputRefused:
+            return False  # the call is refused whatever the rules say
+        covers = coverage(rule, workspace)
+        if covers(spelled, real):
+            return True
+        return rule.behavior != "allow" and self._reaches(covers, workspace, real, input)
+
+    def suggested_rules(self, input: Json, context: PermissionContext) -> list[PermissionRule]:
+        try:
+            real = Workspace(context.working_directories).locate(_path(input))
+        except InputRefused:
+            return []
+        return self._allowing(escape(real))
+
+    def _reaches(self, covers: Covers, workspace: Workspace, top: Path, input: Json) -> bool:
+        """Whether the call would touch a covered file other than the one it names."""
+        return False
+
+
+class ChangeTool(FileTool):
+    def _answer(self, real: Path, context: PermissionContext) -> PermissionDecision:
+        for part in real.parts:
+            if reason := _PROTECTED.get(part.casefold()):
+                return PermissionDecision("ask", reason, bypass_immune=True)
+        return PermissionDecision("allow" if context.mode == "accept_edits" else "ask")
+
+
+class SearchTool(FileTool):
+    def __init__(self, function: Callable[..., Any], scope: Callable[[Json], Glob]) -> None:
+        super().__init__(function, read_only=True)
+        self._scope = scope
+
+    def validate(self, input: Json) -> None:
+        super().validate(input)
+        self._scope(input)
+
+    def _reaches(self, covers: Covers, workspace: Workspace, top: Path, input: Json) -> bool:
+        deadline = time.monotonic() + _LOOKAHEAD_SECONDS
+        return any(
+            time.monotonic() > deadline or (found and covers(*found))
+            for found in workspace.walk(top, self._scope(input))
+        )
+
+
+class ShellTool(WorkspaceTool):
+    def validate(self, input: Json) -> None:
+        super().validate(input)
+        if not input["command"].strip():
+            raise InputRefused("command is blank. Give a command to run.")
+
+    def match_rule(self, rule: PermissionRule, input: Json, context: PermissionContext) -> bool:
+        return command_rules.covers(rule, input["command"])
+
+    def suggested_rules(self, input: Json, context: PermissionContext) -> list[PermissionRule]:
+        return self._allowing(command_rules.exactly(input["command"]))
+
+
+def _path(input: Json) -> str:
+    return str(input.get("path", "."))

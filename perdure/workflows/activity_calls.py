@@ -1,0 +1,70 @@
+"""How the workflows call their activities."""
+
+from collections.abc import Awaitable
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError, FailureError
+
+with workflow.unsafe.imports_passed_through():
+    from perdure.contracts.internal import Activity
+    from perdure.core.base_record import Record
+    from perdure.core.state import LoopSettings
+
+# Tools and models keep their own time. Heartbeats are what detects a lost worker.
+_NO_LIMIT = timedelta(days=365)
+# These retries are for lost workers and outages. The loop itself counts a provider's failures.
+_RETRY = RetryPolicy(timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2))
+_SLOW_RETRY = RetryPolicy(timedelta(milliseconds=100), maximum_interval=timedelta(seconds=20))
+_WAIT = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
+
+
+def work(name: Activity, request: Record, settings: LoopSettings, summary: str) -> Awaitable[Any]:
+    """A model call, a compression or a tool call. This is all that `execution` changes."""
+    if settings.local:
+        return _local(name, request, summary, _RETRY)
+    return remote(name, request, timedelta(seconds=settings.heartbeat_timeout), summary)
+
+
+def bookkeeping(
+    name: Activity, request: Record, summary: str | None = None, *, once: bool = False
+) -> Awaitable[Any]:
+    return _local(name, request, summary, RetryPolicy(maximum_attempts=1) if once else _SLOW_RETRY)
+
+
+def remote(
+    name: Activity, request: Record, heartbeat_timeout: timedelta, summary: str
+) -> Awaitable[Any]:
+    return workflow.execute_activity(
+        name.value,
+        request.compact(),
+        start_to_close_timeout=_NO_LIMIT,
+        heartbeat_timeout=heartbeat_timeout,
+        retry_policy=_RETRY,
+        cancellation_type=_WAIT,
+        summary=summary,
+    )
+
+
+def _local(
+    name: Activity, request: Record, summary: str | None, retry: RetryPolicy
+) -> Awaitable[Any]:
+    return workflow.execute_local_activity(
+        name.value,
+        request.compact(),
+        start_to_close_timeout=_NO_LIMIT,
+        retry_policy=retry,
+        local_retry_threshold=timedelta(milliseconds=500),
+        cancellation_type=_WAIT,
+        summary=summary,
+    )
+
+
+def cause_of(error: FailureError) -> ApplicationError:
+    """A local activity's failure comes bare, and a remote one's wrapped."""
+    cause = error if isinstance(error, ApplicationError) else error.cause
+    if isinstance(cause, ApplicationError):
+        return cause
+    return ApplicationError(str(cause or error), type=type(cause or error).__name__)

@@ -1,0 +1,92 @@
+"""A reply's state inside its workflow, and all that is derived from it when it changes."""
+
+from temporalio import workflow
+
+from perdure.workflows import web_ui
+
+with workflow.unsafe.imports_passed_through():
+    from perdure.contracts.internal import CloseRequest, Opened
+    from perdure.contracts.public import REFUSALS_KEPT, PendingCall, Status
+    from perdure.core.loop import Act, next_action, waiting_calls
+    from perdure.core.results import Ending, FinishedReason
+    from perdure.core.state import ReplyState, Report
+    from perdure.core.status import finished_turns, status_of_state
+
+
+class LiveState:
+    """Temporal evaluates every wait condition very often, so conditions only read these fields."""
+
+    def __init__(self, opened: Opened, state: ReplyState, refusals: list[str]) -> None:
+        self.opened = opened
+        self.refusals = refusals
+        self._finished_reason: FinishedReason | None = None
+        self.round = 0
+        """Rises whenever a batch begins or ceases to be acted on, however briefly.
+
+        A batch can park and be answered between two looks at a wait condition. Its calls would then
+        disagree on whether it is over, so they compare this number, and not the current action.
+        """
+        self._batch: str | None = None
+        self._label = workflow.info().typed_search_attributes.get(web_ui.STATUS)
+        self._shown: object = None
+        self.update(state)
+
+    def update(self, state: ReplyState) -> None:
+        self.state = state
+        self.action = next_action(state)
+        batch = self.action.batch if isinstance(self.action, Act) else ()
+        self.ready = {call.id: call for call in batch if call.can_advance}
+        if self._batch != (first := batch[0].id if batch else None):
+            self._batch, self.round = first, self.round + 1
+        self.waiting = [] if self.is_over else waiting_calls(state)
+        deadlines = (call.deadline for call in state.calls if call.deadline and not self.is_over)
+        self.deadline = min(deadlines, default=None)
+        self.report: Report | None = None
+        if (call_id := self.opened.parent_call) and not self.is_over:
+            parked = status_of_state(state, has_ended=False) == "parked"
+            self.report = Report(call_id=call_id, parked=parked, pending=self.waiting)
+        self._show()
+
+    @property
+    def is_over(self) -> bool:
+        return isinstance(self.action, Ending) or self._finished_reason is not None
+
+    def closing(self, ending: Ending) -> CloseRequest:
+        return CloseRequest(
+            reply_id=self.state.reply_id,
+            agent=self.opened.agent,
+            ending=ending,
+            unless_steered=ending.reason == FinishedReason.COMPLETED and self.state.may_reason,
+        )
+
+    def refuse(self, reason: str) -> None:
+        self.refusals = [*self.refusals, reason][-REFUSALS_KEPT:]
+        self._show()
+
+    def end(self, reason: FinishedReason) -> None:
+        self._finished_reason = reason
+        self.update(self.state)
+
+    def status(self) -> Status:
+        session, state, reason = workflow.info().workflow_id, self.state, self._finished_reason
+        return Status(
+            reply_id=state.reply_id,
+            status=status_of_state(state, has_ended=reason is not None),
+            cur_iter=finished_turns(state.turns, state.calls, answered=state.answered),
+            pending=[PendingCall.of(call, session, state.reply_id) for call in self.waiting],
+            refusals=self.refusals,
+            finished_reason=reason,
+        )
+
+    def _show(self) -> None:
+        if self._shown == (shown := (self.waiting, self.refusals, self._finished_reason)):
+            return
+        self._shown, opened, status = shown, self.opened, self.status()
+        workflow.set_current_details(web_ui.details(opened.agent, opened.asked, status))
+        # A sub-agent's waits show on its root, which is where they are answered.
+        label = "running" if opened.parent_call and status.pending else web_ui.status_label(status)
+        if (opened.searchable or self._label) and label != self._label:
+            self._label = str(label)
+            workflow.upsert_search_attributes(
+                [web_ui.AGENT.value_set(opened.agent), web_ui.STATUS.value_set(self._label)]
+            )
