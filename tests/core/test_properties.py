@@ -5,6 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from perdure.core import calls
 from perdure.core.base_record import now
 from perdure.core.calls import CallRecord, Claim
 from perdure.core.errors import InputRefused
