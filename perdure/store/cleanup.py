@@ -49,8 +49,9 @@ def erase(tx: Transaction, session: str) -> bool:
 def prune(tx: Transaction, ended_before: float) -> int:
     """Drop the events of some replies that ended before a time. Returns how many; 0 when done."""
     old = select(replies.c.id).where(replies.c.ended_at < ended_before, ~replies.c.pruned)
-    # A few at a time, so that running replies never wait long for the lock.
-    ids = tx.execute(old.limit(100)).scalars().all()
+    # A few at a time, so that running replies never wait long for the lock. Without the order,
+    # Postgres would look for them by a scan, past all that are pruned already.
+    ids = tx.execute(old.order_by(replies.c.ended_at).limit(100)).scalars().all()
     for table in (events, signal_outcomes):
         tx.execute(delete(table).where(table.c.reply_id.in_(ids)))
     tx.execute(update(replies).where(replies.c.id.in_(ids)).values(pruned=True))

@@ -106,7 +106,9 @@ def find_session(tx: Transaction, session: str) -> SessionInfo | None:
 
 def list_sessions(tx: Transaction, limit: int, offset: int) -> list[SessionInfo]:
     roots = _SESSIONS.where(sessions.c.root.is_(None))
-    page = roots.order_by(sessions.c.updated_at.desc(), sessions.c.id).limit(limit).offset(offset)
+    # `root` is null in every row, but Postgres reads the index in order only if it is named.
+    newest_first = sessions.c.root.desc(), sessions.c.updated_at.desc(), sessions.c.id
+    page = roots.order_by(*newest_first).limit(limit).offset(offset)
     return _describe(tx, tx.execute(page))
 
 

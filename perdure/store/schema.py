@@ -63,6 +63,7 @@ replies = Table(
     Column("metadata", Text, nullable=False),
     Column("result", Text),
     Index("perdure_replies_session", "session_id"),
+    Index("perdure_replies_prunable", "pruned", "ended_at"),
 )
 
 # The transcript, one row per block.
