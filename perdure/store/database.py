@@ -111,7 +111,8 @@ class Database(ABC):
                 f"The store {self.name} is unavailable: {cause}. "
                 "Check PERDURE_STORE, and that the database is up, unlocked and not full."
             )
-        return StoreError(
-            f"The store {self.name} cannot be used: {cause}. "
-            "Point PERDURE_STORE at the right database, or restore this one from a backup."
-        )
+        return StoreError(f"The store {self.name} cannot be used: {cause}. {self._remedy(error)}")
+
+    def _remedy(self, error: Exception) -> str:
+        """What to do about an error that will not pass."""
+        return "Point PERDURE_STORE at the right database, or restore this one from a backup."

@@ -86,6 +86,8 @@ class SQLite(Database):
             connection.exec_driver_sql("PRAGMA busy_timeout=0").close()
             connection.exec_driver_sql("PRAGMA wal_autocheckpoint=0").close()
         connection.exec_driver_sql("PRAGMA journal_mode=WAL").close()
+        # On macOS a plain fsync stops at the drive's cache, which a power cut empties.
+        connection.exec_driver_sql("PRAGMA fullfsync=ON").close()
         connection.info["sync"] = None
 
     def _begin(self, connection: Connection, access: Access) -> None:

@@ -4,10 +4,11 @@ import asyncio
 import copy
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
-from sqlalchemy import URL, Connection, make_url
+from sqlalchemy import Connection
 from sqlalchemy.exc import ArgumentError
 
 from perdure.core.base_record import Json
@@ -17,7 +18,7 @@ from perdure.store.database import Access, Database
 from perdure.store.event_feed import Feed
 from perdure.store.migrate import migrate, store_id
 from perdure.store.per_event_loop import PerLoop
-from perdure.store.postgres import Postgres
+from perdure.store.postgres import Postgres, parse_url
 from perdure.store.sqlite import SQLite
 from perdure.store.transaction import Transaction
 
@@ -106,16 +107,14 @@ class Store:
 
 
 def _database_at(address: str) -> Database:
-    try:
-        url = make_url(address)
-    except (ArgumentError, ValueError):
-        url = URL.create("unknown")
-    match url.get_backend_name():
-        case "sqlite":
-            return SQLite(url)
-        # An unescaped @ leaves part of the password in the host, which errors would then show.
-        case "postgresql" | "postgres" if "@" not in (url.host or ""):
-            return Postgres(url)
+    with suppress(ArgumentError, ValueError):
+        url = parse_url(address)
+        match url.get_backend_name():
+            case "sqlite":
+                return SQLite(url)
+            # An unescaped @ leaves part of the password in the host, which errors would then show.
+            case "postgresql" | "postgres" if "@" not in (url.host or ""):
+                return Postgres(url)
     raise ConfigurationError(
         "The store's address is not understood. Set PERDURE_STORE to sqlite:///PATH or "
         "postgresql://USER:PASSWORD@HOST/DATABASE, with the password percent-encoded."

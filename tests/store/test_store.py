@@ -71,6 +71,17 @@ async def test_sqlites_log_stays_small_under_writes_that_never_pause(store, stor
     assert Path(store_url.removeprefix("sqlite:///") + "-wal").stat().st_size < 8_000_000
 
 
+async def test_a_durable_write_asks_sqlite_for_a_sync_that_reaches_the_disk_on_macos_too(store):
+    def pragmas(tx):
+        return [
+            tx.execute(text(f"PRAGMA {name}")).scalar() for name in ("synchronous", "fullfsync")
+        ]
+
+    full, on = 2, 1
+    assert await store.write_durably(pragmas) == [full, on]
+    assert await store.bulk.write_durably(pragmas) == [full, on]
+
+
 @both_stores
 async def test_the_migrations_build_the_schema_that_the_code_uses(store):
     def differences(tx):
@@ -172,6 +183,9 @@ async def test_notify_wakes_a_reader_also_after_the_database_restarts(monkeypatc
         "sqlite://",
         "mysql://user:hidden-word@127.0.0.1/x",
         "postgresql://u:a@hidden@h/x",
+        "postgresql://u:a@hidden@127.0.0.1:9,127.0.0.1:9/x",
+        "postgresql://u:hidden,word/x",
+        "postgresql://u:hidden@/x?host=127.0.0.1,127.0.0.1&port=9,9,9",
     ],
 )
 async def test_a_bad_address_gets_the_forms_and_is_not_echoed(address):

@@ -66,10 +66,10 @@ class PostgresServer:
         """Like a crash: no checkpoint, and recovery at the next start."""
         self._run("pg_ctl", "stop", "-D", "data", "-m", "immediate", check=check)
 
-    def new_database(self):
+    def new_database(self, options=""):
         name = f"test_{uuid.uuid4().hex}"
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
 
     def url(self, database):
