@@ -16,6 +16,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
+from perdure import metrics
 from perdure.activities import activities_for
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent, by_name
@@ -72,7 +73,7 @@ class PerdurePlugin(SimplePlugin):
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
-        self._task_queue = config["task_queue"]
+        self._task_queue, self._meter = config["task_queue"], metrics.meter_of(config["client"])
         self._runtime.grace = config.get("graceful_shutdown_timeout", timedelta()).total_seconds()
         # Recovery and interrupts are only as quick as these two, so lower the SDK's defaults.
         if config.get("sticky_queue_schedule_to_start_timeout") == timedelta(seconds=10):
@@ -93,6 +94,7 @@ class PerdurePlugin(SimplePlugin):
                 if isinstance(resource, Model | Toolset):
                     stack.push_async_callback(resource.aclose)
             stack.push_async_callback(self._runtime.survivors.aclose)
+            await stack.enter_async_context(metrics.reporting(self._meter, self._client._store))
             if self._task_queue == self._client.task_queue:
                 self._client._served.append(self._agents)
                 stack.callback(self._client._served.remove, self._agents)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, cast
 from uuid import NAMESPACE_OID, uuid5
 
-from perdure import tracing
+from perdure import metrics, tracing
 from perdure.activities.offloading import truncate
 from perdure.activities.permission_check import PermissionCheck
 from perdure.activities.runtime import Runtime, uninterrupted
@@ -219,6 +219,7 @@ class _Attempt:
             working_directories=self._agent.working_directories,
         )
         execution = Execution(tool, ctx, self._ctx, self._buffer, self._rt.limits)
+        began = time.monotonic()
         with tracing.tool_span(self._reply.progress.trace, call.name, call.id) as mark_failed:
             outcome = await execution.run(
                 ToolRequest(call.id, call.name, input), self._agent.middleware
@@ -232,6 +233,9 @@ class _Attempt:
                 mark_failed(type(error).__name__)
             elif outcome is not ToolOutcome.RETURNED:
                 mark_failed(outcome.name.lower())
+        metrics.tool_ran(
+            self._agent.name, tool.name, outcome.name.lower(), time.monotonic() - began
+        )
         return execution, outcome
 
     async def _record(self, tool: Tool, execution: Execution, outcome: ToolOutcome) -> CallRecord:
@@ -266,6 +270,7 @@ class _Attempt:
 
     def _mark_outcome_unknown(self, tool: Tool | None, why: str, kept: Output = "") -> Change:
         log().warning("tool outcome unknown", tool=self._call.name, why=why)
+        metrics.outcome_unknown(self._agent.name, self._call.name)
         if tool is None:
             return calls.mark_outcome_unknown(self._call, why, "report", None)
         return calls.mark_outcome_unknown(

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 
-from perdure import tracing
+from perdure import metrics, tracing
 from perdure.activities.middleware_chain import layered
 from perdure.activities.prompt import Prompt, profile_key
 from perdure.core.chunks import ModelChunk
@@ -63,7 +63,7 @@ class ModelCalls:
     async def _send(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
         model, reply, tags = request.model, self._prompt.reply, ThinkTags()
         span = tracing.model_span(reply.progress.trace, reply.session, model.provider, model.name)
-        with span as record_usage:
+        with span as record_usage, metrics.model_request(reply.agent, model.name) as count_usage:
             try:
                 async with AsyncExitStack() as stack:
                     async for chunk in layered(stack, [], self._prompt.ctx, model.generate)(
@@ -71,6 +71,7 @@ class ModelCalls:
                     ):
                         if isinstance(chunk, Usage):
                             record_usage(chunk)
+                            count_usage(chunk)
                         for piece in tags.feed(chunk):
                             yield piece
                 for piece in tags.flush():

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from temporalio import activity
 
-from perdure import tracing
+from perdure import metrics, tracing
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent
 from perdure.contracts.internal import CloseRequest, Opened, OpenRequest, Steered
@@ -71,9 +71,9 @@ async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
     try:
         agent = rt.agent_for(request)
     except UnknownAgent:  # a deploy has removed it, and its reply must still end
-        message, layers = INTERRUPTION_MESSAGE, []
+        name, message, layers = "unknown", INTERRUPTION_MESSAGE, []
     else:
-        message, layers = agent.interruption_message, list(reversed(agent.middleware))
+        name, message, layers = agent.name, agent.interruption_message, [*agent.middleware][::-1]
     if layers:
         reply = await rt.fail_fast_store.read(Transaction.reply, request.reply_id)
         if steered := lifecycle.unread_steering(reply, request):
@@ -93,6 +93,7 @@ async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
     if closed.has_queue:
         await rt.api().wake_queue(closed.result.session_id)
     log().info("reply ended", finished_reason=str(closed.result.finished_reason))
+    metrics.reply_ended(name, closed.result.finished_reason)
     return bounded(closed.result, json.dumps(closed.result.output))
 
 

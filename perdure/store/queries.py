@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from perdure.contracts.public import PendingCall, Status
 from perdure.core.calls import CallRecord
@@ -75,6 +75,13 @@ def pending(tx: Transaction, session: str | None) -> list[PendingCall]:
         PendingCall.of(CallRecord.model_validate(decode(record)), root_session, root_reply)
         for record, root_session, root_reply in tx.execute(waiting.order_by(calls.c.waiting_since))
     ]
+
+
+def count_waiting(tx: Transaction) -> tuple[int, float | None]:
+    """How many calls wait for an answer, and since when the oldest has."""
+    these = select(func.count(), func.min(calls.c.waiting_since)).where(_IS_WAITING)
+    count, since = tx.execute(these).one()
+    return count, since
 
 
 def status(tx: Transaction, reply_id: str) -> Status | None:

@@ -106,7 +106,14 @@ def dev(app: OptionalApp = None, grace: Grace = 5, log_level: LogLevel = "info")
 
 
 @commands.command()
-def worker(app: App, grace: Grace = 30, log_level: LogLevel = "info") -> None:
+def worker(
+    app: App,
+    grace: Grace = 30,
+    log_level: LogLevel = "info",
+    metrics: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Serve Prometheus metrics there, at /metrics.")
+    ] = None,
+) -> None:
     """Serve agents until SIGTERM or Ctrl-C.
 
     Logs go to stderr, as JSON unless that is a terminal.
@@ -114,4 +121,4 @@ def worker(app: App, grace: Grace = 30, log_level: LogLevel = "info") -> None:
     from perdure.cli.commands import worker_and_dev
     from perdure.cli.process import app_loading
 
-    execute(worker_and_dev.work(app_loading.load(app), grace), log_level)
+    execute(worker_and_dev.work(app_loading.load(app), grace), log_level, metrics)

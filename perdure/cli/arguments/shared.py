@@ -1,6 +1,7 @@
 """What several commands take, and how each of them is run."""
 
 from collections.abc import Coroutine
+from contextlib import closing
 from typing import Annotated, Any, NoReturn
 
 from typer import Argument, Option
@@ -19,13 +20,15 @@ By = Annotated[
 ]
 
 
-def execute(work: Coroutine[Any, Any, Exit | None], log_level: str | None = None) -> NoReturn:
+def execute(
+    work: Coroutine[Any, Any, Exit | None], log_level: str | None = None, metrics: str | None = None
+) -> NoReturn:
     """Run a command and exit. It keeps a log if given a level, and otherwise only warns."""
     import asyncio
 
     from perdure.cli.process import log_setup
 
     # Here as well as in `main`, or typer would give a closed pipe the code of a failure.
-    with reporting_errors():
-        log_setup.configure(log_level)
+    with reporting_errors(), closing(work):
+        log_setup.configure(log_level, metrics)
         raise SystemExit(asyncio.run(work) or Exit.OK)

@@ -29,7 +29,7 @@ _ENRICH: list[Processor] = [
 ]
 
 
-def configure(level: str | None) -> None:
+def configure(level: str | None, metrics: str | None = None) -> None:
     """Keep a log from `level` up; or, with none, show only warnings, as plain hints."""
     formatter = structlog.stdlib.ProcessorFormatter
     structlog.configure(
@@ -50,7 +50,7 @@ def configure(level: str | None) -> None:
     if level == "info":
         for name in _CHATTY:
             logging.getLogger(name).setLevel(logging.WARNING)
-    _forward_temporal_core("WARN" if level else "ERROR")
+    _set_temporal_runtime("WARN" if level else "ERROR", metrics)
 
 
 class _Stderr(logging.Handler):
@@ -63,13 +63,20 @@ class _Stderr(logging.Handler):
             self.handleError(record)
 
 
-def _forward_temporal_core(level: str) -> None:
-    """Left alone, the SDK's Rust core writes to the console in a format of its own."""
+def _set_temporal_runtime(level: str, metrics: str | None) -> None:
+    """Left alone, the SDK's Rust core writes to the console in a format of its own.
+
+    The same runtime serves the metrics, and takes both settings only as it is made.
+    """
     forwarding = LogForwardingConfig(logging.getLogger("temporalio"), append_target_to_name=False)
     config = LoggingConfig(TelemetryFilter(level, "ERROR"), forwarding)
-    Runtime.set_default(
-        Runtime(telemetry=TelemetryConfig(logging=config)), error_if_already_set=False
-    )
+    if metrics is None:
+        runtime = Runtime(telemetry=TelemetryConfig(logging=config))
+    else:
+        from perdure.cli.process.metrics_export import serving_metrics
+
+        runtime = serving_metrics(metrics, config)
+    Runtime.set_default(runtime, error_if_already_set=False)
 
 
 def _redacted(_logger: object, _method: str, event: EventDict) -> EventDict:
