@@ -73,7 +73,8 @@ class PerdurePlugin(SimplePlugin):
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
-        self._task_queue, self._meter = config["task_queue"], metrics.meter_of(config["client"])
+        self._task_queue = config["task_queue"]
+        self._meter = metrics.meter_of(config.get("client", self._client.temporal))
         self._runtime.grace = config.get("graceful_shutdown_timeout", timedelta()).total_seconds()
         # Recovery and interrupts are only as quick as these two, so lower the SDK's defaults.
         if config.get("sticky_queue_schedule_to_start_timeout") == timedelta(seconds=10):
