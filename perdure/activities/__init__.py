@@ -3,7 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from perdure.activities import act, compress, open_and_close, reason, signals, start_queued
+from perdure.activities import (
+    act,
+    compress,
+    open_and_close,
+    reason,
+    signals,
+    start_queued,
+    sub_agent_runs,
+)
 from perdure.activities.attempts import as_activity
 from perdure.activities.runtime import Runtime
 from perdure.contracts.internal import (
@@ -12,10 +20,12 @@ from perdure.contracts.internal import (
     CloseRequest,
     CompressRequest,
     DeliverRequest,
+    FindClosedRequest,
     OpenRequest,
     QueueRequest,
     ReasonRequest,
     RefreshRequest,
+    WatchRequest,
 )
 
 
@@ -30,4 +40,6 @@ def activities_for(rt: Runtime) -> list[Callable[..., Any]]:
         as_activity(rt, Activity.STOP, CloseRequest, open_and_close.stop_reply),
         as_activity(rt, Activity.CLOSE, CloseRequest, open_and_close.close_reply),
         as_activity(rt, Activity.START_QUEUED, QueueRequest, start_queued.start_queued),
+        as_activity(rt, Activity.CHECK_PARENT, WatchRequest, sub_agent_runs.check_parent),
+        as_activity(rt, Activity.FIND_CLOSED, FindClosedRequest, sub_agent_runs.find_closed),
     ]

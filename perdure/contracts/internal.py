@@ -12,6 +12,7 @@ from perdure.core.results import Ending
 from perdure.core.state import CallOutline, Cause, LoopSettings, ReplyState
 
 QUEUE_WORKFLOW = "PerdureQueue"
+WATCH_WORKFLOW = "PerdureWatch"
 # A workflow task that a dead worker held is lost for this long. A task that runs local activities
 # sees signals only when it is renewed, at 80% of this, hence the shorter one for local execution.
 TASK_TIMEOUTS = {False: timedelta(seconds=5), True: timedelta(seconds=3)}
@@ -28,6 +29,8 @@ class Activity(StrEnum):
     STOP = "perdure.stop"
     CLOSE = "perdure.close"
     START_QUEUED = "perdure.start_queued"
+    CHECK_PARENT = "perdure.check_parent"
+    FIND_CLOSED = "perdure.find_closed"
 
 
 # The rest are bookkeeping.
@@ -59,6 +62,10 @@ class Carried(Record):
     state: ReplyState
     refusals: list[str] = Field(default_factory=list)
     signals: int = 0
+    watches: int = 0
+    """How many have been started, which numbers the next."""
+    sub_agents: tuple[str, ...] = ()
+    """The calls whose sub-agents have been started, and are the next run's to adopt."""
 
 
 class ReasonRequest(Record):
@@ -139,6 +146,18 @@ class Steered(Record):
     """What the close returns in place of a result, if it has left the reply open."""
 
     received: int
+
+
+class WatchRequest(Record):
+    """A parent of sub-agents, with the id of its first run."""
+
+    reply_id: str
+    session: str
+    run_id: str
+
+
+class FindClosedRequest(Record):
+    sessions: tuple[str, ...]
 
 
 class QueueRequest(Record):

@@ -75,6 +75,7 @@ class Report(Record):
     parked: bool = False
     pending: tuple[CallOutline, ...] = ()
     gone: tuple[str, ...] = ()
+    ended: bool = False
 
     def since(self, earlier: "Report") -> Self:
         """Only what has changed, which is all that is sent."""
@@ -85,6 +86,8 @@ class Report(Record):
         )
 
     def after(self, changes: "Report") -> Self:
+        if self.ended or changes.ended:
+            return self.but(parked=False, pending=(), ended=True)
         replaced = {*changes.gone, *(call.id for call in changes.pending)}
         kept = (call for call in self.pending if call.id not in replaced)
         return self.but(parked=changes.parked, pending=(*kept, *changes.pending))
@@ -132,6 +135,14 @@ class RetryState(Record):
     compressed: tuple[Cause, ...] = ()
 
 
+def with_jitter(delay: float, chance: float) -> float:
+    """Spread the retries of replies that failed together. `chance` is between 0 and 1.
+
+    The delay only grows, since it may be the least that the provider has asked for.
+    """
+    return delay + chance * min(delay / 2, LONGEST_BACKOFF)
+
+
 class ReplyState(Record):
     reply_id: str
     settings: LoopSettings
@@ -163,6 +174,9 @@ class ReplyState(Record):
     @property
     def is_stopping(self) -> bool:
         return self.interrupted or self.error is not None
+
+    def has_child_ended(self, call_id: str) -> bool:
+        return call_id in self.reports and self.reports[call_id].ended
 
     def after_reasoning(self, outcome: Reasoned) -> Self:
         if outcome.declined == "budget_spent":

@@ -84,6 +84,13 @@ def count_waiting(tx: Transaction) -> tuple[int, float | None]:
     return count, since
 
 
+def sub_agents_of(tx: Transaction, reply_id: str) -> dict[str, bool]:
+    """The sessions of the sub-agents of a reply's latest turn, and whether each has opened."""
+    reply = tx.find_reply(reply_id)
+    children = [call.child.id for call in (reply.calls() if reply else ()) if call.child]
+    return {id: tx.find_reply(id) is not None for id in children}
+
+
 def status(tx: Transaction, reply_id: str) -> Status | None:
     if (reply := tx.find_reply(reply_id)) is None:
         return None

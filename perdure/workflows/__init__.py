@@ -2,5 +2,6 @@
 
 from perdure.workflows.queue import QueueWorkflow
 from perdure.workflows.reply import ReplyWorkflow
+from perdure.workflows.watch import WatchWorkflow
 
-WORKFLOWS = (ReplyWorkflow, QueueWorkflow)
+WORKFLOWS = (ReplyWorkflow, QueueWorkflow, WatchWorkflow)

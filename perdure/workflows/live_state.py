@@ -26,6 +26,8 @@ class LiveState:
         A batch can park and be answered between two looks at a wait condition. Its calls would then
         disagree on whether it is over, so they compare this number, and not the current action.
         """
+        self.sub_agent_tasks = 0
+        """About how many workflow tasks this run has spent on its sub-agents."""
         self._batch: str | None = None
         self._label = workflow.info().typed_search_attributes.get(web_ui.STATUS)
         self._shown: object = None

@@ -1,47 +1,50 @@
 """The loop: ask the core for the next action, and perform it."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from temporalio import workflow
-from temporalio.exceptions import ChildWorkflowError, FailureError, WorkflowAlreadyStartedError
+from temporalio.exceptions import FailureError
 
 from perdure.workflows import activity_calls, web_ui
 from perdure.workflows.live_state import LiveState
 from perdure.workflows.signals import SignalHandler
+from perdure.workflows.sub_agents import SubAgents
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import (
         MODEL_FAILURE,
-        TASK_TIMEOUTS,
         Activity,
         ActRequest,
         CompressRequest,
         ReasonRequest,
     )
-    from perdure.contracts.public import REPLY_WORKFLOW, Parent, Start
     from perdure.core.base_record import Record
     from perdure.core.loop import Act, Compress, Park, Reason
-    from perdure.core.markdown_escaping import excerpt, label
+    from perdure.core.markdown_escaping import label
     from perdure.core.messages import CallState
     from perdure.core.results import Ending
-    from perdure.core.state import CallOutline, Failure, Reasoned, SubAgent
+    from perdure.core.state import CallOutline, Failure, Reasoned, ReplyState, with_jitter
 
 # How long cancelled work has to record its partial output before the reply closes without it.
 _STOP_SECONDS = 4
 # A run that takes longer to replay than its task timeout can never go on. Temporal's own
 # suggestion comes too late to rule that out on a busy machine.
 _STEPS_PER_SECOND_OF_TIMEOUT = 50
-_ADOPTED_CHILD_POLL = 10
+# Temporal ends a run that hands the next more than 2 MB.
+_MOST_CARRIED_BYTES = 1_500_000
 
 
 class Loop:
-    def __init__(self, live: LiveState, handler: SignalHandler) -> None:
+    def __init__(self, live: LiveState, handler: SignalHandler, sub_agents: SubAgents) -> None:
         self._live = live
         self._handler = handler
+        self._sub_agents = sub_agents
         self._steps = 0
+        self._too_large: ReplyState | None = None
 
     async def run(self) -> Ending | None:
         """Run until the reply should end, or, returning None, should continue as new."""
@@ -58,7 +61,8 @@ class Loop:
                 case Compress():
                     await self._until_stopped(self._compress())
                 case Act(batch):
-                    await self._until_stopped(self._act(batch, live.round))
+                    if await self._until_stopped(self._act(batch, live.round)):
+                        return None
                 case Park():
                     await workflow.wait_condition(
                         lambda: not isinstance(live.action, Park) or self._needs_new_run()
@@ -95,6 +99,8 @@ class Loop:
 
     async def _back_off(self) -> None:
         if delay := self._live.state.step.delay:
+            # Replay does not compare a timer's length, so histories without jitter still replay.
+            delay = with_jitter(delay, workflow.random().random())
             await workflow.sleep(delay, summary="wait before trying the model again")
 
     async def _act(self, batch: Sequence[CallOutline], round: int) -> None:
@@ -114,7 +120,7 @@ class Loop:
                 await workflow.wait_condition(lambda: call_id in live.ready or live.round != round)
 
     async def _advance(self, call: CallOutline) -> None:
-        child_closed = bool(call.child and await self._run_child(call, call.child))
+        child_closed = bool(call.child and await self._sub_agents.run(call, call.child))
         if self._live.state.is_stopping:
             return
         request = ActRequest(
@@ -129,37 +135,27 @@ class Loop:
             outcome = await self._work(Activity.ACT, request, web_ui.call_summary(call))
             self._live.update(self._live.state.after_calls([CallOutline.model_validate(outcome)]))
 
-    async def _run_child(self, call: CallOutline, child: SubAgent) -> bool:
-        """Run a sub-agent's reply, and say whether its run has closed."""
-        parent = Parent(reply_id=self._live.state.reply_id, call_id=call.id)
-        start = Start(
-            agent=child.agent, input=call.input, reply_id=child.id, parcel=child.id, parent=parent
-        )
-        try:
-            await workflow.execute_child_workflow(
-                REPLY_WORKFLOW,
-                start.compact(),
-                id=child.id,
-                task_timeout=TASK_TIMEOUTS[child.local],
-                parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
-                static_summary=f"{child.agent}: {excerpt(call.input)}",
-            )
-        except WorkflowAlreadyStartedError:  # by this very call, before a reset
-            await workflow.sleep(_ADOPTED_CHILD_POLL, summary="wait for the sub-agent")
-            return False
-        except ChildWorkflowError:  # the store knows how it ended
-            pass
-        return True
-
     def _work(self, name: Activity, request: Record, summary: str) -> Awaitable[Any]:
         self._steps += 1
         return activity_calls.work(name, request, self._live.state.settings, summary)
 
-    async def _until_stopped(self, work: Awaitable[None]) -> None:
-        """Do `work`, and cancel it if the reply is interrupted or fails meanwhile."""
+    async def _until_stopped(self, work: Awaitable[None]) -> bool:
+        """Do `work`, and cancel it if the reply is interrupted or fails meanwhile.
+
+        Returns True if the rest of it is left to the next run.
+        """
         live = self._live
         task = asyncio.create_task(self._guarded(work))
-        await workflow.wait_condition(lambda: task.done() or live.state.is_stopping)
+
+        def is_over() -> bool:
+            return task.done() or live.state.is_stopping
+
+        while True:
+            await workflow.wait_condition(lambda: is_over() or self._should_hand_on())
+            if is_over():
+                break
+            if self._should_hand_on():  # another task may have run since the condition held
+                return True
         if isinstance(ending := live.action, Ending) and not task.done():
             with suppress(FailureError):  # with the store down, cancel all the same
                 await activity_calls.bookkeeping(
@@ -172,6 +168,7 @@ class Loop:
                 )
         if task.done() and not task.cancelled():
             task.result()
+        return False
 
     async def _guarded(self, work: Awaitable[None]) -> None:
         """Turn an activity's failure into state, for the core to decide on."""
@@ -188,7 +185,21 @@ class Loop:
             else:
                 self._live.update(state.after_error(cause.message, cause.type))
 
+    def _should_hand_on(self) -> bool:
+        """Whether to continue as new within a batch, of which only sub-agents are running."""
+        live, awaited = self._live, self._sub_agents.awaited
+        if not (awaited and self._needs_new_run() and self._handler.is_idle):
+            return False
+        if live.ready.keys() != awaited or live.state is self._too_large:
+            return False
+        if len(json.dumps(live.state.compact())) > _MOST_CARRIED_BYTES:
+            self._too_large = live.state
+        return live.state is not self._too_large
+
     def _needs_new_run(self) -> bool:
         info = workflow.info()
         most = _STEPS_PER_SECOND_OF_TIMEOUT * info.task_timeout.total_seconds()
-        return self._steps + self._handler.deliveries >= most or info.is_continue_as_new_suggested()
+        steps = self._steps + self._handler.deliveries
+        if self._sub_agents.can_be_handed_on:
+            steps += self._live.sub_agent_tasks
+        return steps >= most or info.is_continue_as_new_suggested()

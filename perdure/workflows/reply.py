@@ -13,6 +13,7 @@ from perdure.workflows import activity_calls
 from perdure.workflows.live_state import LiveState
 from perdure.workflows.loop import Loop
 from perdure.workflows.signals import PendingSignals, SignalHandler, json_problem
+from perdure.workflows.sub_agents import SubAgents
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import Activity, Carried, Opened, OpenRequest, Steered
@@ -40,6 +41,7 @@ class ReplyWorkflow:
         self._pending = PendingSignals(carried.signals if carried else 0)
         self._live: LiveState | None = None
         self._early_stop: Json = {}
+        self._early_reports: list[Report] = []
         # After a reset the store is ahead of this history, which may show a call as waiting for an
         # answer that has come. A reset alone changes the seed, so that is the cue to catch up.
         workflow.register_random_seed_callback(lambda seed: self.wake())
@@ -96,9 +98,13 @@ class ReplyWorkflow:
 
     @workflow.signal(name=Signal.REPORT.value, description="For Perdure's own use")
     def report(self, *arguments: Any) -> None:
-        if live := self._live:
-            with suppress(ValueError, IndexError):
-                live.update(live.state.after_report(Report.model_validate(arguments[0])))
+        with suppress(ValueError, IndexError):
+            report = Report.model_validate(arguments[0])
+            if live := self._live:
+                live.sub_agent_tasks += 2  # this, and passing it up or an answer down
+                live.update(live.state.after_report(report))
+            elif self._carried:  # in a run's first task, handlers go before the reply
+                self._early_reports.append(report)
 
     @workflow.signal(name=Signal.WAKE.value, description="For Perdure's own use")
     def wake(self, *_: Any) -> None:
@@ -122,19 +128,24 @@ class ReplyWorkflow:
             start.opened, start.state.but(**self._early_stop), start.refusals
         )
         handler = SignalHandler(live, self._pending)
+        # The handler takes the state that it finds as known to the parent, and these are not.
+        for report in self._early_reports:
+            live.update(live.state.after_report(report))
         with handler.running():
-            loop = Loop(live, handler)
+            sub_agents = SubAgents(live, start)
+            loop = Loop(live, handler, sub_agents)
             while ending := await loop.run():
                 closed: Json = await activity_calls.bookkeeping(
                     Activity.CLOSE, live.closing(ending), "close"
                 )
                 if "finished_reason" in closed:
                     live.end(FinishedReason(closed["finished_reason"]))
+                    await handler.report_end()
                     await handler.catch_up()  # a message that came too late starts the next reply
                     return closed
                 received = Steered.model_validate(closed).received
                 live.update(live.state.after_messages(received))
-            return start.but(
+            return sub_agents.hand_on(start).but(
                 state=live.state, refusals=live.refusals, signals=self._pending.received
             )
 

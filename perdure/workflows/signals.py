@@ -23,7 +23,7 @@ with workflow.unsafe.imports_passed_through():
     from perdure.core.errors import InputRefused
     from perdure.core.limits import DEEPEST_JSON, measure
     from perdure.core.messages import CallState
-    from perdure.core.state import CallOutline
+    from perdure.core.state import CallOutline, Report
 
 
 class PendingSignals:
@@ -115,12 +115,21 @@ class SignalHandler:
 
     async def catch_up(self) -> None:
         """Wait until the state reflects every signal that can be delivered."""
-        if self._is_busy or self._has_work():
-            await workflow.wait_condition(
-                lambda: self._task.done() or not (self._is_busy or self._has_work())
-            )
+        if not self.is_idle:
+            await workflow.wait_condition(lambda: self._task.done() or self.is_idle)
         if self._task.done():
             self._task.result()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._is_busy or self._has_work())
+
+    async def report_end(self) -> None:
+        """Tell the parent, whose run may not be the one that started this sub-agent."""
+        call_id, parent = self._live.opened.parent_call, workflow.info().parent
+        if call_id and parent and workflow.patched("sub-agents-report-their-end"):
+            report = Report(call_id=call_id, ended=True)
+            await send_signal(parent.workflow_id, Signal.REPORT, report.compact())
 
     @contextmanager
     def deferring_answers(self, call: CallOutline) -> Iterator[None]:
@@ -154,7 +163,7 @@ class SignalHandler:
         if (report := self._live.report) and self._reported and self._owes_report():
             changes, self._reported = report.since(self._reported), report
             if parent := workflow.info().parent:
-                await _signal(parent.workflow_id, Signal.REPORT, changes.compact())
+                await send_signal(parent.workflow_id, Signal.REPORT, changes.compact())
 
     async def _deliver(self, raw: RawSignal) -> None:
         live = self._live
@@ -201,10 +210,10 @@ class SignalHandler:
 
 async def _wake(sub_agents: Iterable[str]) -> None:
     for sub_agent in sub_agents:
-        await _signal(sub_agent, Signal.WAKE)
+        await send_signal(sub_agent, Signal.WAKE)
 
 
-async def _signal(workflow_id: str, signal: Signal, *arguments: Any) -> None:
+async def send_signal(workflow_id: str, signal: Signal, *arguments: Any) -> None:
     with suppress(FailureError):  # it has closed, and the store knows all that matters
         await workflow.get_external_workflow_handle(workflow_id).signal(
             signal.value, args=arguments
