@@ -41,6 +41,7 @@ from perdure.store.transaction import fence_of
 from perdure.tools.base import StepKind, Tool, ToolContext
 from perdure.tools.inputs import read_input
 from perdure.tools.structured_output import StructuredTool
+from perdure.tools.validation.time_limit import run_check
 
 _RETRY_DELAY, _LONGEST_RETRY_DELAY = 0.2, 30.0
 _LATE_RESULT_BYTES = 100_000
@@ -92,7 +93,10 @@ class _Attempt:
         try:
             if call.flaw:
                 raise InputRefused(call.flaw)
-            input, text = read_input(tool, call.input, self._rt.limits)
+            read = partial(read_input, tool, call.input, self._rt.limits)
+            input, text = await run_check(
+                read, self._rt.limits, size=len(call.input), reply_id=self._reply.id
+            )
             # The call's next change stores any repair, so approvers and executors see it too.
             call = self._call = call.with_valid_input(text)
             held_back = (
@@ -117,7 +121,8 @@ class _Attempt:
             case StepKind.SUB_AGENT:
                 return await self._delegate(cast(AgentTool, tool), input["task"])
             case StepKind.OUTPUT:
-                return await self._conclude(cast(StructuredTool, tool).value_of(input))
+                value_of = partial(cast(StructuredTool, tool).value_of, input)
+                return await self._conclude(await run_check(value_of, None))
 
     async def collect(self, child: SubAgent, child_closed: bool) -> CallRecord:
         """Turn a sub-agent's result into this call's, if it has one."""
@@ -257,8 +262,8 @@ class _Attempt:
         finish = partial(self._finish, sent=execution.output, metadata=execution.metadata)
         error = clip(tool.mask_error(describe(execution.error)), 4000) if execution.error else ""
         if outcome is ToolOutcome.RETURNED:
-            past = self._rt.limits.exceeded("tool_output_bytes", "The output")
-            return await finish(execution.state, f"[Cut off. {past}]" if execution.cut_off else "")
+            past = execution.cut_off
+            return await finish(execution.state, f"[Cut off. {past}]" if past else "")
         if outcome is ToolOutcome.CANCELLED:
             return await finish(ResultState.INTERRUPTED, _interruption_notice(tool, execution))
         if outcome is ToolOutcome.TIMED_OUT:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from perdure.core.context_window import Counter, count_block, with_edit_notice
 from perdure.core.messages import DataBlock, Msg, ToolCallBlock, ToolResultBlock
+from perdure.large_work import are_large, off_loop_if
 from perdure.store.documents import Entry
 from perdure.store.queries import group
 
@@ -30,12 +31,20 @@ class Context:
     def position(self) -> tuple[str, int] | None:
         return (self.epoch, self.entries[-1][0]) if self.entries else None
 
-    def count_with(self, count: Counter) -> None:
+    async def catch_up(self, new: Sequence[tuple[int, Entry]], count: Counter) -> None:
+        def update() -> None:
+            self._count_with(count)
+            self._extend(new)
+
+        counted = new if count == self.count else [*self.entries, *new]
+        await off_loop_if(are_large(entry.block for _, entry in counted), update)
+
+    def _count_with(self, count: Counter) -> None:
         if count != self.count:
             self.count = count
             self.tokens = sum(count_block(entry.block, count) for _, entry in self.entries)
 
-    def extend(self, new: Sequence[tuple[int, Entry]]) -> None:
+    def _extend(self, new: Sequence[tuple[int, Entry]]) -> None:
         new = list(_with_edits_told(new))
         # An earlier request may still hold these lists.
         last = [message.but(content=list(message.content)) for message in self.messages[-1:]]

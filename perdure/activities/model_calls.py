@@ -2,10 +2,12 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
+from functools import partial
 
 from perdure import metrics, tracing
 from perdure.activities.middleware_chain import layered
 from perdure.activities.prompt import Prompt, profile_key
+from perdure.activities.turn_limits import within_limits
 from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ModelError
 from perdure.core.messages import Usage
@@ -66,9 +68,9 @@ class ModelCalls:
         with span as record_usage, metrics.model_request(reply.agent, model.name) as count_usage:
             try:
                 async with AsyncExitStack() as stack:
-                    async for chunk in layered(stack, [], self._prompt.ctx, model.generate)(
-                        request
-                    ):
+                    limited = partial(within_limits, self._prompt.limits)
+                    generate = layered(stack, [limited], self._prompt.ctx, model.generate)
+                    async for chunk in generate(request):
                         if isinstance(chunk, Usage):
                             record_usage(chunk)
                             count_usage(chunk)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from perdure.agent import Agent
@@ -20,6 +21,7 @@ from perdure.core.messages import (
     join_output,
 )
 from perdure.core.reply_context import ReplyContext
+from perdure.large_work import are_large, off_loop_if
 from perdure.log import log
 from perdure.middleware import Offloader
 from perdure.redaction import describe
@@ -42,20 +44,8 @@ class StoreOffloader:
     async def offload_tool_result(self, ctx: ReplyContext, remainder: ToolResultBlock) -> str:
         return await self._keep(ctx, blocks_of(remainder.output))
 
-    async def _keep(self, ctx: ReplyContext, blocks: Iterable[Block]) -> str:
-        pages: list[Any] = []
-        digest = hashlib.sha256()
-        for block in blocks_of(join_output(*map(_readable, blocks))):
-            if isinstance(block, DataBlock):
-                pages.append(block.dump())
-                digest.update(block.id.encode("utf-8", "surrogatepass"))
-                continue
-            for at in range(0, len(block.text), _PAGE_CHARS):
-                pages.append(page := block.text[at : at + _PAGE_CHARS])
-                digest.update(page.encode("utf-8", "surrogatepass"))
-        # Named by its content, so that a repeated attempt writes the same rows.
-        reference = f"offload-{digest.hexdigest()[:16]}"
-        parts = {f"{reference}/{n}": [page, len(pages)] for n, page in enumerate(pages, 1)}
+    async def _keep(self, ctx: ReplyContext, blocks: Sequence[Block]) -> str:
+        reference, parts = await off_loop_if(are_large(blocks), partial(_paged, blocks))
         await self._store.bulk.write(blobs.offload, ctx.reply_id, parts)
         return reference
 
@@ -90,7 +80,8 @@ async def truncate(
     agent: Agent, offloader: Offloader | None, ctx: ReplyContext, result: ToolResultBlock
 ) -> Output:
     """What the model gets to see of a result."""
-    head, rest = split_output(result.output, agent.tool_result_limit, agent.model.count_tokens)
+    split = partial(split_output, result.output, agent.tool_result_limit, agent.model.count_tokens)
+    head, rest = await off_loop_if(are_large([result]), split)
     if not rest:
         return result.output
     reference = None
@@ -100,6 +91,24 @@ async def truncate(
         except Exception as error:  # the tool has run, so its result must still be recorded
             log().error("offloading failed", error=describe(error))
     return join_output(head, truncation_notice(reference))
+
+
+def _paged(blocks: Iterable[Block]) -> tuple[str, Json]:
+    """A reference, and the pages under it by their ids."""
+    pages: list[Any] = []
+    digest = hashlib.sha256()
+    for block in blocks_of(join_output(*map(_readable, blocks))):
+        if isinstance(block, DataBlock):
+            pages.append(block.dump())
+            digest.update(block.id.encode("utf-8", "surrogatepass"))
+            continue
+        for at in range(0, len(block.text), _PAGE_CHARS):
+            pages.append(page := block.text[at : at + _PAGE_CHARS])
+            digest.update(page.encode("utf-8", "surrogatepass"))
+    # Named by its content, so that a repeated attempt writes the same rows.
+    reference = f"offload-{digest.hexdigest()[:16]}"
+    parts = {f"{reference}/{n}": [page, len(pages)] for n, page in enumerate(pages, 1)}
+    return reference, parts
 
 
 def _readable(block: Block) -> Output:

@@ -14,6 +14,7 @@ from perdure.agent import Agent
 from perdure.contracts.internal import CompressRequest, ReasonRequest
 from perdure.core.context_window import DATA_BLOCK_TOKENS, count_blocks
 from perdure.core.errors import ConfigurationError, ModelError, PerdureError
+from perdure.core.limits import Limits
 from perdure.core.messages import Msg, TextBlock
 from perdure.core.model_profile import ModelProfile
 from perdure.core.reply_context import ReplyContext
@@ -48,6 +49,7 @@ class Prompt:
     profiles: Mapping[str, ModelProfile]
     failed_reply: str | None
     is_last_attempt: bool
+    limits: Limits
 
     @cached_property
     def base_tokens(self) -> float:
@@ -114,6 +116,7 @@ class Prompt:
             tools=[schema_of(tool) for tool in self.tools.values()],
             cache_key=sha256(self.reply.session.encode()).hexdigest()[:32],
             turn=self.reply.progress.earlier_turns + self.reply.progress.turns,
+            limits=self.limits,
         )
 
 
@@ -131,8 +134,7 @@ async def prepare(
     agent = rt.agent_for(reply)
     if context is None or context.epoch != state.epoch:
         context = Context(state.epoch, agent.model.count_tokens)
-    context.count_with(agent.model.count_tokens)
-    context.extend(inputs.entries)
+    await context.catch_up(inputs.entries, agent.model.count_tokens)
     rt.contexts.put(session, context)
 
     ctx = rt.context(reply, inputs.metadata, buffer.emit)
@@ -157,6 +159,7 @@ async def prepare(
         profiles=state.models,
         failed_reply=state.failed_reply,
         is_last_attempt=request.is_last_attempt,
+        limits=rt.limits,
     )
 
 

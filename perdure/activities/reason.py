@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.prompt import Prompt, prepare, profile_key
@@ -21,6 +22,7 @@ from perdure.models.base import Model
 from perdure.models.refusal_recovery import calls_for_compression
 from perdure.store import turns
 from perdure.store.turns import FinishedTurn
+from perdure.tools.validation.time_limit import run_check
 
 # The same request would most likely get the same silence.
 _AFTER_AN_EMPTY_TURN = "Your last turn was empty. Give your answer, or call a tool."
@@ -44,9 +46,11 @@ async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
             messages = [*again.messages, Msg(name="perdure", content=_AFTER_AN_EMPTY_TURN)]
             stream = TurnStream(rt, prompt, calls, buffer, request.attempt)
             await stream.run(replace(again, messages=messages))
+        finished = await _finished(prompt, stream, rt.limits)
     except asyncio.CancelledError:
         if not (interrupted := await rt.is_stopping(request.reply_id)):
             raise
+        finished = _interrupted(stream.turn)
     except Exception as error:
         overflow = _overflow(prompt, stream.model, error)
         await rt.store.write(turns.fail, buffer.batch(), overflow)
@@ -59,9 +63,9 @@ async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
         _learn_size(prompt, calls, turn.usage)
     turn.usage += spent
     buffer.emit(turn.end(interrupted=interrupted))
-    finished = _interrupted(turn) if interrupted else _finished(prompt, stream, rt.limits)
     finished = replace(
         finished,
+        usage=turn.usage,
         read=prompt.reply.progress.received,
         learned=calls.learned,
         follows_failure=prompt.failed_reply is not None,
@@ -93,7 +97,7 @@ def _learn_size(prompt: Prompt, calls: ModelCalls, usage: Usage) -> None:
     calls.learn(prompt.model, profile.after_report(prompt.estimate, usage.input_tokens))
 
 
-def _finished(prompt: Prompt, stream: TurnStream, limits: Limits) -> FinishedTurn:
+async def _finished(prompt: Prompt, stream: TurnStream, limits: Limits) -> FinishedTurn:
     turn = stream.turn
     blocks, stop_reason = turn.blocks(), turn.stop_reason
     calls = [
@@ -121,7 +125,8 @@ def _finished(prompt: Prompt, stream: TurnStream, limits: Limits) -> FinishedTur
     try:  # some models write the JSON out in place of calling the tool
         if stop_reason:  # what is left of 125 is still a number
             raise InputRefused(f"It is not whole ({stop_reason}).")
-        output = output_tool.read_text(text, limits)
+        read = partial(output_tool.read_text, text, limits)
+        output = await run_check(read, limits, size=len(text))
     except InputRefused as error:
         advice = f"That is not a valid answer. {error}\nCall {output_tool.name} with your answer."
         return replace(finished, feedback=[Msg(name="perdure", content=advice)])

@@ -13,7 +13,7 @@ from perdure.activities.middleware_chain import layered
 from perdure.core.base_record import Json
 from perdure.core.calls import deltas
 from perdure.core.chunks import ToolChunk
-from perdure.core.errors import ConfigurationError
+from perdure.core.errors import ConfigurationError, LimitExceeded
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Output, ResultState, blocks_of, join_output
 from perdure.core.reply_context import ReplyContext
@@ -45,14 +45,14 @@ class Execution:
         self.state = ResultState.SUCCESS
         self.metadata: Json = {}
         self.error: BaseException | None = None
-        self.cut_off = False
+        self.cut_off: LimitExceeded | None = None
         self.returned = False
         """Whether the tool came to its own end, even if that was after it was told to stop."""
         self.stopped = True
         """False if the tool was told to stop and is still running."""
         self._tool, self._reply, self._buffer = tool, reply, buffer
         self._ctx = replace(ctx, cancellation=threading.Event())
-        self._room = limits.tool_output_bytes
+        self._limits, self._room = limits, limits.tool_output_bytes
         self._parts: list[io.StringIO | DataBlock] = []
         self._entered = False
         self._tool_error: BaseException | None = None
@@ -132,9 +132,12 @@ class Execution:
             self.metadata |= as_json_data(chunk.metadata)
         for block in blocks_of(chunk.output):
             if isinstance(block, DataBlock):
-                if self._admit(size := len(block.source.data or block.source.url or "")):
-                    self._parts.append(block)
-                    await self._send([block], size)
+                if len(self._parts) >= self._limits.message_parts:
+                    self.cut_off = self._limits.exceeded("message_parts", "The output")
+                if not self._admit(size := len(block.source.data or block.source.url or "")):
+                    return
+                self._parts.append(block)
+                await self._send([block], size)
                 continue
             # In slices, so that one huge string does not become one huge batch of events.
             for at in range(0, len(block.text), 1 << 20):
@@ -153,7 +156,8 @@ class Execution:
         await self._send(text, size)
 
     def _admit(self, size: int) -> bool:
-        self.cut_off |= size > self._room
+        if size > self._room:
+            self.cut_off = self._limits.exceeded("tool_output_bytes", "The output")
         self._room = max(self._room - size, 0)
         return not self.cut_off
 

@@ -1,13 +1,16 @@
 """Streaming one turn through its middleware, into events."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from perdure.activities.middleware_chain import layered
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.prompt import Prompt
 from perdure.activities.runtime import Runtime
+from perdure.activities.turn_limits import within_limits
 from perdure.core.chunks import CallChunk, ModelChunk, TextChunk, ThinkingChunk
 from perdure.core.errors import LimitExceeded, ModelError
 from perdure.core.events import ModelCallStart
@@ -32,7 +35,9 @@ class TurnStream:
         self._has_started = self._has_blocks = False
 
     async def run(self, request: ModelRequest) -> None:
-        hooks = [layer.on_model_call for layer in self._prompt.agent.middleware]
+        hooks: list[Callable[..., Any]] = [m.on_model_call for m in self._prompt.agent.middleware]
+        if hooks:  # the model's own stream is limited already, but middleware can write too
+            hooks.insert(0, partial(within_limits, self._rt.limits))
         is_first_token = True
         try:
             async with AsyncExitStack() as stack:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, get_args
 from weakref import WeakSet
 
@@ -16,11 +17,12 @@ from perdure.client.reply import Reply
 from perdure.contracts.public import OnBusy, PendingCall
 from perdure.core.base_record import Json, new_id
 from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, SessionBusy
-from perdure.core.inputs import read_messages
+from perdure.core.inputs import count_parts, read_messages
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, TextBlock
 from perdure.core.results import OutputT
 from perdure.core.session_records import AgentInfo, CallAudit, Context, SessionInfo
+from perdure.large_work import MANY_PARTS, off_loop_if
 from perdure.log import log
 from perdure.store import Store, agent_registry, cleanup, message_queue, queries
 from perdure.store.message_queue import ReplyInput, Submission
@@ -111,9 +113,9 @@ class Client:
         if not isinstance(metadata, dict | None):
             raise InputRefused(f"metadata is a {type(metadata).__name__}. Give a dict.")
         self.limits.check_json(metadata, "the metadata")
-        reply_input = ReplyInput(
-            messages=read_messages(input, self.limits), metadata=metadata or {}
-        )
+        read = partial(read_messages, input, self.limits)
+        messages = await off_loop_if(count_parts(input) > MANY_PARTS, read)
+        reply_input = ReplyInput(messages=messages, metadata=metadata or {})
         if on_busy == "steer" and not reply_input.messages:
             raise InputRefused("There is no input to steer with. Give one.")
 

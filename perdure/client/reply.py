@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar, overload
 
 from typing_extensions import TypeForm
@@ -96,7 +97,7 @@ class Reply(Generic[OutputT]):
         output_type = self._output_type if output_type is None else output_type
         if output_type is None or result.finished_reason != FinishedReason.COMPLETED:
             return result
-        return self._typed(result, output_type)
+        return await self._typed(result, output_type)
 
     async def status(self) -> Status:
         """Where the reply is right now, according to the store."""
@@ -201,11 +202,13 @@ class Reply(Generic[OutputT]):
         """Like `interrupt`, as a Temporal cancellation."""
         await self._stop(cancel=True)
 
-    def _typed(self, result: Result, output_type: Any) -> Result:
+    async def _typed(self, result: Result, output_type: Any) -> Result:
         from perdure.tools.structured_output import load_output  # slow to import, and seldom needed
+        from perdure.tools.validation.time_limit import run_check
 
+        load = partial(load_output, output_type, result.output)
         try:
-            return result.but(output=load_output(output_type, result.output))
+            return result.but(output=await run_check(load, self._limits))
         except InputRefused as error:
             if result.output is None:  # the reply has no output, rather than a wrong one
                 return result

@@ -12,7 +12,7 @@ from perdure.core.arguments import dump_json, has_exact_numbers
 from perdure.core.base_record import Json, Record, explain
 from perdure.core.errors import InputRefused
 from perdure.core.limits import Limits
-from perdure.core.messages import DataBlock, Msg, Output, TextBlock
+from perdure.core.messages import DataBlock, Msg, Output, TextBlock, blocks_of
 from perdure.core.permissions import PermissionRule
 from perdure.core.text import clip
 
@@ -106,12 +106,16 @@ def read_answers(kind: type[A], payload: Any, limits: Limits) -> list[A]:
     items = payload if isinstance(payload, list) else [payload]
     if not items:
         raise InputRefused("The list of answers is empty. Send at least one.")
+    for output in (item.get("output") for item in items if isinstance(item, dict)):
+        if isinstance(output, list) and len(output) > limits.message_parts and _are_blocks(output):
+            limits.check_parts(len(output), "the external result")
     answers = [read(kind, item, "answer") for item in items]
     for answer in answers:
         if isinstance(answer, Confirmation):
             limits.check_json(answer.input, "the edited input", "call_input_bytes")
             limits.check_json([answer.reason, answer.by], "the reason")
         elif isinstance(answer, ExternalResult):
+            limits.check_parts(len(blocks_of(answer.output)), "the external result")
             limits.check_json(answer.dump()["output"], "the external result")
             limits.check_json(answer.metadata, "the result's metadata")
     return answers
@@ -119,7 +123,8 @@ def read_answers(kind: type[A], payload: Any, limits: Limits) -> list[A]:
 
 def read_messages(input: Any, limits: Limits) -> list[Msg]:
     """User input as messages. It may be nothing, text, blocks, a message or a list of messages."""
-    items = [] if input is None else list(input) if isinstance(input, list | tuple) else [input]
+    limits.check_parts(count_parts(input), "the input")
+    items = _items(input)
     for item in items:
         if sign := _sign_of_tool_use(item):
             raise InputRefused(
@@ -161,6 +166,19 @@ def _sign_of_tool_use(item: Any, depth: int = 2) -> str:
     inner = [item.get(key) for key in ("content", "parts", "additional_kwargs")] if depth else []
     parts = (part for one in inner for part in (one if isinstance(one, list | tuple) else [one]))
     return next(filter(None, (_sign_of_tool_use(part, depth - 1) for part in parts)), "")
+
+
+def count_parts(input: Any) -> int:
+    """The blocks in all of an input's messages, without reading any."""
+    contents = (
+        item.get("content") if isinstance(item, dict) else getattr(item, "content", None)
+        for item in _items(input)
+    )
+    return sum(len(one) or 1 if isinstance(one, list | tuple) else 1 for one in contents)
+
+
+def _items(input: Any) -> Sequence[Any]:
+    return [] if input is None else input if isinstance(input, list | tuple) else [input]
 
 
 def _is_message(item: Any) -> bool:

@@ -23,6 +23,10 @@ class Limits:
     json_depth: int = 100
     session_id_bytes: int = 1000
     subagent_depth: int = 5
+    message_parts: int = 20_000
+    turn_bytes: int = 16 * MB
+    turn_chunks: int = 1_000_000
+    validation_seconds: int = 10
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -45,6 +49,10 @@ class Limits:
             raise self.exceeded("json_depth", f"The nesting of {what}")
         if size > getattr(self, limit):
             raise self.exceeded(limit, f"The size of {what}, {size} bytes,")
+
+    def check_parts(self, parts: int, what: str) -> None:
+        if parts > self.message_parts:
+            raise self.exceeded("message_parts", f"The number of parts in {what}, {parts},")
 
     def check_id(self, value: object, what: str) -> None:
         """Refuse an id that Temporal or the store cannot take."""

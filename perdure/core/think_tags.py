@@ -26,6 +26,8 @@ class ThinkTags:
     def __init__(self) -> None:
         self._place = _Place.BEFORE_TEXT
         self._held = TextChunk("")
+        self._blank: list[str] = []
+        """Spaces that open the turn. They are kept apart, or each would be read again and again."""
         self._closing_tag = ""
 
     def feed(self, chunk: ModelChunk) -> Iterator[ModelChunk]:
@@ -41,6 +43,8 @@ class ThinkTags:
     def flush(self) -> Iterator[ModelChunk]:
         """What is held back, now that no more of a tag can come."""
         held, self._held = self._held, TextChunk("")
+        if self._blank:
+            held, self._blank = replace(held, text="".join(self._blank) + held.text), []
         if self._place is _Place.IN_TAGS:
             yield ThinkingChunk(held.text, _KEY)
         elif held.text or held.extras:
@@ -49,7 +53,10 @@ class ThinkTags:
     def _read(self, text: str, chunk: TextChunk) -> Iterator[ModelChunk]:
         if self._place is _Place.BEFORE_TEXT:
             head = text.lstrip()
+            self._blank.append(text[: len(text) - len(head)])
+            text = head
             if tag := next(filter(head.startswith, _TAGS), None):
+                self._blank.clear()
                 self._place, self._closing_tag, text = _Place.IN_TAGS, _TAGS[tag], head[len(tag) :]
             elif not any(tag.startswith(head) for tag in _TAGS):
                 self._place = _Place.IN_TEXT

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from perdure.core.base_record import Json
 from perdure.core.chunks import ModelChunk
+from perdure.core.limits import Limits
 from perdure.core.messages import Msg
 from perdure.core.text import utf8_size
 
@@ -39,6 +40,8 @@ class ModelRequest:
     """Whether this asks for a compression's summary, as a call of the only tool.
 
     It has no tool if the model has refused that one."""
+    limits: Limits = field(default_factory=Limits)
+    """The worker's. It cuts off the chunks that pass them; an adapter minds what it holds back."""
 
 
 class Model(ABC):

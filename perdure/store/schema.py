@@ -1,6 +1,7 @@
 """The tables. A change here needs a migration, and a new `REVISION`."""
 
 import json
+from typing import Any
 
 from sqlalchemy import (
     BigInteger,
@@ -16,6 +17,8 @@ from sqlalchemy import (
     text,
 )
 
+from perdure.store.loop_allowance import count_document
+
 REVISION = "0002"
 
 metadata = MetaData()
@@ -23,8 +26,16 @@ _Serial = BigInteger().with_variant(Integer, "sqlite")
 
 
 # JSON in ASCII, so that NULs and lone surrogates survive both databases.
-encode = json.JSONEncoder(separators=(",", ":")).encode
-decode = json.loads
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+
+
+def encode(value: Any) -> str:
+    return count_document(_ENCODER.encode(value))
+
+
+def decode(text: str) -> Any:
+    return json.loads(count_document(text))
+
 
 identity = Table("perdure_identity", metadata, Column("id", Text, primary_key=True))
 

@@ -12,6 +12,7 @@ from sqlalchemy import URL, Connection
 
 from perdure.core.errors import ConfigurationError, StoreError, StoreUnavailable
 from perdure.store.database import Access, Database, T
+from perdure.store.loop_allowance import TooLargeForTheLoop, within_allowance
 from perdure.store.per_event_loop import PerLoop
 from perdure.store.prepared_statements import driver_of
 
@@ -19,7 +20,7 @@ from perdure.store.prepared_statements import driver_of
 class SQLite(Database):
     """Runs short transactions on the event loop, where they cost less than the hop to a thread.
 
-    Whatever may wait, for a lock or for a slow disk, still goes to a thread.
+    Whatever may wait, for a lock or for a slow disk, still goes to a thread. So does what is large.
     """
 
     poll_interval = 0.01
@@ -53,8 +54,8 @@ class SQLite(Database):
             is_slow = access == "durable" and self._sync_seconds > self._QUICK_SYNC_SECONDS
             if not (bulk or is_slow):
                 self._loop_threads.add(threading.get_ident())
-                with suppress(StoreUnavailable):
-                    return self._transact(work, access)
+                with suppress(StoreUnavailable, TooLargeForTheLoop):
+                    return within_allowance(lambda: self._transact(work, access))
             return await super().run(work, access, bulk=bulk)
 
     def _transact(self, work: Callable[[Connection], T], access: Access) -> T:

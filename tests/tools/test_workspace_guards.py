@@ -59,6 +59,13 @@ async def test_file_tools_stay_inside(root, name, path, monkeypatch):
     assert {file.name: file.read_text() for file in outside.iterdir()} == {"file": "private"}
 
 
+async def test_a_path_that_no_system_opens_is_refused_before_it_is_resolved(root):
+    path = "src/../" * 1000 + "src/a.py"
+    assert await verdict(TOOLS["read"], {"path": path}, [root]) == "deny"
+    with pytest.raises(InputRefused, match="over 4096 characters"):
+        await use("read", root, path=path)
+
+
 async def test_searches_pass_over_links_that_lead_out(root):
     (root / "inner").symlink_to("src/a.py")
     files = [".env", "inner", "secrets/key", "src/.env", "src/a.py"]

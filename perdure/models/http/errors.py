@@ -15,6 +15,8 @@ from perdure.redaction import redact
 
 # Tokens that a client fetches for itself were never shown to `keep_secret`.
 _TOKEN = re.compile(r"(?<=Bearer )[\w.~+/=-]{20,}|\beyJ[\w-]{8,}\.[\w.-]+")
+# That search can take quadratic time, and only the head of a message is shown.
+_SEARCHED_FOR_TOKENS = 5000
 # Some servers quote the whole request after their complaint.
 _READ_CHARS = 2000
 _OTHER_REFUSALS = ((403, "text"), (404, "reasoning"))
@@ -45,7 +47,8 @@ class Rejection(ModelError):
         blames = self._blame(overflow, retryable)
         heading = f"HTTP {status}" if status else "an error in the response"
         # Redact first: a key that is cut in two is no longer recognised.
-        cause = clip(_TOKEN.sub("***", " ".join(redact(cause).split())), 600).rstrip(".")
+        cause = " ".join(redact(cause).split())[:_SEARCHED_FOR_TOKENS]
+        cause = clip(_TOKEN.sub("***", cause), 600).rstrip(".")
         super().__init__(
             f"{heading} ({kinds}): {cause}." if kinds else f"{heading}: {cause}.",
             retryable=retryable

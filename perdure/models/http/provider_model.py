@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from perdure.core.base_record import Json
 from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ConfigurationError, ModelError
+from perdure.large_work import are_large, off_loop_if
 from perdure.models.base import Model, ModelRequest
 from perdure.models.context_sizes import known_window
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean_json, fingerprint
@@ -88,11 +89,13 @@ class ProviderModel(Model):
     async def generate(self, request: ModelRequest) -> AsyncGenerator[ModelChunk, None]:
         try:
             transport = Transport(self._clients, self._path, self._options)
-            exchange = self._exchange(request, transport.host)
+            is_large = are_large(block for message in request.messages for block in message.content)
+            exchange = await off_loop_if(is_large, partial(self._exchange, request, transport.host))
             body: Json | None = exchange.body
             while body:
                 response = await self._send(transport, body, self._dispensable(request))
-                async with aclosing(transport.read(response, exchange.reader)) as chunks:
+                chunks = transport.read(response, exchange.reader, request.limits)
+                async with aclosing(chunks):
                     async for chunk in chunks:
                         yield chunk
                 body = exchange.reader.follow_up(body)

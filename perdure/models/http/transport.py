@@ -12,9 +12,11 @@ from typing import Any
 from pydantic_core import to_json
 
 from perdure.core.base_record import Json
-from perdure.core.chunks import ModelChunk
+from perdure.core.chunks import ModelChunk, StopChunk
 from perdure.core.errors import ModelError
+from perdure.core.limits import Limits
 from perdure.core.text import clip
+from perdure.log import log
 from perdure.models.http.errors import Rejection
 from perdure.models.http.response_reader import Reader
 from perdure.models.http.sdk_clients import Clients
@@ -52,15 +54,26 @@ class Transport:
         except Exception as error:
             raise self._failure(error, sent=False) from None
 
-    async def read(self, response: Any, reader: Reader) -> AsyncGenerator[ModelChunk, None]:
+    async def read(
+        self, response: Any, reader: Reader, limits: Limits
+    ) -> AsyncGenerator[ModelChunk, None]:
         if not isinstance(response, self._package.AsyncStream):
             for chunk in _interpret(reader.read_whole, response):
                 yield chunk
             return
+        # A reader holds some events back, such as those of a call that has no name yet.
+        held_back = 0
         async with response:
             while (event := await self._next_event(response, reader)) is not None:
-                for chunk in _interpret(reader.read_event, event):
+                chunks = _interpret(reader.read_event, event)
+                for chunk in chunks:
                     yield chunk
+                held_back += 0 if chunks else len(repr(event))
+                if held_back > limits.turn_bytes:
+                    cause = limits.exceeded("turn_bytes", "The size of this turn")
+                    log().warning("turn cut off", reason=str(cause))
+                    yield StopChunk("length")
+                    return
         if not reader.complete:
             raise _unfinished(response.response.headers.get("content-type", ""))
 

@@ -27,6 +27,7 @@ from perdure.tools.functions.parameters import Parameters, check_parameters
 from perdure.tools.functions.secret_masking import mask
 from perdure.tools.running import call_off_loop
 from perdure.tools.validation.json_schema import JsonSchema
+from perdure.tools.validation.time_limit import run_check
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -115,7 +116,8 @@ class FunctionTool(Tool, Generic[P, R]):
         self._resolve(may_wait=False)
 
     async def run(self, ctx: ToolContext, input: Json) -> Any:
-        return await call_off_loop(self._parameters.bind(self.function, ctx, input))
+        bind = partial(self._parameters.bind, self.function, ctx, input)
+        return await call_off_loop(await run_check(bind, None))
 
     def mask_error(self, text: str) -> str:
         target = self._target

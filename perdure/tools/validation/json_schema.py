@@ -12,6 +12,7 @@ from perdure.core.limits import Limits
 from perdure.core.text import clip
 from perdure.tools.validation.repairs import Edit, repair_for
 from perdure.tools.validation.schema_keywords import NullForDefault, check_schema, compile_schema
+from perdure.tools.validation.time_limit import checkpoint
 
 _Excuse = Callable[[ValidationError], object]
 
@@ -73,6 +74,7 @@ class JsonSchema:
 def _specific(errors: Iterable[ValidationError], excuse: _Excuse) -> Iterator[ValidationError]:
     """Replace "is not valid under any of the given schemas" with what is wrong."""
     for error in errors:
+        checkpoint()
         if not error.context or isinstance(error.cause, NullForDefault):
             yield error
         elif isinstance(error.instance, dict | list):

@@ -1,63 +1,113 @@
-"""The regular expressions of JSON Schemas.
+"""Matching the patterns of JSON Schemas within a time limit.
 
-JSON Schema says that a pattern is ECMA-262, but most authors of Python tools write theirs for
-`re`, where `\\d` and `$` mean something slightly different. So a pattern is read by the first of
-these that can compile it: Python's `re`, ECMA-262, and the Rust dialect that pydantic uses.
+An engine that backtracks holds the GIL until it is done, so on a thread it would still freeze the
+worker. A match that is not sure to be quick therefore runs in another process, which can be killed.
+Such a process is kept for the next match, and ends with the worker, when its input closes.
 """
 
-import re
-from collections.abc import Callable
-from functools import lru_cache
+import atexit
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from functools import partial
 
-import regress
-from pydantic_core import SchemaError, SchemaValidator, core_schema
+from perdure.core.errors import PerdureError
+from perdure.tools.validation import dialects
+from perdure.tools.validation.time_limit import Budget, OutOfTime, checkpoint, with_budget
 
-from perdure.core.text import scrub
-
-_Matcher = Callable[[str], object]
+# Even a linear match holds the GIL, for as long as the text's length times the pattern's.
+_LONGEST_TEXT_IN_PROCESS = 10_000
+_MOST_IDLE = 2
+# A process whose worker was killed is ended only by its own timer, so that is always set.
+_LONGEST_MATCH_SECONDS = 3600
+_LAUNCHER = """
+import runpy, sys
+sys.path[:] = sys.argv[2:]
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
+_idle: list["_MatchingProcess"] = []
 
 
 def matches(pattern: str, text: str) -> bool:
     """Whether `pattern` is found anywhere in `text`."""
-    if (matcher := _compile(pattern)) is None:
+    if not dialects.is_pattern(pattern):
         raise ValueError(f"{pattern!r} is not a regular expression")
-    return bool(matcher(text))
+    checkpoint()
+    if len(text) <= _LONGEST_TEXT_IN_PROCESS and (match := dialects.linear_matcher(pattern, text)):
+        return bool(match(text))
+    return with_budget(partial(_match_elsewhere, pattern, text))
 
 
-def is_pattern(pattern: str) -> bool:
-    return _compile(pattern) is not None
-
-
-def suits_pydantic(pattern: str) -> bool:
-    """Whether pydantic can check this pattern itself, in a dialect that its author could mean."""
-    return bool(_python(pattern) and _rust(pattern))
-
-
-@lru_cache(maxsize=1024)
-def _compile(pattern: str) -> _Matcher | None:
-    if matcher := _python(pattern) or _ecma(pattern, "u") or _rust(pattern):
-        return matcher
-    # Without the Unicode flag ECMA-262 forgives needless escapes, but takes \p{L} for "p{L}".
-    return None if re.search(r"\\[pPu]\{", pattern) else _ecma(pattern, "")
-
-
-def _python(pattern: str) -> _Matcher | None:
+def _match_elsewhere(pattern: str, text: str, budget: Budget) -> bool:
+    if budget.is_on_loop or (seconds := budget.left) <= 0:
+        raise OutOfTime
+    process = _take_idle() or _MatchingProcess()
     try:
-        return re.compile(pattern).search
-    except (re.error, OverflowError):
-        return None
+        is_found = process.match(pattern, text, min(seconds, _LONGEST_MATCH_SECONDS), budget)
+    except BaseException:
+        process.close()
+        raise
+    if len(_idle) < _MOST_IDLE:
+        _idle.append(process)
+    else:
+        process.close()
+    return is_found
 
 
-def _ecma(pattern: str, flags: str) -> _Matcher | None:
-    try:
-        regex = regress.Regex(scrub(pattern), flags)
-    except regress.RegressError:
-        return None
-    return lambda text: regex.find(scrub(text)) is not None
+class _MatchingProcess:
+    def __init__(self) -> None:
+        python = [sys.executable, "-I", "-S", "-W", "ignore"]
+        self._process = subprocess.Popen(
+            [*python, "-c", _LAUNCHER, dialects.__file__, *filter(os.path.isabs, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the worker, which may go on for its grace
+        )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def match(self, pattern: str, text: str, seconds: float, budget: Budget) -> bool:
+        requests, answers = self._process.stdin, self._process.stdout
+        assert requests and answers
+        with suppress(BrokenPipeError):  # its exit code says more
+            requests.write(json.dumps([pattern, text, seconds]).encode() + b"\n")
+            requests.flush()
+        with selectors.PollSelector() as selector:
+            selector.register(answers, selectors.EVENT_READ)
+            while not selector.select(timeout=0.05):
+                budget.checkpoint()
+        if answer := answers.readline():
+            is_found, spent = json.loads(answer)
+            budget.spend(spent)
+            return bool(is_found)
+        if (code := self._process.wait()) == -signal.SIGPROF:
+            raise OutOfTime
+        raise PerdureError(f"The process that matches patterns ended with code {code}. Call again.")
+
+    def close(self) -> None:
+        with suppress(BrokenPipeError), self._process:
+            self._process.kill()
 
 
-def _rust(pattern: str) -> _Matcher | None:
-    try:
-        return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
-    except SchemaError:
-        return None
+def _take_idle() -> _MatchingProcess | None:
+    with suppress(IndexError):
+        while not (process := _idle.pop()).is_alive:
+            process.close()
+        return process
+    return None
+
+
+@atexit.register
+def _close_idle() -> None:
+    while process := _take_idle():
+        process.close()
+
+
+# Two workers that shared a process would read each other's answers.
+os.register_at_fork(after_in_child=_idle.clear)

@@ -1,7 +1,7 @@
-"""The `jsonschema` library's validators, with exact numbers and with the patterns of ECMA-262."""
+"""The `jsonschema` library's validators, with exact numbers, ECMA-262 patterns and bounded cost."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from fractions import Fraction
 from functools import cache, partial
@@ -14,7 +14,9 @@ from referencing import Registry
 
 from perdure.core.arguments import ExactFloat, decimal_of
 from perdure.core.base_record import Json
-from perdure.tools.validation.patterns import is_pattern, matches
+from perdure.tools.validation.dialects import is_pattern
+from perdure.tools.validation.patterns import matches
+from perdure.tools.validation.time_limit import checkpoint, passing_checkpoint
 
 _Errors = Iterator[ValidationError]
 _HOLD_SCHEMAS = (
@@ -49,7 +51,8 @@ def compile_schema(schema: Json) -> Callable[[Any], _Errors]:
         inner.pop("$schema", None)  # on meeting one, the library goes back to its own validator
     # With an empty registry, a `$ref` to a URL is never fetched.
     validator = partial(dialect, registry=Registry())
-    if any("patternProperties" in inner for inner in subschemas(schema)):
+    keywords = {keyword for inner in subschemas(schema) for keyword in inner}
+    if {"patternProperties", "unevaluatedProperties"} <= keywords:
         return lambda value: validator(_with_keys_matched(schema, value)).iter_errors(value)
     return validator(schema).iter_errors
 
@@ -79,14 +82,64 @@ def _exact(dialect: type[Validator]) -> type[Validator]:
         is_rounded = isinstance(value, ExactFloat) and not is_multiple(value, 1)
         return dialect.TYPE_CHECKER.is_type(value, "integer") and not is_rounded
 
-    keywords = {
+    original = dialect.VALIDATORS
+    replaced = {
+        "additionalProperties": partial(_additional_properties, original["additionalProperties"]),
         "multipleOf": _multiple_of,
         "pattern": _pattern,
-        "properties": partial(_properties, dialect.VALIDATORS["properties"]),
+        "patternProperties": _pattern_properties,
+        "properties": partial(_properties, original["properties"]),
+        "uniqueItems": _unique_items,
     }
+    for name in original.keys() & {"unevaluatedItems", "unevaluatedProperties"}:
+        replaced[name] = partial(_unevaluated, original[name])
+    keywords = {name: partial(_timed, check) for name, check in {**original, **replaced}.items()}
     types = dialect.TYPE_CHECKER.redefine("integer", is_integer)
     extended: type[Validator] = extend(dialect, keywords, type_checker=types)  # type: ignore[no-untyped-call]
     return extended
+
+
+def _timed(check: Callable[..., _Errors], *arguments: Any) -> _Errors:
+    checkpoint()
+    return check(*arguments)
+
+
+def _unevaluated(
+    original: Callable[..., _Errors], validator: Validator, allowed: Any, value: Any, schema: Json
+) -> _Errors:
+    """The library searches a list for each member, in a loop that passes no other checkpoint."""
+    if isinstance(value, dict | list):
+        value = _TimedDict(value) if isinstance(value, dict) else _TimedList(value)
+    return original(validator, allowed, value, schema)
+
+
+class _TimedList(list[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return map(passing_checkpoint, super().__iter__())
+
+
+class _TimedDict(dict[str, Any]):
+    def __iter__(self) -> Iterator[str]:
+        return map(passing_checkpoint, super().__iter__())
+
+
+def _unique_items(validator: Validator, is_asked: bool, value: Any, schema: Json) -> _Errors:
+    """The library compares each object with every other."""
+    if is_asked and isinstance(value, list) and len(set(map(_canonical, value))) < len(value):
+        yield ValidationError(f"{value!r} has non-unique elements")
+
+
+def _canonical(value: Any) -> str:
+    """The same text for values that JSON Schema calls equal: 1 is 1.0, but is not true."""
+    checkpoint()
+    if isinstance(value, dict):
+        members = sorted(f"{key!r}:{_canonical(item)}" for key, item in value.items())
+        return "{" + ",".join(members) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_canonical, value)) + "]"
+    if isinstance(value, float):
+        return repr(int(value) if value.is_integer() else float(value))
+    return repr(value)
 
 
 def _multiple_of(validator: Validator, step: float, value: Any, schema: Json) -> _Errors:
@@ -99,9 +152,34 @@ def _pattern(validator: Validator, pattern: str, value: Any, schema: Json) -> _E
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
+def _pattern_properties(validator: Any, patterns: Json, value: Any, schema: Json) -> _Errors:
+    for pattern, inner in patterns.items() if isinstance(value, dict) else ():
+        for key in value:
+            if _names(pattern, key):
+                yield from validator.descend(value[key], inner, path=key, schema_path=pattern)
+
+
+def _additional_properties(
+    original: Callable[..., _Errors], validator: Validator, allowed: Any, value: Any, schema: Json
+) -> _Errors:
+    """The library would hand the patterns to `re`, so it is shown only the keys that are left."""
+    if not (isinstance(value, dict) and (patterns := schema.get("patternProperties"))):
+        return original(validator, allowed, value, schema)
+    left = {key: item for key, item in value.items() if not any(_names(p, key) for p in patterns)}
+    unmatched = [_MatchedKeys(pattern, number, ()) for number, pattern in enumerate(patterns)]
+    return original(validator, allowed, left, schema | {"patternProperties": unmatched})
+
+
+def _names(pattern: str, key: str) -> bool:
+    return key in pattern.keys if isinstance(pattern, _MatchedKeys) else matches(pattern, key)
+
+
 def _properties(
     original: Callable[..., _Errors], validator: Validator, named: Json, value: Any, schema: Json
 ) -> _Errors:
+    if isinstance(value, dict) and _has_other_tag(validator, named, value):
+        # Every member of a recursive union would check all that is beneath, at every level.
+        value = {key: item for key, item in value.items() if not _is_nested(named.get(key), item)}
     for error in original(validator, named, value, schema):
         if error.instance is None and len(error.path) == 1:
             inner = named[str(error.path[0])]
@@ -110,10 +188,25 @@ def _properties(
         yield error
 
 
+def _has_other_tag(validator: Any, named: Json, value: Json) -> bool:
+    tags = (key for key, inner in named.items() if _is_tag(inner) and key in value)
+    return any(
+        next(validator.descend(value[key], {"const": named[key]["const"]}), 0) for key in tags
+    )
+
+
+def _is_tag(schema: Any) -> bool:
+    return isinstance(schema, dict) and "const" in schema
+
+
+def _is_nested(schema: Any, value: Any) -> bool:
+    return isinstance(value, dict | list) and not _is_tag(schema)
+
+
 def _with_keys_matched(schema: Json, value: Any) -> Json:
     """`schema`, with each of its `patternProperties` replaced by the keys that it matches.
 
-    Three keywords depend on these patterns, and the library hands them straight to `re` in each.
+    For `unevaluatedProperties`, the library hands these patterns straight to `re`.
     """
     keys, schema = set(_keys(value)), deepcopy(schema)
     for inner in subschemas(schema):
@@ -129,12 +222,14 @@ class _MatchedKeys(str):
     """A pattern for `re` that lists the keys that another matches. Errors show that other."""
 
     _pattern: str
+    keys: set[str]
 
-    def __new__(cls, pattern: str, number: int, keys: set[str]) -> "_MatchedKeys":
-        listed = [re.escape(key) for key in keys if matches(pattern, key)] or ["(?!)"]
+    def __new__(cls, pattern: str, number: int, keys: Iterable[str]) -> "_MatchedKeys":
+        matched = {key for key in keys if matches(pattern, key)}
+        listed = list(map(re.escape, matched)) or ["(?!)"]
         # The number keeps two patterns apart even if they match the same keys.
         made = super().__new__(cls, rf"(?#{number})\A(?:{'|'.join(listed)})\Z")
-        made._pattern = pattern
+        made._pattern, made.keys = pattern, matched
         return made
 
     def __repr__(self) -> str:

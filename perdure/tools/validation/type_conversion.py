@@ -6,6 +6,7 @@ lax mode, on a copy of the type's core schema with a guard before each scalar. A
 to a value that the model sent. What the author's own validator made of it is the author's affair.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from functools import partial
@@ -14,8 +15,10 @@ from typing import Any, NamedTuple
 from pydantic_core import PydanticCustomError, SchemaValidator, ValidationError, core_schema
 
 from perdure.core.arguments import decimal_of, with_plain_floats
-from perdure.tools.validation.patterns import matches, suits_pydantic
+from perdure.tools.validation.dialects import suits_pydantic
+from perdure.tools.validation.patterns import matches
 from perdure.tools.validation.schema_keywords import is_multiple
+from perdure.tools.validation.time_limit import checkpoint, passing_checkpoint
 
 Node = dict[str, Any]
 """One level of a pydantic core schema."""
@@ -34,6 +37,7 @@ _CHILDREN = (
     *("schema", "items_schema", "values_schema", "extras_schema", "lax_schema", "python_schema"),
     *("strict_schema", "json_schema", "choices", "steps", "fields", "definitions"),
 )
+_FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 
 
 class _Input(NamedTuple):
@@ -62,22 +66,23 @@ class Converter:
         finally:
             _input.reset(token)
 
-    def _copy(self, node: Any, *, is_key: bool = False) -> Any:
+    def _copy(self, node: Any, *, is_key: bool = False, engine: str | None = None) -> Any:
+        """`engine` is the `regex_engine` of the class that the node is in."""
+        inner = partial(self._copy, is_key=is_key, engine=engine)
         if isinstance(node, list | tuple):
-            return type(node)(self._copy(item, is_key=is_key) for item in node)
+            return type(node)(map(inner, node))
         if not isinstance(node, dict):
             return node
         if not isinstance(node.get("type"), str):  # fields by name, or a union's members by tag
-            return {name: self._copy(item, is_key=is_key) for name, item in node.items()}
-        copy = node | {
-            key: self._copy(node[key], is_key=is_key) for key in _CHILDREN if key in node
-        }
+            return {name: inner(item) for name, item in node.items()}
+        engine = node.get("config", node).get("regex_engine", engine)
+        copy = node | {key: inner(node[key], engine=engine) for key in _CHILDREN if key in node}
         if "keys_schema" in node:  # JSON has only strings for keys, so they must be coerced
-            copy["keys_schema"] = self._copy(node["keys_schema"], is_key=True)
+            copy["keys_schema"] = inner(node["keys_schema"], is_key=True)
         if node["type"] == "union":
             copy["choices"] = list(map(_labelled, node["choices"], copy["choices"]))
         reference = copy.pop("ref", None)
-        copy = _with_exact_constraints(copy)
+        copy = _with_exact_constraints(copy, engine)
         if not is_key:
             copy = self._guarded(node, copy)
         return copy | {"ref": reference} if reference else copy
@@ -87,6 +92,8 @@ class Converter:
         match kind := node["type"]:
             case "function-before" | "function-wrap":
                 return core_schema.no_info_wrap_validator_function(_enter_validator, copy)
+            case "union":  # each member is tried, so nested unions take exponential time
+                return before(passing_checkpoint, copy)
             case "any":
                 return before(with_plain_floats, copy)
             case "literal" | "enum":
@@ -132,8 +139,8 @@ def _labelled(original: Any, copy: Any) -> Any:
     return copy, getattr(original.get("cls"), "__name__", reference)
 
 
-def _with_exact_constraints(node: Node) -> Any:
-    """Take over the constraints that pydantic judges in binary, or cannot compile."""
+def _with_exact_constraints(node: Node, engine: str | None) -> Any:
+    """Take over the constraints that pydantic judges in binary, cannot compile or gives to `re`."""
     if node["type"] == "float" and (step := node.pop("multiple_of", None)):
         return _requiring(node, partial(is_multiple, step=step), f"be a multiple of {step}")
     if node["type"] == "function-after":  # where pydantic puts one that follows a validator
@@ -141,8 +148,11 @@ def _with_exact_constraints(node: Node) -> Any:
         if isinstance(step, float):
             is_met = partial(is_multiple, step=step)
             return _requiring(node["schema"], is_met, f"be a multiple of {step}")
-    pattern = node.get("pattern")
-    if node["type"] == "str" and isinstance(pattern, str) and not suits_pydantic(pattern):
+    pattern = node.get("pattern") if node["type"] == "str" else None
+    if isinstance(pattern, re.Pattern):
+        flags = "".join(letter for letter, flag in _FLAGS.items() if pattern.flags & flag)
+        pattern, engine = f"(?{flags})" * bool(flags) + pattern.pattern, "python-re"
+    if pattern is not None and (engine == "python-re" or not suits_pydantic(pattern)):
         del node["pattern"]
         case = {key: node.pop(key) for key in ("to_lower", "to_upper") if key in node}
         checked = _requiring(node, partial(matches, pattern), f"match {pattern!r}")
@@ -211,6 +221,7 @@ def _was_sent(value: Any) -> bool:
 
 
 def _scalars(value: Any) -> Iterator[tuple[type, Any]]:
+    checkpoint()
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _scalars(item)

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from perdure.core.errors import InputRefused
 
-_CHOICE = re.compile(r"(?<!\[)\{([^{}]*,[^{}]*)\}")
+_CHOICE = re.compile(r"(?<!\[)\{([^{},]*+,[^{}]*+)\}")
 _MAGIC = re.compile(r"[*?\[{]")
 _MOST_CHOICES = 256
 

@@ -14,6 +14,9 @@ SKIPPED = frozenset(
     | {".venv", ".tox", ".mypy_cache", "node_modules", "__pycache__"}
 )
 
+# Linux opens no longer one, and the time to resolve a path grows with the square of its length.
+_LONGEST_PATH = 4096
+
 
 @dataclass(frozen=True)
 class Workspace:
@@ -30,6 +33,8 @@ class Workspace:
 
     def absolute(self, path: str | Path) -> Path:
         """`path` from the base, with its links and `..` still in place."""
+        if len(str(path)) > _LONGEST_PATH:
+            raise InputRefused(f"The path is over {_LONGEST_PATH} characters. Give a shorter one.")
         return self.base / os.path.expanduser(path)  # noqa: PTH111 (pathlib raises on `~name`)
 
     def locate(self, path: str | Path) -> Path:
