@@ -83,7 +83,11 @@ async def _file(
             await api.wake_queue(session)
         raise
     if placement.interrupts:
-        await api.signal(session, Signal.INTERRUPT, {"reply_id": placement.interrupts})
+        doubt = (
+            f"The input is queued as reply {placement.reply_id!r}, but reply "
+            f"{placement.interrupts!r} may not have been interrupted. Interrupt it again."
+        )
+        await api.signal(session, Signal.INTERRUPT, {"reply_id": placement.interrupts}, doubt)
     if placement.is_queued:
         # It is queued, so do not invite a retry. A reply's end or a reader also wakes the queue.
         with suppress(ServerUnavailable):

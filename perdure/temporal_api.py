@@ -3,11 +3,11 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState, TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -40,9 +40,11 @@ from perdure.contracts.public import (
 from perdure.core.errors import ServerUnavailable
 from perdure.core.markdown_escaping import excerpt, label
 from perdure.core.text import clip
+from perdure.pacing import CheckBudget, Pacer, is_throttled, is_unanswered
 from perdure.redaction import redact
 from perdure.store import Store, queries
 
+T = TypeVar("T")
 _RPC_TIMEOUT = timedelta(seconds=10)
 # Long enough for another worker to take over, should one die between REPLY_END and the close.
 _CLOSING_TIME = 20.0
@@ -75,20 +77,63 @@ def queue_id(session: str) -> str:
     return f"perdure-queue-{hashlib.sha256(session.encode()).hexdigest()[:32]}"
 
 
-@dataclass
 class TemporalApi:
-    temporal: Client
-    task_queue: str
-    store: Store
-    _is_searchable: bool = True
+    """Temporal's errors come out as Perdure's.
+
+    Args:
+        patience: For how many seconds a request is repeated while the server is overloaded. An
+            activity needs none, since Temporal retries it.
+    """
+
+    def __init__(
+        self, temporal: Client, task_queue: str, store: Store, patience: float = 0
+    ) -> None:
+        self.temporal, self.task_queue, self.store = temporal, task_queue, store
+        # Two lines, so that an answer or an interrupt does not wait behind a burst of starts.
+        self._starts, self._others = Pacer(temporal, patience), Pacer(temporal, patience)
+        self._checks = CheckBudget()
+        self._is_searchable = True
+
+    async def unless_busy(self, check: Callable[[], Awaitable[None]]) -> None:
+        """Run a periodic check, or leave it out if requests are piling up."""
+        if not (self._starts.is_full or self._others.is_full):
+            await self._checks.run(check)
+
+    async def send(self, request: Callable[[], Awaitable[T]]) -> T:
+        """Make a request that is safe to repeat, at a pace that the server can take."""
+        return await self._others.send(request)
 
     async def start(
         self, session: str, start: Start, task_queue: str, *, local: bool
     ) -> str | None:
         """Start a reply's run, and return its id; or None if the session has an open one."""
-        with self.reaching(), suppress(WorkflowAlreadyStartedError):
+        attempts = 0
+
+        async def attempt() -> str | None:
+            nonlocal attempts
+            attempts += 1
+            # An attempt that timed out may have arrived. Temporal refuses a second run only while
+            # the first is open, but after that the store has the reply.
+            if attempts > 1 and (run_id := await self._stored_run_id(start)):
+                return run_id
             return await self._start_run(session, start, task_queue, local)
-        return None
+
+        doubt = (
+            f"The reply may have started. Start it again with session={session!r} and "
+            f"reply_id={start.reply_id!r}, and it runs only once."
+        )
+        with self.reaching(doubt):
+            with suppress(WorkflowAlreadyStartedError):
+                return await self._starts.send(attempt)
+            if attempts == 1:
+                return None
+            if (run := await self.open_run(session)) and run.reply_id == start.reply_id:
+                return run.first_run_id
+            return await self._stored_run_id(start)
+
+    async def _stored_run_id(self, start: Start) -> str | None:
+        reply = await self.store.read(queries.find_reply, start.reply_id or "")
+        return reply.run_id if reply else None
 
     async def _start_run(
         self, session: str, start: Start, task_queue: str, local: bool
@@ -122,7 +167,11 @@ class TemporalApi:
         return handle.first_execution_run_id or handle.result_run_id
 
     async def describe(self, workflow_id: str, run_id: str | None = None) -> Run | None:
-        with self.reaching(), self.unless_missing():
+        with self.reaching():
+            return await self._describe(workflow_id, run_id)
+
+    async def _describe(self, workflow_id: str, run_id: str | None) -> Run | None:
+        with self.unless_missing():
             handle = self.temporal.get_workflow_handle(workflow_id, run_id=run_id)
             description = await handle.describe(rpc_timeout=_RPC_TIMEOUT)
             raw = description.raw_description
@@ -149,7 +198,8 @@ class TemporalApi:
 
     async def open_run(self, session: str) -> OpenRun | None:
         """Also one that no worker has seen yet."""
-        run = await self.describe(session)
+        with self.reaching():
+            run = await self.send(lambda: self._describe(session, None))
         return await self.identify(session, run) if run and run.is_open else None
 
     async def open_run_once_settled(self, session: str) -> OpenRun | None:
@@ -178,17 +228,19 @@ class TemporalApi:
     async def _input_of(self, workflow_id: str, run_id: str) -> Any:
         run = self.temporal.get_workflow_handle(workflow_id, run_id=run_id)
         with self.reaching(), self.unless_missing():
-            event = await anext(run.fetch_history_events(page_size=1, rpc_timeout=_RPC_TIMEOUT))
+            event = await self.send(
+                lambda: anext(run.fetch_history_events(page_size=1, rpc_timeout=_RPC_TIMEOUT))
+            )
             payloads = event.workflow_execution_started_event_attributes.input.payloads
             with suppress(Exception):  # the worker cannot decode it either, and will refuse it
                 return (await self.temporal.data_converter.decode(payloads))[0]
         return None
 
-    async def signal(self, session: str, signal: Signal, payload: Any) -> bool:
-        """Whether there was an open run to take it."""
-        with self.reaching(), self.unless_missing():
+    async def signal(self, session: str, signal: Signal, payload: Any, doubt: str = "") -> bool:
+        """Whether there was an open run to take it. It may arrive twice."""
+        with self.reaching(doubt), self.unless_missing():
             handle = self.temporal.get_workflow_handle(session)
-            await handle.signal(signal.value, payload, rpc_timeout=_RPC_TIMEOUT)
+            await self.send(lambda: handle.signal(signal.value, payload, rpc_timeout=_RPC_TIMEOUT))
             return True
         return False
 
@@ -206,11 +258,11 @@ class TemporalApi:
             return None
         return str(status["status"])
 
-    async def cancel(self, session: str, run_id: str) -> bool:
+    async def cancel(self, session: str, run_id: str, doubt: str = "") -> bool:
         """Whether Temporal knew the run."""
-        with self.reaching(), self.unless_missing():
+        with self.reaching(doubt), self.unless_missing():
             handle = self.temporal.get_workflow_handle(session, first_execution_run_id=run_id)
-            await handle.cancel(rpc_timeout=_RPC_TIMEOUT)
+            await self.send(lambda: handle.cancel(rpc_timeout=_RPC_TIMEOUT))
             return True
         return False
 
@@ -234,27 +286,35 @@ class TemporalApi:
     async def wake_queue(self, session: str) -> None:
         """Have the session's queued messages started, one after another."""
         with self.reaching():
-            await self.temporal.start_workflow(
-                QUEUE_WORKFLOW,
-                QueueRequest(session=session, store=self.store.id).compact(),
-                id=queue_id(session),
-                task_queue=self.task_queue,
-                task_timeout=TASK_TIMEOUTS[False],
-                start_signal=Signal.WAKE.value,
-                static_summary=f"Queued messages of {excerpt(session)}",
-                rpc_timeout=_RPC_TIMEOUT,
+            await self.send(
+                lambda: self.temporal.start_workflow(
+                    QUEUE_WORKFLOW,
+                    QueueRequest(session=session, store=self.store.id).compact(),
+                    id=queue_id(session),
+                    task_queue=self.task_queue,
+                    task_timeout=TASK_TIMEOUTS[False],
+                    start_signal=Signal.WAKE.value,
+                    static_summary=f"Queued messages of {excerpt(session)}",
+                    rpc_timeout=_RPC_TIMEOUT,
+                )
             )
 
     @contextmanager
-    def reaching(self) -> Iterator[None]:
+    def reaching(self, doubt: str = "") -> Iterator[None]:
+        """`doubt` is what the error adds if the request may have been carried out after all."""
         try:
             yield
+        except ServerUnavailable as error:  # from a request that followed the one in doubt
+            raise ServerUnavailable(f"{error} {doubt}".rstrip()) from None
         except (RPCError, RuntimeError) as error:
             # The SDK reports a lazy connection that fails as a bare RuntimeError.
             if isinstance(error, RuntimeError) and "connect" not in str(error).lower():
                 raise
             address = self.temporal.service_client.config.target_host
-            raise unreachable(address, self.temporal.namespace, error) from None
+            explained = unreachable(address, self.temporal.namespace, error)
+            if doubt and is_unanswered(error):
+                explained = ServerUnavailable(f"{explained} {doubt}")
+            raise explained from None
 
     @contextmanager
     def unless_missing(self) -> Iterator[None]:
@@ -288,6 +348,11 @@ def unreachable(address: str, namespace: str, error: Exception) -> ServerUnavail
         return ServerUnavailable(
             f"The Temporal server at {address} has no namespace {namespace!r}. "
             "Create it, or correct TEMPORAL_NAMESPACE."
+        )
+    if is_throttled(error):
+        return ServerUnavailable(
+            f"The Temporal server at {address} is overloaded ({clip(redact(str(error)), 300)}). "
+            f"Send less at once, or raise the limits of the namespace {namespace!r}."
         )
     cause = "connection refused" if "refused" in str(error).lower() else redact(str(error))
     return ServerUnavailable(

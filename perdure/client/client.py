@@ -24,6 +24,7 @@ from perdure.core.results import OutputT
 from perdure.core.session_records import AgentInfo, CallAudit, Context, SessionInfo
 from perdure.large_work import MANY_PARTS, off_loop_if
 from perdure.log import log
+from perdure.pacing import is_up
 from perdure.store import Store, agent_registry, cleanup, message_queue, queries
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.submit import submit
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from perdure.agent import Agent
 
 Input = str | Msg | Json | Sequence[str | TextBlock | DataBlock | Msg | Json] | None
+_OVERLOAD_PATIENCE = 60.0
 
 
 class Client:
@@ -73,7 +75,8 @@ class Client:
         if not isinstance(temporal, temporalio.client.Client):
             temporal = await connect_temporal(temporal, home, lazy=lazy)
         opened = await Store.open(settings.store_address(store, home))
-        return cls(TemporalApi(temporal, settings.task_queue(task_queue), opened), limits)
+        api = TemporalApi(temporal, settings.task_queue(task_queue), opened, _OVERLOAD_PATIENCE)
+        return cls(api, limits)
 
     async def close(self) -> None:
         await self._store.close()
@@ -129,7 +132,11 @@ class Client:
             agent=name,
             task_queue=self.task_queue,
         )
-        sent = await submit(self._api, submission)
+        try:
+            sent = await submit(self._api, submission)
+        except ServerUnavailable as error:
+            error.session, error.reply_id = session, reply_id
+            raise
         reply = self._handle(session, sent.reply_id, name, sent.run_id)
         if sent.run_id:
             await reply._await_opening()
@@ -272,8 +279,10 @@ class Client:
         try:
             async with asyncio.timeout(2):
                 run = await self._api.describe(session)
-        except (ServerUnavailable, TimeoutError):  # what the store knows is still worth having
-            return None
+        except (ServerUnavailable, TimeoutError):
+            # If the server is down, what the store knows is still worth having. If it is only
+            # slow, an interrupt must not miss a reply that no worker has opened yet.
+            return await self._api.open_run(session) if await is_up(self.temporal) else None
         # From here an outage is raised: there is a newer reply, so the store's is the wrong one.
         return await self._api.identify(session, run) if run and run.is_open else None
 

@@ -12,6 +12,7 @@ from perdure import settings
 from perdure.core.errors import ConfigurationError
 from perdure.embedded.server import is_running
 from perdure.embedded.server_record import read_record
+from perdure.pacing import is_throttled
 from perdure.redaction import keep_secret, redact
 from perdure.temporal_api import unreachable
 
@@ -60,5 +61,6 @@ async def _check_namespace(client: Client) -> None:
         request = DescribeNamespaceRequest(namespace=client.namespace)
         await client.workflow_service.describe_namespace(request)
     except RPCError as error:
-        if error.status != RPCStatusCode.PERMISSION_DENIED:  # it may still run workflows there
+        # A client that may not ask, or not just now, may still run workflows there.
+        if error.status != RPCStatusCode.PERMISSION_DENIED and not is_throttled(error):
             raise

@@ -1,5 +1,7 @@
 """Deleting a session's histories, which hold previews of its content."""
 
+from functools import partial
+
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
@@ -23,4 +25,6 @@ async def delete_histories(api: TemporalApi, runs: dict[str, list[str]]) -> None
                 workflow_execution=WorkflowExecution(workflow_id=workflow_id, run_id=run_id),
             )
             with api.reaching(), api.unless_missing():
-                await temporal.workflow_service.delete_workflow_execution(request)
+                await api.send(
+                    partial(temporal.workflow_service.delete_workflow_execution, request)
+                )

@@ -180,7 +180,10 @@ class Reply(Generic[OutputT]):
             await self._store.bulk.write(blobs.put, self.session, answer_id, payload)
             ids = {"call_id": stamped[0].call_id, "reply_id": self.id, "answer_id": answer_id}
             payload = ids | {"parcel": answer_id}
-        if not await self._api.signal(self.session, signal, payload):
+        doubt = f"The answer may have reached reply {self.id!r}. See whether its call still waits."
+        was_open = await self._api.signal(self.session, signal, payload, doubt)
+        # The signal may have been sent twice, and the first have let the reply run to its end.
+        if not was_open and not await self._store.read(signals.find_outcome, self.id, answer_id):
             await self._monitor.check()
             raise self._has_ended()
         self._unjudged.add(answer_id)
@@ -224,11 +227,12 @@ class Reply(Generic[OutputT]):
         reply = await self._store.read(queries.find_reply, self.id)
         if reply and reply.ended_at:
             return
+        doubt = f"Reply {self.id!r} may have been stopped. It is safe to ask again."
         if cancel and (run_id := reply.run_id if reply else self._monitor.run_id):
-            was_open = await self._api.cancel(self.session, run_id)
+            was_open = await self._api.cancel(self.session, run_id, doubt)
         else:
             payload = {"reply_id": self.id}
-            was_open = await self._api.signal(self.session, Signal.INTERRUPT, payload)
+            was_open = await self._api.signal(self.session, Signal.INTERRUPT, payload, doubt)
         # Only now, or after a failure `wait` would wait for an end that nobody has asked for.
         self._must_end = True
         if reply and not was_open:

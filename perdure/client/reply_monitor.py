@@ -1,5 +1,6 @@
 """Finding out why a reply has gone quiet, so that nobody waits in silence or for ever."""
 
+import random
 import time
 from collections.abc import AsyncGenerator
 
@@ -31,11 +32,12 @@ class ReplyMonitor:
         with self._store.feed.follow(self._reply_id, after) as reader:
             quiet = _FIRST_CHECK
             while not reader.at_end:
-                if event := await reader.next(quiet):
+                # Readers that began together drift apart, or the same few would always be checked.
+                if event := await reader.next(quiet * random.uniform(0.8, 1)):
                     quiet = _FIRST_CHECK
                     yield event
                 elif not reader.at_end:
-                    await self.check()
+                    await self._api.unless_busy(self.check)
                     quiet = min(quiet * 2, longest_quiet)
                     yield None
 

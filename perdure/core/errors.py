@@ -39,6 +39,10 @@ class NotFound(PerdureError):
 class ServerUnavailable(PerdureError):
     """Temporal cannot be reached or started, or it turned a request down."""
 
+    session: str | None = None
+    reply_id: str | None = None
+    """Both are set by `Client.start`, whose reply may have started. Give them to it again."""
+
 
 class StoreError(PerdureError):
     """The store cannot be used, or does not hold what it should."""
