@@ -43,6 +43,7 @@ from perdure.core.text import clip
 from perdure.pacing import CheckBudget, Pacer, is_throttled, is_unanswered
 from perdure.redaction import redact
 from perdure.store import Store, queries
+from perdure.versioning import may_start_eagerly
 
 T = TypeVar("T")
 _RPC_TIMEOUT = timedelta(seconds=10)
@@ -156,7 +157,7 @@ class TemporalApi:
                 task_timeout=TASK_TIMEOUTS[local],
                 static_summary=summary,
                 search_attributes=TypedSearchAttributes(pairs),
-                request_eager_start=True,
+                request_eager_start=may_start_eagerly(self.temporal),
                 rpc_timeout=_RPC_TIMEOUT,
             )
         except RPCError as error:

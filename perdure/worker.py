@@ -16,7 +16,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from perdure import metrics
+from perdure import metrics, versioning
 from perdure.activities import activities_for
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent, by_name
@@ -82,6 +82,7 @@ class PerdurePlugin(SimplePlugin):
         if config.get("max_heartbeat_throttle_interval") == timedelta(seconds=60):
             interval = self._runtime.heartbeat_interval
             config["max_heartbeat_throttle_interval"] = timedelta(seconds=interval * 0.8)
+        versioning.configure(config)
         return super().configure_worker(config)
 
     @asynccontextmanager
