@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from perdure.contracts.public import Signal, Start
 from perdure.core.base_record import new_id
-from perdure.core.errors import ServerUnavailable, SessionBusy
+from perdure.core.errors import InputRefused, ServerUnavailable, SessionBusy
 from perdure.core.limits import fits_history
 from perdure.core.messages import preview
 from perdure.store import blobs, message_queue
@@ -58,9 +58,19 @@ async def _start(api: TemporalApi, submission: Submission, survey: Survey) -> st
         blob_id = new_id()
         start = start.but(input=preview(reply_input.messages), metadata=None, parcel=blob_id)
         await store.bulk.write(blobs.put, session, blob_id, reply_input.dump())
-    run_id = await api.start(session, start, submission.task_queue, local=survey.is_local)
-    if run_id is None and start.parcel:
-        await store.write(blobs.discard, session, start.parcel)
+
+    async def discard_input() -> None:
+        if start.parcel:
+            await store.write(blobs.discard, session, start.parcel)
+
+    # After any other error the run may have started, and would need its input.
+    try:
+        run_id = await api.start(session, start, submission.task_queue, local=survey.is_local)
+    except InputRefused:
+        await discard_input()
+        raise
+    if run_id is None:
+        await discard_input()
     return run_id
 
 

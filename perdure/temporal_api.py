@@ -40,6 +40,7 @@ from perdure.contracts.public import (
 from perdure.core.errors import ServerUnavailable
 from perdure.core.markdown_escaping import excerpt, label
 from perdure.core.text import clip
+from perdure.id_length import check_id_length, id_refusal
 from perdure.pacing import CheckBudget, Pacer, is_throttled, is_unanswered
 from perdure.redaction import redact
 from perdure.store import Store, queries
@@ -124,6 +125,7 @@ class TemporalApi:
             f"reply_id={start.reply_id!r}, and it runs only once."
         )
         with self.reaching(doubt):
+            await check_id_length(self.temporal, session)
             with suppress(WorkflowAlreadyStartedError):
                 return await self._starts.send(attempt)
             if attempts == 1:
@@ -161,6 +163,8 @@ class TemporalApi:
                 rpc_timeout=_RPC_TIMEOUT,
             )
         except RPCError as error:
+            if refusal := id_refusal(session, error):
+                raise refusal from None
             if error.status != RPCStatusCode.INVALID_ARGUMENT or not pairs:
                 raise
             self._is_searchable = False  # this namespace lacks them
