@@ -72,6 +72,8 @@ async def test_to_a_parked_reply_it_waits_for_the_answers_and_an_id_stops_duplic
         handle = client.temporal.get_workflow_handle(world.session)
         for _ in range(2):
             await handle.signal("message", {"input": "hurry", "id": "m1"})
+        # A worker files a signal's message, and a client its own, which could overtake it.
+        await until(lambda: client._store.read(lambda tx: tx.reply(reply.id).progress.received))
         await client.start("helper", "x" * 5000, session=world.session, on_busy="steer")
         assert (await status_of(client, world.session))["status"] == "parked"
         await reply.confirm("call_1")
