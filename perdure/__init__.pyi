@@ -57,6 +57,7 @@ from .core.session_records import AgentInfo as AgentInfo
 from .core.session_records import CallAudit as CallAudit
 from .core.session_records import Context as Context
 from .core.session_records import SessionInfo as SessionInfo
+from .core.session_records import WorkerInfo as WorkerInfo
 from .core.status import ReplyStatus as ReplyStatus
 from .in_process import local as local
 from .middleware import CompressionRequest as CompressionRequest

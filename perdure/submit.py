@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from perdure.contracts.public import Signal, Start
+from perdure.contracts.public import Start
 from perdure.core.base_record import new_id
 from perdure.core.errors import InputRefused, ServerUnavailable, SessionBusy
 from perdure.core.limits import fits_history
@@ -97,7 +97,7 @@ async def _file(
             f"The input is queued as reply {placement.reply_id!r}, but reply "
             f"{placement.interrupts!r} may not have been interrupted. Interrupt it again."
         )
-        await api.signal(session, Signal.INTERRUPT, {"reply_id": placement.interrupts}, doubt)
+        await api.interrupt(session, placement.interrupts, doubt)
     if placement.is_queued:
         # It is queued, so do not invite a retry. A reply's end or a reader also wakes the queue.
         with suppress(ServerUnavailable):

@@ -37,13 +37,13 @@ from perdure.contracts.public import (
     Signal,
     Start,
 )
-from perdure.core.errors import ServerUnavailable
+from perdure.core.errors import ServerUnavailable, StoreError
 from perdure.core.markdown_escaping import excerpt, label
 from perdure.core.text import clip
 from perdure.id_length import check_id_length, id_refusal
 from perdure.pacing import CheckBudget, Pacer, is_throttled, is_unanswered
 from perdure.redaction import redact
-from perdure.store import Store, queries
+from perdure.store import Store, interrupts, queries
 from perdure.versioning import may_start_eagerly
 
 T = TypeVar("T")
@@ -248,6 +248,13 @@ class TemporalApi:
             await self.send(lambda: handle.signal(signal.value, payload, rpc_timeout=_RPC_TIMEOUT))
             return True
         return False
+
+    async def interrupt(self, session: str, reply_id: str, doubt: str) -> bool:
+        """Whether there was an open run to take it."""
+        if is_taken := await self.signal(session, Signal.INTERRUPT, {"reply_id": reply_id}, doubt):
+            with suppress(StoreError):  # the signal is enough, only slower
+                await self.store.with_patience(0).write(interrupts.request, reply_id)
+        return is_taken
 
     async def status(self, session: str) -> str | None:
         """The status of a session's run, or None if no worker tells it promptly."""

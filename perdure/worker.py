@@ -19,25 +19,31 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from perdure import metrics, versioning
 from perdure.activities import activities_for
 from perdure.activities.runtime import Runtime
+from perdure.activities.steps import Steps
 from perdure.agent import Agent, by_name
 from perdure.client import Client
 from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
+from perdure.core.base_record import new_id
 from perdure.core.errors import ConfigurationError
+from perdure.liveness.lease import Lease
+from perdure.liveness.recovery import Recovery
 from perdure.log import log
 from perdure.models.base import Model
 from perdure.redaction import keep_secrets_of
 from perdure.store import agent_registry
-from perdure.tools.base import Toolset, seconds
+from perdure.store.workers import Registration
+from perdure.tools.base import Tool, Toolset, seconds
 from perdure.workflows import WORKFLOWS
 
 Duration = timedelta | float
+_LEAST_SLOTS = 2000
 
 
 class PerdurePlugin(SimplePlugin):
     """Adds agents to a Temporal worker: `Worker(..., plugins=[PerdurePlugin(client, agents)])`.
 
     Args:
-        heartbeat_interval: How soon an interrupt reaches running work. Temporal Cloud bills each.
+        heartbeat_interval: How often a worker asks the store whether its work is interrupted.
         heartbeat_timeout: How long a silent worker keeps its work before another takes over.
     """
 
@@ -61,7 +67,9 @@ class PerdurePlugin(SimplePlugin):
         for model in self._models:
             model.check()
         self._client, self._task_queue = client, client.task_queue
-        self._runtime = Runtime(client._store, self._agents, client.limits, interval, timeout)
+        self._runtime = Runtime(client._store, self._agents, client.limits, timeout)
+        self._check_interval = interval
+        self._max_concurrent: int | None = None
         self._is_ready = asyncio.Event()
         client._output_types |= {name: a.output_type for name, a in self._agents.items()}
         super().__init__(
@@ -76,11 +84,12 @@ class PerdurePlugin(SimplePlugin):
         self._task_queue = config["task_queue"]
         self._meter = metrics.meter_of(config.get("client", self._client.temporal))
         self._runtime.grace = config.get("graceful_shutdown_timeout", timedelta()).total_seconds()
-        # Recovery and interrupts are only as quick as these two, so lower the SDK's defaults.
+        self._identity = config.get("identity") or config["client"].identity
+        # Recovery is only as quick as the first of these, and the second must let each beat pass.
         if config.get("sticky_queue_schedule_to_start_timeout") == timedelta(seconds=10):
             config["sticky_queue_schedule_to_start_timeout"] = timedelta(seconds=1)
         if config.get("max_heartbeat_throttle_interval") == timedelta(seconds=60):
-            interval = self._runtime.heartbeat_interval
+            interval = self._runtime.lease_seconds
             config["max_heartbeat_throttle_interval"] = timedelta(seconds=interval * 0.8)
         versioning.configure(config)
         return super().configure_worker(config)
@@ -95,13 +104,36 @@ class PerdurePlugin(SimplePlugin):
             for resource in (*self._models, *tools):
                 if isinstance(resource, Model | Toolset):
                     stack.push_async_callback(resource.aclose)
-            stack.push_async_callback(self._runtime.survivors.aclose)
+            await stack.enter_async_context(self._among_peers())
             await stack.enter_async_context(metrics.reporting(self._meter, self._client._store))
             if self._task_queue == self._client.task_queue:
                 self._client._served.append(self._agents)
                 stack.callback(self._client._served.remove, self._agents)
             log().info("worker started", queue=self._task_queue, agents=sorted(self._agents))
             self._is_ready.set()
+            yield
+
+    @asynccontextmanager
+    async def _among_peers(self) -> AsyncIterator[None]:
+        """Hold a lease for as long as any step runs, and recover the work of lost workers."""
+        rt = self._runtime
+        rt.worker = Registration(
+            id=new_id(),
+            identity=self._identity,
+            task_queue=self._task_queue,
+            lease_seconds=rt.lease_seconds,
+            tools={
+                name: sorted(tool.name for tool in agent.tools if isinstance(tool, Tool))
+                for name, agent in self._agents.items()
+            },
+        )
+        rt.steps = Steps(rt.store, rt.worker.id, self._max_concurrent)
+        recovery = Recovery(self._client.temporal, rt.fail_fast_store, self._task_queue)
+        async with (
+            Lease(rt.store, rt.worker, recovery.on_lost).held(),
+            recovery.running(),
+            rt.steps.serving(self._check_interval),
+        ):
             yield
 
 
@@ -128,13 +160,21 @@ class Worker:
         own = {key: options.pop(key) for key in list(options) if key.startswith("heartbeat_")}
         self._plugin = PerdurePlugin(client, agents, **own)
         self._client = client
-        slots = ("activities", "local_activities", "workflow_tasks")
+        slots = {}
+        if "tuner" not in options:
+            self._plugin._max_concurrent = max_concurrent
+            # Bookkeeping and workflow tasks must find a slot while every step's is taken, and
+            # under local execution a step that waits for its turn holds one of each.
+            ample = max(2 * max_concurrent, _LEAST_SLOTS)
+            slots = {
+                "activities": max_concurrent,
+                "local_activities": ample,
+                "workflow_tasks": ample,
+            }
         self._options: dict[str, Any] = {
             "task_queue": client.task_queue,
             "graceful_shutdown_timeout": timedelta(seconds=seconds(grace or None, "grace") or 0),
-            **(
-                {} if "tuner" in options else {f"max_concurrent_{s}": max_concurrent for s in slots}
-            ),
+            **{f"max_concurrent_{kind}": number for kind, number in slots.items()},
             **options,
             "plugins": [*options.get("plugins", ()), self._plugin],
         }

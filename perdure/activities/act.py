@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import math
 import time
 from functools import partial
 from typing import Any, cast
 from uuid import NAMESPACE_OID, uuid5
 
 from perdure import metrics, tracing
+from perdure.activities.cancellation import stray_cancellation_fails, uninterrupted
 from perdure.activities.offloading import truncate
 from perdure.activities.permission_check import PermissionCheck
-from perdure.activities.runtime import Runtime, uninterrupted
+from perdure.activities.runtime import Runtime
+from perdure.activities.step_ownership import StepKillsWorkers
+from perdure.activities.steps import Step
 from perdure.activities.tool_execution import Execution, ToolOutcome
 from perdure.agent import AgentTool
 from perdure.contracts.internal import ActRequest
@@ -34,6 +38,7 @@ from perdure.log import log
 from perdure.middleware import ToolRequest
 from perdure.redaction import describe, traceback_of
 from perdure.store import tool_calls
+from perdure.store.attempts import StepId
 from perdure.store.documents import Superseded
 from perdure.store.message_queue import ReplyInput
 from perdure.store.tool_calls import CallInputs
@@ -54,16 +59,24 @@ _late_writes: set[asyncio.Task[None]] = set()
 
 
 async def act(rt: Runtime, request: ActRequest) -> CallOutline:
-    ids = (request.reply_id, request.call_id)
-    inputs = await rt.store.read(tool_calls.call_inputs, *ids, request.version)
-    call = inputs.call
-    if call.can_advance:
-        attempt = _Attempt(rt, inputs)
-        if call.child:
-            call = await attempt.collect(call.child, request.child_closed)
-        else:
-            call = await attempt.advance()
-        log().info("tool call", tool=call.name, state=str(call.result or call.state))
+    async def load() -> "_Attempt":
+        ids = (request.reply_id, request.call_id)
+        inputs = await rt.store.read(tool_calls.call_inputs, *ids, request.version)
+        await rt.hand_back_if_lacking(inputs.reply.agents)
+        return _Attempt(rt, inputs)
+
+    async def advance() -> CallRecord:
+        return await (await load()).advance(request.child_closed)
+
+    async def patience() -> float:
+        return await (await load()).patience()
+
+    id = StepId(request.reply_id, fence_of(request.call_id))
+    try:
+        call = await rt.steps.run(Step(id=id, what="The call", patience=patience), advance)
+    except StepKillsWorkers as error:
+        call = await (await load()).give_up(str(error))
+    log().info("tool call", tool=call.name, state=str(call.result or call.state))
     return call.outline()
 
 
@@ -80,9 +93,28 @@ class _Attempt:
             NAMESPACE_OID, json.dumps([self._reply.session, self._reply.id, self._call.id])
         )
 
-    async def advance(self) -> CallRecord:
+    async def patience(self) -> float:
+        """How long the call is left to a blocked worker: if nobody may repeat it, its timeout."""
+        if not (claim := self._call.claim) or claim.repeatable:
+            return 0
+        tool, _ = await self._find_tool()
+        return (tool and tool.timeout) or math.inf
+
+    async def give_up(self, why: str) -> CallRecord:
+        log().error(why, tool=self._call.name)
+        if not self._call.can_advance:
+            return self._call
+        return await self._fail(f"{why} {MAY_HAVE_RUN}" if self._call.claim else why)
+
+    async def advance(self, child_closed: bool) -> CallRecord:
         call = self._call
+        if not call.can_advance:
+            return call
+        if call.child:
+            return await self._collect(call.child, child_closed)
         tool, missing = await self._find_tool()
+        if tool is None:
+            await self._rt.hand_back_if_lacking(self._reply.agents, (self._agent.name, call.name))
         if call.claim and not (call.claim.repeatable and (tool is None or tool.is_idempotent)):
             return await self._commit(
                 self._mark_outcome_unknown(tool, "its worker was lost while it ran")
@@ -99,9 +131,9 @@ class _Attempt:
             )
             # The call's next change stores any repair, so approvers and executors see it too.
             call = self._call = call.with_valid_input(text)
-            held_back = (
-                None if self._kind is StepKind.OUTPUT else await self._check_permission(tool, input)
-            )
+            with stray_cancellation_fails():
+                is_exempt = self._kind is StepKind.OUTPUT
+                held_back = None if is_exempt else await self._check_permission(tool, input)
         except InputRefused as error:
             return await self._fail(f"Invalid input for {call.name}, so it did not run: {error}")
         except Exception as error:
@@ -124,7 +156,7 @@ class _Attempt:
                 value_of = partial(cast(StructuredTool, tool).value_of, input)
                 return await self._conclude(await run_check(value_of, None))
 
-    async def collect(self, child: SubAgent, child_closed: bool) -> CallRecord:
+    async def _collect(self, child: SubAgent, child_closed: bool) -> CallRecord:
         """Turn a sub-agent's result into this call's, if it has one."""
         result = await self._rt.store.write(tool_calls.child_result, child.id, child_closed)
         if result is None:

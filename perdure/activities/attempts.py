@@ -1,38 +1,43 @@
 """What every attempt at an activity shares: heartbeats, shutdown, and which errors are retried."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 import structlog
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from perdure.activities.runtime import Runtime
-from perdure.contracts.internal import MODEL_FAILURE, WORK, Activity
+from perdure.activities.runtime import HandedBack, Runtime
+from perdure.activities.step_ownership import WorkerStopping
+from perdure.contracts.internal import (
+    HANDED_BACK,
+    INTERRUPTED,
+    LEASES_PER_HEARTBEAT_TIMEOUT,
+    MODEL_FAILURE,
+    WORK,
+    Activity,
+)
 from perdure.core.base_record import Json, Record
 from perdure.core.errors import (
     ModelError,
     PerdureError,
     ServerUnavailable,
-    StoreError,
     StoreUnavailable,
 )
 from perdure.core.state import Failure
 from perdure.core.text import clip
 from perdure.log import log
 from perdure.redaction import describe, redact, traceback_of
-from perdure.store import queries
-from perdure.store.documents import ReplyEnded, Superseded
+from perdure.store.documents import Interrupted, ReplyEnded, Superseded
 
 R = TypeVar("R", bound=Record)
 _MESSAGE_BYTES = 700
 # Past the workflow's threshold for local retries, so that the retry goes through the server.
 _HAND_OVER = timedelta(milliseconds=600)
+_HAND_BACK = timedelta(milliseconds=20)
 
 
 def as_activity(
@@ -48,13 +53,8 @@ def as_activity(
         # Each activity is a task of its own, so this context needs no undoing.
         structlog.contextvars.bind_contextvars(session=info.workflow_id, **ids)
         try:
-            with (
-                within_grace(name, rt.grace)
-                if info.is_local
-                else heartbeats(rt, ids.get("reply_id", ""))
-            ):
-                begin = partial(work, rt, request_type.model_validate(payload))
-                result = await (_surviving(rt, name, payload, begin) if name in WORK else begin())
+            with within_grace(name, rt.grace) if info.is_local else heartbeats(rt):
+                result = await work(rt, request_type.model_validate(payload))
             return result.compact() if isinstance(result, Record) else result
         except asyncio.CancelledError:
             if (details := activity.cancellation_details()) and details.cancel_requested:
@@ -68,32 +68,18 @@ def as_activity(
     return run
 
 
-async def _surviving(
-    rt: Runtime, name: Activity, payload: Json, begin: Callable[[], Coroutine[Any, Any, Any]]
-) -> Any:
-    async def must_stop(*, or_run_is_gone: bool) -> bool:
-        try:
-            reply = await rt.fail_fast_store.read(queries.find_reply, payload["reply_id"])
-        except StoreError:
-            return True
-        if activity.is_worker_shutdown() or (reply and reply.progress.stopping):
-            return True
-        # The store is asked first, since the session's open run may be the next reply's.
-        return or_run_is_gone and (
-            bool(reply and reply.ended_at)
-            or not await rt.api().is_open(str(activity.info().workflow_id))
-        )
-
-    step = (name, *(payload.get(key) for key in ("reply_id", "call_id", "turn", "attempt")))
-    return await rt.survivors.run(step, begin, must_stop)
-
-
 def _translate(error: Exception) -> ApplicationError:
     kind = type(error).__name__
     if isinstance(error, Superseded):
         return _failure("Another attempt took this step over.", kind, retry=True)
     if isinstance(error, WorkerStopping):
         return _failure("The worker is stopping.", kind, retry=True, delay=_HAND_OVER)
+    if isinstance(error, HandedBack):
+        # A local activity would be retried here, so its workflow runs it again as a remote one.
+        retry = not activity.info().is_local
+        return _failure(str(error), HANDED_BACK, retry=retry, delay=_HAND_BACK)
+    if isinstance(error, Interrupted):
+        return _failure("The reply was interrupted.", INTERRUPTED)
     if isinstance(error, ReplyEnded):
         return _failure("The reply has already ended.", kind)
     if isinstance(error, ModelError):
@@ -128,10 +114,6 @@ def _failure(
     )
 
 
-class WorkerStopping(Exception):
-    """This step is for another worker."""
-
-
 @contextmanager
 def within_grace(name: Activity, grace: float) -> Iterator[None]:
     """Once the worker stops, begin no model or tool call, and give a running one `grace`."""
@@ -156,24 +138,19 @@ def within_grace(name: Activity, grace: float) -> Iterator[None]:
 
 
 @contextmanager
-def heartbeats(rt: Runtime, reply_id: str) -> Iterator[None]:
-    """Beat often, unless a streaming reply keeps hearing from the store that it may go on."""
-    loop, interval, heard = asyncio.get_running_loop(), rt.heartbeat_interval, rt.event_writer.heard
-    last_beat = time.monotonic()
-    timer: asyncio.TimerHandle
+def heartbeats(rt: Runtime) -> Iterator[None]:
+    """The backstop, for a worker that no peer has found lost, and for a run that is terminated."""
+    # The timeout was set by whichever worker opened the reply, so it need not suit this one.
+    timeout = activity.info().heartbeat_timeout or timedelta.max
+    interval = min(rt.lease_seconds, timeout.total_seconds() / LEASES_PER_HEARTBEAT_TIMEOUT)
 
-    def tick() -> None:
-        nonlocal timer, last_beat
-        now = time.monotonic()
-        has_just_heard = now - heard.setdefault(reply_id, 0) < interval / 2
-        if not has_just_heard or now - last_beat > rt.heartbeat_timeout / 4:
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(interval)
             activity.heartbeat()
-            last_beat = now
-        timer = loop.call_later(interval, tick)
 
-    timer = loop.call_later(interval, tick)
+    beating = asyncio.create_task(beat())
     try:
         yield
     finally:
-        timer.cancel()
-        heard.pop(reply_id, None)
+        beating.cancel()

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from perdure.activities.prompt import Prompt, prepare
+from perdure.activities.prompt import Prompt, prepare, turn_step
 from perdure.activities.runtime import Runtime
 from perdure.activities.summarise import Summariser
 from perdure.contracts.internal import CompressRequest
@@ -23,6 +23,10 @@ _LEAST_FOR_A_SUMMARY = 500
 
 
 async def compress(rt: Runtime, request: CompressRequest) -> None:
+    await rt.steps.run(turn_step(request), lambda: _compress(rt, request))
+
+
+async def _compress(rt: Runtime, request: CompressRequest) -> None:
     buffer = rt.buffer(request.reply_id, turns.TURN)
     prompt = await prepare(rt, buffer, request)
     if isinstance(prompt, Reasoned) or request.cause in prompt.reply.progress.compressions:

@@ -2,14 +2,24 @@
 
 import json
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from temporalio import activity
 
 from perdure import metrics, tracing
+from perdure.activities.cancellation import stray_cancellation_fails
 from perdure.activities.runtime import Runtime
+from perdure.activities.step_ownership import StepKillsWorkers
+from perdure.activities.steps import Step
 from perdure.agent import Agent
-from perdure.contracts.internal import CloseRequest, Opened, OpenRequest, Steered
+from perdure.contracts.internal import (
+    LEASES_PER_HEARTBEAT_TIMEOUT,
+    CloseRequest,
+    Opened,
+    OpenRequest,
+    Steered,
+)
 from perdure.contracts.public import Start, bounded
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused, StoreError, StoreUnavailable, UnknownAgent
@@ -23,7 +33,10 @@ from perdure.core.text import clip, visible
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
 from perdure.store import lifecycle, message_queue, queries
+from perdure.store.attempts import StepId
+from perdure.store.documents import Interrupted, ReplyEnded
 from perdure.store.event_writer import write_events
+from perdure.store.interrupts import StopCause
 from perdure.store.lifecycle import Opening
 from perdure.store.message_queue import ReplyInput
 from perdure.store.transaction import StoredReply, Transaction
@@ -33,6 +46,7 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
     """Raises only if there can be no reply. Otherwise even a refusal ends with `REPLY_END`."""
     start = read(Start, request.start, "workflow input")
     check_store(rt, start.store)
+    await rt.hand_back_if_lacking([start.agent])
     opening, asked = _opening(rt, start, request.run_id)
     try:
         reply = await rt.fail_fast_store.write(lifecycle.open_reply, opening)
@@ -58,16 +72,23 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
             await layer.on_reply_start(ctx)
 
     is_new = not (reply.progress.turns or reply.progress.fences)
-    if agent.middleware and is_new and (failure := await _run_hooks(rt, reply, run_start_hooks)):
-        return opened.but(error=failure.error, error_type=failure.error_type)
+    try:
+        if agent.middleware and is_new and not request.interrupted:
+            step = Step(id=StepId(reply.id, "start"), what="on_reply_start", is_hook=True)
+            if failure := await _run_hooks(rt, reply, step, run_start_hooks):
+                return opened.but(error=failure.error, error_type=failure.error_type)
+    except (Interrupted, ReplyEnded):
+        opened = opened.but(interrupted=True)
     return opened.but(settings=_settings(rt, agent))
 
 
 async def stop_reply(rt: Runtime, request: CloseRequest) -> None:
     await rt.fail_fast_store.write(lifecycle.stop, request.reply_id, request.ending)
+    await rt.steps.stop_as_told([request.reply_id])
 
 
 async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
+    await rt.hand_back_if_lacking([request.agent])
     try:
         agent = rt.agent_for(request)
     except UnknownAgent:  # a deploy has removed it, and its reply must still end
@@ -83,7 +104,16 @@ async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
             for layer in layers:
                 await layer.on_reply_end(ctx, lifecycle.result_for(reply, request.ending, message))
 
-        failure = None if reply.ended_at else await _run_hooks(rt, reply, run_end_hooks)
+        # The interrupt that has ended a reply must not also stop the hooks that are told of it.
+        stops_for = (
+            [] if request.ending.reason == FinishedReason.INTERRUPTED else [StopCause.INTERRUPTED]
+        )
+        step = Step(
+            id=StepId(reply.id, "end"), what="on_reply_end", is_hook=True, stops_for=stops_for
+        )
+        failure = None
+        with suppress(Interrupted):
+            failure = None if reply.ended_at else await _run_hooks(rt, reply, step, run_end_hooks)
         # The hooks have been told of the end, so a message that came meanwhile is for the next.
         request = request.but(ending=failure or request.ending, unless_steered=False)
 
@@ -140,7 +170,7 @@ def _settings(rt: Runtime, agent: Agent) -> LoopSettings:
         stop_on_reject=agent.stop_on_reject,
         raise_cancelled=agent.interruption_raise_cancelled_error,
         local=agent.execution == "local",
-        heartbeat_timeout=rt.heartbeat_timeout,
+        heartbeat_timeout=rt.lease_seconds * LEASES_PER_HEARTBEAT_TIMEOUT,
     )
 
 
@@ -155,17 +185,26 @@ async def _start_trace(rt: Runtime, reply: StoredReply, parent_id: str | None) -
 
 
 async def _run_hooks(
-    rt: Runtime, reply: StoredReply, hooks: Callable[[ReplyContext], Awaitable[None]]
+    rt: Runtime, reply: StoredReply, step: Step, hooks: Callable[[ReplyContext], Awaitable[None]]
 ) -> Ending | None:
     """Run middleware, and say how the reply must end if it raised."""
     events: list[Event] = []
     metadata = await rt.fail_fast_store.read(lifecycle.metadata_of, reply.id)
-    failure = None
+
+    async def run() -> Ending | None:
+        try:
+            with stray_cancellation_fails():
+                await hooks(rt.context(reply, metadata, events.extend))
+        except Exception as error:
+            log().error("middleware raised", error=describe(error), traceback=traceback_of(error))
+            return _failure(describe(error), error)
+        return None
+
     try:
-        await hooks(rt.context(reply, metadata, events.extend))
-    except Exception as error:
-        log().error("middleware raised", error=describe(error), traceback=traceback_of(error))
-        failure = _failure(describe(error), error)
+        failure = await rt.steps.run(step, run)
+    except StepKillsWorkers as error:
+        log().error(str(error))
+        failure = _failure(str(error), error)
     if events:
         await rt.fail_fast_store.write(write_events, reply.id, events)
     return failure

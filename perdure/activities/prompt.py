@@ -10,6 +10,7 @@ from temporalio import activity
 
 from perdure.activities.context_cache import Context
 from perdure.activities.runtime import Runtime
+from perdure.activities.steps import Step
 from perdure.agent import Agent
 from perdure.contracts.internal import CompressRequest, ReasonRequest
 from perdure.core.context_window import DATA_BLOCK_TOKENS, count_blocks
@@ -23,6 +24,7 @@ from perdure.models.adaptations import attachments_in
 from perdure.models.base import Model, ModelRequest, ToolSchema
 from perdure.models.refusal_recovery import Circumstances
 from perdure.store import turns
+from perdure.store.attempts import StepId
 from perdure.store.event_writer import EventBuffer
 from perdure.store.transaction import StoredReply
 from perdure.tools.base import Tool
@@ -120,6 +122,10 @@ class Prompt:
         )
 
 
+def turn_step(request: ReasonRequest | CompressRequest) -> Step:
+    return Step(id=StepId(request.reply_id, f"turn:{request.turn}"), what="The model call")
+
+
 async def prepare(
     rt: Runtime, buffer: EventBuffer, request: ReasonRequest | CompressRequest
 ) -> Prompt | Reasoned:
@@ -131,6 +137,7 @@ async def prepare(
     if isinstance(inputs, Reasoned):
         return inputs
     reply, state = inputs.reply, inputs.state
+    await rt.hand_back_if_lacking([reply.agent])
     agent = rt.agent_for(reply)
     if context is None or context.epoch != state.epoch:
         context = Context(state.epoch, agent.model.count_tokens)

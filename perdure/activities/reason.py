@@ -4,9 +4,10 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
+from perdure.activities.cancellation import uninterrupted
 from perdure.activities.model_calls import ModelCalls
-from perdure.activities.prompt import Prompt, prepare, profile_key
-from perdure.activities.runtime import Runtime, uninterrupted
+from perdure.activities.prompt import Prompt, prepare, profile_key, turn_step
+from perdure.activities.runtime import Runtime
 from perdure.activities.turn_stream import TurnStream
 from perdure.contracts.internal import ReasonRequest
 from perdure.core.calls import CallRecord
@@ -30,6 +31,10 @@ _NOT_OFFERED = "That tool was not offered in this turn. Call one of those that y
 
 
 async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
+    return await rt.steps.run(turn_step(request), lambda: _reason(rt, request))
+
+
+async def _reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
     buffer = rt.buffer(request.reply_id, turns.TURN)
     prompt = await prepare(rt, buffer, request)
     if isinstance(prompt, Reasoned):

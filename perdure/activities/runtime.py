@@ -3,16 +3,16 @@
 import asyncio
 import math
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from pydantic_core import to_jsonable_python
 from temporalio import activity
 
 from perdure.activities.context_cache import ContextCache
 from perdure.activities.offloading import ReadOffloaded, StoreOffloader
-from perdure.activities.survivors import Survivors
+from perdure.activities.steps import Steps
 from perdure.agent import Agent, name_taken
 from perdure.core.base_record import Json
 from perdure.core.errors import UnknownAgent
@@ -21,14 +21,16 @@ from perdure.core.limits import Limits
 from perdure.core.reply_context import ReplyContext
 from perdure.core.text import clip
 from perdure.middleware import Offloader
-from perdure.store import Store, queries
+from perdure.store import Store, queries, workers
 from perdure.store.event_writer import EventBuffer, EventWriter
 from perdure.store.transaction import StoredReply
+from perdure.store.workers import Registration
 from perdure.temporal_api import TemporalApi
 from perdure.tools.base import Tool, Toolset
 
-T = TypeVar("T")
-_CANCEL_GRACE = 2.0
+
+class HandedBack(Exception):
+    """This worker lacks an agent or a tool that another live one has."""
 
 
 class NamesAgent(Protocol):
@@ -39,13 +41,16 @@ class NamesAgent(Protocol):
 
 
 class Runtime:
+    worker: Registration
+    steps: Steps
+    """These two are set each time that the worker starts."""
+
     def __init__(
         self,
         store: Store,
         agents: Mapping[str, Agent],
         limits: Limits,
-        heartbeat_interval: float,
-        heartbeat_timeout: float,
+        lease_seconds: float,
     ) -> None:
         # Giving up on the store would lose a finished turn or a tool's result. Bookkeeping loses
         # nothing, and must not hold a workflow task, so it leaves the waiting to Temporal.
@@ -53,12 +58,10 @@ class Runtime:
         self.fail_fast_store = store.with_patience(1)
         self._agents = agents
         self.limits = limits
-        self.heartbeat_interval = heartbeat_interval
-        self.heartbeat_timeout = heartbeat_timeout
+        self.lease_seconds = lease_seconds
         self.searchable = False
         self.grace = 0.0
         self.contexts = ContextCache()
-        self.survivors = Survivors()
         self.event_writer = EventWriter(self.store)
         self._reader = ReadOffloaded(self.store)
 
@@ -71,6 +74,19 @@ class Runtime:
                 "Choose one of those, or add the agent to that worker and restart it."
             )
         return self._agents[reply.agent]
+
+    async def hand_back_if_lacking(
+        self, agents: Collection[str], tool: tuple[str, str] | None = None
+    ) -> None:
+        """In a rolling deploy, leave a step to a peer that has all of `agents`, if this has not.
+
+        `tool` is one that this worker has found itself to lack, after the name of its agent.
+        """
+        if tool or not all(name in self._agents for name in agents):
+            store, queue = self.fail_fast_store, self.worker.task_queue
+            for peer in await store.read(workers.live, store.locks, queue):
+                if peer.id != self.worker.id and workers.can_serve(peer, agents, tool):
+                    raise HandedBack(f"This worker lacks an agent or a tool of {peer.identity}.")
 
     def api(self) -> TemporalApi:
         return TemporalApi(activity.client(), activity.info().task_queue, self.fail_fast_store)
@@ -94,7 +110,15 @@ class Runtime:
         for tool in tools:
             if by_name.setdefault(tool.name, tool) is not tool:
                 raise name_taken(agent, tool)
+        if any(isinstance(entry, Toolset) for entry in agent.tools):
+            await self._publish(agent, sorted(by_name.keys() - {self._reader.name}))
         return by_name
+
+    async def _publish(self, agent: Agent, tool_names: list[str]) -> None:
+        """Tell peers which tools an agent has here. A toolset's are known only once listed."""
+        if (known := self.worker.tools)[agent.name] != tool_names:
+            known[agent.name] = tool_names
+            await self.store.write(workers.publish_tools, self.worker.id, known)
 
     def context(
         self, reply: StoredReply, metadata: Json, emit: Callable[[Sequence[Event]], None]
@@ -119,15 +143,3 @@ class Runtime:
         """Whether a cancellation came from the loop, and not from a timeout or a shutdown."""
         reply = await self.fail_fast_store.read(queries.find_reply, reply_id)
         return bool(reply and reply.progress.stopping)
-
-
-async def uninterrupted(work: Awaitable[T]) -> T:
-    """Give work that must not be lost a little longer, if the activity is cancelled meanwhile."""
-    task = asyncio.ensure_future(work)
-    try:
-        return await asyncio.shield(task)
-    except asyncio.CancelledError:
-        await asyncio.wait([task], timeout=_CANCEL_GRACE)
-        if task.cancel():
-            raise
-        return task.result()

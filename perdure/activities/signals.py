@@ -83,6 +83,7 @@ async def _answer(rt: Runtime, reply: StoredReply, key: str, raw: RawSignal) -> 
 async def _truncate(
     rt: Runtime, reply: StoredReply, call: CallRecord, sent: ExternalResult
 ) -> Output:
+    await rt.hand_back_if_lacking([reply.agent])
     agent, state = rt.agent_for(reply), ResultState(sent.state)
     metadata = await rt.fail_fast_store.read(lifecycle.metadata_of, reply.id)
     ctx = rt.context(reply, metadata, emit=lambda events: None)

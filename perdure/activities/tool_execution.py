@@ -144,7 +144,7 @@ class Execution:
                 await self._take_text(block.text[at : at + (1 << 20)])
                 if self.cut_off:
                     return
-        await asyncio.sleep(0)  # a generator that never awaits must not stop the heartbeats
+        await asyncio.sleep(0)  # a generator that never awaits must not hold up other replies
 
     async def _take_text(self, text: str) -> None:
         room = self._room

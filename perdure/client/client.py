@@ -21,11 +21,11 @@ from perdure.core.inputs import count_parts, read_messages
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, TextBlock
 from perdure.core.results import OutputT
-from perdure.core.session_records import AgentInfo, CallAudit, Context, SessionInfo
+from perdure.core.session_records import AgentInfo, CallAudit, Context, SessionInfo, WorkerInfo
 from perdure.large_work import MANY_PARTS, off_loop_if
 from perdure.log import log
 from perdure.pacing import is_up
-from perdure.store import Store, agent_registry, cleanup, message_queue, queries
+from perdure.store import Store, agent_registry, cleanup, message_queue, queries, workers
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.submit import submit
 from perdure.temporal_api import OpenRun, TemporalApi
@@ -195,6 +195,10 @@ class Client:
     async def agents(self) -> list[AgentInfo]:
         """The agents that workers have registered on this client's task queue."""
         return await self._store.read(agent_registry.registered, self.task_queue)
+
+    async def workers(self) -> list[WorkerInfo]:
+        """The live workers on this client's task queue, oldest first."""
+        return await self._store.read(workers.live, self._store.locks, self.task_queue)
 
     async def sessions(self, *, limit: int = 100, offset: int = 0) -> list[SessionInfo]:
         """A page of sessions, the one with the newest reply first."""

@@ -231,8 +231,7 @@ class Reply(Generic[OutputT]):
         if cancel and (run_id := reply.run_id if reply else self._monitor.run_id):
             was_open = await self._api.cancel(self.session, run_id, doubt)
         else:
-            payload = {"reply_id": self.id}
-            was_open = await self._api.signal(self.session, Signal.INTERRUPT, payload, doubt)
+            was_open = await self._api.interrupt(self.session, self.id, doubt)
         # Only now, or after a failure `wait` would wait for an end that nobody has asked for.
         self._must_end = True
         if reply and not was_open:

@@ -8,7 +8,7 @@ from perdure.core import errors
 from perdure.core.errors import NotFound, PerdureError, ServerUnavailable, StoreUnavailable
 from perdure.core.events import Event
 from perdure.log import log
-from perdure.store import lifecycle, queries
+from perdure.store import lifecycle, queries, workers
 from perdure.temporal_api import Run, TemporalApi, pollers, queue_id
 
 _FIRST_CHECK, _LONGEST_QUIET = 0.5, 5.0
@@ -90,15 +90,19 @@ class ReplyMonitor:
     async def _check_for_worker(self, run: Run) -> None:
         still_unclaimed = run.unclaimed is not None and run.unclaimed == self._unclaimed
         self._unclaimed = run.unclaimed
-        # A worker that is only behind keeps polling.
-        self.is_stalled = still_unclaimed and not await pollers(
-            self._api.temporal, run.task_queue, within=3
-        )
+        self.is_stalled = still_unclaimed and not await self._has_worker(run.task_queue)
         if self.is_stalled:
             _hint(
                 f"No worker is taking tasks from queue {run.task_queue!r}, so the "
                 "reply waits. Start one with `perdure worker APP`, or check PERDURE_TASK_QUEUE."
             )
+
+    async def _has_worker(self, task_queue: str) -> bool:
+        """One whose slots are full does not poll, and one of release 0001 has no lease."""
+        return bool(
+            await self._store.read(workers.live, self._store.locks, task_queue)
+            or await pollers(self._api.temporal, task_queue, within=3)
+        )
 
     async def _is_known_here(self, latest: Run, run_id: str) -> bool:
         """The wrong server may have a session of the same name, and must not end a live reply."""

@@ -17,6 +17,10 @@ WATCH_WORKFLOW = "PerdureWatch"
 # sees signals only when it is renewed, at 80% of this, hence the shorter one for local execution.
 TASK_TIMEOUTS = {False: timedelta(seconds=5), True: timedelta(seconds=3)}
 MODEL_FAILURE = "ModelError"
+# The types of two failures that are no errors: the step was stopped, or is for another worker.
+INTERRUPTED, HANDED_BACK = "Interrupted", "HandedBack"
+# Temporal's heartbeats are only a backstop, so they time out after this many leases.
+LEASES_PER_HEARTBEAT_TIMEOUT = 3
 
 
 class Activity(StrEnum):
@@ -41,6 +45,7 @@ class OpenRequest(Record):
     start: Any = None
     run_id: str
     """That of the first run, which continuing as new and resetting leave unchanged."""
+    interrupted: bool = False
 
 
 class Opened(Record):
@@ -49,6 +54,7 @@ class Opened(Record):
     error: str | None = None
     """Set if the loop must go straight to the close, which returns any result already stored."""
     error_type: str | None = None
+    interrupted: bool = False
     agent: str
     asked: str = ""
     searchable: bool = False

@@ -44,3 +44,14 @@ class CallAudit(Record):
 class AgentInfo(Record):
     name: str
     execution: Literal["activities", "local"]
+
+
+class WorkerInfo(Record):
+    id: str
+    identity: str
+    """What Temporal knows it by, which by default is `PID@HOST`."""
+    started_at: Timestamp
+    agents: dict[str, list[str]]
+    """Those that it serves, each with the names of its tools."""
+    is_blocked: bool = False
+    """Whether its event loop has not run for `heartbeat_timeout`."""

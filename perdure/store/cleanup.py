@@ -8,6 +8,7 @@ from perdure.store.schema import (
     calls,
     entries,
     events,
+    interrupts,
     pending_messages,
     replies,
     sessions,
@@ -37,7 +38,7 @@ def erase(tx: Transaction, session: str) -> bool:
     children = tx.execute(select(sessions.c.id).where(sessions.c.root == session)).scalars()
     for member in [session, *children]:
         its_replies = select(replies.c.id).where(replies.c.session_id == member)
-        for table in (events, signal_outcomes):
+        for table in (events, signal_outcomes, interrupts):
             tx.execute(delete(table).where(table.c.reply_id.in_(its_replies)))
         for table in (entries, pending_messages, blobs, replies):
             tx.execute(delete(table).where(table.c.session_id == member))
@@ -52,7 +53,7 @@ def prune(tx: Transaction, ended_before: float) -> int:
     # A few at a time, so that running replies never wait long for the lock. Without the order,
     # Postgres would look for them by a scan, past all that are pruned already.
     ids = tx.execute(old.order_by(replies.c.ended_at).limit(100)).scalars().all()
-    for table in (events, signal_outcomes):
+    for table in (events, signal_outcomes, interrupts):
         tx.execute(delete(table).where(table.c.reply_id.in_(ids)))
     tx.execute(update(replies).where(replies.c.id.in_(ids)).values(pruned=True))
     return len(ids)

@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 from perdure.core.errors import StoreError, StoreUnavailable
 from perdure.redaction import redact
 from perdure.store.prepared_statements import driver_of
+from perdure.store.worker_locks import WorkerLocks
 
 T = TypeVar("T")
 # A durable transaction is on the disk, and survives a power cut, before it returns.
@@ -24,6 +25,7 @@ class Database(ABC):
     """Runs synchronous transactions on threads, each of which keeps one connection."""
 
     poll_interval: float
+    locks: WorkerLocks
 
     def __init__(self, url: URL, name: str, writers: int, **connect_args: object) -> None:
         self.name = name
@@ -41,6 +43,15 @@ class Database(ABC):
         threads = self._readers if access == "read" else self._writers
         self._check_open()
         return await asyncio.wrap_future(threads.submit(self._transact, work, access))
+
+    def run_here(self, work: Callable[[Connection], T], access: Access) -> T:
+        """Run a transaction on this thread, which must `disconnect` before it ends."""
+        self._check_open()
+        return self._transact(work, access)
+
+    def disconnect(self) -> None:
+        if connection := self._connections.pop(threading.get_ident(), None):
+            connection.close()
 
     async def close(self) -> None:
         def close() -> None:

@@ -18,6 +18,10 @@ class ReplyEnded(Exception):
     """The store has ended the reply, and that stands."""
 
 
+class Interrupted(Exception):
+    """The reply is stopping, so this step has stopped, or did not begin."""
+
+
 class Superseded(Exception):
     """A later attempt has taken this step over."""
 

@@ -1,10 +1,8 @@
 """Writing the events of running attempts, in small batches that all replies share."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal
 
 from perdure.core.base_record import new_id
 from perdure.core.errors import StoreError
@@ -15,7 +13,6 @@ from perdure.store.transaction import Transaction
 
 # How long an event may wait for others to share its transaction.
 LINGER = 0.008
-_Outcome = Literal["written", "stopping", "refused"]
 _MOST_EVENTS, _MOST_BYTES = 512, 2 * 1024 * 1024
 
 
@@ -23,8 +20,6 @@ class EventWriter:
     """Commits what all buffers hold in one transaction, and has one under way at a time."""
 
     def __init__(self, store: Store) -> None:
-        self.heard: dict[str, float] = {}
-        """For the replies entered here: when a write last showed that it is not stopping."""
         self._store = store
         self._waiting: set[EventBuffer] = set()
         self._alarm: asyncio.TimerHandle | None = None
@@ -52,13 +47,11 @@ class EventWriter:
         try:
             written = await self._store.write(_write_batches, batches) if batches else []
         except StoreError:  # each attempt meets the cause itself, when it next writes
-            written = ["refused"] * len(batches)
+            written = [False] * len(batches)
         finally:
             self._round = None
-        for buffer, batch, fate in zip(buffers, batches, written, strict=True):
-            buffer.acknowledge(batch, accepted=fate != "refused")
-            if fate == "written" and batch.reply_id in self.heard:
-                self.heard[batch.reply_id] = time.monotonic()
+        for buffer, batch, is_written in zip(buffers, batches, written, strict=True):
+            buffer.acknowledge(batch, accepted=is_written)
         self._start_round()
 
 
@@ -107,12 +100,12 @@ def write_events(tx: Transaction, reply_id: str, events: Sequence[Event]) -> Non
     tx.reply(reply_id).emit(*events)
 
 
-def _write_batches(tx: Transaction, batches: Sequence[EventBatch]) -> list[_Outcome]:
+def _write_batches(tx: Transaction, batches: Sequence[EventBatch]) -> list[bool]:
     stored = tx.replies(batch.reply_id for batch in batches)
-    written: list[_Outcome] = ["refused"] * len(batches)
+    written = [False] * len(batches)
     for position, batch in enumerate(batches):
         if reply := stored.get(batch.reply_id):
             with suppress(Superseded):
                 reply.write(batch)
-                written[position] = "stopping" if reply.progress.stopping else "written"
+                written[position] = True
     return written

@@ -11,6 +11,7 @@ from sqlalchemy import URL, Connection, make_url, text
 from perdure.core.errors import ConfigurationError
 from perdure.redaction import keep_secret
 from perdure.store.database import Access, Database
+from perdure.store.worker_locks import AdvisoryLocks
 
 _RECONNECT_SECONDS = 0.5
 _DEFAULTS = {
@@ -47,6 +48,7 @@ def parse_url(address: str) -> URL:
 
 class Postgres(Database):
     poll_interval = 1.0
+    locks = AdvisoryLocks()
     _NOTIFY = text("SELECT pg_notify('perdure', id) FROM unnest(CAST(:ids AS text[])) AS id")
 
     def __init__(self, url: URL) -> None:

@@ -48,6 +48,34 @@ agents = Table(
     Column("execution", Text, nullable=False),
 )
 
+workers = Table(
+    "perdure_workers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("identity", Text, nullable=False),
+    Column("task_queue", Text, nullable=False),
+    Column("tools", Text, nullable=False),  # their names, by agent
+    Column("started_at", Double, nullable=False),
+    Column("lease_seconds", Double, nullable=False),
+    Column("renewed_at", Double, nullable=False),
+    Column("is_blocked", Boolean, nullable=False),  # whether its event loop is
+    Column("lost_at", Double),
+)
+
+# The steps that are under way, and those whose workers were lost.
+attempts = Table(
+    "perdure_attempts",
+    metadata,
+    Column("reply_id", Text, primary_key=True),
+    Column("step", Text, primary_key=True),
+    Column("worker_id", Text, nullable=False),
+    Column("token", Text, nullable=False),
+    Column("runs", Integer, nullable=False),
+)
+
+# The replies that a client has interrupted.
+interrupts = Table("perdure_interrupts", metadata, Column("reply_id", Text, primary_key=True))
+
 sessions = Table(
     "perdure_sessions",
     metadata,

@@ -15,6 +15,7 @@ from perdure.store.database import Access, Database, T
 from perdure.store.loop_allowance import TooLargeForTheLoop, within_allowance
 from perdure.store.per_event_loop import PerLoop
 from perdure.store.prepared_statements import driver_of
+from perdure.store.worker_locks import FileLocks
 
 
 class SQLite(Database):
@@ -39,6 +40,7 @@ class SQLite(Database):
             path.parent.mkdir(parents=True, exist_ok=True)
         url = URL.create("sqlite", database=str(path))
         super().__init__(url, f"sqlite:///{path}", writers=1, timeout=2, check_same_thread=False)
+        self.locks = FileLocks(Path(f"{path.resolve()}-workers"))
         self._turn_to_write = PerLoop(asyncio.Lock)
         self._writes = 0
         # A moving average. The disk counts as slow until it has shown otherwise.

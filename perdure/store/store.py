@@ -3,10 +3,10 @@
 import asyncio
 import copy
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import ArgumentError
@@ -27,10 +27,15 @@ T = TypeVar("T")
 Work = Callable[Concatenate[Transaction, P], T]
 
 
+class Transact(Protocol):
+    def __call__(self, work: Callable[[Transaction], T], access: Access) -> T: ...
+
+
 class Store:
     def __init__(self, database: Database) -> None:
         self.id = ""
         self.name = database.name
+        self.locks = database.locks
         self._feeds = PerLoop(partial(Feed, database))
         self._database = database
         self._patience = 5.0
@@ -68,6 +73,18 @@ class Store:
         view = copy.copy(self)
         view._is_bulk = True
         return view
+
+    @contextmanager
+    def this_thread(self) -> Iterator[Transact]:
+        """For a thread with no event loop. Its transactions emit no events, and are not retried."""
+
+        def transact(work: Callable[[Transaction], T], access: Access) -> T:
+            return self._database.run_here(lambda c: work(Transaction(c, writes=False)), access)
+
+        try:
+            yield transact
+        finally:
+            self._database.disconnect()
 
     async def read(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._transact(lambda tx: work(tx, *args, **kwargs), "read")

@@ -12,7 +12,7 @@ from perdure.core.messages import CallState, TextBlock, text_of
 from perdure.core.permissions import PermissionRule
 from perdure.core.results import Result
 from perdure.store import blobs, lifecycle
-from perdure.store.documents import Entry, EventBatch, ReplyEnded, lost
+from perdure.store.documents import Entry, EventBatch, Interrupted, lost
 from perdure.store.message_queue import ReplyInput
 from perdure.store.schema import calls, decode, encode, entries
 from perdure.store.transaction import StoredReply, Transaction
@@ -50,7 +50,7 @@ def advance(tx: Transaction, batch: EventBatch, change: Change) -> CallRecord:
     # An attempt may get here after the loop has told its work to stop. A tool entered now would
     # act after the interrupt, so its claim is refused.
     if reply.progress.stopping and change.call.state == CallState.ALLOWED:
-        raise ReplyEnded(reply.id)
+        raise Interrupted(reply.id)
     reply.retract_output(change, batch.token)
     reply.take_fence(batch)
     reply.apply(change)

@@ -184,6 +184,11 @@ class StoredReply:
         self.root_session = ancestors[0].session if ancestors else self.session
         self.new_events: list[Json] = []
 
+    @property
+    def agents(self) -> list[str]:
+        """The names of those that govern it: its ancestors', and its own."""
+        return [*(ancestor.agent for ancestor in self.progress.ancestors), self.agent]
+
     def row(self) -> Json:
         return {
             "reply": self.id,

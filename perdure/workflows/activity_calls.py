@@ -9,15 +9,16 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError, FailureError
 
 with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import Activity
+    from perdure.contracts.internal import HANDED_BACK, Activity
     from perdure.core.base_record import Record
     from perdure.core.state import LoopSettings
 
-# Tools and models keep their own time. Heartbeats are what detects a lost worker.
+# Tools and models keep their own time. A peer, or failing that a heartbeat, detects a lost worker.
 _NO_LIMIT = timedelta(days=365)
 # These retries are for lost workers and outages. The loop itself counts a provider's failures.
 _RETRY = RetryPolicy(timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2))
 _SLOW_RETRY = RetryPolicy(timedelta(milliseconds=100), maximum_interval=timedelta(seconds=20))
+_HANDED_BACK_HEARTBEAT_TIMEOUT = timedelta(seconds=15)
 _WAIT = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
 
 
@@ -35,7 +36,7 @@ def bookkeeping(
 
 
 def remote(
-    name: Activity, request: Record, heartbeat_timeout: timedelta, summary: str
+    name: Activity, request: Record, heartbeat_timeout: timedelta, summary: str | None
 ) -> Awaitable[Any]:
     return workflow.execute_activity(
         name.value,
@@ -48,18 +49,21 @@ def remote(
     )
 
 
-def _local(
-    name: Activity, request: Record, summary: str | None, retry: RetryPolicy
-) -> Awaitable[Any]:
-    return workflow.execute_local_activity(
-        name.value,
-        request.compact(),
-        start_to_close_timeout=_NO_LIMIT,
-        retry_policy=retry,
-        local_retry_threshold=timedelta(milliseconds=500),
-        cancellation_type=_WAIT,
-        summary=summary,
-    )
+async def _local(name: Activity, request: Record, summary: str | None, retry: RetryPolicy) -> Any:
+    try:
+        return await workflow.execute_local_activity(
+            name.value,
+            request.compact(),
+            start_to_close_timeout=_NO_LIMIT,
+            retry_policy=retry,
+            local_retry_threshold=timedelta(milliseconds=500),
+            cancellation_type=_WAIT,
+            summary=summary,
+        )
+    except FailureError as error:
+        if cause_of(error).type != HANDED_BACK:
+            raise
+    return await remote(name, request, _HANDED_BACK_HEARTBEAT_TIMEOUT, summary)
 
 
 def cause_of(error: FailureError) -> ApplicationError:

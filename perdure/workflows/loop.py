@@ -16,6 +16,7 @@ from perdure.workflows.sub_agents import SubAgents
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import (
+        INTERRUPTED,
         MODEL_FAILURE,
         Activity,
         ActRequest,
@@ -179,7 +180,9 @@ class Loop:
             if state.is_stopping:
                 return
             is_models = cause.type == MODEL_FAILURE and cause.details
-            if is_models and isinstance(self._live.action, Reason | Compress):
+            if cause.type == INTERRUPTED:  # the worker has heard of it before this workflow
+                self._live.update(state.but(interrupted=True))
+            elif is_models and isinstance(self._live.action, Reason | Compress):
                 failure = Failure.model_validate(cause.details[0] | {"message": cause.message})
                 self._live.update(state.after_failure(failure))
             else:

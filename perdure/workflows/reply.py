@@ -153,11 +153,14 @@ class ReplyWorkflow:
         start, self._start = self._start, None
         if problem := json_problem(start):
             raise ApplicationError(problem, type="InputRefused")
-        request = OpenRequest(start=start, run_id=workflow.info().first_execution_run_id)
+        run_id = workflow.info().first_execution_run_id
+        request = OpenRequest(start=start, run_id=run_id, interrupted=bool(self._early_stop))
         opened = Opened.model_validate(
             await activity_calls.bookkeeping(Activity.OPEN, request, "open")
         )
-        state = ReplyState(reply_id=opened.reply_id, settings=opened.settings)
+        state = ReplyState(
+            reply_id=opened.reply_id, settings=opened.settings, interrupted=opened.interrupted
+        )
         if opened.error is not None:
             state = state.after_error(opened.error, opened.error_type)
         return Carried(opened=opened, state=state)

@@ -1,0 +1,105 @@
+"""Taking a step for this worker: once no live worker has it, and unless it keeps killing them."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+from temporalio import activity
+
+from perdure.activities.isolation import Isolation
+from perdure.core.errors import PerdureError, StoreError
+from perdure.log import log
+from perdure.store import Store, attempts
+from perdure.store.attempts import FATAL_DEATHS, SUSPECT_DEATHS, Attempt, HeldBy, StepId
+
+Patience = Callable[[], Awaitable[float]]
+"""Gives the seconds for which to wait for a worker that is alive, but whose loop is blocked."""
+# The next step to begin usually comes sooner, and then its transaction releases the last one.
+_RELEASE_DELAY = 0.05
+_FIRST_LOOK, _SLOWEST_LOOK = 0.02, 0.2
+
+
+class WorkerStopping(Exception):
+    """This step is for another worker."""
+
+
+class StepKillsWorkers(PerdureError):
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} was given up, since {FATAL_DEATHS} workers in a row were lost while "
+            "they ran it. Look for what ends the process, such as a crash or too much memory."
+        )
+
+
+class StepOwnership:
+    def __init__(self, store: Store, worker_id: str) -> None:
+        self._store, self._worker_id = store, worker_id
+        self._isolation = Isolation()
+        self._finished: set[Attempt] = set()
+        self._releasing: asyncio.Task[None] | None = None
+
+    @asynccontextmanager
+    async def owning(
+        self, step: StepId, what: str, patience: Patience | None
+    ) -> AsyncIterator[int]:
+        """Yields how many workers were lost while they ran the step."""
+        attempt = Attempt(step, self._worker_id)
+        try:
+            await self._isolation.until_open()
+            deaths = await self._take(attempt, patience)
+            if deaths >= FATAL_DEATHS:
+                raise StepKillsWorkers(what)
+            if deaths < SUSPECT_DEATHS:
+                with self._isolation.shared():
+                    yield deaths
+                return
+            log().warning("running a step apart from others", step=step.name, deaths=deaths)
+            async with self._isolation.alone():
+                await self._store.write(attempts.count_run, attempt, deaths + 1)
+                yield deaths
+        finally:
+            self._release_soon(attempt)
+
+    def close(self) -> None:
+        """The worker releases all its steps as it leaves."""
+        if self._releasing:
+            self._releasing.cancel()
+
+    async def _take(self, attempt: Attempt, patience: Patience | None) -> int:
+        """Temporal also retries a step whose worker is only slow, or out of its reach.
+
+        Going ahead would then call a model twice, or make a healthy call's outcome unknown. So the
+        new attempt waits for that worker, and finds what it has stored.
+        """
+        began, delay, force, is_logged = time.monotonic(), _FIRST_LOOK, False, False
+        while True:
+            finished, self._finished = self._finished, set()
+            try:
+                found = await self._store.write(attempts.take, attempt, finished, force)
+            except BaseException:
+                self._finished |= finished
+                raise
+            if not isinstance(found, HeldBy):
+                return found.deaths
+            if activity.is_worker_shutdown():
+                raise WorkerStopping
+            waited = time.monotonic() - began
+            force = found.is_blocked and waited >= (await patience() if patience else 0)
+            if waited > 1 and not is_logged:
+                log().info("waiting for the worker that runs this step", worker=found.identity)
+                is_logged = True
+            await asyncio.sleep(delay := min(2 * delay, _SLOWEST_LOOK))
+
+    def _release_soon(self, attempt: Attempt) -> None:
+        self._finished.add(attempt)
+        if self._releasing is None or self._releasing.done():
+            self._releasing = asyncio.create_task(self._release())
+
+    async def _release(self) -> None:
+        while self._finished:
+            await asyncio.sleep(_RELEASE_DELAY)
+            if finished := set(self._finished):
+                with suppress(StoreError):
+                    await self._store.write(attempts.release, finished)
+                self._finished -= finished

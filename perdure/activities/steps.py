@@ -1,0 +1,163 @@
+"""The steps that this worker is running: each a model call, a tool call, or a reply's hooks.
+
+A step belongs to the worker, and not to the attempt that began it. Temporal gives an attempt up
+when its worker is slow or out of reach, and cancelling a tool then would turn a healthy call into
+an unknown outcome. So a step stops only when its reply is stopping, or its worker is.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from temporalio import activity
+
+from perdure.activities.cancellation import stray_cancellation_fails
+from perdure.activities.step_ownership import Patience, StepOwnership
+from perdure.core.errors import PerdureError, StoreError
+from perdure.core.results import Ending, FinishedReason
+from perdure.store import Store, interrupts, lifecycle
+from perdure.store.attempts import StepId
+from perdure.store.documents import Interrupted, ReplyEnded
+from perdure.store.interrupts import StopCause
+from perdure.temporal_api import TemporalApi
+
+T = TypeVar("T")
+_RUN_CHECK_INTERVAL = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    id: StepId
+    what: str
+    """For messages, as the subject of a sentence."""
+    is_hook: bool = False
+    """A hook does not count towards `max_concurrent`, and has no partial output to record."""
+    stops_for: Collection[StopCause] = tuple(StopCause)
+    patience: Patience | None = None
+
+
+@dataclass(eq=False)
+class _Running:
+    step: Step
+    task: asyncio.Task[Any] = field(init=False)
+    has_begun: bool = False
+    stopped_by: StopCause | None = None
+
+
+class Steps:
+    def __init__(self, store: Store, worker_id: str, max_concurrent: int | None) -> None:
+        self._store = store.with_patience(1)
+        self._ownership = StepOwnership(store, worker_id)
+        self._slots: AbstractAsyncContextManager[Any] = (
+            asyncio.Semaphore(max_concurrent) if max_concurrent else nullcontext()
+        )
+        self._running: dict[StepId, _Running] = {}
+        self._has_steps = asyncio.Event()
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def run(self, step: Step, work: Callable[[], Awaitable[T]]) -> T:
+        """Raises `Interrupted` if the reply stopped it, once it has recorded how far it got."""
+        while earlier := self._running.get(step.id):
+            await self._await(earlier)
+        running = self._running[step.id] = _Running(step)
+        running.task = asyncio.create_task(self._perform(running, work))
+        running.task.add_done_callback(lambda _: self._forget(running))
+        self._has_steps.set()
+        await self._await(running)
+        if running.stopped_by:
+            is_over = running.stopped_by is StopCause.ENDED
+            raise (ReplyEnded if is_over else Interrupted)(step.id.reply_id)
+        result: T = running.task.result()
+        return result
+
+    async def stop_as_told(self, reply_ids: Collection[str]) -> None:
+        """Stop the steps of those replies that the store says are stopping."""
+        causes = await self._store.read(interrupts.find, reply_ids)
+        for running in list(self._running.values()):
+            reply_id = running.step.id.reply_id
+            cause = causes.get(reply_id)
+            if cause not in running.step.stops_for or running.stopped_by or running.task.done():
+                continue
+            running.stopped_by = cause
+            try:
+                if cause is StopCause.INTERRUPTED and not running.step.is_hook:
+                    ending = Ending(reason=FinishedReason.INTERRUPTED)
+                    await self._store.write(lifecycle.stop, reply_id, ending)
+            finally:
+                running.task.cancel()
+
+    @asynccontextmanager
+    async def serving(self, check_interval: float) -> AsyncIterator[None]:
+        self._watch(self._check_for_ever(check_interval))
+        try:
+            yield
+        finally:
+            tasks = [*self._watchers, *(running.task for running in self._running.values())]
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            self._ownership.close()
+
+    async def _perform(self, running: _Running, work: Callable[[], Awaitable[T]]) -> T:
+        step = running.step
+        async with (
+            nullcontext() if step.is_hook else self._slots,
+            self._ownership.owning(step.id, step.what, step.patience) as deaths,
+        ):
+            if deaths:  # it may kill this worker too, before the next check
+                await self.stop_as_told([step.id.reply_id])
+                await asyncio.sleep(0)  # where the cancellation, if any, arrives
+            running.has_begun = True
+            with stray_cancellation_fails():
+                return await work()
+
+    async def _await(self, running: _Running) -> None:
+        """Wait for a step to end. If Temporal cancels this attempt, see whether it has to."""
+        try:
+            await asyncio.wait([running.task])
+        except asyncio.CancelledError:
+            details = activity.cancellation_details()
+            must_stop = activity.is_worker_shutdown() or not running.has_begun
+            try:
+                await self.stop_as_told([running.step.id.reply_id])
+            except StoreError:
+                must_stop |= bool(details and details.cancel_requested)
+            if not (must_stop or running.stopped_by):
+                self._watch(self._stop_when_run_is_gone(running))
+                raise
+            if not running.stopped_by:
+                running.task.cancel()
+            await asyncio.wait([running.task])
+            if not (running.stopped_by or running.has_begun):
+                raise
+
+    async def _stop_when_run_is_gone(self, running: _Running) -> None:
+        """A run that was terminated leaves no word in the store."""
+        info = activity.info()
+        api = TemporalApi(activity.client(), info.task_queue, self._store)
+        while not running.task.done():
+            with suppress(PerdureError):
+                if not await api.is_open(str(info.workflow_id)):
+                    running.task.cancel()
+                    return
+            await asyncio.wait([running.task], timeout=_RUN_CHECK_INTERVAL)
+
+    async def _check_for_ever(self, interval: float) -> None:
+        while await self._has_steps.wait():
+            await asyncio.sleep(interval)
+            if reply_ids := {step.reply_id for step in self._running}:
+                with suppress(StoreError):
+                    await self.stop_as_told(reply_ids)
+            else:
+                self._has_steps.clear()
+
+    def _watch(self, watcher: Awaitable[None]) -> None:
+        self._watchers.add(task := asyncio.ensure_future(watcher))
+        task.add_done_callback(self._watchers.discard)
+
+    def _forget(self, running: _Running) -> None:
+        del self._running[running.step.id]
+        if not running.task.cancelled():
+            running.task.exception()  # if no attempt is there to raise it, the next one begins anew

@@ -1,0 +1,94 @@
+"""A worker's proof of life, and its watch over its peers.
+
+Both run on a thread with a connection of its own, so a blocked event loop does not stop them.
+"""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+
+from perdure.core.errors import StoreError
+from perdure.liveness.failure_detector import Suspicion, suspect
+from perdure.log import log
+from perdure.store import Store, workers
+from perdure.store.store import Transact
+from perdure.store.worker_locks import RECONNECT_SECONDS
+from perdure.store.workers import Registration
+
+_LOOK_INTERVAL = 0.1
+_RENEWALS_PER_LEASE = 5
+_FAILURES_BEFORE_WARNING = 10
+
+
+class Lease:
+    def __init__(
+        self, store: Store, worker: Registration, on_lost: Callable[[Suspicion], None]
+    ) -> None:
+        self._store, self._worker, self._on_lost = store, worker, on_lost
+        self._loop = asyncio.get_running_loop()
+        self._is_held, self._is_over = asyncio.Event(), threading.Event()
+        self._suspicions: list[Suspicion] = []
+        self._looked_at = self._loop_ran_at = time.monotonic()
+        self._renewed_at = self._failed_at = -math.inf
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        thread = threading.Thread(target=self._keep, name="perdure-lease", daemon=True)
+        thread.start()
+        try:
+            await self._is_held.wait()
+            yield
+        finally:
+            self._is_over.set()
+            await asyncio.to_thread(thread.join)
+
+    def _keep(self) -> None:
+        with self._store.this_thread() as transact:
+            failures = 0
+            while not (self._is_over.is_set() or self._loop.is_closed()):
+                try:
+                    self._renew(transact)
+                    self._look(transact)
+                    failures = 0
+                except StoreError as error:
+                    self._renewed_at, self._failed_at = -math.inf, time.monotonic()
+                    if (failures := failures + 1) == _FAILURES_BEFORE_WARNING:
+                        log().warning(f"This worker cannot renew its lease. {error}")
+                # A lost connection has taken the lock with it, so the first retry does not wait.
+                self._is_over.wait(0 if failures == 1 else _LOOK_INTERVAL)
+            with suppress(StoreError):  # its peers will find its lease run out
+                transact(partial(workers.leave, worker_id=self._worker.id), "write")
+            self._store.locks.discard(self._worker.id)
+
+    def _renew(self, transact: Transact) -> None:
+        now, worker = time.monotonic(), self._worker
+        if now - self._renewed_at < worker.lease_seconds / _RENEWALS_PER_LEASE:
+            return
+        is_blocked = now - self._loop_ran_at > worker.lease_seconds
+        transact(lambda tx: workers.renew(tx, self._store.locks, worker, is_blocked), "write")
+        self._renewed_at = now
+        self._tell_loop(self._note_renewal)
+
+    def _note_renewal(self) -> None:
+        self._loop_ran_at = time.monotonic()
+        self._is_held.set()
+
+    def _look(self, transact: Transact) -> None:
+        # An outage frees every lock, and some workers take longer than others to connect again.
+        is_settled = time.monotonic() - self._failed_at > RECONNECT_SECONDS
+        locks = self._store.locks if is_settled else None
+        peers = transact(lambda tx: workers.peers_of(tx, locks, self._worker), "read")
+        gap, self._looked_at = time.monotonic() - self._looked_at, time.monotonic()
+        self._suspicions = suspect(self._suspicions, peers, gap)
+        for one in self._suspicions:
+            declare = partial(workers.declare_lost, locks=self._store.locks, peer=one.peer)
+            if one.is_lost and transact(declare, "write"):
+                self._tell_loop(partial(self._on_lost, one))
+
+    def _tell_loop(self, callback: Callable[[], None]) -> None:
+        with suppress(RuntimeError):  # it has closed
+            self._loop.call_soon_threadsafe(callback)

@@ -1,0 +1,48 @@
+"""Telling running work, through the store, that its reply is to stop."""
+
+from collections.abc import Collection
+from enum import Enum, auto
+
+from sqlalchemy import bindparam, select
+
+from perdure.store.prepared_statements import IsAmong, Prepared
+from perdure.store.schema import interrupts
+from perdure.store.transaction import Transaction
+
+_REQUESTED = Prepared(
+    select(interrupts.c.reply_id).where(IsAmong(interrupts.c.reply_id, bindparam("ids")))
+)
+
+
+class StopCause(Enum):
+    ENDED = auto()
+    STOPPING = auto()
+    """The reply's own loop is ending it."""
+    INTERRUPTED = auto()
+    """It or an ancestor has been interrupted, and its own loop may not know that yet."""
+
+
+def request(tx: Transaction, reply_id: str) -> None:
+    """Call this after the signal, which is the interrupt itself. The reply need not exist yet.
+
+    A workflow that is running a local activity sees no signal for seconds. Its step would go on
+    for that long, so the worker also looks here.
+    """
+    tx.insert_if_new(interrupts, reply_id=reply_id)
+
+
+def find(tx: Transaction, reply_ids: Collection[str]) -> dict[str, StopCause]:
+    """Those of the replies whose work must stop."""
+    stored = tx.replies(reply_ids).values()
+    above = tx.replies({a.reply_id for reply in stored for a in reply.progress.ancestors})
+    rows = _REQUESTED.rows(tx.connection, ids=IsAmong.pack([*reply_ids, *above]))
+    stopped = {id for (id,) in rows} | {id for id, one in above.items() if one.progress.stopping}
+    found = {}
+    for reply in stored:
+        if reply.ended_at is not None:
+            found[reply.id] = StopCause.ENDED
+        elif reply.progress.stopping:
+            found[reply.id] = StopCause.STOPPING
+        elif stopped & {reply.id, *(a.reply_id for a in reply.progress.ancestors)}:
+            found[reply.id] = StopCause.INTERRUPTED
+    return found

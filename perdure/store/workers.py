@@ -1,0 +1,124 @@
+"""The workers that serve this store: their leases, and what each can serve."""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from sqlalchemy import bindparam, delete, exists, select, update
+
+from perdure.core.session_records import WorkerInfo
+from perdure.store.prepared_statements import Prepared
+from perdure.store.schema import attempts, decode, encode, replies, workers
+from perdure.store.transaction import Transaction
+from perdure.store.worker_locks import WorkerLocks
+
+# Temporal keeps a poll open for a minute, so a frozen worker may be given tasks for that long.
+POLL_SECONDS = 70
+
+_PEERS = Prepared(
+    select(*workers.c["id", "identity", "renewed_at", "lease_seconds"]).where(
+        workers.c.task_queue == bindparam("queue"),
+        workers.c.id != bindparam("worker"),
+        workers.c.lost_at.is_(None),
+    )
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Registration:
+    id: str
+    """New each time that a worker starts."""
+    identity: str
+    """What Temporal knows it by."""
+    task_queue: str
+    lease_seconds: float
+    tools: dict[str, list[str]]
+    """The names of those that it has, for each agent that it serves."""
+    started_at: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class Peer:
+    id: str
+    identity: str
+    renewed_at: float
+    lease_seconds: float
+    is_unlocked: bool
+
+
+def renew(tx: Transaction, locks: WorkerLocks, worker: Registration, is_blocked: bool) -> None:
+    """Also registers a worker, and brings back one that was wrongly declared lost."""
+    locks.hold(tx.connection, worker.id)
+    lease = {"renewed_at": time.time(), "is_blocked": is_blocked, "lost_at": None}
+    if not tx.execute(update(workers).where(workers.c.id == worker.id), lease).rowcount:
+        tx.insert_if_new(workers, **vars(worker) | lease | {"tools": encode(worker.tools)})
+
+
+def publish_tools(tx: Transaction, worker_id: str, tools: Mapping[str, list[str]]) -> None:
+    tx.execute(update(workers).where(workers.c.id == worker_id), {"tools": encode(tools)})
+
+
+def leave(tx: Transaction, worker_id: str) -> None:
+    tx.execute(delete(attempts).where(attempts.c.worker_id == worker_id))
+    tx.execute(delete(workers).where(workers.c.id == worker_id))
+
+
+def peers_of(tx: Transaction, locks: WorkerLocks | None, worker: Registration) -> list[Peer]:
+    """The others on its queue that are not lost yet. Without `locks`, none counts as unlocked."""
+    rows = _PEERS.rows(tx.connection, queue=worker.task_queue, worker=worker.id)
+    free = locks.free_among(tx.connection, [row[0] for row in rows]) if locks and rows else ()
+    return [Peer(id, identity, at, lease, id in free) for id, identity, at, lease in rows]
+
+
+def declare_lost(tx: Transaction, locks: WorkerLocks, peer: Peer) -> bool:
+    """False if it has renewed its lease meanwhile, or another worker has declared it first."""
+    _forget_earlier_losses(tx, locks)
+    unchanged = update(workers).where(
+        workers.c.id == peer.id,
+        workers.c.renewed_at == peer.renewed_at,
+        workers.c.lost_at.is_(None),
+    )
+    return tx.execute(unchanged, {"lost_at": time.time()}).rowcount == 1
+
+
+def _forget_earlier_losses(tx: Transaction, locks: WorkerLocks) -> None:
+    long_lost = delete(workers).where(workers.c.lost_at < time.time() - POLL_SECONDS)
+    for worker_id in tx.execute(long_lost.returning(workers.c.id)).scalars().all():
+        locks.discard(worker_id)
+    has_worker = exists().where(workers.c.id == attempts.c.worker_id)
+    is_open = exists().where(replies.c.id == attempts.c.reply_id, replies.c.ended_at.is_(None))
+    tx.execute(delete(attempts).where(~has_worker, ~is_open))
+
+
+def lost_identities(tx: Transaction, task_queue: str) -> set[str]:
+    lost = (workers.c.task_queue == task_queue) & workers.c.lost_at.is_not(None)
+    return set(tx.execute(select(workers.c.identity).where(lost)).scalars())
+
+
+def live(tx: Transaction, locks: WorkerLocks, task_queue: str) -> list[WorkerInfo]:
+    """A worker with no peer is never declared lost, so this also looks at its lock and lease."""
+    # Twice the lease, since this compares two hosts' clocks.
+    is_current = workers.c.renewed_at + 2 * workers.c.lease_seconds > time.time()
+    these = select(workers).where(
+        workers.c.task_queue == task_queue, workers.c.lost_at.is_(None), is_current
+    )
+    rows = tx.execute(these.order_by(workers.c.started_at)).all()
+    dead = locks.free_among(tx.connection, [row.id for row in rows])
+    return [
+        WorkerInfo(
+            id=row.id,
+            identity=row.identity,
+            started_at=datetime.fromtimestamp(row.started_at, UTC),
+            agents=decode(row.tools),
+            is_blocked=row.is_blocked,
+        )
+        for row in rows
+        if row.id not in dead
+    ]
+
+
+def can_serve(worker: WorkerInfo, agents: Collection[str], tool: tuple[str, str] | None) -> bool:
+    """Whether a worker has all of `agents`, and `tool`, which is an agent's name and its own."""
+    has_tool = tool is None or tool[1] in worker.agents.get(tool[0], ())
+    return has_tool and all(agent in worker.agents for agent in agents)
