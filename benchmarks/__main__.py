@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import partial
 
 from benchmarks import machine
-from benchmarks.measures import fan_out, long_reply, parked, race, startup
+from benchmarks.measures import fan_out, long_reply, parked, race, recovery, startup
 from benchmarks.options import RACES, Options, parse
 from benchmarks.processes import ChildFailed
 from benchmarks.report import Section, scoreboard
@@ -22,6 +22,7 @@ Measure = Callable[[Stage, Options], Awaitable[Section]]
 _SOLOS: dict[str, Measure] = {
     "long-reply": long_reply.measure,
     "fan-out": fan_out.measure,
+    "recovery": recovery.measure,
     "startup": startup.measure,
     "parked": parked.measure,
 }

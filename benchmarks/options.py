@@ -8,10 +8,10 @@ from benchmarks.contestants import CONTESTANTS, PERDURE, PERDURE_LOCAL
 from benchmarks.stage import LAYOUTS
 
 RACES = ("steps", "first-token", "throughput")
-MEASURES = (*RACES, "long-reply", "fan-out", "startup", "parked")
+MEASURES = (*RACES, "long-reply", "fan-out", "recovery", "startup", "parked")
 
 _COUNTS = {
-    "rounds": (5, "rounds of steps and first-token, and runs of each startup command"),
+    "rounds": (5, "rounds of steps, first-token and recovery, and runs of each startup command"),
     "replies": (3, "replies per contestant in each of those rounds"),
     "waves": (3, "rounds of throughput"),
     "at-once": (32, "replies in each wave"),
@@ -31,6 +31,7 @@ class Options:
     layouts: list[int]
     json: Path | None
     pause: bool
+    store: str | None
     rounds: int
     replies: int
     waves: int
@@ -61,6 +62,7 @@ def parse() -> Options:
     layouts = "client and worker in 1 process or in 2"
     add("-l", "--layouts", nargs="+", type=int, choices=LAYOUTS, default=[1, 2], help=layouts)
     add("--json", type=Path, metavar="FILE", help="also write the findings, with their samples")
+    add("--store", metavar="URL", help="the store of recovery, in place of a new SQLite file")
     add("--pause", action="store_true", help="wait for Enter once warm, to attach a profiler")
     for name, (default, meaning) in _COUNTS.items():
         add(f"--{name}", type=_count, default=default, metavar="N", help=f"{meaning} ({default})")

@@ -97,6 +97,9 @@ async def wire(ctx: ToolContext, origin: str, seconds: float = 0):
         return f"receipt:{mark}"
 
 
+hurry = tool(name="hurry", permission="allow", timeout=1)(wire.function)
+
+
 @tool(external=True)
 def sign(origin: str, seconds: float = 0):
     """Someone else does this."""
@@ -110,6 +113,7 @@ TOOLS = [
     streaming_tool("stamp", "effect", on_unknown="ask", permission="allow"),
     mail,
     wire,
+    hurry,
     sign,
 ]
 

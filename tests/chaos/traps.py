@@ -17,6 +17,7 @@ from contextlib import suppress
 
 from perdure.core import calls
 from perdure.store import Store, event_writer, lifecycle, signals, tool_calls, turns
+from perdure.store.worker_locks import AdvisoryLocks, FileLocks
 
 # These spring once, in whichever worker comes first.
 KILL, FREEZE = "SIGKILL", "SIGSTOP"
@@ -144,3 +145,6 @@ def sabotage():
     if os.environ.get("CHAOS_WITHOUT_CLAIM"):
         start = calls.start
         calls.start = lambda call, claim: start(call, None)
+    if os.environ.get("CHAOS_LOCKS_SEEM_FREE"):
+        for locks in (AdvisoryLocks, FileLocks):
+            locks.free_among = lambda self, connection, worker_ids: set(worker_ids)

@@ -1,5 +1,6 @@
 """The store or the server fails while a tool runs."""
 
+import asyncio
 import resource
 import sqlite3
 import sys
@@ -7,9 +8,10 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from perdure.contracts.internal import LEASES_PER_HEARTBEAT_TIMEOUT
 from tests.chaos.plans import use
 from tests.chaos.traps import HOLD
-from tests.crashes.rig import PATIENT, is_unknown, open_rig
+from tests.crashes.rig import HEARTBEAT_TIMEOUT, PATIENT, open_rig
 from tests.support.common import both_executions, until
 from tests.support.processes import ServerProcess
 
@@ -106,18 +108,24 @@ async def test_a_tool_runs_on_through_a_restart_within_the_heartbeat_timeout(exp
     assert len(exposed.entries("wire")) == 1
 
 
-async def test_past_the_heartbeat_timeout_a_restart_leaves_the_outcome_unknown(exposed, server):
-    await exposed.begin([use("mail")], heartbeat_timeout=1)
+async def test_a_restart_that_outlasts_the_heartbeat_timeout_makes_no_unknown_outcome(
+    exposed, server
+):
+    await exposed.begin([use("mail")])
     await exposed.reached("effect")
-    server.kill()
-    exposed.worker.freeze()  # or a heartbeat could reach the new server before its timer fires
-    await server.start()
     await exposed.add_worker()
-    assert is_unknown((await exposed.finish())["mail"])
+    server.kill()
+    # By then the SDK itself has given the attempt up, so no heartbeat can save it.
+    await asyncio.sleep(HEARTBEAT_TIMEOUT * LEASES_PER_HEARTBEAT_TIMEOUT + 7)
+    await server.start()
+    run = exposed.client.temporal.get_workflow_handle(exposed.session)
 
-    exposed.worker.thaw()
+    async def is_tried_again():
+        [pending] = (await run.describe()).raw_description.pending_activities
+        return pending.attempt > 1 and pending.HasField("last_started_time")
+
+    await until(is_tried_again)
     exposed.traps.remove("effect")
 
-    late_result = await until(lambda: exposed.late_result("mail"))
-    [entry] = exposed.entries("mail")
-    assert late_result == f"receipt:{entry.mark}"
+    assert (await exposed.finish())["mail"].state == "success"
+    assert len(exposed.entries("mail")) == 1

@@ -54,19 +54,44 @@ async def test_a_worker_frozen_mid_stream_adds_no_token_when_it_thaws(rig):
     assert not [e for e in deltas if e.offset > starts[1].offset and lost.mark in e.delta]
 
 
-async def test_a_tool_that_blocks_the_event_loop_runs_once_and_its_late_result_is_kept(rig):
-    rig.traps.set("effect", BLOCK)
-    await rig.begin([use("wire")])
-    await rig.reached("effect")
-    await rig.add_worker()
-    assert is_unknown((await rig.finish())["wire"])
+async def block(rig, point, *turns):
+    """Block the first worker's event loop, and start another."""
+    rig.traps.set(point, BLOCK)
+    await rig.begin(*turns)
+    await rig.reached(point)
+    return await rig.add_worker()
+
+
+async def test_a_tool_that_blocks_the_event_loop_is_waited_for(rig):
+    peer = await block(rig, "effect", [use("wire")])
+    await until(lambda: "waiting for the worker" in peer.log)
+    assert [worker.is_blocked for worker in await rig.client.workers()] == [True, False]
 
     rig.traps.remove("effect")
 
-    late_result = await until(lambda: rig.late_result("wire"))
-    [entry] = rig.entries("wire")
+    assert (await rig.finish())["wire"].state == "success"
+    assert len(rig.entries("wire")) == 1
+
+
+async def test_past_its_timeout_it_has_an_unknown_outcome_and_its_late_result_is_kept(rig):
+    await block(rig, "effect", [use("hurry")])
+    assert is_unknown((await rig.finish())["hurry"])
+
+    rig.traps.remove("effect")
+
+    late_result = await until(lambda: rig.late_result("hurry"))
+    [entry] = rig.entries("hurry")
     assert late_result == f"receipt:{entry.mark}"
-    assert is_unknown((await rig.finish())["wire"])
+
+
+async def test_work_that_may_be_repeated_is_taken_from_a_blocked_worker(rig):
+    peer = await block(rig, "repeatable effect", [use("look")])
+
+    await until(lambda: len(rig.entries("look")) == 2)
+
+    rig.traps.remove("repeatable effect")
+    assert (await rig.finish())["look"].state == "success"
+    assert rig.entries("look")[1].pid == peer.pid
 
 
 @pytest.mark.parametrize("execution", ["local"])

@@ -122,7 +122,7 @@ async def test_a_reset_under_a_running_tool_neither_enters_it_again_nor_loses_it
         async def call_is_under_way_again():
             pending = (await run.describe()).raw_description.pending_activities
             return any(
-                a.activity_type.name == "perdure.act" and a.HasField("last_heartbeat_time")
+                a.activity_type.name == "perdure.act" and a.HasField("last_started_time")
                 for a in pending
             )
 
@@ -174,7 +174,7 @@ async def test_a_terminated_runs_tool_stops_though_the_next_reply_has_begun(worl
             await (await client.start("helper", "more", session=world.session)).wait() == "parked"
         )
 
-        await until(stopped.is_set, timeout=20)  # after 30 s it would stop in any case
+        await until(stopped.is_set)
 
 
 @pytest.mark.parametrize("blow", ["terminate", "reset without signals"])

@@ -20,6 +20,7 @@ from perdure.cli.terminal.screen import count, out
 from perdure.client.connection import connect_temporal, temporal_settings
 from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
 from perdure.core.errors import PerdureError
+from perdure.core.session_records import WorkerInfo
 from perdure.embedded.server import is_running
 from perdure.models.base import Model
 from perdure.redaction import redact
@@ -55,8 +56,8 @@ def check_app(name: str | None, with_calls: bool = False) -> Checkup:
 
 
 async def doctor(app: Checkup, as_json: bool) -> Exit:
-    store, registered = await _check_store()
-    temporal = [finding async for finding in _check_temporal(registered, app.agents)]
+    store, registry = await _check_store()
+    temporal = [finding async for finding in _check_temporal(registry, app.agents)]
     findings = [store, *temporal, *app.findings, *await call_models(app.models_to_call)]
     is_healthy = all(finding.status != "problem" for finding in findings)
     if as_json:
@@ -86,21 +87,30 @@ def _check_model(model: Model) -> Finding:
     return Finding("keys", "ok", f"model {model.name} has what it needs (no request was sent)")
 
 
-async def _check_store() -> tuple[Finding, list[str] | None]:
-    """Also the agents that workers have registered in it, if that can be known."""
+@dataclass(frozen=True)
+class _Registry:
+    """What the store knows of the task queue."""
+
+    agents: list[str]
+    workers: list[WorkerInfo]
+
+
+async def _check_store() -> tuple[Finding, _Registry | None]:
+    """Also what workers have registered in it, if that can be known."""
     try:
         async with reading() as client:
-            registered = [agent.name for agent in await client.agents()]
+            agents = [agent.name for agent in await client.agents()]
+            registry = _Registry(agents, await client.workers())
     except NoStore as absence:
-        return Finding("store", "note", f"{absence} The first worker creates it."), []
+        return Finding("store", "note", f"{absence} The first worker creates it."), _Registry(
+            [], []
+        )
     except PerdureError as error:
         return _problem("store", error), None
-    return Finding("store", "ok", client.store_name), registered
+    return Finding("store", "ok", client.store_name), registry
 
 
-async def _check_temporal(
-    registered: list[str] | None, wanted: list[str]
-) -> AsyncIterator[Finding]:
+async def _check_temporal(registry: _Registry | None, wanted: list[str]) -> AsyncIterator[Finding]:
     """Each of these needs the one before, so the first failure is the last finding."""
     check = "server"
     try:
@@ -114,9 +124,10 @@ async def _check_temporal(
         yield Finding(check, "ok", temporal.namespace)
         yield await _check_attributes(temporal)
         check = "workers"
-        yield _judge_workers(
-            await live_workers(temporal, settings.task_queue()), registered, wanted
-        )
+        polling = await live_workers(temporal, settings.task_queue())
+        yield _judge_workers(polling, registry, wanted)
+        for worker in registry.workers if registry else ():
+            yield _describe(worker)
     except PerdureError as error:
         yield _problem(check, error)
 
@@ -148,14 +159,28 @@ async def _check_attributes(temporal: Temporal) -> Finding:
     )
 
 
-def _judge_workers(workers: list[str], registered: list[str] | None, wanted: list[str]) -> Finding:
-    queue = f"queue {settings.task_queue()!r}"
-    if not workers:
+def _judge_workers(polling: list[str], registry: _Registry | None, wanted: list[str]) -> Finding:
+    """A worker whose slots are full does not poll, and one of release 0001 holds no lease."""
+    queue, leased = f"queue {settings.task_queue()!r}", registry.workers if registry else []
+    unleased = set(polling) - {worker.identity for worker in leased}
+    served = {agent for worker in leased for agent in worker.agents}
+    served |= set(registry.agents if registry and unleased else ())
+    if not (leased or unleased):
         problem = f"None is on {queue}. Run `perdure worker APP`, or check PERDURE_TASK_QUEUE."
-    elif registered == []:
+    elif registry and not served:
         problem = f"Those on {queue} use another store. Give all the same PERDURE_STORE."
-    elif registered and (missing := sorted(set(wanted) - set(registered))):
+    elif registry and (missing := sorted(set(wanted) - served)):
         problem = f"None on {queue} serves {', '.join(missing)}. Restart them with this app."
     else:
-        return Finding("workers", "ok", f"{count(len(workers), 'worker')} on {queue}")
+        number = len(leased) + len(unleased)
+        return Finding("workers", "ok", f"{count(number, 'worker')} on {queue}")
     return Finding("workers", "problem", problem)
+
+
+def _describe(worker: WorkerInfo) -> Finding:
+    agents = (f"{name} ({count(len(tools), 'tool')})" for name, tools in worker.agents.items())
+    serves = f"{worker.identity} serves {', '.join(agents)}"
+    if worker.is_blocked:
+        remedy = "Look for a blocking call in an async tool or hook, or restart it."
+        return Finding("worker", "problem", f"{serves}, but its event loop is blocked. {remedy}")
+    return Finding("worker", "ok", serves)
