@@ -11,7 +11,7 @@ from perdure.activities.isolation import Isolation
 from perdure.core.errors import PerdureError, StoreError
 from perdure.log import log
 from perdure.store import Store, attempts
-from perdure.store.attempts import FATAL_DEATHS, SUSPECT_DEATHS, Attempt, HeldBy, StepId
+from perdure.store.attempts import FATAL_DEATHS, SUSPECT_DEATHS, Attempt, HeldBy, StepId, Taken
 
 Patience = Callable[[], Awaitable[float]]
 """Gives the seconds for which to wait for a worker that is alive, but whose loop is blocked."""
@@ -74,12 +74,7 @@ class StepOwnership:
         """
         began, delay, force, is_logged = time.monotonic(), _FIRST_LOOK, False, False
         while True:
-            finished, self._finished = self._finished, set()
-            try:
-                found = await self._store.write(attempts.take, attempt, finished, force)
-            except BaseException:
-                self._finished |= finished
-                raise
+            found = await self._try_to_take(attempt, force)
             if not isinstance(found, HeldBy):
                 return found.deaths
             if activity.is_worker_shutdown():
@@ -91,15 +86,26 @@ class StepOwnership:
                 is_logged = True
             await asyncio.sleep(delay := min(2 * delay, _SLOWEST_LOOK))
 
-    def _release_soon(self, attempt: Attempt) -> None:
-        self._finished.add(attempt)
+    async def _try_to_take(self, attempt: Attempt, force: bool) -> Taken | HeldBy:
+        finished, self._finished = self._finished, set()
+        taking = asyncio.create_task(self._store.write(attempts.take, attempt, finished, force))
+        try:
+            return await asyncio.shield(taking)
+        except BaseException:
+            # A transaction on a thread outlives a cancellation. If it committed after its release,
+            # it would keep the step from every other worker, so it is released once it is over.
+            taking.add_done_callback(lambda _: self._release_soon(attempt, *finished))
+            raise
+
+    def _release_soon(self, *finished: Attempt) -> None:
+        self._finished.update(finished)
         if self._releasing is None or self._releasing.done():
             self._releasing = asyncio.create_task(self._release())
 
     async def _release(self) -> None:
         while self._finished:
             await asyncio.sleep(_RELEASE_DELAY)
-            if finished := set(self._finished):
+            finished, self._finished = self._finished, set()
+            if finished:
                 with suppress(StoreError):
                     await self._store.write(attempts.release, finished)
-                self._finished -= finished
