@@ -49,18 +49,22 @@ async def test_a_lone_worker_that_restarts_takes_over_from_itself(rig, point):
 
 @both_stores
 async def test_a_live_worker_that_is_wrongly_judged_dead_enters_the_tool_once(rig):
-    await hold_wire(rig)
+    rig.traps.set("effect", HOLD)
+    await rig.begin([use("wire")], [use("sign")], **PATIENT, grace=600)
+    await rig.reached("effect")
+    rig.worker.terminate()  # so that the retry cannot come back to it
+    await until(lambda: "worker stopping" in rig.worker.log)
     rig.env["CHAOS_LOCKS_SEEM_FREE"] = "1"
     judge = await rig.add_worker(**PATIENT)
-    # The retry could come back to the worker that runs the tool, were that still polling.
-    rig.worker.terminate()
 
-    assert is_unknown((await rig.finish())["wire"])
+    await rig.waiting("sign")
     assert "worker lost" in judge.log
     assert rig.worker.is_alive
     rig.traps.remove("effect")
-
     late_result = await until(lambda: rig.late_result("wire"))
+    await rig.submit("sign")
+
+    assert is_unknown((await rig.finish())["wire"])
     [entry] = rig.entries("wire")
     assert late_result == f"receipt:{entry.mark}"
 

@@ -35,7 +35,7 @@ async def test_no_start_of_an_added_agent_is_lost(world, execution):
     async def converse(client):
         reply = await client.start("added", "go")
         await reply.wait()
-        [waiting] = await reply.pending()
+        [waiting] = await client.pending(reply.session)
         await reply.submit(waiting.id, "signed")
         return (await reply.result()).text
 
