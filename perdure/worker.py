@@ -82,9 +82,10 @@ class PerdurePlugin(SimplePlugin):
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         self._task_queue = config["task_queue"]
-        self._meter = metrics.meter_of(config.get("client", self._client.temporal))
+        temporal = config.get("client", self._client.temporal)
+        self._meter = metrics.meter_of(temporal)
         self._runtime.grace = config.get("graceful_shutdown_timeout", timedelta()).total_seconds()
-        self._identity = config.get("identity") or config["client"].identity
+        self._identity = config.get("identity") or temporal.identity
         # Recovery is only as quick as the first of these, and the second must let each beat pass.
         if config.get("sticky_queue_schedule_to_start_timeout") == timedelta(seconds=10):
             config["sticky_queue_schedule_to_start_timeout"] = timedelta(seconds=1)

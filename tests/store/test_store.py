@@ -35,6 +35,7 @@ from perdure.store.event_writer import write_events
 from perdure.store.message_queue import ReplyInput
 from perdure.store.migrate import MIGRATIONS
 from perdure.store.prepared_statements import Prepared
+from perdure.store.schema import attempts
 from perdure.testing import call
 from tests.support.common import agent, both_stores, events_of, recorder, until
 from tests.support.postgres import PASSWORD, PostgresServer
@@ -208,6 +209,9 @@ async def test_a_missing_database_is_named_without_the_password(postgres):
 
 
 async def row_counts(client):
+    """Once the worker has released its last step, which it does a moment after the step."""
+    await until(lambda: client._store.read(lambda tx: not tx.execute(select(attempts)).first()))
+
     def count(tx):
         tables = set(schema.metadata.tables.values()) - {schema.identity, schema.agents}
         return {t.name: tx.execute(select(func.count()).select_from(t)).scalar() for t in tables}
