@@ -222,7 +222,10 @@ class Reply(Generic[OutputT]):
             ) from None
 
     async def _stop(self, *, cancel: bool) -> None:
-        if await self._store.write(message_queue.withdraw, self.session, self.id):
+        # The store counts a reply as queued until a worker opens it. Withdrawing one whose run has
+        # started would drop an input that a moment later is in the transcript, so it is signalled.
+        may_be_queued = self._monitor.run_id is None
+        if may_be_queued and await self._store.write(message_queue.withdraw, self.session, self.id):
             return
         reply = await self._store.read(queries.find_reply, self.id)
         if reply and reply.ended_at:

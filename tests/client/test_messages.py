@@ -119,6 +119,22 @@ async def test_queued_messages_run_in_order_after_their_sender_has_gone(world):
         assert await texts(client, world.session, "user") == ["go", "a", "b", "c"]
 
 
+async def test_interrupting_a_session_keeps_the_input_of_a_reply_that_is_just_opening(world):
+    gate = Gate(lambda request: request.get("start", {}).get("reply_id") == "next", before=True)
+    helper = agent(call("pay"), call("pay"), tools=[recorder()])
+    async with world.serve(helper, interceptors=[gate]) as client:
+        send = partial(client.start, "helper", session=world.session)
+        await (await send("go")).wait()
+        queued = await send("and then", reply_id="next", on_busy="interrupt")
+        await gate.reached.wait()
+
+        await client.interrupt(world.session)
+        gate.release.set()
+
+        assert (await queued.result()).finished_reason == "interrupted"
+        assert await texts(client, world.session, "user") == ["go", "and then"]
+
+
 async def test_the_queue_moves_on_after_a_reply_is_terminated(world):
     async with world.serve(agent(call("pay"), echo, tools=[recorder()])) as client:
         await (await client.start("helper", "go", session=world.session)).wait()
