@@ -7,6 +7,7 @@ Exits with 1 if a guarantee was broken, and with 2 if time ran out before the la
 import argparse
 import asyncio
 import logging
+import math
 import os
 import shutil
 import sys
@@ -14,6 +15,8 @@ import tempfile
 from pathlib import Path
 
 from tests.chaos.run import Settings, run
+
+STORES = ("sqlite", "postgres")
 
 
 def parse():
@@ -26,35 +29,54 @@ def parse():
 
     option("seed", "of the plans, the users and the faults")
     option("kills", "how many SIGKILLs, of workers and of the server")
-    option("store", "Postgres is also crashed and restarted", choices=["sqlite", "postgres"])
+    parser.add_argument(
+        "--store",
+        choices=STORES,
+        help="Postgres is also crashed and restarted (default: half the kills and seconds on each)",
+    )
     option("execution", "of the agents", choices=["activities", "local", "mixed"])
     option("workers", "how many worker processes")
     option("users", "how many replies are open at once")
     option("seconds", "no fault starts later than this")
     option("interrupts", "the share of replies to interrupt")
-    option("heartbeat-timeout", "of the workers, in seconds")
+    option("freeze-seconds", "how long most freezes last")
+    parser.add_argument(
+        "--long-runs", action="store_true", help="continue as new no sooner than in production"
+    )
     parser.add_argument(
         "--without-claim", action="store_true", help="remove the claim, to see the checks fail"
     )
     parser.add_argument("--keep", action="store_true", help="keep the files of a run that passes")
     options = vars(parser.parse_args())
-    return options.pop("keep"), Settings(**options)
+    keep, stores = options.pop("keep"), [store] if (store := options.pop("store")) else STORES
+    share = {
+        "kills": math.ceil(options["kills"] / len(stores)),
+        "seconds": options["seconds"] / len(stores),
+    }
+    return keep, [Settings(**options | share, store=store) for store in stores]
 
 
 def main():
-    keep, settings = parse()
+    keep, runs = parse()
     for name in [name for name in os.environ if name.startswith("TEMPORAL_")]:
         del os.environ[name]
     folder = Path(tempfile.mkdtemp(prefix="perdure-chaos-"))
     os.environ["TEMPORAL_CONFIG_FILE"] = str(folder / "no-temporal.toml")
     logging.basicConfig(filename=folder / "client.log")
-    print(settings, flush=True)
-    print(report := asyncio.run(run(settings, folder)))
+    reports = []
+    for settings in runs:
+        print(settings, flush=True)
+        (own := folder / settings.store).mkdir()
+        reports.append(asyncio.run(run(settings, own)))
+        print(reports[-1], end="\n\n", flush=True)
+    report = sum(reports[1:], reports[0])
+    if len(reports) > 1:
+        print(f"Together:\n{report}")
     if keep or report.breaches:
         print(f"The ledger and the logs are in {folder}")
     else:
         shutil.rmtree(folder)
-    return 1 if report.breaches else 2 if len(report.kills) < settings.kills else 0
+    return 1 if report.breaches else 2 if len(report.kills) < sum(one.kills for one in runs) else 0
 
 
 if __name__ == "__main__":

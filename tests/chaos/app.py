@@ -15,7 +15,7 @@ from perdure import Agent, ToolContext, Usage, tool
 from perdure.models import CallChunk, Model, TextChunk
 from perdure.testing import call
 from tests.chaos.ledger import Ledger
-from tests.chaos.plans import planned_calls
+from tests.chaos.plans import SUB_AGENTS, planned_calls, take_plan
 from tests.chaos.traps import Traps, sabotage, trap_commits
 
 WORDS = 12
@@ -46,6 +46,9 @@ class PlannedModel(Model):
             schema = request.tools[0]
             yield call(schema.name, dict.fromkeys(schema.input_schema["properties"], "-"))
             return
+        if turn == 0 and session.startswith(SUB_AGENTS):
+            ledger.note("delegation", session=session, task=(task := request.messages[0].text))
+            take_plan(ledger.folder, session, task)
         with noted("request", session=session, turn=turn, attempt_began=scheduled) as mark:
             for number in range(WORDS):
                 if number == WORDS // 2:
@@ -53,7 +56,8 @@ class PlannedModel(Model):
                 yield TextChunk(f"{turn}:{mark}:{number} ")
                 await asyncio.sleep(0.02)
             for planned in planned_calls(ledger.folder, session, turn):
-                input = json.dumps(planned["input"] | {"origin": mark})
+                origin = {} if planned["tool"] in SUB_AGENTS else {"origin": mark}
+                input = json.dumps(planned["input"] | origin)
                 yield CallChunk(id=planned["id"], name=planned["tool"], input=input)
             yield Usage(input_tokens=10, output_tokens=WORDS)
 
@@ -122,3 +126,15 @@ activities, local = (
     Agent(name, model=PlannedModel(), tools=TOOLS, execution=name, max_retries=0)
     for name in ("activities", "local")
 )
+
+
+def team(execution):
+    """A root with sub-agents below it, two deep."""
+    options, below = {"model": PlannedModel(), "execution": execution, "max_retries": 0}, []
+    for role in reversed(SUB_AGENTS):
+        member = Agent(f"{role}-{execution}", tools=TOOLS + below, **options)
+        below = [member.as_tool(role, concurrency_safe=True)]
+    return Agent(f"team-{execution}", tools=TOOLS + below, **options)
+
+
+activities_team, local_team = team("activities"), team("local")

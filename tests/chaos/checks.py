@@ -2,17 +2,22 @@
 
 import json
 from collections import Counter, defaultdict
+from contextlib import aclosing
 from typing import NamedTuple
 
-from perdure import Draft
-from tests.chaos.plans import AT_MOST_ONCE, EXTERNAL, GATED
+from perdure import Draft, NotFound
+from tests.chaos.plans import AT_MOST_ONCE, EXTERNAL, GATED, SUB_AGENTS
+from tests.chaos.watching import Watched
 
-REPEATED, STUCK, LOST, OTHER = KINDS = (
+REPEATED, STUCK, LOST, UNKNOWN, OTHER = KINDS = (
     "effects repeated",
     "replies stuck",
     "events lost",
+    "unknown outcomes on a healthy worker",
     "other breaches",
 )
+# A worker that has just been thawed may still count as lost.
+_AFTER_A_THAW = 3
 
 
 class Breach(NamedTuple):
@@ -21,15 +26,47 @@ class Breach(NamedTuple):
     what: str
 
 
-async def check_session(client, session, watched, notes):
-    """`watched` has each of the session's replies, in order, and `notes` are the ledger's."""
-    by_kind = defaultdict(list)
+async def check_session(client, session, watched, notes, sub_agents=()):
+    """`watched` has each of the session's replies, in order, and `notes` are the ledger's.
+
+    `sub_agents` are those that `sub_agents_of` finds.
+    """
+    sessions, by_kind = {session, *(one.reply.session for one in sub_agents)}, defaultdict(list)
     for note in notes:
-        if getattr(note, "session", None) == session:
+        if getattr(note, "session", None) in sessions:
             by_kind[note.kind].append(note)
-    found = list(_entries(by_kind))
+    found = [*_entries(by_kind), *_delegations(by_kind["delegation"])]
+    found += _messages(await client.history(session), by_kind["message"])
+    for replies in filter(None, [watched, *([one] for one in sub_agents)]):
+        found += await _replies(client, replies, by_kind)
+    return [Breach(kind, session, what) for kind, what in found]
+
+
+async def sub_agents_of(client, watched):
+    """The replies of the sub-agents below these, with the events that they have so far."""
+    found = []
+    for parent in watched:
+        for event in parent.steady:
+            if event.type == "CUSTOM" and event.name == "subagent":
+                found += await _sub_agent(client, event.value["session"], parent.was_interrupted)
+    return found + (await sub_agents_of(client, found) if found else [])
+
+
+async def _sub_agent(client, session, was_interrupted):
+    try:
+        reply = await client.reply(session, (await client.session(session)).reply_id)
+    except NotFound:  # an interrupt came first, or else its call's result shows as untrue
+        return []
+    events, last = [], (await reply.status()).offset
+    async with aclosing(reply.events()) as stream:
+        while len(events) < last and (event := await anext(stream, None)):
+            events.append(event)
+    return [Watched(reply, events, events, was_interrupted)]
+
+
+async def _replies(client, watched, notes):
+    session, found, events = watched[0].reply.session, [], []
     messages = {message.id: message for message in await client.history(session)}
-    events = []
     for one in watched:
         if await one.reply.status() != "ended":
             found.append((STUCK, f"{one.reply.id} after {[e.type for e in one.steady[-3:]]}"))
@@ -39,9 +76,56 @@ async def check_session(client, session, watched, notes):
         found += _subscribers(one, stored)
         found += _ending(one, stored)
         found += _draft(one.fitful, blocks)
-        found += _results(blocks, by_kind, one.was_interrupted)
-    found += _turns(events, by_kind["request"])
-    return [Breach(kind, session, what) for kind, what in found]
+        found += _results(blocks, notes, one.was_interrupted)
+    return [*found, *_turns(events, [n for n in notes["request"] if n.session == session])]
+
+
+def unknown_outcomes(session, events, notes, lost):
+    """Each must follow a claim by a worker that was then killed or frozen.
+
+    `lost` has the pid of each such worker, and from when to when it was.
+    """
+    since = {}
+    for call, at in _doubts(events):
+        claims = [
+            note
+            for note in notes
+            if note.kind == "claim" and note.call == call and since.get(call, 0) < note.at < at
+        ]
+        since[call] = at
+        if not any(
+            pid == claim.pid and start < at and claim.at < end + _AFTER_A_THAW
+            for claim in claims
+            for pid, start, end in lost
+        ):
+            yield Breach(UNKNOWN, session, f"{call} at {at:.2f}, after {claims}")
+
+
+def _doubts(events):
+    """Of the reply's own calls: a root's events also have its sub-agents' questions."""
+    starts = (event for event in events if event.type == "TOOL_CALL_START")
+    own = {start.tool_call_id for start in starts if start.tool_call_name in AT_MOST_ONCE}
+    for event in events:
+        calls = []
+        if event.type == "TOOL_RESULT_END" and event.state == "error":
+            calls = [event.tool_call_id]
+        elif event.type == "REQUIRE_USER_CONFIRM":
+            calls = [call.id for call in event.tool_calls if call.outcome_unknown]
+        yield from ((call, event.created_at.timestamp()) for call in calls if call in own)
+
+
+def _messages(history, notes):
+    """Each is in the transcript once, and those of one kind are in the order sent."""
+    said = [message.text for message in history if message.role == "user"]
+    for on_busy in ("steer", "queue"):
+        sent = [note.text for note in notes if note.on_busy == on_busy]
+        if (read := [text for text in said if text in sent]) != sent:
+            yield LOST if set(read) < set(sent) else OTHER, f"{sent} were read as {read}"
+
+
+def _delegations(notes):
+    tasks = Counter(task for task, _ in {(note.task, note.session) for note in notes})
+    yield from ((REPEATED, f"{task} went to {n} sub-agents") for task, n in tasks.items() if n > 1)
 
 
 def _entries(notes):
@@ -120,6 +204,11 @@ def _results(blocks, notes, was_interrupted):
         yield OTHER, f"the calls {list(calls)} have the results {[r.id for r in results]}"
         return
     for result in results:
+        if result.name in SUB_AGENTS:
+            task = json.loads(calls[result.id].input)["task"]
+            if not _is_the_answer(result, task, notes, was_interrupted):
+                yield OTHER, f"{result.id} is {result.state} ({result.text.strip()!r})"
+            continue
         about = {kind: [n for n in notes[kind] if n.call == result.id] for kind in _ABOUT_CALLS}
         if any(e.origin != json.loads(calls[result.id].input)["origin"] for e in about["entry"]):
             yield OTHER, f"{result.id} ran with the input of an abandoned turn"
@@ -128,6 +217,16 @@ def _results(blocks, notes, was_interrupted):
 
 
 _ABOUT_CALLS = ("entry", "effect", "denial", "submission")
+
+
+def _is_the_answer(result, task, notes, was_interrupted):
+    """Whether a sub-agent's result comes from the last turn of the one that had its task."""
+    if result.state != "success":
+        return was_interrupted
+    sessions = {note.session for note in notes["delegation"] if note.task == task}
+    requests = [note for note in notes["request"] if note.session in sessions]
+    last = max((note.turn for note in requests), default=None)
+    return result.text.startswith(tuple(f"{last}:{note.mark}:0 " for note in requests))
 
 
 def _is_true(result, notes, was_interrupted):

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ class Ledger:
         self.folder = Path(folder or os.environ[FOLDER])
         self._path = self.folder / "ledger.jsonl"
         self._notes, self._position = [], 0
+        self._by_kind = defaultdict(list)
 
     def note(self, kind, **fields):
         """One unbuffered append, so that a note is whole even if SIGKILL comes next."""
@@ -26,9 +28,11 @@ class Ledger:
             file.seek(self._position)
             *lines, _unfinished = file.read().split(b"\n")
         self._position += sum(len(line) + 1 for line in lines)
-        self._notes += [SimpleNamespace(**json.loads(line)) for line in lines]
+        for line in lines:
+            self._notes.append(note := SimpleNamespace(**json.loads(line)))
+            self._by_kind[note.kind].append(note)
         return self._notes
 
     def find(self, kind, **fields):
-        wanted = fields.items()
-        return [note for note in self.read() if note.kind == kind and vars(note).items() >= wanted]
+        self.read()
+        return [note for note in self._by_kind[kind] if vars(note).items() >= fields.items()]

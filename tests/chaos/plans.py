@@ -4,11 +4,16 @@ A turn without calls is an answer, and so is every turn past the end.
 """
 
 import json
+from contextlib import suppress
+from itertools import count
 
 GATED = {"pay", "ship"}
 IDEMPOTENT = {"look", "save"}
 AT_MOST_ONCE = {"pay", "ship", "mail", "stamp", "wire"}
 EXTERNAL = {"sign"}
+# The root calls the first, which calls the second.
+SUB_AGENTS = ("deputy", "clerk")
+_TOOLS = sorted(GATED | IDEMPOTENT | AT_MOST_ONCE | EXTERNAL)
 
 
 def use(tool, id=None, **input):
@@ -24,16 +29,35 @@ def planned_calls(folder, session, turn):
     return turns[turn] if turn < len(turns) else []
 
 
-def random_plan(random, replies):
-    tools, turns = sorted(GATED | IDEMPOTENT | AT_MOST_ONCE | EXTERNAL), []
-    for _ in range(replies):
-        for _ in range(random.randint(1, 3)):
-            chosen = enumerate(random.choices(tools, k=random.randint(1, 4)))
-            turns.append([_random_call(random, t, f"{t}_{len(turns)}_{n}") for n, t in chosen])
-        turns.append([])
-    return turns
+def take_plan(folder, session, task):
+    """A sub-agent's task is the name of its plan, which its later turns find by their session."""
+    with suppress(FileExistsError):
+        (folder / f"{session}.plan").symlink_to(f"{task}.plan")
 
 
-def _random_call(random, tool, id):
-    padding = {"padding": random.choice([0, 4000])} if tool == "look" else {}
-    return use(tool, id, seconds=round(random.uniform(0, 0.6), 2), **padding)
+def write_random_plan(folder, session, random, replies):
+    """And those of the session's sub-agents."""
+    numbers = count()
+
+    def write(name, replies, depth):
+        turns = []
+        for _ in range(replies):
+            turns += [calls(depth) for _ in range(random.randint(1, 2 if depth else 3))]
+            turns.append([])
+        write_plan(folder, name, turns)
+
+    def calls(depth):
+        tools = random.choices(_TOOLS, k=random.randint(1, 3 if depth else 4))
+        if depth < len(SUB_AGENTS) and random.random() < (0.4 if depth else 0.2):
+            tools[1:] = [SUB_AGENTS[depth]] * random.randint(1, 2)
+            random.shuffle(tools)
+        return [one_call(tool, f"{tool}_{next(numbers)}", depth) for tool in tools]
+
+    def one_call(tool, id, depth):
+        if tool in SUB_AGENTS:
+            write(task := f"{session}-{id}", 1, depth + 1)
+            return use(tool, id, task=task)
+        padding = {"padding": random.choice([0, 4000])} if tool == "look" else {}
+        return use(tool, id, seconds=round(random.uniform(0, 0.6), 2), **padding)
+
+    write(session, replies, 0)

@@ -1,10 +1,17 @@
-"""The figures of a run."""
+"""The figures of one run, or of several together."""
 
 from collections import Counter
 from dataclasses import dataclass
 from statistics import median
+from typing import NamedTuple
 
 from tests.chaos.checks import KINDS
+
+
+class Recovery(NamedTuple):
+    fault: str
+    execution: str
+    seconds: float
 
 
 @dataclass
@@ -14,6 +21,9 @@ class Report:
     counts: Counter
     recoveries: list
     breaches: list
+
+    def __add__(self, other):
+        return Report(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
     def count(self, kind):
         return sum(breach.kind == kind for breach in self.breaches)
@@ -27,33 +37,38 @@ class Report:
             **dict(sorted(self.counts.items())),
             **{kind: self.count(kind) for kind in KINDS},
         }
-        if times := self.recoveries:
-            rows["recovery"] = (
-                f"median {median(times):.1f} s, worst {max(times):.1f} s, of {len(times)} kills "
-                "(targets: 8 s and 15 s)"
+        for fault, execution in sorted({recovery[:2] for recovery in self.recoveries}):
+            times = [r.seconds for r in self.recoveries if r[:2] == (fault, execution)]
+            rows[f"recovery, {fault}, {execution}"] = (
+                f"median {median(times):.2f} s, worst {max(times):.2f} s, of {len(times)}"
             )
-        lines = [f"{name:<24}{value}" for name, value in rows.items()]
+        lines = [f"{name:<38}{value}" for name, value in rows.items()]
         return "\n".join(lines + [": ".join(breach) for breach in self.breaches[:30]])
 
 
-def recoveries(kills, outages, sessions):
-    """For each worker killed with another up: how long until the last of its steps went on.
+def recoveries(faults, events, executions):
+    """For each worker lost with another up: how long until the last of its steps went on.
 
-    Those that overlap an outage or a freeze are left out. Further kills meanwhile are not.
+    Those that overlap an outage are left out, and so are kills that overlap a freeze. Further kills
+    meanwhile are not. `events` and `executions` are by session.
     """
-    times = []
-    for kill in kills:
-        resumed = [_resumed(step, kill.at, sessions[step.session]) for step in kill.in_flight]
-        if not (kill.has_heir and (last := max(filter(None, resumed), default=None))):
-            continue
-        if not any(start < last and kill.at < end for start, end in outages):
-            times.append(last - kill.at)
-    return times
+    freezes = [(freeze.at, freeze.until) for freeze in faults.freezes]
+    cases = [("SIGKILL", kill, faults.outages + freezes) for kill in faults.kills if kill.has_heir]
+    cases += [("freeze", freeze, faults.outages) for freeze in faults.freezes if freeze.is_long]
+    for name, fault, disturbances in cases:
+        latest = {}
+        for step in fault.in_flight:
+            if at := _resumed(step, fault.at, events.get(step.session, ())):
+                execution = executions[step.session]
+                latest[execution] = max(at, latest.get(execution, at))
+        for execution, at in latest.items():
+            if not any(start < at and fault.at < end for start, end in disturbances):
+                yield Recovery(name, execution, at - fault.at)
 
 
-def _resumed(step, killed_at, watched):
-    for event in (event for one in watched for event in one.steady):
-        if (at := event.created_at.timestamp()) > killed_at and _goes_on_with(step, event):
+def _resumed(step, lost_at, events):
+    for event in events:
+        if (at := event.created_at.timestamp()) > lost_at and _goes_on_with(step, event):
             return at
     return None
 

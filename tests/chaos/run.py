@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from temporalio.client import WorkflowFailureError
 
 from perdure import Client
-from tests.chaos.checks import OTHER, STUCK, Breach, check_session
+from tests.chaos.checks import OTHER, STUCK, Breach, check_session, sub_agents_of, unknown_outcomes
 from tests.chaos.faults import Faults
 from tests.chaos.forking import ForkedWorker
 from tests.chaos.ledger import FOLDER, Ledger
@@ -25,14 +25,15 @@ _SETTLING_SECONDS = 90
 @dataclass(frozen=True)
 class Settings:
     seed: int = 1
-    kills: int = 200
+    kills: int = 500
     store: str = "sqlite"
     execution: str = "mixed"
     workers: int = 3
-    users: int = 24
-    seconds: float = 570
+    users: int = 12
+    seconds: float = 1200
     interrupts: float = 0.15
-    heartbeat_timeout: float = 5.0
+    freeze_seconds: float = 20
+    long_runs: bool = False
     without_claim: bool = False
 
 
@@ -49,29 +50,44 @@ async def run(settings, folder):
             "PERDURE_STORE": store,
             "PERDURE_TASK_QUEUE": "chaos",
             FOLDER: str(folder),
+            "CHAOS_SHORT_RUNS": "" if settings.long_runs else "yes",
             "CHAOS_WITHOUT_CLAIM": "yes" if settings.without_claim else "",
         }
         workers = []
         for _ in range(settings.workers):
-            worker = ForkedWorker(
-                "tests.chaos.app", env, heartbeat_timeout=settings.heartbeat_timeout
-            )
+            worker = ForkedWorker("tests.chaos.app", env)
             workers.append(await stack.enter_async_context(worker))
         stack.callback(_keep_logs, workers, folder)
 
         users = Users(client, ledger, settings)
         faults = Faults(settings, ledger, workers, server, postgres)
         breaches = await _storm(users, faults, settings, began + settings.seconds)
-        for session, watched in users.sessions.items():
-            breaches += await check_session(client, session, watched, ledger.read())
-        breaches += await _open_runs(client, users.sessions)
-        return Report(
-            seconds=time.monotonic() - began,
-            kills=faults.kills,
-            counts=users.counts + faults.counts + _work_done(users.sessions, ledger),
-            recoveries=recoveries(faults.kills, faults.outages, users.sessions),
-            breaches=breaches,
-        )
+        report = await _check(client, users, faults, ledger)
+        return report + Report(time.monotonic() - began, [], Counter(), [], breaches)
+
+
+async def _check(client, users, faults, ledger):
+    notes = defaultdict(list)
+    for note in ledger.read():
+        notes[getattr(note, "session", None)].append(note)
+    breaches, events, executions = [], defaultdict(list), {}
+    counts = users.counts + faults.counts
+    for session, watched in users.sessions.items():
+        below = await sub_agents_of(client, watched)
+        counts += _work_done(watched, below)
+        tree = {one.reply.session for one in watched + below}
+        its_notes = sorted((n for id in tree for n in notes[id]), key=lambda note: note.at)
+        breaches += await check_session(client, session, watched, its_notes, below)
+        for one in watched + below:
+            events[one.reply.session] += one.steady
+        for id in tree:
+            executions[id] = users.executions[session]
+            breaches += unknown_outcomes(id, events[id], notes[id], faults.lost_workers())
+    breaches += await _open_runs(client, executions)
+    counts["model requests"] = len(ledger.find("request"))
+    continued = await client.temporal.count_workflows("ExecutionStatus = 'ContinuedAsNew'")
+    counts["runs continued as new"] = continued.count
+    return Report(0, faults.kills, counts, list(recoveries(faults, events, executions)), breaches)
 
 
 async def _storm(users, faults, settings, deadline):
@@ -96,7 +112,7 @@ async def _storm(users, faults, settings, deadline):
 async def _open_runs(client, sessions):
     """A reply that has ended in the store must not leave its run, and so its session, busy."""
     breaches, deadline = [], time.monotonic() + 30
-    for session in (session for session, watched in sessions.items() if watched):
+    for session in sessions:
         try:
             async with asyncio.timeout(max(deadline - time.monotonic(), 2)):
                 with suppress(WorkflowFailureError):
@@ -106,16 +122,17 @@ async def _open_runs(client, sessions):
     return breaches
 
 
-def _work_done(sessions, ledger):
-    replies = [one for watched in sessions.values() for one in watched]
-    events = [event for one in replies for event in one.steady]
-    asked = [call for event in events for call in getattr(event, "tool_calls", ())]
+def _work_done(replies, sub_agents):
+    events = [event for one in replies + sub_agents for event in one.steady]
+    # A sub-agent's questions are its root's too.
+    asked = [c for one in replies for event in one.steady for c in getattr(event, "tool_calls", ())]
     ends = [event for event in events if event.type == "TOOL_RESULT_END"]
     return Counter(
         {
             "replies": len(replies),
             "events": len(events),
-            "model requests": len(ledger.find("request")),
+            "sub-agents": len(sub_agents),
+            "sub-agents, nested": sum(s.reply.session.startswith("clerk") for s in sub_agents),
             "compressions": sum(event.type == "CONTEXT_COMPRESSED" for event in events),
             "tool calls": len(ends),
             "unknown, reported": sum(end.state == "error" for end in ends),

@@ -7,7 +7,7 @@ from tests.chaos.checks import REPEATED
 from tests.chaos.run import Settings, run
 
 pytestmark = pytest.mark.timeout(300)
-SHORT = {"kills": 6, "workers": 2, "users": 8, "seconds": 150, "heartbeat_timeout": 2}
+SHORT = {"kills": 6, "workers": 2, "users": 8, "seconds": 150, "freeze_seconds": 3}
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,10 @@ async def test_no_guarantee_breaks(tmp_path, store, execution):
     assert len(report.kills) == SHORT["kills"]
     assert {kill.victim for kill in report.kills} == {"worker", "server"}
     assert report.counts["freezes"]
-    assert bool(report.counts["database crashes"]) == (store == "postgres")
+    for fault in ("database crashes", "database restarts"):
+        assert bool(report.counts[fault]) == (store == "postgres")
+    for work in ("sub-agents, nested", "messages to steer", "messages to queue"):
+        assert report.counts[work], str(report)
 
 
 async def test_without_the_claim_an_effect_is_repeated(tmp_path):

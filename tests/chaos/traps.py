@@ -15,9 +15,12 @@ import signal
 import time
 from contextlib import suppress
 
+from temporalio import activity
+
 from perdure.core import calls
 from perdure.store import Store, event_writer, lifecycle, signals, tool_calls, turns
 from perdure.store.worker_locks import AdvisoryLocks, FileLocks
+from perdure.workflows import loop
 
 # These spring once, in whichever worker comes first.
 KILL, FREEZE = "SIGKILL", "SIGSTOP"
@@ -129,6 +132,8 @@ def trap_commits(traps, ledger):
                 return result
 
             await traps.reach(f"before {name}", detail)
+            if name == "claim":
+                ledger.note("claim", session=activity.info().workflow_id, call=detail)
             result = await write(store, transact)
             if name != "events":
                 ledger.note("commit", name=f"{name} {detail}".strip())
@@ -142,6 +147,8 @@ def trap_commits(traps, ledger):
 
 def sabotage():
     """Break what the environment says to, in this process alone."""
+    if os.environ.get("CHAOS_SHORT_RUNS"):  # so that faults also meet runs that continue as new
+        loop._STEPS_PER_SECOND_OF_TIMEOUT = 6
     if os.environ.get("CHAOS_WITHOUT_CLAIM"):
         start = calls.start
         calls.start = lambda call, claim: start(call, None)

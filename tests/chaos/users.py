@@ -1,4 +1,4 @@
-"""People who talk to the agents: they answer, answer twice, answer too late, and interrupt."""
+"""People who talk to the agents: they answer, twice or too late, steer, queue and interrupt."""
 
 import asyncio
 from collections import Counter
@@ -10,10 +10,12 @@ from temporalio.service import RPCError
 
 from perdure import InputRefused, ServerUnavailable, SessionBusy
 from perdure.core.errors import StoreUnavailable
-from tests.chaos.plans import random_plan, write_plan
+from tests.chaos.plans import write_random_plan
 from tests.chaos.watching import Watched
 
 _REPLIES_PER_SESSION = 3
+_MESSAGES_PER_SESSION = 4
+_MESSAGE_CHANCE = 0.3
 # When an old signal may come again.
 _MOMENTS = ("TOOL_RESULT_START", "MODEL_CALL_START", "REPLY_END")
 
@@ -22,6 +24,7 @@ class Users:
     def __init__(self, client, ledger, settings):
         self.sessions = {}
         """The `Watched` replies of each."""
+        self.executions = {}
         self.counts = Counter()
         self.go_home = False
         self._client, self._ledger, self._settings = client, ledger, settings
@@ -34,25 +37,60 @@ class Users:
             await self._converse(session, Random(f"{self._settings.seed} {session}"))
 
     async def _converse(self, session, random):
-        write_plan(self._ledger.folder, session, random_plan(random, _REPLIES_PER_SESSION))
-        agent, sent = self._settings.execution, []
-        if agent == "mixed":
-            agent = random.choice(["activities", "local"])
-        for number in range(_REPLIES_PER_SESSION):
-            if not self.go_home:
-                ids = {"session": session, "reply_id": f"{session}-reply-{number}"}
-                reply = await _insist(self._client.start, agent, "Go on.", **ids)
-                self.sessions[session].append(watched := Watched(reply))
-                await self._attend(watched, sent, random.random())
+        write_random_plan(self._ledger.folder, session, random, _REPLIES_PER_SESSION)
+        execution, sent = self._settings.execution, []
+        if execution == "mixed":
+            execution = random.choice(["activities", "local"])
+        self.executions[session] = execution
+        while len(self.sessions[session]) < _REPLIES_PER_SESSION and not self.go_home:
+            reply_id = f"{session}-reply-{len(self.sessions[session])}"
+            await self._attend(await self._send(session, "Go on.", reply_id), sent, random.random())
+            while reply := await self._next_reply(session):
+                await self._attend(reply, sent, random.random())
 
-    async def _attend(self, watched, sent, seed):
+    async def _send(self, session, text, id, on_busy="refuse"):
+        agent, ids = f"team-{self.executions[session]}", {"session": session, "reply_id": id}
+        return await _insist(self._client.start, agent, text, on_busy=on_busy, **ids)
+
+    async def _next_reply(self, session):
+        """One that a message has started, or None once every message has been seen through."""
+        unread = {note.text for note in self._ledger.find("message", session=session)}
+        seen = {watched.reply.id for watched in self.sessions[session]}
+        while unread:
+            history = await _insist(self._client.history, session)
+            latest = (await _insist(self._client.session, session)).reply_id
+            for id in [*(m.id for m in history if m.role == "assistant"), latest]:
+                if id not in seen:
+                    return await _insist(self._client.reply, session, id)
+            if unread := unread - {message.text for message in history}:
+                await asyncio.sleep(0.2)
+        return None
+
+    async def _message(self, session, on_busy):
+        number = len(self._ledger.find("message", session=session))
+        if number < _MESSAGES_PER_SESSION and not self.go_home:
+            text = f"{session}-{on_busy}-{number}"
+            self._ledger.note("message", session=session, on_busy=on_busy, text=text)
+            self.counts[f"messages to {on_busy}"] += 1
+            await self._send(session, text, text, on_busy)
+
+    async def _attend(self, reply, sent, seed):
         """See a reply through. `sent` has the session's signals, which may all come again."""
-        reply, random = watched.reply, Random(seed)
-        interrupt_at = random.randint(1, 90) if random.random() < self._settings.interrupts else 0
+        self.sessions[reply.session].append(watched := Watched(reply))
+        random = Random(seed)
+
+        def moment(chance):
+            return random.randint(1, 90) if random.random() < chance else 0
+
+        interrupt_at = moment(self._settings.interrupts)
+        message_at = {on_busy: moment(_MESSAGE_CHANCE) for on_busy in ("steer", "queue")}
 
         def react(event):
             if event.offset == interrupt_at:
                 group.create_task(self._interrupt(watched))
+            for on_busy, offset in message_at.items():
+                if event.offset == offset:
+                    group.create_task(self._message(reply.session, on_busy))
             if event.type.startswith("REQUIRE_"):
                 [call] = event.tool_calls
                 dice = Random(f"{seed} {call.id} {call.rerun}")

@@ -62,9 +62,9 @@ class PostgresServer:
         options = f"-p {self.port} -h 127.0.0.1 -k {self.folder} -c max_connections=200"
         self._run("pg_ctl", "start", "-D", "data", "-w", "-l", "log", "-o", options)
 
-    def stop(self, check=True):
-        """Like a crash: no checkpoint, and recovery at the next start."""
-        self._run("pg_ctl", "stop", "-D", "data", "-m", "immediate", check=check)
+    def stop(self, check=True, mode="immediate"):
+        """By default like a crash: no checkpoint, and recovery at the next start."""
+        self._run("pg_ctl", "stop", "-D", "data", "-m", mode, check=check)
 
     def new_database(self, options=""):
         name = f"test_{uuid.uuid4().hex}"
