@@ -39,7 +39,7 @@ def parse():
     option("users", "how many replies are open at once")
     option("seconds", "no fault starts later than this")
     option("interrupts", "the share of replies to interrupt")
-    option("freeze-seconds", "how long most freezes last")
+    option("freeze-seconds", "the longest that a worker stays frozen")
     parser.add_argument(
         "--long-runs", action="store_true", help="continue as new no sooner than in production"
     )

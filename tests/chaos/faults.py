@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 from tests.chaos.traps import FREEZE, KILL, Traps
@@ -14,7 +15,7 @@ _COMMITS += ["open", "turn begin", "ask", "confirm", "external result", "events"
 _POINTS = [f"{when} {commit}" for commit in _COMMITS for when in ("before", "during", "after")]
 _POINTS += ["effect"] * 10 + ["repeatable effect", "mid-stream"] * 4
 _PATIENCE = 1.0
-_KILLS_PER_ROUND = 50
+_KILLS_PER_ROUND = 70
 _ARMING_SECONDS = 60
 
 
@@ -35,8 +36,8 @@ class Freeze:
     pid: int
     at: float
     in_flight: list
-    is_long: bool
-    """Whether it outlasts the worker's lease, so that others must take its work over."""
+    is_long: bool = False
+    """Whether it was to last until others had taken the worker's steps over."""
     until: float = math.inf
 
 
@@ -50,17 +51,18 @@ class Faults:
         self._settings, self._random = settings, Random(settings.seed)
         self._ledger, self._traps = ledger, Traps(ledger)
         self._workers, self._server, self._postgres = workers, server, postgres
-        self._frozen = set()
+        self._frozen, self._starting = set(), {}
         self._running, self._notes_read = {}, 0
 
     async def inflict(self, deadline):
-        async with asyncio.TaskGroup() as self._thaws:
+        async with asyncio.TaskGroup() as self._tasks:
             # The classic comes first, and is waited for: the effect is done, and its result is not.
             await self._kill_at("effect", patience=deadline - time.monotonic())
             for fault in self._schedule():
                 if len(self.kills) >= self._settings.kills or time.monotonic() > deadline:
                     break
-                await asyncio.sleep(self._random.uniform(0, 0.4))
+                await asyncio.sleep(self._random.uniform(0.1, 0.7))
+                await self._until_starting(most=1)
                 await fault()
 
     def lost_workers(self):
@@ -81,11 +83,8 @@ class Faults:
         kills = [self._kill_at_random_point, self._kill_at_random_point, self._kill_busiest]
         yield from self._random.sample(rare := [*outages, self._freeze], len(rare))
         while True:
-            # A freeze has half a round without outages, in which its recovery can be timed.
-            yield from self._random.choices(kills, k=_KILLS_PER_ROUND // 2)
-            rest = outages + self._random.choices(kills, k=_KILLS_PER_ROUND // 2)
-            yield from self._random.sample(rest, len(rest))
-            yield self._freeze
+            round = rare + self._random.choices(kills, k=_KILLS_PER_ROUND)
+            yield from self._random.sample(round, len(round))
 
     async def _kill_at_random_point(self):
         if not await self._kill_at(self._random.choice(_POINTS), _PATIENCE):
@@ -94,14 +93,16 @@ class Faults:
     async def _kill_at(self, point, patience):
         if sprung := await self._spring(point, KILL, patience):
             worker, note = sprung
+            await _within(60, lambda: worker not in self._starting)
             await worker.exited()
             await self._replace(worker, note.at, point.startswith(("before", "during", "after")))
         return bool(sprung)
 
     async def _kill_busiest(self):
+        await _within(90, self._awake)
         await _within(_PATIENCE, self._in_flight)
         worker = max(
-            self._awake() or self._workers, key=lambda worker: len(self._in_flight(worker))
+            self._awake(), key=lambda worker: len(self._in_flight(worker))
         )
         at = time.time()
         worker.kill()
@@ -109,11 +110,15 @@ class Faults:
 
     async def _replace(self, worker, at, in_commit):
         self._frozen.discard(worker.pid)
-        has_heir = any(w.is_alive and w.pid not in self._frozen for w in self._workers)
+        has_heir = any(other.is_alive for other in self._awake())
         self.kills.append(
             Kill("worker", at, self._in_flight(worker), in_commit, has_heir, worker.pid)
         )
-        await self._start(worker)
+        self._starting[worker] = task = self._tasks.create_task(self._start(worker))
+        task.add_done_callback(lambda _: self._starting.pop(worker))
+
+    async def _until_starting(self, most):
+        await _within(90, lambda: len(self._starting) <= most)
 
     async def _start(self, worker):
         """A worker cannot start while a frozen one has SQLite locked, so be its supervisor."""
@@ -126,6 +131,7 @@ class Faults:
         await worker.start()
 
     async def _kill_server(self):
+        await self._until_starting(most=0)
         await _within(_PATIENCE, self._in_flight)
         self.kills.append(Kill("server", at := time.time(), self._in_flight()))
         self._server.kill()
@@ -140,6 +146,7 @@ class Faults:
         await self._stop_database("fast", "database restarts")
 
     async def _stop_database(self, mode, name):
+        await self._until_starting(most=0)
         await _within(_PATIENCE, self._in_flight)
         at = time.time()
         await asyncio.to_thread(self._postgres.stop, mode=mode)
@@ -149,31 +156,59 @@ class Faults:
         self.outages.append((at, time.time()))
 
     async def _freeze(self):
-        """Two in three are long, and outside any commit, whose locks nobody could take over."""
-        is_long = len(self.freezes) % 3 < 2
-        seconds = self._settings.freeze_seconds * (1 if is_long else self._random.uniform(0.1, 0.6))
-        points = ["effect", "mid-stream"] if is_long else _POINTS
+        """Every third is short, may land in a commit, and has kills go on. The others are timed."""
+        await self._until_starting(most=0)
+        seconds = self._settings.freeze_seconds
+        if self.counts["freezes"] % 3 == 2:
+            self._thaw_after(seconds * self._random.uniform(0.1, 0.4), *await self._stop(_POINTS))
+        else:
+            await self._freeze_for_long(seconds)
+        self.counts["freezes"] += 1
+
+    async def _freeze_for_long(self, seconds):
+        """Until others have taken its steps over. If it holds SQLite's lock they never can."""
+        for _ in range(3):
+            worker, freeze = await self._stop(["effect", "mid-stream"])
+            if await _within(2, partial(self._has_commit_after, freeze.at + 0.3)):
+                freeze.is_long = True
+                await _within(seconds, partial(self._is_taken_over, freeze), every=0.25)
+                await self._thaw_after(1, worker, freeze)
+                return
+            self.counts["freezes that stopped every worker"] += 1
+            await self._thaw_after(0, worker, freeze)
+
+    def _is_taken_over(self, freeze):
+        def later(kind):
+            return [note for note in self._ledger.find(kind) if note.at > freeze.at]
+
+        sessions = {note.session for note in later("request")}
+        calls = {note.name.rpartition(" ")[2] for note in later("commit")}
+        return all(
+            step.session in sessions if step.kind == "request" else step.call in calls
+            for step in freeze.in_flight
+        )
+
+    def _has_commit_after(self, at):
+        return any(note.kind == "commit" and note.at > at for note in self._ledger.read()[-50:])
+
+    async def _stop(self, points):
         if sprung := await self._spring(self._random.choice(points), FREEZE, 3 * _PATIENCE):
             worker, at = sprung[0], sprung[1].at
         else:
             worker, at = (self._awake() or self._workers)[0], time.time()
             worker.freeze()
         self._frozen.add(worker.pid)
-        self.counts["freezes"] += 1
-        self.freezes.append(freeze := Freeze(worker.pid, at, self._in_flight(worker), is_long))
-        self._thaws.create_task(self._thaw(worker, freeze, seconds))
+        self.freezes.append(freeze := Freeze(worker.pid, at, self._in_flight(worker)))
+        return worker, freeze
 
-    async def _thaw(self, worker, freeze, seconds):
-        await _within(seconds, lambda: freeze.pid not in self._frozen)
-        freeze.until = time.time()
-        if worker.pid == freeze.pid:
+    def _thaw_after(self, seconds, worker, freeze):
+        async def thaw():
+            await asyncio.sleep(seconds)
+            freeze.until = time.time()
             worker.thaw()
-        self._frozen.discard(freeze.pid)
-        # Another of its threads may have been in a commit. On SQLite, that stops every worker.
-        commits = self._ledger.find("commit")
-        if seconds > 5 and not any(freeze.at + 2 < note.at < freeze.until for note in commits):
-            self.counts["freezes that held the store's lock"] += 1
-            self.outages.append((freeze.at, freeze.until))
+            self._frozen.discard(freeze.pid)
+
+        return self._tasks.create_task(thaw())
 
     async def _spring(self, point, action, patience):
         """Set a trap, and return the worker that it caught with its note, if it caught one."""
@@ -189,7 +224,7 @@ class Faults:
         return next(worker for worker in self._workers if worker.pid == note.pid), note
 
     def _awake(self):
-        return [worker for worker in self._workers if worker.pid not in self._frozen]
+        return [w for w in self._workers if w.pid not in self._frozen and w not in self._starting]
 
     def _in_flight(self, worker=None):
         pids = {one.pid for one in ([worker] if worker else self._workers)}
@@ -203,8 +238,8 @@ class Faults:
         return [note for note in self._running.values() if note.pid in pids]
 
 
-async def _within(seconds, condition):
+async def _within(seconds, condition, every=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()) and time.monotonic() < deadline:
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(every)
     return value

@@ -28,7 +28,7 @@ class Settings:
     kills: int = 500
     store: str = "sqlite"
     execution: str = "mixed"
-    workers: int = 3
+    workers: int = 4
     users: int = 12
     seconds: float = 1200
     interrupts: float = 0.15

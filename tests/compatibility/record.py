@@ -43,6 +43,7 @@ def parked_agent(pay):
 
 def cast():
     clerk = agent(call("pay"), "Paid.", name="clerk", tools=[recorder()])
+    payer = agent(*[call("pay")] * 50, name="payer", tools=[recorder()], max_iters=60)
     naps = [call("nap", seconds=seconds) for seconds in (0.6, 0.3, 0)]
     compressing = ScriptedModel("Short.", context_size=1000)
     return [
@@ -59,6 +60,7 @@ def cast():
         agent(call("pay"), "Done.", name="expired", tools=[recorder(confirm_timeout=0.2)]),
         agent(model=compressing, name="compressed"),
         agent(call("clerk", task="Pay."), "Done.", name="delegating", tools=[clerk.as_tool()]),
+        agent(call("payer", task="Pay."), name="adopting", tools=[payer.as_tool()], execution="local"),
         agent(
             *[call("nap", seconds=0)] * 76,
             call("pay"),
@@ -86,6 +88,12 @@ async def play(client):
     await reply.result()
     child = (await first(reply, "CUSTOM")).value["session"]
 
+    reply = await client.start("adopting", "go", session="adopting")
+    for _ in range(40):
+        await reply.confirm((await reply.wait()).pending[0].id)
+    await reply.wait()
+    first_run = (await client.temporal.get_workflow_handle("adopting").describe()).raw_info.first_run_id
+
     image = DataBlock.from_bytes(b"png", "image/png", "a.png")
     await (await client.start("parked", ["Hi 日本", image], session="parked")).result()
     reply = await client.start("parked", "Pay.", session="parked", metadata={"user": 1})
@@ -99,6 +107,7 @@ async def play(client):
     await reply.wait()
     return {info.id: info.id for info in await client.sessions()} | {
         "child": child,
+        "watch": f"perdure-watch-{first_run}-1",
         "queue": queue_id("parked"),
     }
 
