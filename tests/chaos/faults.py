@@ -101,9 +101,7 @@ class Faults:
     async def _kill_busiest(self):
         await _within(90, self._awake)
         await _within(_PATIENCE, self._in_flight)
-        worker = max(
-            self._awake(), key=lambda worker: len(self._in_flight(worker))
-        )
+        worker = max(self._awake(), key=lambda worker: len(self._in_flight(worker)))
         at = time.time()
         worker.kill()
         await self._replace(worker, at, in_commit=False)

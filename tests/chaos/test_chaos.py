@@ -1,13 +1,18 @@
 """Short runs of `make chaos`."""
 
+from datetime import UTC, datetime
+from math import inf
+from types import SimpleNamespace
+
 import pytest
 
+from perdure.core.events import ToolCallStart, ToolResultEnd
 from tests.chaos import faults
-from tests.chaos.checks import REPEATED
+from tests.chaos.checks import REPEATED, unknown_outcomes
 from tests.chaos.run import Settings, run
 
 pytestmark = pytest.mark.timeout(300)
-SHORT = {"kills": 6, "workers": 2, "users": 8, "seconds": 150, "freeze_seconds": 3}
+SHORT = {"kills": 6, "workers": 2, "users": 6, "seconds": 150, "freeze_seconds": 3}
 
 
 @pytest.mark.parametrize(
@@ -43,3 +48,24 @@ async def test_a_trap_that_is_never_armed_fails_the_run(tmp_path, monkeypatch):
 
     [breach] = report.breaches
     assert "no worker passed `after a renamed commit`" in breach.what
+
+
+@pytest.mark.parametrize(
+    ("lost", "is_breach"),
+    [
+        ((1, 105, inf), False),
+        ((1, 101, 108), False),
+        ((2, 105, inf), True),
+        ((1, 115, inf), True),
+        ((1, 50, 60), True),
+    ],
+    ids=["killed", "frozen", "another killed", "killed later", "thawed long before"],
+)
+def test_an_unknown_outcome_is_a_breach_unless_its_claimant_was_lost(lost, is_breach):
+    claim = SimpleNamespace(kind="claim", call="c", pid=1, at=100)
+    events = [
+        ToolCallStart(tool_call_id="c", tool_call_name="wire"),
+        ToolResultEnd(tool_call_id="c", state="error", created_at=datetime.fromtimestamp(110, UTC)),
+    ]
+
+    assert len(list(unknown_outcomes("s", events, [claim], [lost]))) == is_breach

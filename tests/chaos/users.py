@@ -84,6 +84,8 @@ class Users:
 
         interrupt_at = moment(self._settings.interrupts)
         message_at = {on_busy: moment(_MESSAGE_CHANCE) for on_busy in ("steer", "queue")}
+        if reply.id == "session-0-reply-0":  # so that the shortest run has both
+            message_at = {"steer": 3, "queue": 5}
 
         def react(event):
             if event.offset == interrupt_at:

@@ -60,7 +60,9 @@ def cast():
         agent(call("pay"), "Done.", name="expired", tools=[recorder(confirm_timeout=0.2)]),
         agent(model=compressing, name="compressed"),
         agent(call("clerk", task="Pay."), "Done.", name="delegating", tools=[clerk.as_tool()]),
-        agent(call("payer", task="Pay."), name="adopting", tools=[payer.as_tool()], execution="local"),
+        agent(
+            call("payer", task="Pay."), name="adopting", tools=[payer.as_tool()], execution="local"
+        ),
         agent(
             *[call("nap", seconds=0)] * 76,
             call("pay"),
@@ -92,7 +94,9 @@ async def play(client):
     for _ in range(40):
         await reply.confirm((await reply.wait()).pending[0].id)
     await reply.wait()
-    first_run = (await client.temporal.get_workflow_handle("adopting").describe()).raw_info.first_run_id
+    first_run = (
+        await client.temporal.get_workflow_handle("adopting").describe()
+    ).raw_info.first_run_id
 
     image = DataBlock.from_bytes(b"png", "image/png", "a.png")
     await (await client.start("parked", ["Hi 日本", image], session="parked")).result()
