@@ -11,7 +11,6 @@ This file is also the program of the processes in `patterns`, so it imports noth
 """
 
 import json
-import os
 import re
 import signal
 import sys
@@ -97,7 +96,6 @@ def _rust(pattern: str) -> Matcher | None:
 
 def _serve() -> None:
     """Answer each line of standard input. The system ends this process if a match is too slow."""
-    os.nice(10)
     for line in sys.stdin:
         pattern, text, seconds = json.loads(line)
         began = time.process_time()
