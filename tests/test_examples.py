@@ -56,7 +56,7 @@ def test_the_models_name_is_in_few_places_which_agree():
         for path in ROOT.glob(pattern)
         for name in re.findall(r"(?:[\w-]+:)?gpt-\d[\w.-]*\w", path.read_text())
     ]
-    places = ["README.md", "examples/quickstart.py", "perdure/models/names.py"]
+    places = ["README.md", "examples/quickstart.py", "perdure/models/model_strings.py"]
     assert sorted(found) == [(place, EXAMPLE_MODEL) for place in places]
 
 
