@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import partial
 
 from benchmarks import machine
-from benchmarks.measures import fan_out, long_reply, parked, race, recovery, startup
+from benchmarks.measures import fan_out, long_reply, parked, race, recovery, startup, strain
 from benchmarks.options import RACES, Options, parse
 from benchmarks.processes import ChildFailed
 from benchmarks.report import Section, scoreboard
@@ -24,6 +24,7 @@ _SOLOS: dict[str, Measure] = {
     "fan-out": fan_out.measure,
     "recovery": recovery.measure,
     "startup": startup.measure,
+    "strain": strain.measure,
     "parked": parked.measure,
 }
 

@@ -8,7 +8,7 @@ from benchmarks.contestants import CONTESTANTS, PERDURE, PERDURE_LOCAL
 from benchmarks.stage import LAYOUTS
 
 RACES = ("steps", "first-token", "throughput")
-MEASURES = (*RACES, "long-reply", "fan-out", "recovery", "startup", "parked")
+MEASURES = (*RACES, "long-reply", "fan-out", "recovery", "startup", "strain", "parked")
 
 _COUNTS = {
     "rounds": (5, "rounds of steps, first-token and recovery, and runs of each startup command"),
