@@ -8,15 +8,13 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from statistics import median
-from typing import TYPE_CHECKING
 
 from benchmarks.options import Options
 from benchmarks.processes import Child, spawn
 from benchmarks.report import Section, Target, number
 from benchmarks.stage import Stage
-
-if TYPE_CHECKING:
-    from perdure import Client, Reply
+from perdure import Agent, Client, Middleware, Reply, ReplyContext, Worker, tool
+from perdure.testing import ScriptedModel, call
 
 _EXECUTIONS = ("activities", "local")
 _LIMITS = {
@@ -97,7 +95,7 @@ class _Trial:
         async with spawn(_serve, *self._place, self._execution) as child:
             yield child
 
-    async def _start(self, client: "Client", worker: Child, agent: str = "tool") -> "Reply":
+    async def _start(self, client: Client, worker: Child, agent: str = "tool") -> Reply:
         reply = await client.start(agent, "go")
         await worker.run(_when, "entered")
         return reply
@@ -110,7 +108,7 @@ async def _lose(signal: Callable[[], None], peer: Child) -> float:
     return await peer.run(_when, "entered") - began
 
 
-async def _interrupt(reply: "Reply", worker: Child) -> float:
+async def _interrupt(reply: Reply, worker: Child) -> float:
     await asyncio.sleep(random.uniform(0, 0.5))
     began = time.monotonic()
     await reply.interrupt()
@@ -121,9 +119,7 @@ async def _when(moments: dict[str, asyncio.Queue[float]], name: str) -> float:
     return await moments[name].get()
 
 
-async def _connect(temporal: str, store: str, task_queue: str) -> "Client":
-    from perdure import Client  # the peers' processes load this module too
-
+async def _connect(temporal: str, store: str, task_queue: str) -> Client:
     return await Client.connect(temporal, store=store, task_queue=task_queue)
 
 
@@ -131,9 +127,6 @@ async def _connect(temporal: str, store: str, task_queue: str) -> "Client":
 async def _serve(
     temporal: str, store: str, task_queue: str, execution: str
 ) -> AsyncIterator[dict[str, asyncio.Queue[float]]]:
-    from perdure import Agent, Middleware, ReplyContext, Worker, tool
-    from perdure.testing import ScriptedModel, call
-
     moments: dict[str, asyncio.Queue[float]] = defaultdict(asyncio.Queue)
 
     async def linger() -> None:
