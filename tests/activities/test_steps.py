@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from perdure import Middleware, ToolContext, tool
+from perdure import Middleware, ToolContext, Worker, tool
 from perdure.store import interrupts
 from perdure.testing import ScriptedModel, call
 from tests.support.common import (
@@ -15,6 +15,7 @@ from tests.support.common import (
     results_of,
     until,
 )
+from tests.support.temporal_server import TemporalServer
 
 
 class Endless:
@@ -173,3 +174,21 @@ async def is_stalled(reply):
     await asyncio.sleep(4 if reply._monitor._unclaimed else 0)
     await reply._monitor.check()
     return reply._monitor.is_stalled
+
+
+async def test_a_throttled_namespace_makes_no_unknown_outcome(world):
+    @tool(permission="allow")
+    async def pay():
+        await asyncio.sleep(2)
+        return "paid"
+
+    helper = agent(call("pay"), lambda request: request.messages[-1].content[-1].text, tools=[pay])
+    # At this rate of heartbeats, most are throttled until their attempts time out.
+    options = {"heartbeat_timeout": 0.2, "heartbeat_interval": 0.1}
+    async with (
+        TemporalServer("frontend.namespaceRPS=30") as server,
+        world.connect(server.address) as client,
+        Worker(client, [helper], grace=0, **options),
+    ):
+        replies = await asyncio.gather(*(client.start("helper", "go") for _ in range(10)))
+        assert [(await reply.result()).text for reply in replies] == ["paid"] * 10

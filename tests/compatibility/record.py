@@ -58,6 +58,7 @@ def cast():
             fallback_model=ScriptedModel("Done."),
         ),
         agent(call("pay"), "Done.", name="expired", tools=[recorder(confirm_timeout=0.2)]),
+        agent(call("nap", seconds=60), name="stopped", tools=[nap], execution="local"),
         agent(model=compressing, name="compressed"),
         agent(call("clerk", task="Pay."), "Done.", name="delegating", tools=[clerk.as_tool()]),
         agent(
@@ -81,9 +82,21 @@ async def play(client):
     await (await client.start("compressed", "word " * 700, session="compressed")).result()
     await (await client.start("continued", "go", session="continued")).wait()
 
-    reply = await client.start("interrupted", "go", session="interrupted")
-    await first(reply, "TOOL_RESULT_START")
-    await reply.interrupt()
+    for name in ("interrupted", "stopped"):
+        reply = await client.start(name, "go", session=name)
+        await first(reply, "TOOL_RESULT_START")
+        await reply.interrupt()
+        await client.temporal.get_workflow_handle(name).result()
+
+    # A second client leaves the eager start to the first one's worker, which lacks this agent.
+    address = client.temporal.service_client.config.target_host
+    temporal = await TemporalClient.connect(address, identity="recorder-2")
+    async with (
+        await Client.connect(temporal, store=client.store_name) as other,
+        Worker(other, [*cast(), agent("Done.", name="added", execution="local")]),
+    ):
+        await (await client.start("added", "go", session="added")).result()
+        await client.temporal.get_workflow_handle("added").result()
 
     reply = await client.start("delegating", "go", session="delegating")
     await reply.confirm((await reply.wait()).pending[0].id)

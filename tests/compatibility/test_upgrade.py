@@ -16,7 +16,7 @@ from perdure import Draft, ToolResultBlock
 from tests.compatibility.test_recordings import holds
 from tests.compatibility.upgrade import app, user
 from tests.compatibility.upgrade.user import FINISHED, LONG_MESSAGE, OPEN, User
-from tests.support.common import both_stores, events_of
+from tests.support.common import both_stores, events_of, until
 from tests.support.processes import WorkerProcess
 from tests.support.releases import RELEASES, export, importing_from
 
@@ -131,6 +131,23 @@ async def test_a_releases_client_drives_todays_worker(world, release):
         assert holds(await read(today), seen)
 
     assert effects() == sorted([effect, TODAY] for effect in EARLY_EFFECTS + LATE_EFFECTS)
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+async def test_a_releases_running_worker_is_judged_by_its_heartbeats(world, release, is_killed):
+    marker = Path(os.environ[app.EFFECTS])
+    async with release.worker() as worker, world.connect() as client:
+        reply = await client.start("shipper", "Go.", session=world.session)
+        await until(marker.exists)
+        async with world.serve(*AGENTS, heartbeat_timeout=0.5):
+            await asyncio.sleep(1.5)  # three leases, of which it renews none
+            assert effects() == [["ship", release.package]]
+            if is_killed:
+                worker.kill()
+            marker.unlink()
+
+            assert ("is unknown" if is_killed else "shipped") in (await reply.result()).text
+    assert not marker.exists()
 
 
 def effects():

@@ -1,5 +1,6 @@
 """The agents that a release and today's code both serve, so they use only the released API."""
 
+import asyncio
 import json
 import os
 from pathlib import Path
@@ -29,6 +30,15 @@ def reserve(ctx: ToolContext) -> str:
 def pay(ctx: ToolContext, cents: int) -> str:
     _record(f"pay {cents} for {ctx.metadata['customer']}")
     return f"paid {cents}"
+
+
+@tool(permission="allow")
+async def ship() -> str:
+    """It returns once the effects' file has been deleted."""
+    _record("ship")
+    while os.access(os.environ[EFFECTS], os.F_OK):
+        await asyncio.sleep(0.02)
+    return "shipped"
 
 
 @tool(external=True)
@@ -63,3 +73,4 @@ manager = _agent("manager", call("cashier", task="Pay."), tools=[cashier.as_tool
 local = _agent("local", _PAY, execution="local")
 typed = _agent("typed", _PAY, call("final_answer", cents=5), output_type=Receipt)
 forgetful = _agent("forgetful", _PAY, _recall, context_size=2000)
+shipper = Agent("shipper", model=ScriptedModel(call("ship"), _repeat), tools=[ship])
