@@ -90,8 +90,8 @@ class PerdurePlugin(SimplePlugin):
         if config.get("sticky_queue_schedule_to_start_timeout") == timedelta(seconds=10):
             config["sticky_queue_schedule_to_start_timeout"] = timedelta(seconds=1)
         if config.get("max_heartbeat_throttle_interval") == timedelta(seconds=60):
-            interval = self._runtime.lease_seconds
-            config["max_heartbeat_throttle_interval"] = timedelta(seconds=interval * 0.8)
+            lease = timedelta(seconds=self._runtime.lease_seconds)
+            config["max_heartbeat_throttle_interval"] = lease / 2
         versioning.configure(config)
         return super().configure_worker(config)
 
@@ -133,7 +133,7 @@ class PerdurePlugin(SimplePlugin):
         async with (
             Lease(rt.store, rt.worker, recovery.on_lost).held(),
             recovery.running(),
-            rt.steps.serving(self._check_interval),
+            rt.steps.serving(self._check_interval, rt.grace),
         ):
             yield
 

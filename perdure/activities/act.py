@@ -9,7 +9,7 @@ from typing import Any, cast
 from uuid import NAMESPACE_OID, uuid5
 
 from perdure import metrics, tracing
-from perdure.activities.cancellation import stray_cancellation_fails, uninterrupted
+from perdure.activities.cancellation import as_ordinary_failures, uninterrupted
 from perdure.activities.offloading import truncate
 from perdure.activities.permission_check import PermissionCheck
 from perdure.activities.runtime import Runtime
@@ -113,8 +113,6 @@ class _Attempt:
         if call.child:
             return await self._collect(call.child, child_closed)
         tool, missing = await self._find_tool()
-        if tool is None:
-            await self._rt.hand_back_if_lacking(self._reply.agents, (self._agent.name, call.name))
         if call.claim and not (call.claim.repeatable and (tool is None or tool.is_idempotent)):
             return await self._commit(
                 self._mark_outcome_unknown(tool, "its worker was lost while it ran")
@@ -131,7 +129,7 @@ class _Attempt:
             )
             # The call's next change stores any repair, so approvers and executors see it too.
             call = self._call = call.with_valid_input(text)
-            with stray_cancellation_fails():
+            with as_ordinary_failures():
                 is_exempt = self._kind is StepKind.OUTPUT
                 held_back = None if is_exempt else await self._check_permission(tool, input)
         except InputRefused as error:
@@ -183,6 +181,8 @@ class _Attempt:
             tools = await self._rt.tools(self._agent, has_offloads=True)
         except PerdureError as error:
             return None, f"{name} is unavailable: {error}"
+        if name not in tools:
+            await self._rt.hand_back_if_lacking(self._reply.agents, (self._agent.name, name))
         return tools.get(name), f"There is no tool {name!r}. Call one of those that you were given."
 
     async def _check_permission(self, tool: Tool, input: Json) -> Change | None:

@@ -76,8 +76,9 @@ def _translate(error: Exception) -> ApplicationError:
         return _failure("The worker is stopping.", kind, retry=True, delay=_HAND_OVER)
     if isinstance(error, HandedBack):
         # A local activity would be retried here, so its workflow runs it again as a remote one.
-        retry = not activity.info().is_local
-        return _failure(str(error), HANDED_BACK, retry=retry, delay=_HAND_BACK)
+        info = activity.info()
+        delay = _HAND_BACK * info.attempt
+        return _failure(str(error), HANDED_BACK, retry=not info.is_local, delay=delay)
     if isinstance(error, Interrupted):
         return _failure("The reply was interrupted.", INTERRUPTED)
     if isinstance(error, ReplyEnded):

@@ -1,4 +1,4 @@
-"""Telling a cancellation from a `CancelledError` that nobody asked for, and outlasting one."""
+"""Keeping users' code from ending more than its own step, and a commit from being cut short."""
 
 import asyncio
 from collections.abc import Awaitable, Iterator
@@ -9,23 +9,27 @@ T = TypeVar("T")
 _CANCEL_GRACE = 2.0
 
 
-class StrayCancellation(Exception):
-    """A user's code raised `CancelledError` by itself."""
+class StrayException(Exception):
+    """Stands for an exception of a user's code that `except Exception` would not catch."""
 
 
 @contextmanager
-def stray_cancellation_fails() -> Iterator[None]:
-    """Code that awaits a task which something else has cancelled raises `CancelledError` too.
+def as_ordinary_failures() -> Iterator[None]:
+    """Make `SystemExit`, and a `CancelledError` that nobody asked for, fail like any exception.
 
-    Taken for a cancellation, that would have the step retried for ever. So it becomes an ordinary
-    failure, unless this task has really been cancelled.
+    The first would end the worker. The second, which comes from awaiting a task that something else
+    has cancelled, would be taken for this step's cancellation, and have it retried for ever.
     """
     try:
         yield
+    except SystemExit as error:
+        raise StrayException(
+            f"{error!r} was raised. Raise an ordinary exception instead."
+        ) from error
     except asyncio.CancelledError as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        raise StrayCancellation(
+        raise StrayException(
             "CancelledError was raised, though this step was not cancelled. Its code may have "
             "awaited a task that something else had cancelled."
         ) from error

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from perdure import metrics, tracing
-from perdure.activities.cancellation import stray_cancellation_fails
+from perdure.activities.cancellation import as_ordinary_failures
 from perdure.activities.middleware_chain import layered
 from perdure.activities.prompt import Prompt, profile_key
 from perdure.activities.turn_limits import within_limits
@@ -69,7 +69,7 @@ class ModelCalls:
         with span as record_usage, metrics.model_request(reply.agent, model.name) as count_usage:
             try:
                 async with AsyncExitStack() as stack:
-                    stack.enter_context(stray_cancellation_fails())
+                    stack.enter_context(as_ordinary_failures())
                     limited = partial(within_limits, self._prompt.limits)
                     generate = layered(stack, [limited], self._prompt.ctx, model.generate)
                     async for chunk in generate(request):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from temporalio import activity
 
 from perdure import metrics, tracing
-from perdure.activities.cancellation import stray_cancellation_fails
+from perdure.activities.cancellation import as_ordinary_failures
 from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import StepKillsWorkers
 from perdure.activities.steps import Step
@@ -193,7 +193,7 @@ async def _run_hooks(
 
     async def run() -> Ending | None:
         try:
-            with stray_cancellation_fails():
+            with as_ordinary_failures():
                 await hooks(rt.context(reply, metadata, events.extend))
         except Exception as error:
             log().error("middleware raised", error=describe(error), traceback=traceback_of(error))

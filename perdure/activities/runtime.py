@@ -4,6 +4,7 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,7 +15,7 @@ from perdure.activities.context_cache import ContextCache
 from perdure.activities.offloading import ReadOffloaded, StoreOffloader
 from perdure.activities.steps import Steps
 from perdure.agent import Agent, name_taken
-from perdure.core.base_record import Json
+from perdure.core.base_record import Json, now
 from perdure.core.errors import UnknownAgent
 from perdure.core.events import Custom, Event
 from perdure.core.limits import Limits
@@ -27,6 +28,8 @@ from perdure.store.transaction import StoredReply
 from perdure.store.workers import Registration
 from perdure.temporal_api import TemporalApi
 from perdure.tools.base import Tool, Toolset
+
+_LONGEST_HAND_BACK = timedelta(minutes=10)
 
 
 class HandedBack(Exception):
@@ -82,7 +85,10 @@ class Runtime:
 
         `tool` is one that this worker has found itself to lack, after the name of its agent.
         """
-        if tool or not all(name in self._agents for name in agents):
+        if not tool and all(name in self._agents for name in agents):
+            return
+        # Temporal may never give that peer the step, as when it is of another deployment version.
+        if now() - activity.info().scheduled_time < _LONGEST_HAND_BACK:
             store, queue = self.fail_fast_store, self.worker.task_queue
             for peer in await store.read(workers.live, store.locks, queue):
                 if peer.id != self.worker.id and workers.can_serve(peer, agents, tool):

@@ -55,7 +55,8 @@ class StepOwnership:
                     yield deaths
                 return
             log().warning("running a step apart from others", step=step.name, deaths=deaths)
-            async with self._isolation.alone():
+            is_last_run = deaths + 1 == FATAL_DEATHS
+            async with self._isolation.alone() if is_last_run else self._isolation.in_small_group():
                 await self._store.write(attempts.count_run, attempt, deaths + 1)
                 yield deaths
         finally:

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from temporalio import activity
 
-from perdure.activities.cancellation import stray_cancellation_fails
-from perdure.activities.step_ownership import Patience, StepOwnership
+from perdure.activities.cancellation import as_ordinary_failures
+from perdure.activities.step_ownership import Patience, StepOwnership, WorkerStopping
 from perdure.core.errors import PerdureError, StoreError
 from perdure.core.results import Ending, FinishedReason
 from perdure.store import Store, interrupts, lifecycle
@@ -61,6 +61,8 @@ class Steps:
         """Raises `Interrupted` if the reply stopped it, once it has recorded how far it got."""
         while earlier := self._running.get(step.id):
             await self._await(earlier)
+            if activity.is_worker_shutdown():
+                raise WorkerStopping
         running = self._running[step.id] = _Running(step)
         running.task = asyncio.create_task(self._perform(running, work))
         running.task.add_done_callback(lambda _: self._forget(running))
@@ -89,16 +91,21 @@ class Steps:
                 running.task.cancel()
 
     @asynccontextmanager
-    async def serving(self, check_interval: float) -> AsyncIterator[None]:
+    async def serving(self, check_interval: float, grace: float) -> AsyncIterator[None]:
         self._watch(self._check_for_ever(check_interval))
         try:
             yield
+            # Temporal's own grace period covers only the steps whose attempts it has not given up.
+            if tasks := self._tasks():
+                await asyncio.wait(tasks, timeout=grace)
         finally:
-            tasks = [*self._watchers, *(running.task for running in self._running.values())]
-            for task in tasks:
+            for task in (tasks := [*self._watchers, *self._tasks()]):
                 task.cancel()
             await asyncio.wait(tasks)
             self._ownership.close()
+
+    def _tasks(self) -> list[asyncio.Task[Any]]:
+        return [running.task for running in self._running.values()]
 
     async def _perform(self, running: _Running, work: Callable[[], Awaitable[T]]) -> T:
         step = running.step
@@ -110,7 +117,7 @@ class Steps:
                 await self.stop_as_told([step.id.reply_id])
                 await asyncio.sleep(0)  # where the cancellation, if any, arrives
             running.has_begun = True
-            with stray_cancellation_fails():
+            with as_ordinary_failures():
                 return await work()
 
     async def _await(self, running: _Running) -> None:
@@ -119,12 +126,12 @@ class Steps:
             await asyncio.wait([running.task])
         except asyncio.CancelledError:
             details = activity.cancellation_details()
-            must_stop = activity.is_worker_shutdown() or not running.has_begun
+            must_stop = activity.is_worker_shutdown()
             try:
                 await self.stop_as_told([running.step.id.reply_id])
             except StoreError:
                 must_stop |= bool(details and details.cancel_requested)
-            if not (must_stop or running.stopped_by):
+            if running.has_begun and not (must_stop or running.stopped_by):
                 self._watch(self._stop_when_run_is_gone(running))
                 raise
             if not running.stopped_by:

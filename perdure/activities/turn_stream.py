@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from perdure.activities.cancellation import stray_cancellation_fails
+from perdure.activities.cancellation import as_ordinary_failures
 from perdure.activities.middleware_chain import layered
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.prompt import Prompt
@@ -42,7 +42,7 @@ class TurnStream:
         is_first_token = True
         try:
             async with AsyncExitStack() as stack:
-                stack.enter_context(stray_cancellation_fails())
+                stack.enter_context(as_ordinary_failures())
                 async for chunk in layered(stack, hooks, self._prompt.ctx, self._generate)(request):
                     self._start(self.model)  # middleware may answer in the model's place
                     if isinstance(chunk, CallChunk) and self.turn.starts_call(chunk):

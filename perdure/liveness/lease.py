@@ -8,15 +8,15 @@ import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from perdure.core.errors import StoreError
+from perdure.core.errors import StoreError, StoreUnavailable
 from perdure.liveness.failure_detector import Suspicion, suspect
 from perdure.log import log
 from perdure.store import Store, workers
 from perdure.store.store import Transact
-from perdure.store.worker_locks import RECONNECT_SECONDS
 from perdure.store.workers import Registration
 
 _LOOK_INTERVAL = 0.1
@@ -30,31 +30,41 @@ class Lease:
     ) -> None:
         self._store, self._worker, self._on_lost = store, worker, on_lost
         self._loop = asyncio.get_running_loop()
-        self._is_held, self._is_over = asyncio.Event(), threading.Event()
+        self._is_over = threading.Event()
         self._suspicions: list[Suspicion] = []
-        self._looked_at = self._loop_ran_at = time.monotonic()
+        self._looked_at = time.monotonic()
         self._renewed_at = self._failed_at = -math.inf
+        self._pinged_at = math.inf
+        """When the event loop was sent the callback that it has not run yet."""
 
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
-        thread = threading.Thread(target=self._keep, name="perdure-lease", daemon=True)
+        first_renewal: Future[None] = Future()
+        first_renewal.set_running_or_notify_cancel()
+        thread = threading.Thread(
+            target=self._keep, args=[first_renewal], name="perdure-lease", daemon=True
+        )
         thread.start()
         try:
-            await self._is_held.wait()
+            await asyncio.wrap_future(first_renewal)
             yield
         finally:
             self._is_over.set()
             await asyncio.to_thread(thread.join)
 
-    def _keep(self) -> None:
+    def _keep(self, first_renewal: Future[None]) -> None:
         with self._store.this_thread() as transact:
             failures = 0
             while not (self._is_over.is_set() or self._loop.is_closed()):
                 try:
                     self._renew(transact)
+                    if not first_renewal.done():
+                        first_renewal.set_result(None)
                     self._look(transact)
                     failures = 0
-                except StoreError as error:
+                except Exception as error:  # if this thread ended, a live worker would seem lost
+                    if not (first_renewal.done() or isinstance(error, StoreUnavailable)):
+                        first_renewal.set_exception(error)
                     self._renewed_at, self._failed_at = -math.inf, time.monotonic()
                     if (failures := failures + 1) == _FAILURES_BEFORE_WARNING:
                         log().warning(f"This worker cannot renew its lease. {error}")
@@ -68,24 +78,27 @@ class Lease:
         now, worker = time.monotonic(), self._worker
         if now - self._renewed_at < worker.lease_seconds / _RENEWALS_PER_LEASE:
             return
-        is_blocked = now - self._loop_ran_at > worker.lease_seconds
+        is_blocked = now - self._pinged_at > worker.lease_seconds
+        if self._pinged_at == math.inf:
+            self._pinged_at = now
+            self._tell_loop(self._answer_ping)
         transact(lambda tx: workers.renew(tx, self._store.locks, worker, is_blocked), "write")
         self._renewed_at = now
-        self._tell_loop(self._note_renewal)
 
-    def _note_renewal(self) -> None:
-        self._loop_ran_at = time.monotonic()
-        self._is_held.set()
+    def _answer_ping(self) -> None:
+        self._pinged_at = math.inf
 
     def _look(self, transact: Transact) -> None:
+        locks = self._store.locks
+        peers = transact(partial(workers.peers_to_judge, locks=locks, worker=self._worker), "read")
+        now = time.monotonic()
         # An outage frees every lock, and some workers take longer than others to connect again.
-        is_settled = time.monotonic() - self._failed_at > RECONNECT_SECONDS
-        locks = self._store.locks if is_settled else None
-        peers = transact(lambda tx: workers.peers_of(tx, locks, self._worker), "read")
-        gap, self._looked_at = time.monotonic() - self._looked_at, time.monotonic()
-        self._suspicions = suspect(self._suspicions, peers, gap)
+        if now - self._failed_at < locks.recovery_seconds:
+            peers = []
+        self._suspicions = suspect(self._suspicions, peers, gap=now - self._looked_at)
+        self._looked_at = now
         for one in self._suspicions:
-            declare = partial(workers.declare_lost, locks=self._store.locks, peer=one.peer)
+            declare = partial(workers.declare_lost, locks=locks, peer=one.peer)
             if one.is_lost and transact(declare, "write"):
                 self._tell_loop(partial(self._on_lost, one))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Container
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
@@ -34,6 +35,7 @@ class Recovery:
         self._temporal, self._store, self._task_queue = temporal, store, task_queue
         self._has_news = asyncio.Event()
         self._sweep_until = 0.0
+        self._unswept: deque[str] = deque()
 
     def on_lost(self, lost: Suspicion) -> None:
         why = "its process has ended" if lost.is_dead else "its lease has run out"
@@ -54,32 +56,36 @@ class Recovery:
             await asyncio.wait([task])
 
     async def _sweep_for_ever(self) -> None:
-        is_thorough = False
         while True:
-            is_due = is_thorough or time.monotonic() < self._sweep_until
+            is_due = self._unswept or time.monotonic() < self._sweep_until
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._has_news.wait(), _SWEEP_INTERVAL if is_due else None)
-            is_thorough |= self._has_news.is_set()
+            is_thorough = self._has_news.is_set()
             self._has_news.clear()
-            with suppress(StoreError):
-                is_thorough = not await self._sweep(is_thorough)
+            try:
+                await self._sweep(is_thorough)
+            except StoreError:
+                await asyncio.sleep(_SWEEP_INTERVAL)
+                self._has_news.set()
 
-    async def _sweep(self, is_thorough: bool) -> bool:
-        """Says whether Temporal answered for every session."""
+    async def _sweep(self, is_thorough: bool) -> None:
+        """If Temporal is down or throttled, the next sweep goes on where this one stops."""
         identities = await self._store.read(workers.lost_identities, self._task_queue)
         if not identities:
-            return True
-        sessions = iter(await self._store.bulk.read(attempts.sessions_at_risk, is_thorough))
+            self._unswept.clear()
+        elif is_thorough or not self._unswept:
+            sessions = await self._store.bulk.read(attempts.sessions_at_risk, is_thorough)
+            self._unswept = deque(sessions)
 
-        async def retry_some() -> bool:
-            try:
-                for session in sessions:
-                    await self._retry(session, identities)
-            except RPCError:
-                return False
-            return True
+        async def retry_some() -> None:
+            while self._unswept:
+                try:
+                    await self._retry(session := self._unswept.popleft(), identities)
+                except RPCError:
+                    self._unswept.append(session)
+                    return
 
-        return all(await asyncio.gather(*(retry_some() for _ in range(_AT_ONCE))))
+        await asyncio.gather(*(retry_some() for _ in range(_AT_ONCE)))
 
     async def _retry(self, session: str, lost: Container[str]) -> None:
         temporal = self._temporal

@@ -68,9 +68,10 @@ def take(
             continue  # it was released just now
         is_own = earlier.worker_id == attempt.worker_id
         other = select(workers.c.identity, workers.c.is_blocked).where(_IS_STEP, _IS_LIVE)
-        if not (is_own or force) and (holder := tx.execute(other, attempt.key).first()):
+        holder = tx.execute(other, attempt.key).first()
+        if holder and not (is_own or force):
             return HeldBy(*holder)
-        deaths = earlier.runs - is_own
+        deaths = earlier.runs - 1 if holder or is_own else earlier.runs
         # A suspect has still to wait its turn, and a death meanwhile is not its doing.
         runs = deaths + (deaths < SUSPECT_DEATHS)
         tx.execute(

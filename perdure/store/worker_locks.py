@@ -11,11 +11,14 @@ from sqlalchemy import Connection, text
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-# After an outage, how long a worker may take to connect again: twice the connect timeout.
-RECONNECT_SECONDS = 10
-
 
 class WorkerLocks(Protocol):
+    recovery_seconds: float
+    """How long a live worker may be without its lock after an outage of the store."""
+
+    def have_recovered(self, connection: Connection) -> bool:
+        """Whether the database has been up for that long."""
+
     def hold(self, connection: Connection, worker_id: str) -> None:
         """Take the lock, unless it is held already."""
 
@@ -29,12 +32,20 @@ class WorkerLocks(Protocol):
 class AdvisoryLocks:
     """Postgres frees one when the connection that holds it ends."""
 
+    # After a failover, a worker waits this long on its old connection (`tcp_user_timeout`).
+    recovery_seconds = 15.0
+    _UPTIME = text("SELECT extract(epoch FROM now() - pg_postmaster_start_time())")
     _TAKE = text("SELECT pg_advisory_lock(:key)")
     _FREE = text(
         "SELECT key FROM unnest(CAST(:keys AS bigint[])) AS key "
-        "WHERE now() > pg_postmaster_start_time() + make_interval(secs => :settled) "
-        "AND pg_try_advisory_xact_lock_shared(key)"
+        "WHERE pg_try_advisory_xact_lock_shared(key)"
     )
+
+    def have_recovered(self, connection: Connection) -> bool:
+        if not connection.info.get("has_recovered"):  # a connection outlives no restart
+            uptime = connection.execute(self._UPTIME).scalar_one()
+            connection.info["has_recovered"] = uptime > self.recovery_seconds
+        return bool(connection.info["has_recovered"])
 
     def hold(self, connection: Connection, worker_id: str) -> None:
         if worker_id not in connection.info:
@@ -46,16 +57,21 @@ class AdvisoryLocks:
 
     def free_among(self, connection: Connection, worker_ids: Collection[str]) -> set[str]:
         ids = {_key(id): id for id in worker_ids}
-        free = connection.execute(self._FREE, {"keys": list(ids), "settled": RECONNECT_SECONDS})
+        free = connection.execute(self._FREE, {"keys": list(ids)})
         return {ids[key] for key in free.scalars()}
 
 
 class FileLocks:
     """Where a file cannot be locked, a worker is judged by its lease alone."""
 
+    recovery_seconds = 0.0
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._held: dict[str, BaseFileLock] = {}
+
+    def have_recovered(self, connection: Connection) -> bool:
+        return True
 
     def hold(self, connection: Connection, worker_id: str) -> None:
         if worker_id not in self._held:

@@ -64,10 +64,12 @@ def leave(tx: Transaction, worker_id: str) -> None:
     tx.execute(delete(workers).where(workers.c.id == worker_id))
 
 
-def peers_of(tx: Transaction, locks: WorkerLocks | None, worker: Registration) -> list[Peer]:
-    """The others on its queue that are not lost yet. Without `locks`, none counts as unlocked."""
+def peers_to_judge(tx: Transaction, locks: WorkerLocks, worker: Registration) -> list[Peer]:
+    """The others on its queue that are not lost yet; none, just after the database has started."""
     rows = _PEERS.rows(tx.connection, queue=worker.task_queue, worker=worker.id)
-    free = locks.free_among(tx.connection, [row[0] for row in rows]) if locks and rows else ()
+    if not (rows and locks.have_recovered(tx.connection)):
+        return []
+    free = locks.free_among(tx.connection, [row[0] for row in rows])
     return [Peer(id, identity, at, lease, id in free) for id, identity, at, lease in rows]
 
 
@@ -92,7 +94,8 @@ def _forget_earlier_losses(tx: Transaction, locks: WorkerLocks) -> None:
 
 
 def lost_identities(tx: Transaction, task_queue: str) -> set[str]:
-    lost = (workers.c.task_queue == task_queue) & workers.c.lost_at.is_not(None)
+    """Those of the workers that were lost so lately that they may still hold tasks."""
+    lost = (workers.c.task_queue == task_queue) & (workers.c.lost_at > time.time() - POLL_SECONDS)
     return set(tx.execute(select(workers.c.identity).where(lost)).scalars())
 
 
@@ -104,7 +107,8 @@ def live(tx: Transaction, locks: WorkerLocks, task_queue: str) -> list[WorkerInf
         workers.c.task_queue == task_queue, workers.c.lost_at.is_(None), is_current
     )
     rows = tx.execute(these.order_by(workers.c.started_at)).all()
-    dead = locks.free_among(tx.connection, [row.id for row in rows])
+    ids = [row.id for row in rows] if locks.have_recovered(tx.connection) else []
+    dead = locks.free_among(tx.connection, ids)
     return [
         WorkerInfo(
             id=row.id,
@@ -121,4 +125,4 @@ def live(tx: Transaction, locks: WorkerLocks, task_queue: str) -> list[WorkerInf
 def can_serve(worker: WorkerInfo, agents: Collection[str], tool: tuple[str, str] | None) -> bool:
     """Whether a worker has all of `agents`, and `tool`, which is an agent's name and its own."""
     has_tool = tool is None or tool[1] in worker.agents.get(tool[0], ())
-    return has_tool and all(agent in worker.agents for agent in agents)
+    return has_tool and not worker.is_blocked and all(agent in worker.agents for agent in agents)

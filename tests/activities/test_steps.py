@@ -1,11 +1,13 @@
 """How steps are stopped, and how many run at once."""
 
 import asyncio
+import sys
 
 import pytest
+from temporalio.exceptions import ApplicationError
 
-from perdure import Middleware, ToolContext, Worker, tool
-from perdure.store import interrupts
+from perdure import Middleware, StoreError, ToolContext, Worker, tool
+from perdure.store import interrupts, schema
 from perdure.testing import ScriptedModel, call
 from tests.support.common import (
     agent,
@@ -137,6 +139,49 @@ async def test_a_cancelled_error_that_nobody_asked_for_fails_the_reply(world, pl
     assert events[-1].finished_reason == "error"
     assert "this step was not cancelled" in events[-1].error
     assert [event.type for event in events].count("MODEL_CALL_START") <= 2
+
+
+@pytest.mark.parametrize("place", ["on_reply_start", "on_system_prompt", "adapter"])
+async def test_code_that_exits_fails_its_reply_and_not_the_worker(world, place):
+    async def leave():
+        sys.exit(3)
+
+    async with world.serve(with_code_in(place, leave)) as client:
+        *_, end = await events_of(await client.start("helper", "go"))
+    assert "SystemExit(3)" in end.error
+
+
+async def give_up_attempt(client, session):
+    """Fail the running attempt as a timeout would, and wait for the next one to begin."""
+    run = client.temporal.get_workflow_handle(session)
+
+    async def is_tried_again():
+        [pending] = (await run.describe()).raw_description.pending_activities
+        return pending.attempt > 1 and pending.HasField("last_started_time")
+
+    [first] = (await run.describe()).raw_description.pending_activities
+    ids = {"workflow_id": session, "run_id": "", "activity_id": first.activity_id}
+    await client.temporal.get_async_activity_handle(**ids).fail(ApplicationError("Too slow."))
+    await until(is_tried_again)
+
+
+async def test_a_step_outlives_its_attempt_and_is_not_begun_again_by_a_stopping_worker(world):
+    endless = Endless()
+    async with world.serve(with_code_in("adapter", endless.run), grace=0.2) as client:
+        reply = await client.start("helper", "go")
+        await until(lambda: endless.entries)
+
+        await give_up_attempt(client, reply.session)
+
+        assert not endless.is_stopped
+    assert (endless.entries, endless.is_stopped) == (1, True)
+
+
+async def test_a_worker_that_cannot_take_a_lease_says_why(world):
+    async with world.connect() as client:
+        await client._store.write(lambda tx: schema.workers.drop(tx.connection))
+        with pytest.raises(StoreError, match="perdure_workers"):
+            await Worker(client, [agent("Hi.")]).run()
 
 
 @pytest.mark.parametrize("place", ["permission", "tool"])

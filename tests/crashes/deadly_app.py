@@ -30,7 +30,7 @@ async def crash():
 async def dawdle():
     """It outlasts every worker that it shares with a deadly step."""
     (ledger := Ledger()).note("bystander")
-    while len(ledger.find("death")) < 3:
+    while len(ledger.find("death")) < 4:
         await asyncio.sleep(0.02)
     await asyncio.sleep(1.5)
     ledger.note("finished")

@@ -4,13 +4,15 @@ import asyncio
 
 import pytest
 
-from perdure import Middleware, UnknownAgent
+from perdure import Middleware, PerdureError, UnknownAgent
 from perdure.contracts.public import Signal
 from perdure.testing import call
+from perdure.tools.base import Toolset
 from tests.support.common import (
     agent,
     both_executions,
     both_stores,
+    first,
     parked_status,
     recorder,
     results_of,
@@ -78,3 +80,26 @@ async def test_an_agent_that_only_a_former_worker_had_is_unknown(world):
     async with world.serve(agent("Hi.")) as client, world.serve(agent("Hi.")):
         with pytest.raises(UnknownAgent, match="former"):
             await (await client.start("former", "go")).result()
+
+
+async def test_a_toolset_that_is_down_for_all_is_not_handed_to_and_fro(world):
+    class Remote(Toolset):
+        is_down = False
+
+        async def tools(self):
+            if self.is_down:
+                raise PerdureError("Its server is down.")
+            return [pay]
+
+    pay, remote = recorder(), Remote()
+    helper = agent(call("pay"), "Done.", tools=[remote], max_retries=0)
+    async with world.serve(helper) as client, world.serve(helper) as other:
+        replies = [await one.start("helper", "go") for one in (client, other)]
+        for reply in replies:
+            await reply.wait()
+        remote.is_down = True
+
+        await replies[0].confirm("call_1")
+
+        await first(replies[0], "TOOL_RESULT_END")
+        assert "server is down" in (await results_of(client, replies[0].session))["call_1"].text
