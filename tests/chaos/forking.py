@@ -15,6 +15,7 @@ _CONTEXT.set_forkserver_preload(
         "perdure.tools.functions.function_tool",
         "psycopg",
         "pytest",
+        "tests.chaos.preloaded",
     ]
 )
 
