@@ -41,10 +41,10 @@ from perdure.core.errors import ServerUnavailable, StoreError
 from perdure.core.markdown_escaping import excerpt, label
 from perdure.core.text import clip
 from perdure.id_length import check_id_length, id_refusal
-from perdure.pacing import CheckBudget, Pacer, is_throttled, is_unanswered
 from perdure.redaction import redact
+from perdure.request_pacing import CheckBudget, Pacer, is_throttled, is_unanswered
 from perdure.store import Store, interrupts, queries
-from perdure.versioning import may_start_eagerly
+from perdure.worker_versioning import may_start_eagerly
 
 T = TypeVar("T")
 _RPC_TIMEOUT = timedelta(seconds=10)

@@ -16,10 +16,10 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from perdure import metrics, versioning
+from perdure import metrics, worker_versioning
 from perdure.activities import activities_for
+from perdure.activities.running_steps import Steps
 from perdure.activities.runtime import Runtime
-from perdure.activities.steps import Steps
 from perdure.agent import Agent, by_name
 from perdure.client import Client
 from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
@@ -92,7 +92,7 @@ class PerdurePlugin(SimplePlugin):
         if config.get("max_heartbeat_throttle_interval") == timedelta(seconds=60):
             lease = timedelta(seconds=self._runtime.lease_seconds)
             config["max_heartbeat_throttle_interval"] = lease / 2
-        versioning.configure(config)
+        worker_versioning.configure(config)
         return super().configure_worker(config)
 
     @asynccontextmanager

@@ -5,14 +5,14 @@ from typing import Any
 
 from perdure.activities import (
     act,
+    check_related_runs,
     compress,
+    deliver_signals,
     open_and_close,
     reason,
-    signals,
     start_queued,
-    sub_agent_runs,
 )
-from perdure.activities.attempts import as_activity
+from perdure.activities.activity_wrapper import as_activity
 from perdure.activities.runtime import Runtime
 from perdure.contracts.internal import (
     Activity,
@@ -35,11 +35,11 @@ def activities_for(rt: Runtime) -> list[Callable[..., Any]]:
         as_activity(rt, Activity.REASON, ReasonRequest, reason.reason),
         as_activity(rt, Activity.COMPRESS, CompressRequest, compress.compress),
         as_activity(rt, Activity.ACT, ActRequest, act.act),
-        as_activity(rt, Activity.DELIVER, DeliverRequest, signals.deliver),
-        as_activity(rt, Activity.REFRESH, RefreshRequest, signals.refresh),
+        as_activity(rt, Activity.DELIVER, DeliverRequest, deliver_signals.deliver),
+        as_activity(rt, Activity.REFRESH, RefreshRequest, deliver_signals.refresh),
         as_activity(rt, Activity.STOP, CloseRequest, open_and_close.stop_reply),
         as_activity(rt, Activity.CLOSE, CloseRequest, open_and_close.close_reply),
         as_activity(rt, Activity.START_QUEUED, QueueRequest, start_queued.start_queued),
-        as_activity(rt, Activity.CHECK_PARENT, WatchRequest, sub_agent_runs.check_parent),
-        as_activity(rt, Activity.FIND_CLOSED, FindClosedRequest, sub_agent_runs.find_closed),
+        as_activity(rt, Activity.CHECK_PARENT, WatchRequest, check_related_runs.check_parent),
+        as_activity(rt, Activity.FIND_CLOSED, FindClosedRequest, check_related_runs.find_closed),
     ]

@@ -9,12 +9,12 @@ from typing import Any, cast
 from uuid import NAMESPACE_OID, uuid5
 
 from perdure import metrics, tracing
-from perdure.activities.cancellation import as_ordinary_failures, uninterrupted
+from perdure.activities.cancellation_guards import as_ordinary_failures, uninterrupted
 from perdure.activities.offloading import truncate
 from perdure.activities.permission_check import PermissionCheck
+from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import StepKillsWorkers
-from perdure.activities.steps import Step
 from perdure.activities.tool_execution import Execution, ToolOutcome
 from perdure.agent import AgentTool
 from perdure.contracts.internal import ActRequest

@@ -7,11 +7,11 @@ from perdure.activities.prompt import Prompt, prepare, turn_step
 from perdure.activities.runtime import Runtime
 from perdure.activities.summarise import Summariser
 from perdure.contracts.internal import CompressRequest
+from perdure.core.abridged_conversation import abridge
 from perdure.core.context_window import count_blocks, find_cut
 from perdure.core.errors import ConfigurationError, ModelError
 from perdure.core.events import ContextCompressed
-from perdure.core.model_profile import Overflow
-from perdure.core.shortening import abridge
+from perdure.core.learned_model_profile import Overflow
 from perdure.core.state import Reasoned
 from perdure.middleware import CompressionRequest
 from perdure.store import turns

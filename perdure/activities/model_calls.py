@@ -5,14 +5,14 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 from perdure import metrics, tracing
-from perdure.activities.cancellation import as_ordinary_failures
+from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.middleware_chain import layered
 from perdure.activities.prompt import Prompt, profile_key
-from perdure.activities.turn_limits import within_limits
+from perdure.activities.stream_limits import within_limits
 from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ModelError
+from perdure.core.learned_model_profile import ModelProfile
 from perdure.core.messages import Usage
-from perdure.core.model_profile import ModelProfile
 from perdure.core.think_tags import ThinkTags
 from perdure.log import log
 from perdure.models.base import Model, ModelRequest

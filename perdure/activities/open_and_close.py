@@ -8,10 +8,10 @@ from dataclasses import replace
 from temporalio import activity
 
 from perdure import metrics, tracing
-from perdure.activities.cancellation import as_ordinary_failures
+from perdure.activities.cancellation_guards import as_ordinary_failures
+from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import StepKillsWorkers
-from perdure.activities.steps import Step
 from perdure.agent import Agent
 from perdure.contracts.internal import (
     LEASES_PER_HEARTBEAT_TIMEOUT,

@@ -9,15 +9,15 @@ from hashlib import sha256
 from temporalio import activity
 
 from perdure.activities.context_cache import Context
+from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
-from perdure.activities.steps import Step
 from perdure.agent import Agent
 from perdure.contracts.internal import CompressRequest, ReasonRequest
 from perdure.core.context_window import DATA_BLOCK_TOKENS, count_blocks
 from perdure.core.errors import ConfigurationError, ModelError, PerdureError
+from perdure.core.learned_model_profile import ModelProfile
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg, TextBlock
-from perdure.core.model_profile import ModelProfile
 from perdure.core.reply_context import ReplyContext
 from perdure.core.state import Reasoned
 from perdure.models.adaptations import attachments_in

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 
-from perdure.activities.cancellation import uninterrupted
+from perdure.activities.cancellation_guards import uninterrupted
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.prompt import Prompt, prepare, profile_key, turn_step
 from perdure.activities.runtime import Runtime
@@ -12,9 +12,9 @@ from perdure.activities.turn_stream import TurnStream
 from perdure.contracts.internal import ReasonRequest
 from perdure.core.calls import CallRecord
 from perdure.core.errors import InputRefused, ModelError
+from perdure.core.learned_model_profile import Overflow
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg, ToolCallBlock, Usage, text_of
-from perdure.core.model_profile import Overflow
 from perdure.core.model_turn import Turn
 from perdure.core.state import Reasoned
 from perdure.core.text import clip

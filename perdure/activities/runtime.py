@@ -13,7 +13,7 @@ from temporalio import activity
 
 from perdure.activities.context_cache import ContextCache
 from perdure.activities.offloading import ReadOffloaded, StoreOffloader
-from perdure.activities.steps import Steps
+from perdure.activities.running_steps import Steps
 from perdure.agent import Agent, name_taken
 from perdure.core.base_record import Json, now
 from perdure.core.errors import UnknownAgent

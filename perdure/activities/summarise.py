@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.prompt import Prompt, profile_key, schema_of, summary_message
+from perdure.core.abridged_conversation import abridge, shorten
 from perdure.core.context_window import count_blocks, find_cut
 from perdure.core.errors import ModelError
+from perdure.core.learned_model_profile import ModelProfile
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg, Usage
-from perdure.core.model_profile import ModelProfile
 from perdure.core.model_turn import Turn
-from perdure.core.shortening import abridge, shorten
 from perdure.core.summary import render_summary
 from perdure.middleware import CompressionRequest
 from perdure.models.base import ModelRequest

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from perdure.activities.cancellation import as_ordinary_failures
+from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.middleware_chain import layered
 from perdure.activities.model_calls import ModelCalls
 from perdure.activities.prompt import Prompt
 from perdure.activities.runtime import Runtime
-from perdure.activities.turn_limits import within_limits
+from perdure.activities.stream_limits import within_limits
 from perdure.core.chunks import CallChunk, ModelChunk, TextChunk, ThinkingChunk
 from perdure.core.errors import LimitExceeded, ModelError
 from perdure.core.events import ModelCallStart

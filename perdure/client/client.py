@@ -24,7 +24,7 @@ from perdure.core.results import OutputT
 from perdure.core.session_records import AgentInfo, CallAudit, Context, SessionInfo, WorkerInfo
 from perdure.large_work import MANY_PARTS, off_loop_if
 from perdure.log import log
-from perdure.pacing import is_up
+from perdure.request_pacing import is_up
 from perdure.store import Store, agent_registry, cleanup, message_queue, queries, workers
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.submit import submit

@@ -12,8 +12,8 @@ from perdure import settings
 from perdure.core.errors import ConfigurationError
 from perdure.embedded.server import is_running
 from perdure.embedded.server_record import read_record
-from perdure.pacing import is_throttled
 from perdure.redaction import keep_secret, redact
+from perdure.request_pacing import is_throttled
 from perdure.temporal_api import unreachable
 
 _DEFAULT_ADDRESS = "localhost:7233"

@@ -25,7 +25,7 @@ from perdure.core.inputs import Answer, Confirmation, ExternalResult, read_answe
 from perdure.core.limits import Limits, fits_history
 from perdure.core.permissions import PermissionRule
 from perdure.core.results import FinishedReason, OutputT, Result
-from perdure.store import blobs, lifecycle, message_queue, queries, signals
+from perdure.store import blobs, judge_signals, lifecycle, message_queue, queries
 from perdure.temporal_api import TemporalApi
 
 T = TypeVar("T")
@@ -174,7 +174,7 @@ class Reply(Generic[OutputT]):
             InputRefused: If any of them does not fit a waiting call.
         """
         signal, stamped = self._read(answers, answer_id := new_id())
-        offset = await self._store.read(signals.check_before_sending, self.id, stamped)
+        offset = await self._store.read(judge_signals.check_before_sending, self.id, stamped)
         payload: Any = [answer.dump() for answer in stamped]
         if not fits_history(payload):
             await self._store.bulk.write(blobs.put, self.session, answer_id, payload)
@@ -183,7 +183,9 @@ class Reply(Generic[OutputT]):
         doubt = f"The answer may have reached reply {self.id!r}. See whether its call still waits."
         was_open = await self._api.signal(self.session, signal, payload, doubt)
         # The signal may have been sent twice, and the first have let the reply run to its end.
-        if not was_open and not await self._store.read(signals.find_outcome, self.id, answer_id):
+        if not was_open and not await self._store.read(
+            judge_signals.find_outcome, self.id, answer_id
+        ):
             await self._monitor.check()
             raise self._has_ended()
         self._unjudged.add(answer_id)

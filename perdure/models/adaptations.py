@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from perdure.core.context_window import READ_OFFLOADED
+from perdure.core.learned_model_profile import Adaptation, AttachmentKind
 from perdure.core.messages import (
     Block,
     Content,
@@ -16,7 +17,6 @@ from perdure.core.messages import (
     ToolResultBlock,
     blocks_of,
 )
-from perdure.core.model_profile import Adaptation, AttachmentKind
 from perdure.models.base import ModelRequest, ToolSchema
 from perdure.models.formatting.tool_schemas import simple_schema
 

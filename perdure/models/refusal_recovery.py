@@ -13,8 +13,8 @@ from itertools import chain
 
 from perdure.core.context_window import READ_OFFLOADED
 from perdure.core.errors import Blame, ModelError
+from perdure.core.learned_model_profile import Adaptation, AttachmentKind
 from perdure.core.messages import Block, DataBlock, Msg
-from perdure.core.model_profile import Adaptation, AttachmentKind
 from perdure.models.adaptations import adapt, attachments_in, kind_of
 from perdure.models.base import ModelRequest
 from perdure.models.formatting.tool_schemas import is_plain

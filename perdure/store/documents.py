@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 from perdure.core.base_record import Record, new_id
 from perdure.core.errors import StoreError
 from perdure.core.events import Event
+from perdure.core.learned_model_profile import ModelProfile, Overflow
 from perdure.core.messages import Block, Msg, Usage
-from perdure.core.model_profile import ModelProfile, Overflow
 from perdure.core.permissions import PermissionRule
 from perdure.core.results import StopReason
 

@@ -12,7 +12,7 @@ from perdure.core.messages import Msg, ToolCallBlock
 from perdure.core.session_records import CallAudit, Context, SessionInfo
 from perdure.core.state import SubAgent
 from perdure.core.status import ReplyStatus, finished_turns, reply_status
-from perdure.store import message_queue, signals
+from perdure.store import judge_signals, message_queue
 from perdure.store.documents import Entry
 from perdure.store.lifecycle import result_of
 from perdure.store.schema import calls, decode, replies, sessions
@@ -110,7 +110,7 @@ def status_and_unjudged(
     tx: Transaction, reply_id: str, answer_ids: Collection[str]
 ) -> tuple[Status | None, set[str]]:
     """Read together, so that the status reflects every answer that is not returned."""
-    unjudged = {id for id in answer_ids if not signals.find_outcome(tx, reply_id, id)}
+    unjudged = {id for id in answer_ids if not judge_signals.find_outcome(tx, reply_id, id)}
     return status(tx, reply_id), unjudged
 
 

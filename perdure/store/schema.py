@@ -17,7 +17,7 @@ from sqlalchemy import (
     text,
 )
 
-from perdure.store.loop_allowance import count_document
+from perdure.store.large_transactions import count_document
 
 REVISION = "0002"
 

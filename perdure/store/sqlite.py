@@ -12,7 +12,7 @@ from sqlalchemy import URL, Connection
 
 from perdure.core.errors import ConfigurationError, StoreError, StoreUnavailable
 from perdure.store.database import Access, Database, T
-from perdure.store.loop_allowance import TooLargeForTheLoop, within_allowance
+from perdure.store.large_transactions import TooLargeForTheLoop, within_allowance
 from perdure.store.per_event_loop import PerLoop
 from perdure.store.prepared_statements import driver_of
 from perdure.store.worker_locks import FileLocks

@@ -9,8 +9,8 @@ from sqlalchemy import bindparam, insert, select
 from perdure.core.base_record import Json, new_id
 from perdure.core.calls import CallRecord
 from perdure.core.events import ContextCompressed
+from perdure.core.learned_model_profile import ModelProfile, Overflow
 from perdure.core.messages import Block, Msg, Usage
-from perdure.core.model_profile import ModelProfile, Overflow
 from perdure.core.results import StopReason
 from perdure.core.state import Reasoned
 from perdure.store import message_queue

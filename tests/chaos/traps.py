@@ -18,7 +18,7 @@ from contextlib import suppress
 from temporalio import activity
 
 from perdure.core import calls
-from perdure.store import Store, event_writer, lifecycle, signals, tool_calls, turns
+from perdure.store import Store, event_writer, judge_signals, lifecycle, tool_calls, turns
 from perdure.store.worker_locks import AdvisoryLocks, FileLocks
 from perdure.workflows import loop
 
@@ -56,8 +56,8 @@ _COMMITS = {
         turns.commit: lambda turn: ("turn commit", turn),
         turns.commit_compression: lambda: ("compression", ""),
         tool_calls.advance: lambda change: (_CHANGES[change.call.state], change.call.id),
-        signals.confirm: lambda answers: ("confirm", answers[0].call_id),
-        signals.give_results: lambda answers: ("external result", answers[0].call_id),
+        judge_signals.confirm: lambda answers: ("confirm", answers[0].call_id),
+        judge_signals.give_results: lambda answers: ("external result", answers[0].call_id),
         event_writer._write_batches: lambda: ("events", ""),
     }.items()
 }

@@ -6,7 +6,7 @@ import pytest
 
 from perdure import DataBlock, Msg, TextBlock
 from perdure.core.context_window import find_cut
-from perdure.core.model_profile import Adaptation
+from perdure.core.learned_model_profile import Adaptation
 from perdure.core.model_turn import Turn
 from perdure.models import ModelError, ToolSchema
 from perdure.models.adaptations import adapt

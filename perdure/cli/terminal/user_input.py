@@ -15,7 +15,7 @@ from pathlib import Path
 
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError
-from perdure.decoding import NotText, decode, is_flawed, open_text
+from perdure.text_decoding import NotText, decode, is_flawed, open_text
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 

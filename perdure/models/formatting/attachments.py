@@ -6,8 +6,8 @@ from email.message import Message
 from urllib.parse import unquote, unquote_to_bytes
 
 from perdure.core.messages import DataBlock
-from perdure.decoding import NotText, decode
 from perdure.models.formatting.sanitising import clean
+from perdure.text_decoding import NotText, decode
 
 _PDF = "application/pdf"
 # How each format that all providers read begins, in base64.

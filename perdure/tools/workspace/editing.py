@@ -16,7 +16,7 @@ from perdure.core.base_record import new_id
 from perdure.core.errors import InputRefused
 from perdure.core.limits import MB
 from perdure.core.text import scrub
-from perdure.decoding import NotText, encoding_of
+from perdure.text_decoding import NotText, encoding_of
 from perdure.tools.base import ToolContext
 from perdure.tools.workspace.paths import Workspace
 from perdure.tools.workspace.text_files import (

@@ -10,7 +10,7 @@ from perdure.core.errors import InputRefused
 from perdure.core.limits import MB
 from perdure.core.messages import DataBlock
 from perdure.core.text import scrub
-from perdure.decoding import is_flawed
+from perdure.text_decoding import is_flawed
 from perdure.tools.base import ToolContext
 from perdure.tools.workspace.paths import Workspace
 from perdure.tools.workspace.text_files import HEAD_BYTES, lines_of, open_regular

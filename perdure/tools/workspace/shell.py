@@ -15,8 +15,8 @@ from pydantic import Field
 
 from perdure.core.chunks import ToolChunk
 from perdure.core.text import scrub
-from perdure.decoding import FLAG_UNDECODABLE, is_flawed
 from perdure.redaction import SECRET_VARIABLES
+from perdure.text_decoding import FLAG_UNDECODABLE, is_flawed
 from perdure.tools.base import ToolContext
 from perdure.tools.workspace.paths import Workspace
 

@@ -17,7 +17,7 @@ from enum import StrEnum
 from pathlib import Path
 from unicodedata import is_normalized, normalize
 
-from perdure.decoding import NotText, is_flawed, open_text
+from perdure.text_decoding import NotText, is_flawed, open_text
 
 HEAD_BYTES = 8192
 _SEARCHED_WIDTH = 1_000_000

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from temporalio import activity
 
-from perdure.activities.cancellation import as_ordinary_failures
+from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.step_ownership import Patience, StepOwnership, WorkerStopping
 from perdure.core.errors import PerdureError, StoreError
 from perdure.core.results import Ending, FinishedReason

@@ -20,9 +20,9 @@ from perdure.core.messages import Output, ResultState, ToolResultBlock
 from perdure.core.model_turn import is_usable_id
 from perdure.core.text import clip
 from perdure.log import log
-from perdure.store import blobs, lifecycle, signals
+from perdure.store import blobs, judge_signals, lifecycle
+from perdure.store.judge_signals import SignalOutcome
 from perdure.store.message_queue import ReplyInput, Submission
-from perdure.store.signals import SignalOutcome
 from perdure.store.transaction import StoredReply
 
 
@@ -35,15 +35,15 @@ async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
     try:
         if raw.problem:
             raise InputRefused(raw.problem)
-        reply, outcome = await store.read(signals.look_up, reply_id, key)
+        reply, outcome = await store.read(judge_signals.look_up, reply_id, key)
         outcome = outcome or await judge(rt, reply, key, raw)
     except InputRefused as error:
         reason = clip(str(error), 500)
         log().info("input refused", reason=reason)
-        outcome = await store.write(signals.refuse, reply_id, key, reason, answer_id)
+        outcome = await store.write(judge_signals.refuse, reply_id, key, reason, answer_id)
     if blob_id := _id_in(raw.payload, "parcel"):
         await store.write(blobs.discard, _session(), blob_id)
-    update = await store.read(signals.update_after, reply_id, outcome)
+    update = await store.read(judge_signals.update_after, reply_id, outcome)
     if outcome.is_queued:
         await rt.api().wake_queue(_session())
     if outcome.call_ids:
@@ -52,7 +52,7 @@ async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
 
 
 async def refresh(rt: Runtime, request: RefreshRequest) -> StoreUpdate:
-    return await rt.fail_fast_store.write(signals.refresh, request)
+    return await rt.fail_fast_store.write(judge_signals.refresh, request)
 
 
 async def _wake_successor(rt: Runtime) -> None:
@@ -73,11 +73,11 @@ async def _answer(rt: Runtime, reply: StoredReply, key: str, raw: RawSignal) -> 
         payload = await _unpack(rt, blob_id)
     if raw.signal == Signal.CONFIRM:
         confirmations = read_answers(Confirmation, payload, rt.limits)
-        return await store.write(signals.confirm, reply.id, key, confirmations, sent_at)
+        return await store.write(judge_signals.confirm, reply.id, key, confirmations, sent_at)
     results = read_answers(ExternalResult, payload, rt.limits)
-    found = await store.read(signals.check, reply.id, results, sent_at)
+    found = await store.read(judge_signals.check, reply.id, results, sent_at)
     truncated = {r.call_id: await _truncate(rt, *found[r.call_id], r) for r in results}
-    return await store.write(signals.give_results, reply.id, key, results, sent_at, truncated)
+    return await store.write(judge_signals.give_results, reply.id, key, results, sent_at, truncated)
 
 
 async def _truncate(
@@ -117,7 +117,7 @@ async def _submit_message(
         agent=message.agent or reply.agent,
         task_queue=activity.info().task_queue,
     )
-    return await rt.fail_fast_store.write(signals.submit_message, reply.id, key, submission)
+    return await rt.fail_fast_store.write(judge_signals.submit_message, reply.id, key, submission)
 
 
 async def _sent_at(rt: Runtime, raw: RawSignal) -> datetime:
