@@ -54,14 +54,15 @@ def holds(actual, expected):
 async def test_a_recorded_store_opens_whole_and_its_parked_reply_goes_on(world, path):
     shutil.copyfile(path, world.store.removeprefix("sqlite:///"))
     expected, pay = json.loads(path.with_suffix(".expected").read_text()), recorder()
-    async with world.connect(await world.bare_namespace()) as client:
+    # A queued message starts on the task queue that it was sent to.
+    async with world.connect(await world.bare_namespace(), task_queue="perdure") as client:
         assert holds(await contents(client), expected)
 
         async with Worker(client, [parked_agent(pay)]):
             # Its run stayed behind on the recording's server, so give the reply a new one.
             start = {"agent": "parked", "reply_id": expected["parked"]["info"]["reply_id"]}
             await client.temporal.start_workflow(
-                "Reply", start, id="parked", task_queue=world.queue
+                "Reply", start, id="parked", task_queue=client.task_queue
             )
             await parked_status(client, "parked")
             reply = await client.reply("parked")
