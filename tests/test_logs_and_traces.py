@@ -7,7 +7,6 @@ import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -18,7 +17,7 @@ from perdure.store import schema
 from tests.models.servers import KEY, Answer, Call, FakeProvider, HttpError
 from tests.support.postgres import PASSWORD
 
-APP = Path(__file__).with_name("app.py")
+APP = "tests.support.observed_app"
 
 
 @contextmanager

@@ -141,7 +141,8 @@ async def test_after_a_dropped_stream_and_a_503_the_answer_is_there_once(world, 
     assert sum(map(draft.add, events)) == 1
     assert draft.text == message.text == text
     assert [e.attempt for e in events if e.type == "MODEL_CALL_START"] == [1, 2, 3]
-    assert [t.ToMilliseconds() for t in timers if t.ToMilliseconds()] == [10, 20]
+    first, second = filter(None, (timer.ToMilliseconds() for timer in timers))
+    assert 10 <= first <= 15 and 20 <= second <= 30  # jitter adds up to half
     assert len(server.requests) == 3
 
 

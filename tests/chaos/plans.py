@@ -9,11 +9,12 @@ from itertools import count
 
 GATED = {"pay", "ship"}
 IDEMPOTENT = {"look", "save"}
-AT_MOST_ONCE = {"pay", "ship", "mail", "stamp", "wire"}
+AT_MOST_ONCE = {"pay", "ship", "mail", "stamp", "wire", "hurry"}
 EXTERNAL = {"sign"}
 # The root calls the first, which calls the second.
 SUB_AGENTS = ("deputy", "clerk")
-_TOOLS = sorted(GATED | IDEMPOTENT | AT_MOST_ONCE | EXTERNAL)
+# `hurry` has a timeout, which would make unknown outcomes on a healthy worker.
+_TOOLS = sorted((GATED | IDEMPOTENT | AT_MOST_ONCE | EXTERNAL) - {"hurry"})
 
 
 def use(tool, id=None, **input):

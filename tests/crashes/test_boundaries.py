@@ -14,24 +14,17 @@ from tests.support.common import both_executions
 PLAN = [use("pay"), use("sign")], [use("look", padding=9000)]
 COMMITS = [
     "open",
-    "turn begin 0",
-    "turn commit 0",
-    "ask pay",
+    *("take", "turn begin 0", "turn commit 0"),
+    *("take", "ask pay"),
     "confirm pay",
-    "claim pay",
-    "result pay",
-    "hand out sign",
+    *("take", "claim pay", "result pay"),
+    *("take", "hand out sign"),
     "external result sign",
-    "turn begin 1",
-    "turn commit 1",
-    "claim look",
-    "result look",
-    "turn begin 2",  # which finds the context full
-    "turn begin 2",  # for the compression
-    "offload",
-    "compression",
-    "turn begin 2",
-    "turn commit 2",
+    *("take", "turn begin 1", "turn commit 1"),
+    *("take", "claim look", "result look"),
+    *("take", "turn begin 2"),  # which finds the context full
+    *("take", "turn begin 2", "offload", "compression"),
+    *("take", "turn begin 2", "turn commit 2"),
     "close",
 ]
 POINTS = [f"after {commit}" for commit in dict.fromkeys(COMMITS)]
@@ -60,8 +53,12 @@ async def test_the_list_has_every_commit(rig):
     await rig.begin(*PLAN)
     await play(rig)
 
-    # The first is the worker's own, as it starts.
-    assert [note.name for note in rig.ledger.find("commit")] == ["register", *COMMITS]
+    # The first is the worker's own, as it starts. A step is released by the next one's `take`, or
+    # by a commit of its own if that comes late.
+    assert [note.name for note in rig.ledger.find("commit") if note.name != "release"] == [
+        "register",
+        *COMMITS,
+    ]
 
 
 async def crash_at(point, rig):

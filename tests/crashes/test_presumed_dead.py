@@ -57,7 +57,8 @@ async def test_a_worker_frozen_mid_stream_adds_no_token_when_it_thaws(rig):
 async def block(rig, point, *turns):
     """Block the first worker's event loop, and start another."""
     rig.traps.set(point, BLOCK)
-    await rig.begin(*turns)
+    # With a free slot it would have a poll open, and Temporal could give it the retry as well.
+    await rig.begin(*turns, max_concurrent=1)
     await rig.reached(point)
     return await rig.add_worker()
 

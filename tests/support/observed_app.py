@@ -1,4 +1,4 @@
-"""The agents that test_observing.py runs in a worker process."""
+"""The agents that test_logs_and_traces.py runs in a worker process."""
 
 import os
 
