@@ -6,6 +6,7 @@ from contextlib import aclosing
 from typing import NamedTuple
 
 from perdure import Draft, NotFound
+from perdure.store.attempts import FATAL_DEATHS
 from tests.chaos.plans import AT_MOST_ONCE, EXTERNAL, GATED, SUB_AGENTS
 from tests.chaos.watching import Watched
 
@@ -99,6 +100,15 @@ def unknown_outcomes(session, events, notes, lost):
             for pid, start, end in lost
         ):
             yield Breach(UNKNOWN, session, f"{call} at {at:.2f}, after {claims}")
+
+
+def doomed_steps(notes, lost):
+    """How many steps came to so many lost workers that Perdure must take them for the cause."""
+    pids, victims = {pid for pid, _, _ in lost}, defaultdict(set)
+    for note in notes:
+        if note.kind == "take" and note.pid in pids:
+            victims[tuple(note.step)].add(note.pid)
+    return sum(len(own) >= FATAL_DEATHS for own in victims.values())
 
 
 def _doubts(events):

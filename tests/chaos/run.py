@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from temporalio.client import WorkflowFailureError
 
 from perdure import Client
-from tests.chaos.checks import OTHER, STUCK, Breach, check_session, sub_agents_of, unknown_outcomes
+from tests.chaos.checks import (
+    OTHER,
+    STUCK,
+    Breach,
+    check_session,
+    doomed_steps,
+    sub_agents_of,
+    unknown_outcomes,
+)
 from tests.chaos.faults import Faults
 from tests.chaos.forking import ForkedWorker
 from tests.chaos.ledger import FOLDER, Ledger
@@ -77,7 +85,12 @@ async def _check(client, users, faults, ledger):
         counts += _work_done(watched, below)
         tree = {one.reply.session for one in watched + below}
         its_notes = sorted((n for id in tree for n in notes[id]), key=lambda note: note.at)
-        breaches += await check_session(client, session, watched, its_notes, below)
+        found = await check_session(client, session, watched, its_notes, below)
+        given_up = [breach for breach in found if "workers in a row were lost" in breach.what]
+        if given_up and doomed_steps(its_notes, faults.lost_workers()):
+            counts["sessions with a step given up"] += 1
+            found = [breach for breach in found if breach not in given_up]
+        breaches += found
         for one in watched + below:
             events[one.reply.session] += one.steady
         for id in tree:

@@ -8,7 +8,7 @@ import pytest
 
 from perdure.core.events import ToolCallStart, ToolResultEnd
 from tests.chaos import faults
-from tests.chaos.checks import REPEATED, unknown_outcomes
+from tests.chaos.checks import REPEATED, doomed_steps, unknown_outcomes
 from tests.chaos.run import Settings, run
 
 pytestmark = pytest.mark.timeout(300)
@@ -69,3 +69,10 @@ def test_an_unknown_outcome_is_a_breach_unless_its_claimant_was_lost(lost, is_br
     ]
 
     assert len(list(unknown_outcomes("s", events, [claim], [lost]))) == is_breach
+
+
+@pytest.mark.parametrize(("killed", "doomed"), [(4, 0), (5, 1)])
+def test_a_step_may_be_given_up_only_after_five_of_its_workers_were_lost(killed, doomed):
+    takes = [SimpleNamespace(kind="take", step=["r", "turn:0"], pid=pid) for pid in range(6)]
+
+    assert doomed_steps(takes, [(pid, 0, inf) for pid in range(killed)]) == doomed

@@ -18,7 +18,7 @@ from contextlib import suppress
 from temporalio import activity
 
 from perdure.core import calls
-from perdure.store import Store, event_writer, judge_signals, lifecycle, tool_calls, turns
+from perdure.store import Store, attempts, event_writer, judge_signals, lifecycle, tool_calls, turns
 from perdure.store.worker_locks import AdvisoryLocks, FileLocks
 from perdure.workflows import loop
 
@@ -134,6 +134,11 @@ def trap_commits(traps, ledger):
             await traps.reach(f"before {name}", detail)
             if name == "claim":
                 ledger.note("claim", session=activity.info().workflow_id, call=detail)
+            if work is attempts.take:
+                step = arguments[0].step
+                ledger.note(
+                    "take", session=activity.info().workflow_id, step=list(vars(step).values())
+                )
             result = await write(store, transact)
             if name != "events":
                 ledger.note("commit", name=f"{name} {detail}".strip())
