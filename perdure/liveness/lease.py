@@ -17,7 +17,8 @@ from perdure.liveness.failure_detector import Suspicion, suspect
 from perdure.log import log
 from perdure.store import Store, workers
 from perdure.store.store import Transact
-from perdure.store.workers import Registration
+from perdure.store.transaction import Transaction
+from perdure.store.workers import Peer, Registration
 
 _LOOK_INTERVAL = 0.1
 _RENEWALS_PER_LEASE = 5
@@ -66,6 +67,7 @@ class Lease:
                     if not (first_renewal.done() or isinstance(error, StoreUnavailable)):
                         first_renewal.set_exception(error)
                     self._renewed_at, self._failed_at = -math.inf, time.monotonic()
+                    self._suspicions = []
                     if (failures := failures + 1) == _FAILURES_BEFORE_WARNING:
                         log().warning(f"This worker cannot renew its lease. {error}")
                 # A lost connection has taken the lock with it, so the first retry does not wait.
@@ -90,12 +92,15 @@ class Lease:
 
     def _look(self, transact: Transact) -> None:
         locks = self._store.locks
-        peers = transact(partial(workers.peers_to_judge, locks=locks, worker=self._worker), "read")
+
+        def look(tx: Transaction) -> tuple[list[Peer], bool]:
+            return workers.peers_of(tx, locks, self._worker), locks.have_recovered(tx.connection)
+
+        peers, have_recovered = transact(look, "read")
         now = time.monotonic()
-        # An outage frees every lock, and some workers take longer than others to connect again.
-        if now - self._failed_at < locks.recovery_seconds:
-            peers = []
-        self._suspicions = suspect(self._suspicions, peers, gap=now - self._looked_at)
+        after_outage = not have_recovered or now - self._failed_at < locks.recovery_seconds
+        gap = now - self._looked_at
+        self._suspicions = suspect(self._suspicions, peers, gap, after_outage=after_outage)
         self._looked_at = now
         for one in self._suspicions:
             declare = partial(workers.declare_lost, locks=locks, peer=one.peer)

@@ -64,12 +64,10 @@ def leave(tx: Transaction, worker_id: str) -> None:
     tx.execute(delete(workers).where(workers.c.id == worker_id))
 
 
-def peers_to_judge(tx: Transaction, locks: WorkerLocks, worker: Registration) -> list[Peer]:
-    """The others on its queue that are not lost yet; none, just after the database has started."""
+def peers_of(tx: Transaction, locks: WorkerLocks, worker: Registration) -> list[Peer]:
+    """The others on its queue that are not lost yet."""
     rows = _PEERS.rows(tx.connection, queue=worker.task_queue, worker=worker.id)
-    if not (rows and locks.have_recovered(tx.connection)):
-        return []
-    free = locks.free_among(tx.connection, [row[0] for row in rows])
+    free = locks.free_among(tx.connection, [row[0] for row in rows]) if rows else ()
     return [Peer(id, identity, at, lease, id in free) for id, identity, at, lease in rows]
 
 

@@ -8,10 +8,10 @@ def look(*, unlocked=False, renewed_at=0.0, gap=0.125):
     return Peer("w", "1@host", renewed_at, lease_seconds=5, is_unlocked=unlocked), gap
 
 
-def after(*looks):
+def after(*looks, after_outage=False):
     suspicions = []
     for peer, gap in looks:
-        suspicions = suspect(suspicions, [peer], gap)
+        suspicions = suspect(suspicions, [peer], gap, after_outage=after_outage)
     return suspicions[0]
 
 
@@ -38,3 +38,9 @@ def test_any_renewal_counts_whatever_its_hosts_clock_says():
 
 def test_time_in_which_the_observer_could_not_look_is_not_held_against_a_peer():
     assert not after(look(unlocked=True), look(unlocked=True, gap=600)).is_lost
+
+
+def test_after_an_outage_a_peer_is_judged_only_once_it_has_been_back():
+    free = look(unlocked=True)
+    assert not after(*[free] * 100, after_outage=True).is_lost
+    assert after(free, look(), free, free, free, after_outage=True).is_dead
