@@ -32,7 +32,7 @@ from perdure.core.state import LoopSettings
 from perdure.core.text import clip, visible
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
-from perdure.store import lifecycle, message_queue, queries
+from perdure.store import interrupts, lifecycle, message_queue, queries
 from perdure.store.attempts import StepId
 from perdure.store.documents import Interrupted, ReplyEnded
 from perdure.store.event_writer import write_events
@@ -73,7 +73,9 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
 
     is_new = not (reply.progress.turns or reply.progress.fences)
     try:
-        if agent.middleware and is_new and not request.interrupted:
+        if agent.middleware and is_new:
+            if request.interrupted:  # a quick hook still finishes, and a slow one is stopped
+                await rt.fail_fast_store.write(interrupts.request, reply.id)
             step = Step(id=StepId(reply.id, "start"), what="on_reply_start", is_hook=True)
             if failure := await _run_hooks(rt, reply, step, run_start_hooks):
                 return opened.but(error=failure.error, error_type=failure.error_type)

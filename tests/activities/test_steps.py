@@ -114,6 +114,16 @@ async def test_an_interrupt_does_not_wait_for_a_hook(world, place, ending):
     assert endless.is_stopped
 
 
+async def test_a_reply_that_is_interrupted_before_it_opens_enters_its_hook_and_stops_it(world):
+    endless = Endless()
+    async with world.connect() as client:
+        reply = await client.start("helper", "go", session=world.session)
+        await client.temporal.get_workflow_handle(world.session).signal("interrupt")
+        async with world.serve(with_code_in("on_reply_start", endless.run)):
+            assert (await reply.result()).finished_reason == "interrupted"
+    assert (endless.entries, endless.is_stopped) == (1, True)
+
+
 async def test_a_roots_interrupt_reaches_its_sub_agents_tool_through_the_store(world):
     endless = Endless()
     child = with_code_in("tool", endless.run, name="child", execution="local")
