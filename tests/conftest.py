@@ -36,10 +36,16 @@ def pytest_collection_modifyitems(config, items):
         return run
 
     default = config.getoption("timeout") or float(config.getini("timeout"))
+
+    def timeout_of(item):
+        marker = item.get_closest_marker("timeout")
+        return marker.args[0] if marker else default
+
     for item in items:
         if inspect.iscoroutinefunction(item.obj):
-            marker = item.get_closest_marker("timeout")
-            item.obj = bounded(item.obj, 0.8 * (marker.args[0] if marker else default))
+            item.obj = bounded(item.obj, 0.8 * timeout_of(item))
+    # The longest go first. One that began last would keep the whole run waiting for it alone.
+    items.sort(key=timeout_of, reverse=True)
 
 
 @pytest.fixture(autouse=True)
