@@ -129,7 +129,9 @@ class PerdurePlugin(SimplePlugin):
             },
         )
         rt.steps = Steps(rt.store, rt.worker.id, self._max_concurrent)
-        recovery = Recovery(self._client.temporal, rt.fail_fast_store, self._task_queue)
+        recovery = Recovery(
+            self._client.temporal, rt.fail_fast_store, self._task_queue, self._meter
+        )
         async with (
             Lease(rt.store, rt.worker, recovery.on_lost).held(),
             recovery.running(),

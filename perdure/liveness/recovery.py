@@ -10,6 +10,7 @@ from datetime import timedelta
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.api.workflowservice.v1 import ResetStickyTaskQueueRequest
 from temporalio.client import Client
+from temporalio.common import MetricMeter
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -31,8 +32,9 @@ class Recovery:
     tasks, through the polls that it left open. Neither would be in any record.
     """
 
-    def __init__(self, temporal: Client, store: Store, task_queue: str) -> None:
+    def __init__(self, temporal: Client, store: Store, task_queue: str, meter: MetricMeter) -> None:
         self._temporal, self._store, self._task_queue = temporal, store, task_queue
+        self._meter = meter
         self._has_news = asyncio.Event()
         self._sweep_until = 0.0
         self._unswept: deque[str] = deque()
@@ -40,7 +42,7 @@ class Recovery:
     def on_lost(self, lost: Suspicion) -> None:
         why = "its process has ended" if lost.is_dead else "its lease has run out"
         log().warning("worker lost", worker=lost.peer.identity, why=why)
-        metrics.worker_lost(metrics.meter_of(self._temporal))
+        metrics.worker_lost(self._meter)
         seconds = 2 * _SWEEP_INTERVAL if lost.is_dead else workers.POLL_SECONDS
         self._sweep_until = max(self._sweep_until, time.monotonic() + seconds)
         self._has_news.set()
