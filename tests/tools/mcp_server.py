@@ -3,7 +3,7 @@
     python mcp_server.py FOLDER [PORT]
 
 It serves stdio, or HTTP on loopback if given a port. All its state is in FOLDER, so it outlives a
-kill: `ledger`, `pid`, and the switches that `Rig` writes.
+kill: `ledger`, `pids`, and the switches that `Rig` writes.
 """
 
 import asyncio
@@ -60,7 +60,12 @@ class Rig:
 
     @property
     def pid(self):
-        return int(self.get("pid"))
+        return self.pids[-1]
+
+    @property
+    def pids(self):
+        """Those of all the servers that have started here, oldest first."""
+        return [int(pid) for pid in self.get("pids").split()]
 
     @property
     def ledger(self):
@@ -162,7 +167,7 @@ def main(folder, port=None):
     rig = Rig(folder)
     if rig.get("broken"):
         sys.exit(1)
-    rig.set("pid", str(os.getpid()))
+    rig.set("pids", f"{rig.get('pids')} {os.getpid()}")
     if port is None:
         asyncio.run(serve_stdio(build(rig)))
     else:

@@ -90,7 +90,8 @@ def test_one_process_serves_all_calls_and_another_loop_gets_a_new_one(rig):
 
     async def work():
         async with aclosing(server):
-            tools, pid = await tools_of(server), rig.pid
+            # In the second loop this may give the old list before the new process has started.
+            tools = await tools_of(server)
             rig.set("release", "")
             expected = len(rig.ledger) + 5
             slow = [call(tools["append_and_wait"], {"text": str(n)}) for n in range(5)]
@@ -98,11 +99,11 @@ def test_one_process_serves_all_calls_and_another_loop_gets_a_new_one(rig):
             await until(lambda: len(rig.ledger) == expected)
             rig.set("release")
             assert [outcome.text for outcome in await calls] == list("01234")
-            assert rig.pid == pid
-        assert is_gone(pid)
-        return pid
+        assert is_gone(rig.pid)
 
-    assert asyncio.run(work()) != asyncio.run(work())
+    for loops in (1, 2):
+        asyncio.run(work())
+        assert len(rig.pids) == loops
 
 
 async def test_a_timeout_or_an_interrupt_spares_other_calls(shared):
