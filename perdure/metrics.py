@@ -15,6 +15,7 @@ from temporalio.client import Client
 from temporalio.common import MetricMeter
 from temporalio.runtime import Runtime
 
+from perdure.background import in_background
 from perdure.core.errors import ModelError, StoreError
 from perdure.core.messages import Usage
 from perdure.store import Store, queries
@@ -84,12 +85,8 @@ async def reporting(meter: MetricMeter, store: Store) -> AsyncIterator[None]:
         yield
         return
     _count_lost(meter, 0)  # Prometheus sees no increase in a series that begins at one
-    task = asyncio.create_task(_report_waiting_calls(meter, store))
-    try:
+    async with in_background(_report_waiting_calls(meter, store)):
         yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
 
 
 async def _report_waiting_calls(meter: MetricMeter, store: Store) -> None:

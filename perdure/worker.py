@@ -21,6 +21,7 @@ from perdure.activities import activities_for
 from perdure.activities.running_steps import Steps
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent, by_name
+from perdure.background import in_background
 from perdure.client import Client
 from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
 from perdure.core.base_record import new_id
@@ -134,7 +135,7 @@ class PerdurePlugin(SimplePlugin):
         )
         async with (
             Lease(rt.store, rt.worker, recovery.on_lost).held(),
-            recovery.running(),
+            in_background(recovery.sweep_for_ever()),
             rt.steps.serving(self._check_interval, rt.grace),
         ):
             yield

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Container
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Container
+from contextlib import suppress
 from datetime import timedelta
 
 from temporalio.api.enums.v1 import PendingActivityState
@@ -17,6 +17,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure import metrics
 from perdure.core.errors import StoreError
 from perdure.liveness.failure_detector import Suspicion
+from perdure.liveness.workflow_tasks import WorkflowTasks
 from perdure.log import log
 from perdure.store import Store, attempts, workers
 
@@ -35,6 +36,7 @@ class Recovery:
     def __init__(self, temporal: Client, store: Store, task_queue: str, meter: MetricMeter) -> None:
         self._temporal, self._store, self._task_queue = temporal, store, task_queue
         self._meter = meter
+        self._workflow_tasks = WorkflowTasks(temporal, _RPC_TIMEOUT)
         self._has_news = asyncio.Event()
         self._sweep_until = 0.0
         self._unswept: deque[str] = deque()
@@ -47,17 +49,8 @@ class Recovery:
         self._sweep_until = max(self._sweep_until, time.monotonic() + seconds)
         self._has_news.set()
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def sweep_for_ever(self) -> None:
         self._has_news.set()  # whoever found the last loss may have died before it had swept
-        task = asyncio.create_task(self._sweep_for_ever())
-        try:
-            yield
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
-
-    async def _sweep_for_ever(self) -> None:
         while True:
             is_due = self._unswept or time.monotonic() < self._sweep_until
             with suppress(TimeoutError):
@@ -112,6 +105,7 @@ class Recovery:
                     workflow_id=session, run_id=run.run_id, activity_id=activity_id
                 )
                 await attempt.fail(_worker_lost(), rpc_timeout=_RPC_TIMEOUT)
+            await self._workflow_tasks.fail_if_held(run.raw_description, lost)
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:  # it has moved on by itself
                 raise

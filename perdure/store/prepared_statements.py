@@ -25,13 +25,15 @@ class Prepared:
         self._statement = statement
         self._compiled: dict[tuple[str, ...], tuple[str, Callable[[Parameters], Any]]] = {}
 
-    def run(self, connection: Connection, rows: Sequence[Parameters]) -> None:
+    def run(self, connection: Connection, rows: Sequence[Parameters]) -> int:
+        """Returns how many rows it changed."""
         sql, bind = self._for(connection.dialect, rows[0])
         cursor = driver_of(connection).cursor()
         if len(rows) == 1:
             cursor.execute(sql, bind(rows[0]))
         else:
             cursor.executemany(sql, map(bind, rows))
+        return int(cursor.rowcount)
 
     def rows(self, connection: Connection, **parameters: Any) -> list[Any]:
         sql, bind = self._for(connection.dialect, parameters)

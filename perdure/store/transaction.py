@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Insert, Table, bindparam, func, insert, select, update
+from sqlalchemy import Connection, Table, bindparam, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from perdure.core.base_record import Json, now
@@ -63,9 +63,9 @@ _ADD_ENTRIES = Prepared(insert(entries).inline())
 
 
 @cache
-def _insert_if_new(dialect: str, table: Table) -> Insert:
+def _insert_if_new(dialect: str, table: Table) -> Prepared:
     make = postgresql.insert if dialect == "postgresql" else sqlite.insert
-    return make(table).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
+    return Prepared(make(table).on_conflict_do_nothing().inline())
 
 
 def fence_of(call_id: str) -> str:
@@ -82,7 +82,7 @@ class Transaction:
 
     def insert_if_new(self, table: Table, **row: Any) -> bool:
         statement = _insert_if_new(self.connection.dialect.name, table)
-        return self.execute(statement, row).rowcount == 1
+        return statement.run(self.connection, [row]) == 1
 
     def replies(self, reply_ids: Iterable[str]) -> dict[str, "StoredReply"]:
         """Those of the replies that exist; locked, oldest first, if this transaction writes."""

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 from temporalio.exceptions import ApplicationError
 
-from tests.chaos.plans import use
+from tests.chaos.plans import use, write_plan
 from tests.chaos.traps import HOLD, KILL
 from tests.crashes.rig import is_unknown
 from tests.support.common import both_executions, both_stores, until
@@ -36,6 +36,32 @@ async def test_a_peer_takes_over_from_a_killed_worker(rig):
     assert len(rig.entries("wire")) == 1
     [alive] = await rig.client.workers()
     assert alive.identity.startswith(f"{heir.pid}@")
+
+
+@pytest.mark.parametrize("execution", ["local"])
+async def test_a_killed_workers_workflow_task_is_not_left_to_time_out(rig):
+    rig.traps.set("mid-stream", HOLD)
+    write_plan(rig.ledger.folder, rig.session, [[use("wire")]])
+    holder = await rig.add_worker(**PATIENT)
+    run = await rig.client.temporal.start_workflow(
+        "Reply",
+        {"agent": "local", "input": "Go on."},
+        id=rig.session,
+        task_queue=rig.client.task_queue,
+        task_timeout=timedelta(seconds=120),  # the longest that Temporal allows
+    )
+
+    for kills in (1, 2):  # Temporal treats the task that follows a failed one differently
+        await until(lambda: len(rig.ledger.find("trapped")) == kills)  # noqa: B023
+        heir = await rig.add_worker(**PATIENT)
+        holder.kill()
+        holder = heir
+    rig.traps.remove("mid-stream")
+
+    assert (await run.result())["finished_reason"] == "completed"
+    events = (await run.fetch_history()).events
+    failures = [event.workflow_task_failed_event_attributes.failure.message for event in events]
+    assert failures.count("The worker was lost.") == 2
 
 
 @pytest.mark.parametrize("point", ["before take", "mid-stream", "after turn commit"])
