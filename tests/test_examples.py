@@ -15,14 +15,13 @@ import pytest
 from perdure import Agent, ConfigurationError
 from perdure.models.model_strings import EXAMPLE_MODEL
 from tests.models.servers import Answer, Call, FakeProvider
+from tests.support.forking import Forked, run_forked
 
 ROOT = Path(__file__).parents[1]
 
 
 def run(*arguments, env, cwd=ROOT):
-    done = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | env, cwd=cwd, capture_output=True, text=True
-    )
+    done = run_forked(arguments, env=os.environ | env, cwd=cwd)
     assert done.returncode == 0, done.stderr
     return done
 
@@ -43,7 +42,10 @@ def test_the_readmes_example_is_short_and_runs(tmp_path):
     (tmp_path / "app.py").write_text(code)
 
     with FakeProvider(Answer(calls=[Call("refund", {"order": "42"})]), report) as server:
-        done = run("app.py", env=server.env, cwd=tmp_path)
+        # In a new interpreter, as a user's first program runs.
+        command, env = [sys.executable, "app.py"], os.environ | server.env
+        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     assert done.stdout == "Refunded order 42.\n"
     assert model_of(server) == EXAMPLE_MODEL
 
@@ -125,11 +127,11 @@ async def test_web(world):
         FakeProvider(Answer(calls=[Call("refund", {"order": "42"})]), report) as server,
         socket.create_server(("127.0.0.1", 0)) as listener,
     ):
-        web = subprocess.Popen(
-            [sys.executable, "-m", "uvicorn", "examples.web:app", "--fd", str(listener.fileno())],
+        web = Forked(
+            ["-m", "uvicorn", "examples.web:app", "--fd", "0"],
             env=os.environ | server.env | world.env,
             cwd=ROOT,
-            pass_fds=[listener.fileno()],
+            stdin=listener,
         )
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/sessions/{world.session}"
         try:

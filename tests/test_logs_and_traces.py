@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +13,7 @@ from sqlalchemy import select
 from perdure import ReplyFailed
 from perdure.store import schema
 from tests.models.servers import KEY, Answer, Call, FakeProvider, HttpError
+from tests.support.forking import Forked
 from tests.support.postgres import PASSWORD
 
 APP = "tests.support.observed_app"
@@ -23,8 +22,8 @@ APP = "tests.support.observed_app"
 @contextmanager
 def worker(env, log):
     with log.open("ab") as output:
-        command = [sys.executable, "-m", "perdure", "worker", APP]
-        process = subprocess.Popen(command, env=os.environ | env, stdout=output, stderr=output)
+        arguments = ["-m", "perdure", "worker", APP]
+        process = Forked(arguments, env=os.environ | env, stdout=output, stderr=output)
     try:
         yield
     finally:

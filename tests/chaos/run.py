@@ -19,12 +19,11 @@ from tests.chaos.checks import (
     unknown_outcomes,
 )
 from tests.chaos.faults import Faults
-from tests.chaos.forking import ForkedWorker
 from tests.chaos.ledger import FOLDER, Ledger
 from tests.chaos.report import Report, recoveries
 from tests.chaos.users import Users
 from tests.support.postgres import PostgresServer
-from tests.support.processes import ServerProcess
+from tests.support.processes import ServerProcess, WorkerProcess
 
 # After the last fault, a reply that has not ended within this long is stuck.
 _SETTLING_SECONDS = 90
@@ -63,7 +62,7 @@ async def run(settings, folder):
         }
         workers = []
         for _ in range(settings.workers):
-            worker = ForkedWorker("tests.chaos.app", env)
+            worker = WorkerProcess("tests.chaos.app", env)
             workers.append(await stack.enter_async_context(worker))
         stack.callback(_keep_logs, workers, folder)
 

@@ -18,10 +18,12 @@ from tempfile import TemporaryFile
 
 from perdure.embedded.server_record import ServerRecord, write_record
 from tests.support.common import until
+from tests.support.forking import Forked, can_fork
 
 APP = str(Path(__file__).with_name("app.py"))
 PERDURE = (str(Path(sys.executable).with_name("perdure")),)
 _ON_TERMINAL = "import os, sys; os.login_tty(os.dup(0)); os.execv(sys.argv[1], sys.argv[1:])"
+_STREAMS = {"stdin", "stdout", "stderr"}
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|\r")
 
 
@@ -112,6 +114,8 @@ class Terminal:
 
 
 class Program(ExitStack):
+    """Forks the program, unless its command, variables or options need a new interpreter."""
+
     def __init__(self, folder, env):
         super().__init__()
         self.folder, self.env, self.command = folder, env, PERDURE
@@ -123,23 +127,28 @@ class Program(ExitStack):
         stdin, out, err = (self.enter_context(TemporaryFile()) for _ in range(3))  # noqa: SIM115
         os.pwrite(stdin.fileno(), input.encode(), 0)
         streams = {"stdin": stdin, "stdout": out, "stderr": err} | streams
-        return Running(self._spawn([*self.command, *arguments], env, **streams), out, err)
+        return Running(self._spawn(arguments, env, **streams), out, err)
 
-    def at_terminal(self, *arguments, env=None):
+    def at_terminal(self, *arguments, env=None, typed_ahead=""):
         master, slave = os.openpty()
+        os.write(master, typed_ahead.encode())
         self.callback(os.close, master)
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", 30, 100, 0, 0))
         env = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "COLUMNS": None, "LINES": None} | (
             env or {}
         )
-        command = [sys.executable, "-c", _ON_TERMINAL, *self.command, *arguments]
-        terminal = Terminal(self._spawn(command, env, stdin=slave), master)
+        terminal = Terminal(self._spawn(arguments, env, at_terminal=True, stdin=slave), master)
         os.close(slave)
         return terminal
 
-    def _spawn(self, command, env, **streams):
+    def _spawn(self, arguments, env, at_terminal=False, **streams):
         env = {k: v for k, v in (os.environ | self.env | (env or {})).items() if v is not None}
-        process = subprocess.Popen(command, cwd=self.folder, env=env, **streams)
+        command, options = [*self.command, *arguments], {"cwd": self.folder, "env": env} | streams
+        if self.command == PERDURE and can_fork(env) and streams.keys() <= _STREAMS:
+            process = Forked(command, at_terminal=at_terminal, **options)
+        else:
+            launcher = [sys.executable, "-c", _ON_TERMINAL] if at_terminal else []
+            process = subprocess.Popen([*launcher, *command], **options)
         self.callback(process.wait)
         self.callback(process.kill)
         return process

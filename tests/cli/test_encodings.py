@@ -72,7 +72,7 @@ async def test_piped_chat_stops_at_a_line_that_is_not_text(piped, client):
 
 
 async def test_piped_chat_answers_a_short_line_before_more_comes(perdure, client):
-    chat = perdure.start("chat", APP, stdin=subprocess.PIPE, bufsize=0)
+    chat = perdure.start("chat", APP, stdin=subprocess.PIPE)
     with chat.process.stdin as stdin:
         stdin.write(b"a\n")
         await until(lambda: "Heard a on turn 1." in chat.out)

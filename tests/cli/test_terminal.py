@@ -95,8 +95,7 @@ async def test_external_calls_and_unknown_outcomes(perdure):
 
 async def test_what_was_typed_before_a_question_does_not_answer_it(perdure, park, world):
     reply = await park('pay {"to": "a"}')
-    run = perdure.at_terminal("run", APP, "--session", world.session)
-    run.press("y\r")
+    run = perdure.at_terminal("run", APP, "--session", world.session, typed_ahead="y\r")
     await run.answer(MENU, "n")
     await run.answer("Why not?", "")
     await run.ended()

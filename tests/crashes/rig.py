@@ -6,12 +6,12 @@ from uuid import uuid4
 
 from perdure import Client
 from tests.chaos.checks import check_session
-from tests.chaos.forking import ForkedWorker
 from tests.chaos.ledger import FOLDER, Ledger
 from tests.chaos.plans import write_plan
 from tests.chaos.traps import Traps
 from tests.chaos.watching import Watched
 from tests.support.common import results_of, until
+from tests.support.processes import WorkerProcess
 
 HEARTBEAT_TIMEOUT = 2
 # For tests in which no worker is lost, so that none seems lost on a busy machine.
@@ -38,7 +38,7 @@ class Rig:
     async def add_worker(self, **options):
         env = self.env | {FOLDER: str(self.ledger.folder)}
         options = {"heartbeat_timeout": HEARTBEAT_TIMEOUT} | options
-        self.workers.append(worker := ForkedWorker("tests.chaos.app", env, **options))
+        self.workers.append(worker := WorkerProcess("tests.chaos.app", env, **options))
         return await self._stack.enter_async_context(worker)
 
     async def begin(self, *turns, **worker_options):

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import pytest
 
-from tests.chaos.forking import ForkedWorker
 from tests.chaos.ledger import FOLDER, Ledger
 from tests.support.common import events_of, results_of, until
+from tests.support.processes import WorkerProcess
 
 WHY = "was given up, since 5 workers in a row were lost"
 
@@ -28,7 +28,7 @@ async def client(world, ledger):
                 await worker.start()
 
     env = world.env | {FOLDER: str(ledger.folder)}
-    async with ForkedWorker("tests.crashes.deadly_app", env) as worker, world.connect() as client:
+    async with WorkerProcess("tests.crashes.deadly_app", env) as worker, world.connect() as client:
         supervisor = asyncio.create_task(supervise())
         yield client
         supervisor.cancel()

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import subprocess
-import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -38,6 +37,7 @@ from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import attempts
 from perdure.testing import call
 from tests.support.common import agent, both_stores, events_of, recorder, until
+from tests.support.forking import Forked
 from tests.support.postgres import PASSWORD, PostgresServer
 
 
@@ -98,10 +98,9 @@ async def test_the_migrations_build_the_schema_that_the_code_uses(store):
 def test_processes_that_start_together_migrate_once(store_url):
     code = "import asyncio, sys; from perdure.store import Store\n"
     code += "print(asyncio.run(Store.open(sys.argv[1])).id)"
-    command = [sys.executable, "-c", code, store_url]
-    processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
-    ids = {process.communicate()[0].strip() for process in processes}
-    assert ([process.returncode for process in processes], len(ids)) == ([0, 0, 0], 1)
+    processes = [Forked(["-c", code, store_url], stdout=subprocess.PIPE) for _ in range(3)]
+    ids = {process.stdout.read().strip() for process in processes}
+    assert ([process.wait() for process in processes], len(ids)) == ([0, 0, 0], 1)
 
 
 @both_stores

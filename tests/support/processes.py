@@ -23,6 +23,7 @@ import structlog
 from perdure import Agent, Client, Worker
 from perdure.embedded.server import embedded_server, is_running
 from perdure.embedded.server_record import ServerRecord, read_record, write_record
+from tests.support.forking import start_python
 
 ROOT = Path(__file__).parents[2]
 _IS_UP = "worker started"
@@ -116,10 +117,11 @@ class WorkerProcess:
                 os.kill(self.pid, number)
 
     def _spawn(self, env):
-        command = [sys.executable, "-u", "-m", __spec__.name, self.app, json.dumps(self.options)]
+        arguments = ["-m", __spec__.name, self.app, json.dumps(self.options)]
+        env = env | {"PYTHONUNBUFFERED": "1"}
         with self._log.open("ab") as log:
-            return subprocess.Popen(
-                command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            return start_python(
+                arguments, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
 
 

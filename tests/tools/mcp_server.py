@@ -88,8 +88,10 @@ class Rig:
 
     def start_http(self):
         """Start, or start again on the same port. Returns once the server listens."""
-        command = [*self.command, str(self.port or 0)]
-        self._process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        from tests.support.forking import Forked  # as a script, this file cannot import `tests`
+
+        arguments = [__file__, self.folder, str(self.port or 0)]
+        self._process = Forked(arguments, stdout=subprocess.PIPE)
         with self._process.stdout as output:
             self.port = int(output.readline())
 
