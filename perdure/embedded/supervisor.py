@@ -8,6 +8,7 @@ import ctypes
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,10 +44,8 @@ def keep(home: Path, port: int, ui_port: int, command: list[str]) -> None:
     with FileLock(home / RUNNING, timeout=10):
         server = subprocess.Popen(command, preexec_fn=_die_with_parent if _IS_LINUX else None)
         write_record(home, ServerRecord(port, ui_port, server.pid))
-        while home.exists() and not _stop_if_unwanted(home, server):
-            with suppress(subprocess.TimeoutExpired):
-                server.wait(0.1)
-                return
+        while server.poll() is None and home.exists() and not _stop_if_unwanted(home, server):
+            time.sleep(0.1)  # `server.wait(0.1)` would wake eight times
         server.kill()
 
 
