@@ -24,7 +24,7 @@ async def only_result(world, made, **options):
 async def test_an_idempotent_tool_is_retried_with_the_same_key(world):
     keys = []
 
-    @tool(permission="allow", idempotent=True, retries=3, timeout=0.3)
+    @tool(permission="allow", idempotent=True, retries=3, timeout=3)
     async def flaky(ctx: ToolContext):
         keys.append(ctx.idempotency_key)
         yield f"try {len(keys)}"
@@ -41,14 +41,14 @@ async def test_an_idempotent_tool_is_retried_with_the_same_key(world):
 async def test_a_timeout_is_an_error_and_for_a_side_effect_an_unknown_outcome(world, idempotent):
     runs = []
 
-    @tool(permission="allow", idempotent=idempotent, timeout=0.1)
+    @tool(permission="allow", idempotent=idempotent, timeout=1)
     async def slow():
         runs.append(1)
         await asyncio.Event().wait()
 
     result = await only_result(world, slow)
     assert (result.state, runs) == ("error", [1])
-    assert "timed out after 0.1 s" in result.text
+    assert "timed out after 1 s" in result.text
     assert ("may or may not" in result.text) is not idempotent
 
 

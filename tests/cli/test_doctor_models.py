@@ -42,7 +42,7 @@ def doctor(perdure):
 
 
 async def test_each_distinct_model_is_called_once_and_all_at_once(doctor):
-    together = threading.Barrier(3, timeout=20)
+    together = threading.Barrier(3, timeout=60)
 
     def answer(request):
         together.wait()

@@ -150,6 +150,7 @@ async def test_a_burst_learns_that_the_server_is_down_from_its_first_requests(
 
 
 async def test_checks_on_quiet_replies_leave_a_slow_server_alone(world, monkeypatch):
+    monkeypatch.setattr(CheckBudget, "_PAUSE_SECONDS", 600)  # however long the rest takes
     async with world.serve(agent(call("pay"), tools=[recorder()])) as client:
         reply = await client.start("helper", "pay", session=world.session)
         offset = (await reply.wait()).offset

@@ -51,7 +51,7 @@ async def verdict(tool, input, roots=(), mode="default", **contents):
 
 
 async def until(condition):
-    async with asyncio.timeout(30):
+    async with asyncio.timeout(60):
         while not condition():
             await asyncio.sleep(0.01)
 

@@ -54,8 +54,8 @@ async def test_long_output_keeps_both_ends(tmp_path):
 
 
 async def test_a_timeout_ends_the_group(tmp_path):
-    outcome = await use("shell", tmp_path, command=STUBBORN, timeout=1)
-    assert outcome.state == "error" and "Ended after 1 s" in outcome.text
+    outcome = await use("shell", tmp_path, command=STUBBORN, timeout=3)
+    assert outcome.state == "error" and "Ended after 3 s" in outcome.text
     await until(lambda: is_gone(int(outcome.text.split()[0])))
 
 

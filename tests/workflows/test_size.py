@@ -8,7 +8,7 @@ import pytest
 
 from perdure import InputRefused, LimitExceeded, Limits, ReplyFailed, tool
 from perdure.testing import ScriptedModel, call
-from tests.support.common import agent, both_stores, events_of, recorder, results_of
+from tests.support.common import agent, both_stores, events_of, recorder, results_of, until
 
 MB = 1024 * 1024
 ODD = "nul\0 lone\ud800 日本語 🙂 \u202e"
@@ -111,7 +111,10 @@ async def test_no_signal_is_lost_while_a_reply_continues_as_new(world):
         while len(look.runs) < 200:
             sent.append(f"note {len(sent)}")
             await handle.signal("message", {"input": sent[-1]})
+            # On a slow machine, signals at a fixed rate would leave the reply no time for steps.
+            steps = len(look.runs)
             await asyncio.sleep(0.1)
+            await until(lambda steps=steps: len(look.runs) > steps)
         await handle.signal("message", {"input": "stop"})
         assert (await reply.result()).text == "Done."
         messages, history = await client.history(world.session), await handle.fetch_history()

@@ -3,9 +3,10 @@
 from contextlib import suppress
 
 import pytest
-from temporalio.api.enums.v1 import RoutingConfigUpdateState
+from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.workflowservice.v1 import (
-    DescribeWorkerDeploymentRequest,
+    DescribeTaskQueueRequest,
+    DescribeWorkerDeploymentVersionRequest,
     SetWorkerDeploymentCurrentVersionRequest,
 )
 from temporalio.common import VersioningBehavior, WorkerDeploymentVersion
@@ -14,6 +15,8 @@ from temporalio.worker import WorkerDeploymentConfig
 
 from perdure.testing import call
 from tests.support.common import agent, recorder, until
+
+KINDS = (TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW, TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY)
 
 
 def serve(world, build, **options):
@@ -28,19 +31,30 @@ async def make_current(client, build):
     service = client.temporal.workflow_service
     deployment = {"namespace": "default", "deployment_name": client.task_queue}
 
+    async def has_polled_both_queues():
+        request = DescribeWorkerDeploymentVersionRequest(namespace="default")
+        request.deployment_version.deployment_name = client.task_queue
+        request.deployment_version.build_id = build
+        with suppress(RPCError):  # until its first poll
+            found = await service.describe_worker_deployment_version(request)
+            return {queue.type for queue in found.version_task_queues} >= set(KINDS)
+
     async def is_set():
-        with suppress(RPCError):  # until the worker has polled
+        with suppress(RPCError):  # until the deployment has heard of the version
             request = SetWorkerDeploymentCurrentVersionRequest(**deployment, build_id=build)
             return await service.set_worker_deployment_current_version(request)
 
-    async def has_spread():
-        request = DescribeWorkerDeploymentRequest(**deployment)
-        info = (await service.describe_worker_deployment(request)).worker_deployment_info
-        done = RoutingConfigUpdateState.ROUTING_CONFIG_UPDATE_STATE_COMPLETED
-        return info.routing_config_update_state == done
+    async def is_routed_to(kind):
+        """Ask the queue itself, since the deployment may go on saying that it is not done."""
+        request = DescribeTaskQueueRequest(namespace="default", task_queue_type=kind)
+        request.task_queue.name = client.task_queue
+        routing = (await service.describe_task_queue(request)).versioning_info
+        return routing.current_deployment_version.build_id == build
 
+    await until(has_polled_both_queues)
     await until(is_set)
-    await until(has_spread)
+    for kind in KINDS:
+        await until(lambda kind=kind: is_routed_to(kind))
 
 
 @pytest.mark.parametrize(
