@@ -7,12 +7,15 @@ import os
 import signal
 import uuid
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import pytest
 from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 from temporalio.client import Client as TemporalClient
 
 from perdure import Client, Worker
+from perdure.cli.process.garbage_collector import tune_garbage_collector
+from perdure.embedded import server as embedded
 from tests.support.postgres import PostgresServer
 
 pytest_plugins = ["perdure.testing"]
@@ -22,6 +25,14 @@ def pytest_configure():
     # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The Temporal servers are Go programs. They share the cores with everything else, and live
+    # briefly, so spinning threads and collecting garbage only waste their time.
+    os.environ.setdefault("GOMAXPROCS", "1")
+    os.environ.setdefault("GOGC", "400")
+
+
+def pytest_collection_finish():
+    tune_garbage_collector()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -64,8 +75,27 @@ def isolated_environment(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def perdure_server(request):
+    """The one of `perdure.testing`, set up for hundreds of task queues that each live briefly.
+
+    Every partition of a queue keeps the server busy until it is unloaded. Tests that start a
+    server of their own, the chaos runs among them, still have the usual four to a queue.
+    """
+    settings = (
+        "matching.numTaskqueueReadPartitions=1",
+        "matching.numTaskqueueWritePartitions=1",
+        'matching.maxTaskQueueIdleTime="70s"',  # a poll lasts up to a minute
+    )
+    options = (*embedded._OPTIONS, *(f"--dynamic-config-value={one}" for one in settings))
+    with mock.patch.object(embedded, "_OPTIONS", options):
+        return request.getfixturevalue("perdure_server")
+
+
+@pytest.fixture(scope="session")
 def postgres():
-    with PostgresServer() as server:
+    # Tests kill the server but not the machine. With fsync, each restart would first sync the files
+    # of every earlier test's database, and autovacuum would visit each of those once a minute.
+    with PostgresServer("fsync=off", "autovacuum=off") as server:
         yield server
 
 

@@ -19,10 +19,16 @@ from tests.chaos.plans import SUB_AGENTS, planned_calls, take_plan
 from tests.chaos.traps import Traps, sabotage, trap_commits
 
 WORDS = 12
-ledger = Ledger()
-traps = Traps(ledger)
-trap_commits(traps, ledger)
-sabotage()
+ledger = traps = None
+
+
+def set_up():
+    """What depends on the worker's environment. The rest is imported once, by the fork server."""
+    global ledger, traps
+    ledger = Ledger()
+    traps = Traps(ledger)
+    trap_commits(traps, ledger)
+    sabotage()
 
 
 @contextmanager

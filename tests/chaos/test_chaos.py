@@ -31,7 +31,8 @@ async def test_no_guarantee_breaks(tmp_path, store, execution):
         assert report.counts[work], str(report)
 
 
-async def test_without_the_claim_an_effect_is_repeated(tmp_path):
+async def test_without_the_claim_an_effect_is_repeated(tmp_path, monkeypatch):
+    monkeypatch.setattr(faults, "_ARMING_SECONDS", 0)  # it needs no trap but the first
     # The first kill always follows an effect, and here no interrupt can forestall the repeat.
     settings = Settings(**SHORT | {"kills": 1}, without_claim=True, interrupts=0)
 

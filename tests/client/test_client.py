@@ -29,6 +29,7 @@ from perdure import (
     Worker,
     tool,
 )
+from perdure.cli.process.garbage_collector import tune_garbage_collector
 from perdure.testing import call
 from tests.support.common import agent, both_stores, events_of, first, recorder, until
 
@@ -309,7 +310,11 @@ async def test_a_session_is_waiting_only_while_its_reply_is_parked(world):
             await client.session("other")
 
 
-async def test_a_worker_leaves_its_hosts_garbage_collector_alone(world):
+async def test_a_worker_leaves_its_hosts_garbage_collector_alone(world, request):
+    # Undo conftest.py's tuning, which would hide the worker's.
+    request.addfinalizer(tune_garbage_collector)
+    gc.unfreeze()
+    gc.set_threshold(700, 10, 10)
     before = gc.get_threshold(), gc.get_freeze_count()
     async with world.serve(agent()):
         assert (gc.get_threshold(), gc.get_freeze_count()) == before

@@ -1,7 +1,6 @@
 """The embedded server's life."""
 
 import subprocess
-import sys
 from datetime import timedelta
 
 import httpx2
@@ -15,6 +14,7 @@ from perdure.embedded.server import embedded_server, is_running
 from perdure.embedded.server_record import read_record
 from perdure.testing import call
 from tests.support.common import agent, recorder, until
+from tests.support.forking import Forked
 
 OWNER = """
 import asyncio
@@ -29,7 +29,8 @@ asyncio.run(main())
 
 async def test_users_share_one_server_which_outlives_its_starter_but_not_the_last(tmp_path):
     home = tmp_path / "home"
-    with subprocess.Popen([sys.executable, "-c", OWNER], stdout=subprocess.PIPE) as owner:
+    owner = Forked(["-c", OWNER], stdout=subprocess.PIPE)
+    with owner.stdout:
         try:
             assert owner.stdout.readline() == b"up\n"
             started = read_record(home)

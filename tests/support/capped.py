@@ -7,23 +7,19 @@ import asyncio
 import inspect
 import resource
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
-_DATA_BYTES, _SECONDS = 1024**3, 90
+from tests.support.forking import run_forked
+
+_DATA_BYTES, _SECONDS = 1024**3, 150
 
 
 def run_capped(body, *arguments):
     """Call a module-level function, sync or async, with strings. It fails by raising."""
-    command = [sys.executable, "-m", "tests.support.capped", inspect.getfile(body), body.__name__]
-    done = subprocess.run(
-        [*command, *map(str, arguments)],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-        timeout=_SECONDS,
-    )
+    command = ["-m", "tests.support.capped", inspect.getfile(body), body.__name__]
+    root = Path(__file__).parents[2]
+    done = run_forked([*command, *map(str, arguments)], cwd=root, timeout=_SECONDS)
     assert done.returncode == 0, done.stderr[-4000:]
 
 

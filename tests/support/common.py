@@ -36,13 +36,15 @@ def recorder(name="pay", **options):
 
 async def until(condition, timeout=60):
     """Poll until `condition` gives something true, and return that."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while True:
         value = condition()
         if value := await value if inspect.isawaitable(value) else value:
             return value
-        assert time.monotonic() < deadline, f"still false: {inspect.getsource(condition)}"
-        await asyncio.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still false: {inspect.getsource(condition)}"
+        # Many conditions are requests to a server, which would slow down what they wait for.
+        await asyncio.sleep(min(0.02 + waited / 10, 0.1))
 
 
 async def events_of(reply, after=0):

@@ -25,14 +25,18 @@ PRELOADED = (
     "perdure.testing",
     "perdure.tools.functions.function_tool",
     "alembic.command",
+    "alembic.config",
     "genai_prices.data",
     "mcp.server",
     "openai",
-    "prompt_toolkit",
+    "prompt_toolkit.patch_stdout",
     "psycopg",
+    "rich.live",
     "rich.markdown",
+    "rich.spinner",
     "sqlalchemy.dialects.postgresql",
     "sqlalchemy.dialects.sqlite",
+    "tests.chaos.app",  # building its tools is half of a crash test's worker's work
     "typer",
     "uvicorn",
 )
@@ -40,8 +44,10 @@ PRELOADED = (
 
 def preload():
     gc.disable()
+    sys.path[0] = str(Path(__file__).parents[2])
     for name in PRELOADED:
-        importlib.import_module(name)
+        with suppress(Exception):  # only the programs that need it will fail, and they will say why
+            importlib.import_module(name)
     # Each worker would hash every imported module as it starts, but the result is remembered.
     importlib.import_module("temporalio.worker._worker").load_default_build_id()
     gc.freeze()  # or each process would copy all the memory that its collector walks

@@ -40,6 +40,9 @@ async def _install(prefix):
 
 
 class PostgresServer:
+    def __init__(self, *settings):
+        self.settings = ("max_connections=200", *settings)
+
     def __enter__(self):
         self.programs = programs()
         self.folder = Path(tempfile.mkdtemp(prefix="perdure-pg-"))
@@ -49,7 +52,8 @@ class PostgresServer:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
-        options = ["--no-sync", "--encoding=UTF8", "--locale=C", "--auth=password"]
+        # Any other method has the server hash the password 4,096 times for each connection.
+        options = ["--no-sync", "--encoding=UTF8", "--locale=C", "--auth=md5"]
         self._run("initdb", "-D", "data", "-U", "perdure", "--pwfile=password", *options)
         self.start()
         return self
@@ -59,7 +63,8 @@ class PostgresServer:
         shutil.rmtree(self.folder)
 
     def start(self):
-        options = f"-p {self.port} -h 127.0.0.1 -k {self.folder} -c max_connections=200"
+        options = f"-p {self.port} -h 127.0.0.1 -k {self.folder}"
+        options += "".join(f" -c {setting}" for setting in self.settings)
         self._run("pg_ctl", "start", "-D", "data", "-w", "-l", "log", "-o", options)
 
     def stop(self, check=True, mode="immediate"):

@@ -32,7 +32,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 class WorkerProcess:
-    """Serves the agents of the module `app`. The options are `Worker`'s, and must be JSON."""
+    """Serves the agents of the module `app`. The options are `Worker`'s, and must be JSON.
+
+    If the module has a function `set_up`, each new process calls it first.
+    """
 
     def __init__(self, app, env, **worker_options):
         self.app, self.env, self.options = app, dict(env), worker_options
@@ -194,8 +197,10 @@ def serve(app, options):
             structlog.processors.KeyValueRenderer(key_order=["timestamp", "event"]),
         ]
     )
-    values = vars(importlib.import_module(app)).values()
-    agents = [value for value in values if isinstance(value, Agent)]
+    module = importlib.import_module(app)
+    if hasattr(module, "set_up"):
+        module.set_up()
+    agents = [value for value in vars(module).values() if isinstance(value, Agent)]
 
     async def run():
         async with await Client.connect() as client:

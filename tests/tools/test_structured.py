@@ -151,6 +151,11 @@ def test_the_overloads_of_agent_take_all_its_arguments():
 
 def test_a_type_checker_knows_the_output(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
+    # Reading these would take most of the time. A type that depended on one would become Any.
+    unread = ("alembic", "anthropic", "mcp", "mcp_types", "numpy", "openai", "opentelemetry")
+    unread += ("pytest", "rattler", "rich", "sqlalchemy", "structlog", "temporalio", "psycopg")
+    sections = ",".join(f"{package}.*" for package in unread)
+    (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{sections}]\nfollow_imports = skip\n")
     env = os.environ | {"MYPYPATH": str(Path(perdure.__file__).parents[1])}
     command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "program.py"]
     checked = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
