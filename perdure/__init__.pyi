@@ -2,6 +2,8 @@
 
 from .agent import Agent as Agent
 from .agent import AgentOptions as AgentOptions
+from .agent import Configure as Configure
+from .agent import Deps as Deps
 from .client import Client as Client
 from .client import Reply as Reply
 from .client.client import Input as Input
@@ -9,6 +11,7 @@ from .client.reply import Receipt as Receipt
 from .contracts.public import OnBusy as OnBusy
 from .contracts.public import PendingCall as PendingCall
 from .contracts.public import Status as Status
+from .contracts.snapshot import Snapshot as Snapshot
 from .core.base_record import Json as Json
 from .core.calls import Decision as Decision
 from .core.chunks import ToolChunk as ToolChunk
@@ -53,12 +56,18 @@ from .core.reply_context import ReplyContext as ReplyContext
 from .core.results import FinishedReason as FinishedReason
 from .core.results import Result as Result
 from .core.results import StopReason as StopReason
+from .core.session_details import Labels as Labels
 from .core.session_records import AgentInfo as AgentInfo
 from .core.session_records import CallAudit as CallAudit
 from .core.session_records import Context as Context
+from .core.session_records import News as News
+from .core.session_records import ReplyInfo as ReplyInfo
 from .core.session_records import SessionInfo as SessionInfo
+from .core.session_records import SessionStatus as SessionStatus
+from .core.session_records import UsageRow as UsageRow
 from .core.session_records import WorkerInfo as WorkerInfo
 from .core.status import ReplyStatus as ReplyStatus
+from .importing import HistoryFormat as HistoryFormat
 from .in_process import local as local
 from .middleware import CompressionRequest as CompressionRequest
 from .middleware import Middleware as Middleware
@@ -73,5 +82,6 @@ from .tools.functions.function_tool import tool as tool
 from .tools.mcp import MCPServer as MCPServer
 from .tools.mcp import ServerOptions as ServerOptions
 from .tools.workspace import workspace_tools as workspace_tools
+from .webhook import Webhook as Webhook
 from .worker import PerdurePlugin as PerdurePlugin
 from .worker import Worker as Worker

@@ -1,6 +1,6 @@
 """An agent: a model, tools, and the settings of their loop."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import timedelta
 from os import PathLike
 from pathlib import Path
@@ -13,7 +13,8 @@ from typing_extensions import TypeForm
 from perdure.core.base_record import Json, explain
 from perdure.core.context_window import READ_OFFLOADED
 from perdure.core.errors import ConfigurationError
-from perdure.core.permissions import Mode, PermissionRule
+from perdure.core.permissions import Mode, PermissionRule, check_role
+from perdure.core.reply_context import ReplyContext
 from perdure.core.results import INTERRUPTION_MESSAGE, OutputT
 from perdure.core.summary import COMPRESSION_PROMPT, SUMMARY_TEMPLATE, Summary
 from perdure.middleware import Middleware, Offloader
@@ -25,6 +26,8 @@ from perdure.tools.functions.function_tool import FunctionTool
 from perdure.tools.structured_output import StructuredTool
 
 FINAL_ANSWER = "final_answer"
+Configure = Callable[["Agent[Any]", ReplyContext], "Agent[Any] | Awaitable[Agent[Any]]"]
+Deps = Callable[[ReplyContext], Any]
 
 
 class AgentOptions(TypedDict, total=False):
@@ -54,6 +57,12 @@ class AgentOptions(TypedDict, total=False):
     summary_template: str
     tool_result_limit: int
     offloader: Offloader | Literal["store"] | None
+    configure: "Configure | None"
+    deps: Deps | None
+    answered_by: str | None
+
+
+_ARGUMENTS = {"name", "model", "output_type", *AgentOptions.__optional_keys__}
 
 
 class Agent(Generic[OutputT]):
@@ -111,6 +120,9 @@ class Agent(Generic[OutputT]):
         summary_template: str = SUMMARY_TEMPLATE,
         tool_result_limit: int = 50_000,
         offloader: Offloader | Literal["store"] | None = "store",
+        configure: Configure | None = None,
+        deps: Deps | None = None,
+        answered_by: str | None = None,
     ) -> None:
         self.name = name
         self.model = resolve_model(model)
@@ -142,6 +154,9 @@ class Agent(Generic[OutputT]):
         self.summary_template = summary_template
         self.tool_result_limit = tool_result_limit
         self.offloader = offloader
+        self.configure = configure
+        self.deps = deps
+        self.answered_by = answered_by
         self.output_tool = (
             None if output_type is None else StructuredTool(FINAL_ANSWER, _FINAL, output_type)
         )
@@ -153,6 +168,19 @@ class Agent(Generic[OutputT]):
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
+
+    def replace(self, **settings: Any) -> "Agent[OutputT]":
+        """A copy with some of the constructor's arguments replaced, and checked as they are."""
+        current: Json = {name: value for name, value in vars(self).items() if name in _ARGUMENTS}
+        current["summary_schema"] = self._summary_schema
+        if unknown := settings.keys() - _ARGUMENTS:
+            raise ConfigurationError(
+                f"Agent {self.name!r} has no setting {min(unknown)!r}. "
+                f"Its settings are {', '.join(sorted(_ARGUMENTS))}."
+            )
+        copy: Agent[OutputT] = Agent(**current | settings)
+        copy._sources |= {name: s for name, s in self._sources.items() if name not in settings}
+        return copy
 
     def as_tool(
         self,
@@ -194,6 +222,10 @@ class Agent(Generic[OutputT]):
             value = getattr(self, ratio)
             in_range = isinstance(value, float) and 0 < value < 0.9
             self._require(in_range, ratio, "a number strictly between 0 and 0.9")
+        check_role(self.answered_by, f"Agent {name!r}")
+        for function, takes in {"configure": "the agent and a", "deps": "a"}.items():
+            is_function = getattr(self, function) is None or callable(getattr(self, function))
+            self._require(is_function, function, f"a function of {takes} ReplyContext")
         fields = self.summary_tool.input_schema.get("properties", {})
         remedy = f"a template with slots from summary_schema ({', '.join(fields)})"
         try:
@@ -268,7 +300,8 @@ class AgentTool(Tool):
         description: str | None,
         **options: Unpack[ToolOptions],
     ) -> None:
-        if misplaced := options.keys() - {"permission", "concurrency_safe", "confirm_timeout"}:
+        own = {"permission", "concurrency_safe", "confirm_timeout", "answered_by"}
+        if misplaced := options.keys() - own:
             raise ConfigurationError(
                 f"as_tool() takes no {min(misplaced)}. Set it on the tools of {agent.name!r}."
             )
@@ -283,6 +316,10 @@ class AgentTool(Tool):
             **options,
         )
         self.agent = agent
+
+
+def sub_agents_of(agent: Agent) -> list[Agent]:
+    return [tool.agent for tool in agent.tools if isinstance(tool, AgentTool)]
 
 
 def name_taken(agent: Agent, tool: Tool) -> ConfigurationError:
@@ -303,7 +340,7 @@ def by_name(agents: Iterable[Agent]) -> dict[str, Agent]:
             )
         if agent.name not in found:
             found[agent.name] = agent
-            queue += (tool.agent for tool in agent.tools if isinstance(tool, AgentTool))
+            queue += sub_agents_of(agent)
         elif found[agent.name] is not agent:
             raise ConfigurationError(f"Two agents are called {agent.name!r}. Rename one.")
     return found

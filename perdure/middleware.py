@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
 from perdure.core.chunks import ModelChunk, ToolChunk
 from perdure.core.messages import Msg, ToolResultBlock
@@ -40,6 +41,15 @@ class Middleware:
 
     async def on_reply_end(self, ctx: ReplyContext, result: Result) -> None:
         """Runs before `REPLY_END`, innermost first."""
+
+    async def on_waiting(self, ctx: ReplyContext, call: PendingCall) -> None:
+        """Runs at least once for each call that starts to wait, a sub-agent's too.
+
+        It runs beside the reply, which it neither delays nor fails. If it raises, it is retried.
+        """
+
+    async def _after_reply_end(self, ctx: ReplyContext, result: Result) -> None:
+        """Delivered as `on_waiting` is, to middleware that has that hook. `Webhook` needs both."""
 
     async def on_system_prompt(self, ctx: ReplyContext, prompt: str) -> str:
         return prompt

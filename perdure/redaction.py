@@ -29,7 +29,9 @@ def keep_secrets_of(environment: Mapping[str, str]) -> None:
 
 
 def redact(text: str) -> str:
-    for secret in sorted(_secrets, key=len, reverse=True):
+    # There may be one for each tenant, and another thread may be adding to them.
+    present = [secret for secret in tuple(_secrets) if secret in text]
+    for secret in sorted(present, key=len, reverse=True):
         text = text.replace(secret, "***")
     return text
 

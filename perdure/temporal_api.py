@@ -20,6 +20,7 @@ from temporalio.client import (
     WorkflowQueryRejectedError,
 )
 from temporalio.common import (
+    Priority,
     QueryRejectCondition,
     SearchAttributeKey,
     SearchAttributePair,
@@ -79,6 +80,11 @@ def queue_id(session: str) -> str:
     return f"perdure-queue-{hashlib.sha256(session.encode()).hexdigest()[:32]}"
 
 
+def fairness_key(owner: str) -> str:
+    """Temporal takes up to 64 bytes. A server that has no fairness ignores the key."""
+    return owner if len(owner.encode()) <= 64 else hashlib.sha256(owner.encode()).hexdigest()
+
+
 class TemporalApi:
     """Temporal's errors come out as Perdure's.
 
@@ -106,7 +112,7 @@ class TemporalApi:
         return await self._others.send(request)
 
     async def start(
-        self, session: str, start: Start, task_queue: str, *, local: bool
+        self, session: str, start: Start, task_queue: str, *, local: bool, owner: str | None = None
     ) -> str | None:
         """Start a reply's run, and return its id; or None if the session has an open one."""
         attempts = 0
@@ -118,7 +124,7 @@ class TemporalApi:
             # the first is open, but after that the store has the reply.
             if attempts > 1 and (run_id := await self._stored_run_id(start)):
                 return run_id
-            return await self._start_run(session, start, task_queue, local)
+            return await self._start_run(session, start, task_queue, local, owner)
 
         doubt = (
             f"The reply may have started. Start it again with session={session!r} and "
@@ -139,7 +145,7 @@ class TemporalApi:
         return reply.run_id if reply else None
 
     async def _start_run(
-        self, session: str, start: Start, task_queue: str, local: bool
+        self, session: str, start: Start, task_queue: str, local: bool, owner: str | None
     ) -> str | None:
         agent, asked = start.agent, start.input
         # Set here, they spare the server an update. The workflow sets them if the start did not.
@@ -157,6 +163,7 @@ class TemporalApi:
                 id=session,
                 task_queue=task_queue,
                 task_timeout=TASK_TIMEOUTS[local],
+                priority=Priority(fairness_key=owner and fairness_key(owner)),
                 static_summary=summary,
                 search_attributes=TypedSearchAttributes(pairs),
                 request_eager_start=may_start_eagerly(self.temporal),
@@ -168,7 +175,7 @@ class TemporalApi:
             if error.status != RPCStatusCode.INVALID_ARGUMENT or not pairs:
                 raise
             self._is_searchable = False  # this namespace lacks them
-            return await self._start_run(session, start, task_queue, local)
+            return await self._start_run(session, start, task_queue, local, owner)
         return handle.first_execution_run_id or handle.result_run_id
 
     async def describe(self, workflow_id: str, run_id: str | None = None) -> Run | None:

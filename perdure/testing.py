@@ -20,6 +20,7 @@ from perdure.core.base_record import Json, new_id
 from perdure.core.chunks import CallChunk, ModelChunk, TextChunk
 from perdure.core.errors import ModelError
 from perdure.models.base import Model, ModelRequest
+from perdure.models.prices import Prices
 
 __all__ = ["ScriptedModel", "call"]
 
@@ -50,8 +51,9 @@ class ScriptedModel(Model):
         name: str = "scripted",
         context_size: int = 128_000,
         delay: float = 0,
+        prices: Prices | None = None,
     ) -> None:
-        self.name, self.context_size = name, context_size
+        self.name, self.context_size, self.prices = name, context_size, prices
         self.requests: list[ModelRequest] = []
         """Those that this process has seen."""
         self._turns, self._delay = turns, delay

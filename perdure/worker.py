@@ -18,6 +18,8 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from perdure import metrics, worker_versioning
 from perdure.activities import activities_for
+from perdure.activities.notifier import Notifier
+from perdure.activities.reply_agents import resources_of
 from perdure.activities.running_steps import Steps
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent, by_name
@@ -26,6 +28,7 @@ from perdure.client import Client
 from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
 from perdure.core.base_record import new_id
 from perdure.core.errors import ConfigurationError
+from perdure.core.session_records import AgentInfo
 from perdure.liveness.lease import Lease
 from perdure.liveness.recovery import Recovery
 from perdure.log import log
@@ -33,7 +36,7 @@ from perdure.models.base import Model
 from perdure.redaction import keep_secrets_of
 from perdure.store import agent_registry
 from perdure.store.workers import Registration
-from perdure.tools.base import Tool, Toolset, seconds
+from perdure.tools.base import Tool, seconds
 from perdure.workflows import WORKFLOWS
 
 Duration = timedelta | float
@@ -60,13 +63,15 @@ class PerdurePlugin(SimplePlugin):
         timeout = seconds(heartbeat_timeout, "heartbeat_timeout") or 0
         if not 0 < interval <= timeout / 2:
             raise ConfigurationError("Make heartbeat_timeout at least twice heartbeat_interval.")
-        self._agents = by_name([agents] if isinstance(agents, Agent) else agents)
+        self._given = [agents] if isinstance(agents, Agent) else list(agents)
+        self._agents = by_name(self._given)
         if not self._agents:
             raise ConfigurationError("There are no agents to serve. Give at least one.")
-        self._models = {m for a in self._agents.values() for m in (a.model, a.fallback_model) if m}
         keep_secrets_of(os.environ)
-        for model in self._models:
-            model.check()
+        # The model of an agent with `configure` may only stand in for those of its tenants.
+        for resource in resources_of(a for a in self._agents.values() if not a.configure).values():
+            if isinstance(resource, Model):
+                resource.check()
         self._client, self._task_queue = client, client.task_queue
         self._runtime = Runtime(client._store, self._agents, client.limits, timeout)
         self._check_interval = interval
@@ -82,7 +87,7 @@ class PerdurePlugin(SimplePlugin):
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
-        self._task_queue = config["task_queue"]
+        self._task_queue = self._runtime.agents.task_queue = config["task_queue"]
         temporal = config.get("client", self._client.temporal)
         self._meter = metrics.meter_of(temporal)
         self._runtime.grace = config.get("graceful_shutdown_timeout", timedelta()).total_seconds()
@@ -98,14 +103,15 @@ class PerdurePlugin(SimplePlugin):
 
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[None]:
-        executions = {name: agent.execution for name, agent in self._agents.items()}
-        await self._runtime.store.write(agent_registry.register, self._task_queue, executions)
+        served = [
+            AgentInfo(name=name, execution=agent.execution, is_sub_agent=agent not in self._given)
+            for name, agent in self._agents.items()
+        ]
+        await self._runtime.store.write(agent_registry.register, self._task_queue, served)
         self._runtime.searchable = await has_search_attributes(self._client.temporal)
-        tools = {tool for agent in self._agents.values() for tool in agent.tools}
         async with AsyncExitStack() as stack:
-            for resource in (*self._models, *tools):
-                if isinstance(resource, Model | Toolset):
-                    stack.push_async_callback(resource.aclose)
+            for resource in resources_of(self._agents.values()).values():
+                stack.push_async_callback(resource.aclose)
             await stack.enter_async_context(self._among_peers())
             await stack.enter_async_context(metrics.reporting(self._meter, self._client._store))
             if self._task_queue == self._client.task_queue:
@@ -130,12 +136,15 @@ class PerdurePlugin(SimplePlugin):
             },
         )
         rt.steps = Steps(rt.store, rt.worker.id, self._max_concurrent)
+        rt.notifier = Notifier(rt.fail_fast_store, rt.agents, rt.worker.id, rt.limits.setup_seconds)
         recovery = Recovery(
             self._client.temporal, rt.fail_fast_store, self._task_queue, self._meter
         )
         async with (
             Lease(rt.store, rt.worker, recovery.on_lost).held(),
             in_background(recovery.sweep_for_ever()),
+            in_background(rt.agents.release_idle_for_ever(rt.steps.has_step_of)),
+            in_background(rt.notifier.deliver_for_ever()),
             rt.steps.serving(self._check_interval, rt.grace),
         ):
             yield

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from perdure.activities.prompt import Prompt, prepare, turn_step
+from perdure.activities.prompt import Prompt, prepare, run_turn_step
 from perdure.activities.runtime import Runtime
 from perdure.activities.summarise import Summariser
 from perdure.contracts.internal import CompressRequest
@@ -15,6 +15,7 @@ from perdure.core.learned_model_profile import Overflow
 from perdure.core.state import Reasoned
 from perdure.middleware import CompressionRequest
 from perdure.store import turns
+from perdure.store.event_writer import EventBuffer
 from perdure.store.queries import group
 from perdure.store.turns import Compression
 
@@ -23,11 +24,10 @@ _LEAST_FOR_A_SUMMARY = 500
 
 
 async def compress(rt: Runtime, request: CompressRequest) -> None:
-    await rt.steps.run(turn_step(request), lambda: _compress(rt, request))
+    await run_turn_step(rt, request, _compress)
 
 
-async def _compress(rt: Runtime, request: CompressRequest) -> None:
-    buffer = rt.buffer(request.reply_id, turns.TURN)
+async def _compress(rt: Runtime, request: CompressRequest, buffer: EventBuffer) -> None:
     prompt = await prepare(rt, buffer, request)
     if isinstance(prompt, Reasoned) or request.cause in prompt.reply.progress.compressions:
         return

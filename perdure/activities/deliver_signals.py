@@ -8,6 +8,7 @@ from typing import Any
 
 from temporalio import activity
 
+from perdure.activities.judge_edits import judge_edit
 from perdure.activities.offloading import truncate
 from perdure.activities.runtime import Runtime
 from perdure.contracts.internal import DeliverRequest, RawSignal, RefreshRequest, StoreUpdate
@@ -20,7 +21,7 @@ from perdure.core.messages import Output, ResultState, ToolResultBlock
 from perdure.core.model_turn import is_usable_id
 from perdure.core.text import clip
 from perdure.log import log
-from perdure.store import blobs, judge_signals, lifecycle
+from perdure.store import blobs, judge_signals, queries
 from perdure.store.judge_signals import SignalOutcome
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.store.transaction import StoredReply
@@ -40,7 +41,9 @@ async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
     except InputRefused as error:
         reason = clip(str(error), 500)
         log().info("input refused", reason=reason)
-        outcome = await store.write(judge_signals.refuse, reply_id, key, reason, answer_id)
+        outcome = await store.write(
+            judge_signals.refuse, reply_id, key, reason, error.code, answer_id
+        )
     if blob_id := _id_in(raw.payload, "parcel"):
         await store.write(blobs.discard, _session(), blob_id)
     update = await store.read(judge_signals.update_after, reply_id, outcome)
@@ -73,6 +76,10 @@ async def _answer(rt: Runtime, reply: StoredReply, key: str, raw: RawSignal) -> 
         payload = await _unpack(rt, blob_id)
     if raw.signal == Signal.CONFIRM:
         confirmations = read_answers(Confirmation, payload, rt.limits)
+        if any(answer.roles is not None and answer.input is not None for answer in confirmations):
+            found = await store.read(judge_signals.check, reply.id, confirmations, sent_at)
+            for answer in confirmations:
+                await judge_edit(rt, *found[answer.call_id], answer)
         return await store.write(judge_signals.confirm, reply.id, key, confirmations, sent_at)
     results = read_answers(ExternalResult, payload, rt.limits)
     found = await store.read(judge_signals.check, reply.id, results, sent_at)
@@ -83,10 +90,9 @@ async def _answer(rt: Runtime, reply: StoredReply, key: str, raw: RawSignal) -> 
 async def _truncate(
     rt: Runtime, reply: StoredReply, call: CallRecord, sent: ExternalResult
 ) -> Output:
-    await rt.hand_back_if_lacking([reply.agent])
-    agent, state = rt.agent_for(reply), ResultState(sent.state)
-    metadata = await rt.fail_fast_store.read(lifecycle.metadata_of, reply.id)
-    ctx = rt.context(reply, metadata, emit=lambda events: None)
+    _, details = await rt.fail_fast_store.read(queries.reply_and_details, reply.id)
+    *_, agent = await rt.agents_for(reply, details)
+    ctx, state = rt.context(reply, details, emit=lambda events: None), ResultState(sent.state)
     result = ToolResultBlock(id=call.id, name=call.name, output=sent.output, state=state)
     return await truncate(agent, rt.offloader(agent), ctx, result)
 

@@ -1,5 +1,6 @@
 """Calling a model, inside all middleware: with the request adapted until the provider takes it."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from functools import partial
@@ -9,15 +10,20 @@ from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.middleware_chain import layered
 from perdure.activities.prompt import Prompt, profile_key
 from perdure.activities.stream_limits import within_limits
+from perdure.core.base_record import new_id
 from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ModelError
 from perdure.core.learned_model_profile import ModelProfile
 from perdure.core.messages import Usage
+from perdure.core.text import clip, visible
 from perdure.core.think_tags import ThinkTags
+from perdure.large_work import off_loop_if
 from perdure.log import log
 from perdure.models.base import Model, ModelRequest
+from perdure.models.prices import has_loaded_prices
 from perdure.models.refusal_recovery import Recovery
 from perdure.redaction import describe, redact
+from perdure.store.documents import ModelSpend
 
 
 class ModelCalls:
@@ -27,6 +33,12 @@ class ModelCalls:
         self.learned: dict[str, ModelProfile] = {}
         """The profiles that have changed."""
         self._prompt = prompt
+        self._costs: dict[str, float] = {}
+
+    @property
+    def cost(self) -> float | None:
+        """That of all its requests whose price is known."""
+        return sum(self._costs.values()) if self._costs else None
 
     async def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
         """One attempt, which fails only with `ModelError`."""
@@ -65,6 +77,7 @@ class ModelCalls:
 
     async def _send(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
         model, reply, tags = request.model, self._prompt.reply, ThinkTags()
+        spend = self._no_spend_yet(model)
         span = tracing.model_span(reply.progress.trace, reply.session, model.provider, model.name)
         with span as record_usage, metrics.model_request(reply.agent, model.name) as count_usage:
             try:
@@ -76,11 +89,35 @@ class ModelCalls:
                         if isinstance(chunk, Usage):
                             record_usage(chunk)
                             count_usage(chunk)
+                            spend = await self._charge(spend, model, chunk)
                         for piece in tags.feed(chunk):
                             yield piece
+                if not spend.usage.total_tokens:  # it counts as a call all the same
+                    self._prompt.buffer.spend(spend)
                 for piece in tags.flush():
                     yield piece
             except ModelError:
                 raise
             except Exception as error:
                 raise ModelError(f"Model {model.name} raised {describe(error)}") from error
+
+    def _no_spend_yet(self, model: Model) -> ModelSpend:
+        reply, ctx = self._prompt.reply, self._prompt.ctx
+        return ModelSpend(
+            id=new_id(),
+            reply_id=reply.root_reply,
+            at=time.time(),
+            owner=ctx.owner,
+            labels=ctx.labels,
+            agent=reply.agent,
+            model=visible(clip(model.name, 200)),
+        )
+
+    async def _charge(self, spend: ModelSpend, model: Model, usage: Usage) -> ModelSpend:
+        """Note a provider's report as it comes, since this attempt may never reach its commit."""
+        is_first = model.prices is None and not has_loaded_prices()
+        cost = await off_loop_if(is_first, partial(model.cost_of, usage))
+        if cost is not None:
+            self._costs[spend.id] = cost
+        self._prompt.buffer.spend(spend := spend.but(usage=usage, cost=cost))
+        return spend

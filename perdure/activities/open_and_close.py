@@ -4,6 +4,7 @@ import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from temporalio import activity
 
@@ -22,24 +23,31 @@ from perdure.contracts.internal import (
 )
 from perdure.contracts.public import Start, bounded
 from perdure.core.base_record import Json
-from perdure.core.errors import InputRefused, StoreError, StoreUnavailable, UnknownAgent
+from perdure.core.errors import (
+    ConfigurationError,
+    InputRefused,
+    StoreError,
+    StoreUnavailable,
+    UnknownAgent,
+)
 from perdure.core.events import Event
 from perdure.core.inputs import read, read_messages
 from perdure.core.messages import preview
 from perdure.core.reply_context import ReplyContext
 from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason
+from perdure.core.session_details import read_details
 from perdure.core.state import LoopSettings
 from perdure.core.text import clip, visible
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
 from perdure.store import interrupts, lifecycle, message_queue, queries
 from perdure.store.attempts import StepId
-from perdure.store.documents import Interrupted, ReplyEnded
+from perdure.store.documents import Interrupted, ReplyDetails, ReplyEnded
 from perdure.store.event_writer import write_events
 from perdure.store.interrupts import StopCause
 from perdure.store.lifecycle import Opening
 from perdure.store.message_queue import ReplyInput
-from perdure.store.transaction import StoredReply, Transaction
+from perdure.store.transaction import StoredReply
 
 
 async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
@@ -63,25 +71,45 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
     )
     if reply.ended_at is not None:
         return opened.but(error="The reply has already ended.")
-    agent = rt.agent_for(reply)
-    log().info("reply started", reply_id=reply.id, agent=agent.name)
+    log().info("reply started", reply_id=reply.id, agent=reply.agent)
     await _start_trace(rt, reply, opening.parent)
+    try:
+        prepared = await _prepare(rt, reply, is_interrupted=request.interrupted)
+    except (Interrupted, ReplyEnded):
+        agent = rt.agents.served.get(reply.agent)
+        return opened.but(
+            interrupted=True, settings=_settings(rt, agent) if agent else LoopSettings()
+        )
+    if isinstance(prepared, Ending):
+        return opened.but(error=prepared.error, error_type=prepared.error_type)
+    return opened.but(settings=_settings(rt, prepared))
+
+
+async def _prepare(rt: Runtime, reply: StoredReply, *, is_interrupted: bool) -> Agent | Ending:
+    """Find a reply's agent and run its start hooks, or say how the reply must end."""
+    store, is_configurable = rt.fail_fast_store, rt.agents.may_be_configured(reply)
+    _, details = await store.read(queries.reply_and_details, reply.id)
+    if is_interrupted:  # quick code of the user's still finishes, and slow code is stopped
+        await store.write(interrupts.request, reply.id)
+    step = Step(id=StepId(reply.id, "configure"), what="configure", is_hook=True)
+    find = partial(rt.agents_for, reply, details)
+    try:
+        agents = await (rt.steps.run(step, find) if is_configurable else find())
+    except (ConfigurationError, UnknownAgent, StepKillsWorkers) as error:
+        log().error(str(error))
+        return _failure(str(error), error)
+    agent, settled = agents[-1], (agents[-1].token_budget, rt.notifying_queue(agents))
+    if is_configurable or settled != (reply.progress.token_budget, reply.progress.notifies):
+        await store.write(lifecycle.keep_configuration, reply.id, *settled)
 
     async def run_start_hooks(ctx: ReplyContext) -> None:
         for layer in agent.middleware:
             await layer.on_reply_start(ctx)
 
-    is_new = not (reply.progress.turns or reply.progress.fences)
-    try:
-        if agent.middleware and is_new:
-            if request.interrupted:  # a quick hook still finishes, and a slow one is stopped
-                await rt.fail_fast_store.write(interrupts.request, reply.id)
-            step = Step(id=StepId(reply.id, "start"), what="on_reply_start", is_hook=True)
-            if failure := await _run_hooks(rt, reply, step, run_start_hooks):
-                return opened.but(error=failure.error, error_type=failure.error_type)
-    except (Interrupted, ReplyEnded):
-        opened = opened.but(interrupted=True)
-    return opened.but(settings=_settings(rt, agent))
+    if not agent.middleware or reply.progress.turns or reply.progress.fences:
+        return agent
+    step = Step(id=StepId(reply.id, "start"), what="on_reply_start", is_hook=True)
+    return await _run_hooks(rt, reply, details, step, run_start_hooks) or agent
 
 
 async def stop_reply(rt: Runtime, request: CloseRequest) -> None:
@@ -90,15 +118,12 @@ async def stop_reply(rt: Runtime, request: CloseRequest) -> None:
 
 
 async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
-    await rt.hand_back_if_lacking([request.agent])
-    try:
-        agent = rt.agent_for(request)
-    except UnknownAgent:  # a deploy has removed it, and its reply must still end
-        name, message, layers = "unknown", INTERRUPTION_MESSAGE, []
-    else:
-        name, message, layers = agent.name, agent.interruption_message, [*agent.middleware][::-1]
-    if layers:
-        reply = await rt.fail_fast_store.read(Transaction.reply, request.reply_id)
+    reply, details = await rt.fail_fast_store.read(queries.reply_and_details, request.reply_id)
+    await rt.hand_back_if_lacking(reply.agents)
+    agents = await _agents_at_the_end(rt, reply, details)
+    message = agents[-1].interruption_message if agents else INTERRUPTION_MESSAGE
+    notifies = await rt.will_notify(reply, agents[-1:])
+    if layers := agents and [*agents[-1].middleware][::-1]:
         if steered := lifecycle.unread_steering(reply, request):
             return steered
 
@@ -115,18 +140,31 @@ async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
         )
         failure = None
         with suppress(Interrupted):
-            failure = None if reply.ended_at else await _run_hooks(rt, reply, step, run_end_hooks)
+            if not reply.ended_at:
+                failure = await _run_hooks(rt, reply, details, step, run_end_hooks)
         # The hooks have been told of the end, so a message that came meanwhile is for the next.
         request = request.but(ending=failure or request.ending, unless_steered=False)
 
     closed = await rt.fail_fast_store.write(lifecycle.close, request, message)
     if isinstance(closed, Steered):
         return closed
+    if notifies:
+        rt.notifier.wake()
     if closed.has_queue:
         await rt.api().wake_queue(closed.result.session_id)
     log().info("reply ended", finished_reason=str(closed.result.finished_reason))
-    metrics.reply_ended(name, closed.result.finished_reason)
+    metrics.reply_ended(reply.agent if agents else "unknown", closed.result.finished_reason)
     return bounded(closed.result, json.dumps(closed.result.output))
+
+
+async def _agents_at_the_end(rt: Runtime, reply: StoredReply, details: ReplyDetails) -> list[Agent]:
+    """A reply must end even if a deploy has removed its agent, or its `configure` now fails."""
+    find = partial(rt.agents.as_far_as_known, reply, details)
+    step = Step(id=StepId(reply.id, "configure"), what="configure", is_hook=True, stops_for=())
+    try:
+        return await (rt.steps.run(step, find) if reply.progress.is_configured else find())
+    except (ConfigurationError, UnknownAgent, StepKillsWorkers):
+        return [rt.agents.served[reply.agent]] if reply.agent in rt.agents.served else []
 
 
 def check_store(rt: Runtime, senders: str | None) -> None:
@@ -149,10 +187,14 @@ def _opening(rt: Runtime, start: Start, run_id: str) -> tuple[Opening, str]:
         agent=visible(clip(start.agent, 80)),
         run_id=run_id,
         reply_input=start.parcel or ReplyInput(messages=[], metadata={}),
+        details=read_details(rt.limits, start.owner, start.labels, start.title),
         parent=start.parent.reply_id if start.parent else None,
     )
     try:
-        opening = replace(opening, token_budget=rt.agent_for(start).token_budget)
+        if not start.parent or start.agent in rt.agents.served:  # or else `configure` has made it
+            agent = rt.agents.named(start.agent)
+            notifies = rt.notifying_queue([agent])
+            opening = replace(opening, token_budget=agent.token_budget, notifies=notifies)
         messages = read_messages(start.input, rt.limits)
         rt.limits.check_json(start.metadata, "the metadata")
     except InputRefused as error:
@@ -187,16 +229,19 @@ async def _start_trace(rt: Runtime, reply: StoredReply, parent_id: str | None) -
 
 
 async def _run_hooks(
-    rt: Runtime, reply: StoredReply, step: Step, hooks: Callable[[ReplyContext], Awaitable[None]]
+    rt: Runtime,
+    reply: StoredReply,
+    details: ReplyDetails,
+    step: Step,
+    hooks: Callable[[ReplyContext], Awaitable[None]],
 ) -> Ending | None:
     """Run middleware, and say how the reply must end if it raised."""
     events: list[Event] = []
-    metadata = await rt.fail_fast_store.read(lifecycle.metadata_of, reply.id)
 
     async def run() -> Ending | None:
         try:
             with as_ordinary_failures():
-                await hooks(rt.context(reply, metadata, events.extend))
+                await hooks(rt.context(reply, details, events.extend))
         except Exception as error:
             log().error("middleware raised", error=describe(error), traceback=traceback_of(error))
             return _failure(describe(error), error)

@@ -6,62 +6,96 @@ from dataclasses import dataclass
 
 from perdure.agent import Agent
 from perdure.core.base_record import Json
+from perdure.core.effects import REPEAT_REASON
 from perdure.core.permissions import (
+    APPROVER,
     Behavior,
     PermissionContext,
+    PermissionDecision,
     PermissionRule,
     decide,
+    reason_for,
     strictest,
 )
+from perdure.core.reply_context import ReplyContext
+from perdure.store.documents import SessionState
 from perdure.tools.base import Tool
 
 
 @dataclass(frozen=True)
+class Verdict:
+    behavior: Behavior
+    reason: str
+    answered_by: str
+
+
+@dataclass(frozen=True)
 class PermissionCheck:
-    agent: Agent
-    ancestors: Sequence[Agent]
-    remembered: Sequence[PermissionRule]
+    agents: Sequence[Agent]
+    """Those of the reply's ancestors, and last its own."""
+    ctx: ReplyContext
+    state: SessionState
     tool: Tool
     input: Json
+    is_repeat: bool = False
+    """Whether a call like this one was dropped from the conversation after it had run."""
 
-    async def decide(self) -> tuple[Behavior, str]:
-        """The decision, and any reason that the tool gave.
-
-        A sub-agent's call is judged under each ancestor's mode as well, and the strictest wins.
-        """
+    async def decide(self) -> Verdict:
+        """A sub-agent's call is judged under each ancestor's mode too, and the strictest wins."""
         read_only = self.tool.check_read_only(self.input)
-        reasons: dict[Behavior, str] = {}
-        for judge in (self.agent, *self.ancestors):
+        verdicts: dict[Behavior, Verdict] = {}
+        for judge in reversed(self.agents):
             own = await self.tool.check_permissions(self.input, self._context(judge))
-            behavior = decide(judge.mode, await self._matched(judge), read_only, own)
-            reasons.setdefault(behavior, own.message if own.behavior == behavior else "")
-        behavior = strictest(reasons)
-        return behavior, reasons[behavior]
+            role = self._role(own)
+            rules = await self._matching(judge, role)
+            matched = {rule.behavior for rule in rules}
+            is_repeat = self.is_repeat and not read_only
+            behavior = decide(
+                judge.mode, matched | {"ask"} if is_repeat else matched, read_only, own
+            )
+            reason = REPEAT_REASON if is_repeat and "deny" not in matched else None
+            verdict = Verdict(behavior, reason or reason_for(behavior, rules, own), role)
+            verdicts.setdefault(behavior, verdict)
+        return verdicts[strictest(verdicts)]
 
     async def meets_deny_rule(self) -> bool:
-        matched = [await self._matched(judge) for judge in (self.agent, *self.ancestors)]
-        return any("deny" in behaviors for behaviors in matched)
+        matching = [rule for judge in self.agents for rule in await self._matching(judge, None)]
+        return any(rule.behavior == "deny" for rule in matching)
 
     def suggested_rules(self) -> list[PermissionRule]:
-        return self.tool.suggested_rules(self.input, self._context(self.agent))
+        return self.tool.suggested_rules(self.input, self._context(self.agents[-1]))
 
-    def _context(self, judge: Agent) -> PermissionContext:
-        return PermissionContext(judge.mode, self.agent.working_directories)
+    def _role(self, own: PermissionDecision) -> str:
+        return own.answered_by or default_role(self.agents[-1], self.tool)
 
-    async def _matched(self, judge: Agent) -> set[Behavior]:
-        """The behaviours of the rules that cover the call."""
-        matched: set[Behavior] = set()
-        for owner in {judge, self.agent}:
-            # A rule's relative paths start from the directories of the agent that has the rule.
-            directories = owner.working_directories or self.agent.working_directories
-            context = PermissionContext(judge.mode, directories)
-            for rule in (*owner.rules, *self.remembered):
-                if rule.tool_name == self.tool.name and await self._covers(rule, context):
-                    matched.add(rule.behavior)
-        return matched
+    def _context(self, judge: Agent, holder: Agent | None = None) -> PermissionContext:
+        # A rule's relative paths start from the directories of the agent that has the rule.
+        directories = (holder and holder.working_directories) or self.agents[-1].working_directories
+        ctx = self.ctx
+        return PermissionContext(judge.mode, directories, ctx.owner, ctx.labels, ctx.metadata)
+
+    async def _matching(self, judge: Agent, role: str | None) -> list[PermissionRule]:
+        """The rules that cover the call, which would otherwise ask for `role`."""
+        limited = (
+            one.rule
+            for one in self.state.limited_rules
+            if one.rule.behavior != "allow" or role in one.roles
+        )
+        remembered = [*self.state.rules, *limited]
+        return [
+            rule
+            for holder in dict.fromkeys([self.agents[-1], judge])
+            for rule in (*holder.rules, *remembered)
+            if rule.tool_name == self.tool.name
+            and await self._covers(rule, self._context(judge, holder))
+        ]
 
     async def _covers(self, rule: PermissionRule, context: PermissionContext) -> bool:
         # On a thread, since judging a path may mean looking at the disk.
         return not rule.rule_content or await asyncio.to_thread(
             self.tool.match_rule, rule, self.input, context
         )
+
+
+def default_role(agent: Agent, tool: Tool) -> str:
+    return tool.answered_by or agent.answered_by or APPROVER

@@ -1,10 +1,11 @@
 """Assembling a model request from the store."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
+from typing import TypeVar
 
 from temporalio import activity
 
@@ -29,6 +30,8 @@ from perdure.store.event_writer import EventBuffer
 from perdure.store.transaction import StoredReply
 from perdure.tools.base import Tool
 
+T = TypeVar("T")
+R = TypeVar("R", ReasonRequest, CompressRequest)
 # No model holds so little. A refusal of a shorter conversation had another cause.
 _LEAST_ROOM = 500
 # A summary would be about as long.
@@ -44,6 +47,7 @@ class Prompt:
     """The agent's model or its fallback."""
     reply: StoredReply
     ctx: ReplyContext
+    buffer: EventBuffer
     system: str
     summary: str | None
     context: Context
@@ -122,8 +126,16 @@ class Prompt:
         )
 
 
-def turn_step(request: ReasonRequest | CompressRequest) -> Step:
-    return Step(id=StepId(request.reply_id, f"turn:{request.turn}"), what="The model call")
+async def run_turn_step(
+    rt: Runtime, request: R, work: Callable[[Runtime, R, EventBuffer], Awaitable[T]]
+) -> T:
+    async def run() -> T:
+        buffer = rt.buffer(request.reply_id, turns.TURN)
+        with buffer.keeping_what_is_spent():
+            return await work(rt, request, buffer)
+
+    id = StepId(request.reply_id, f"turn:{request.turn}")
+    return await rt.steps.run(Step(id=id, what="The model call"), run)
 
 
 async def prepare(
@@ -137,17 +149,18 @@ async def prepare(
     if isinstance(inputs, Reasoned):
         return inputs
     reply, state = inputs.reply, inputs.state
-    await rt.hand_back_if_lacking([reply.agent])
-    agent = rt.agent_for(reply)
+    *_, agent = await rt.agents_for(reply, inputs.details)
     if context is None or context.epoch != state.epoch:
         context = Context(state.epoch, agent.model.count_tokens)
     await context.catch_up(inputs.entries, agent.model.count_tokens)
     rt.contexts.put(session, context)
 
-    ctx = rt.context(reply, inputs.metadata, buffer.emit)
+    ctx = rt.context(reply, inputs.details, buffer.emit)
     system = agent.system_prompt
     for layer in agent.middleware:
         system = await layer.on_system_prompt(ctx, system)
+    if dropped := inputs.details.dropped_calls:
+        system = f"{system}\n\n{dropped}".lstrip()
     try:
         tools = await rt.tools(agent, has_offloads=state.has_offloads)
     except ConfigurationError:
@@ -159,6 +172,7 @@ async def prepare(
         model=(request.on_fallback and agent.fallback_model) or agent.model,
         reply=reply,
         ctx=ctx,
+        buffer=buffer,
         system=system,
         summary=state.summary,
         context=context,

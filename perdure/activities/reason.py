@@ -6,7 +6,7 @@ from functools import partial
 
 from perdure.activities.cancellation_guards import uninterrupted
 from perdure.activities.model_calls import ModelCalls
-from perdure.activities.prompt import Prompt, prepare, profile_key, turn_step
+from perdure.activities.prompt import Prompt, prepare, profile_key, run_turn_step
 from perdure.activities.runtime import Runtime
 from perdure.activities.turn_stream import TurnStream
 from perdure.contracts.internal import ReasonRequest
@@ -22,6 +22,7 @@ from perdure.log import log
 from perdure.models.base import Model
 from perdure.models.refusal_recovery import calls_for_compression
 from perdure.store import turns
+from perdure.store.event_writer import EventBuffer
 from perdure.store.turns import FinishedTurn
 from perdure.tools.validation.time_limit import run_check
 
@@ -31,11 +32,10 @@ _NOT_OFFERED = "That tool was not offered in this turn. Call one of those that y
 
 
 async def reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
-    return await rt.steps.run(turn_step(request), lambda: _reason(rt, request))
+    return await run_turn_step(rt, request, _reason)
 
 
-async def _reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
-    buffer = rt.buffer(request.reply_id, turns.TURN)
+async def _reason(rt: Runtime, request: ReasonRequest, buffer: EventBuffer) -> Reasoned:
     prompt = await prepare(rt, buffer, request)
     if isinstance(prompt, Reasoned):
         return prompt
@@ -67,7 +67,7 @@ async def _reason(rt: Runtime, request: ReasonRequest) -> Reasoned:
     if not interrupted:
         _learn_size(prompt, calls, turn.usage)
     turn.usage += spent
-    buffer.emit(turn.end(interrupted=interrupted))
+    buffer.emit(turn.end(interrupted=interrupted, cost=calls.cost))
     finished = replace(
         finished,
         usage=turn.usage,

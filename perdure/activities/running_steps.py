@@ -74,6 +74,9 @@ class Steps:
         result: T = running.task.result()
         return result
 
+    def has_step_of(self, reply_id: str) -> bool:
+        return any(step.reply_id == reply_id for step in self._running)
+
     async def stop_as_told(self, reply_ids: Collection[str]) -> None:
         """Stop the steps of those replies that the store says are stopping."""
         causes = await self._store.read(interrupts.find, reply_ids)

@@ -4,25 +4,27 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 from temporalio import activity
 
 from perdure.activities.context_cache import ContextCache
+from perdure.activities.notifier import Notifier, listeners
 from perdure.activities.offloading import ReadOffloaded, StoreOffloader
+from perdure.activities.reply_agents import ReplyAgents, context_of
 from perdure.activities.running_steps import Steps
 from perdure.agent import Agent, name_taken
-from perdure.core.base_record import Json, now
-from perdure.core.errors import UnknownAgent
+from perdure.core.base_record import now
 from perdure.core.events import Custom, Event
 from perdure.core.limits import Limits
 from perdure.core.reply_context import ReplyContext
-from perdure.core.text import clip
 from perdure.middleware import Offloader
-from perdure.store import Store, queries, workers
+from perdure.store import Store, lifecycle, queries, workers
+from perdure.store.documents import ReplyDetails
 from perdure.store.event_writer import EventBuffer, EventWriter
 from perdure.store.transaction import StoredReply
 from perdure.store.workers import Registration
@@ -36,17 +38,11 @@ class HandedBack(Exception):
     """This worker lacks an agent or a tool that another live one has."""
 
 
-class NamesAgent(Protocol):
-    """A reply, in any of its forms: about to open, stored, or as a relative knows it."""
-
-    @property
-    def agent(self) -> str: ...
-
-
 class Runtime:
     worker: Registration
     steps: Steps
-    """These two are set each time that the worker starts."""
+    notifier: Notifier
+    """These three are set each time that the worker starts."""
 
     def __init__(
         self,
@@ -59,7 +55,7 @@ class Runtime:
         # nothing, and must not hold a workflow task, so it leaves the waiting to Temporal.
         self.store = store.with_patience(math.inf)
         self.fail_fast_store = store.with_patience(1)
-        self._agents = agents
+        self.agents = ReplyAgents(agents, limits)
         self.limits = limits
         self.lease_seconds = lease_seconds
         self.searchable = False
@@ -68,15 +64,19 @@ class Runtime:
         self.event_writer = EventWriter(self.store)
         self._reader = ReadOffloaded(self.store)
 
-    def agent_for(self, reply: NamesAgent) -> Agent:
-        """The agent that governs a reply. Every look-up goes through here."""
-        if reply.agent not in self._agents:
-            raise UnknownAgent(
-                f"There is no agent {clip(reply.agent, 80)!r}: the worker on queue "
-                f"{activity.info().task_queue!r} serves {', '.join(sorted(self._agents))}. "
-                "Choose one of those, or add the agent to that worker and restart it."
-            )
-        return self._agents[reply.agent]
+    async def agents_for(self, reply: StoredReply, details: ReplyDetails) -> list[Agent]:
+        """Those that govern a reply: its ancestors', and last its own."""
+        await self.hand_back_if_lacking(reply.agents)
+        return await self.agents.lineage(reply, details)
+
+    def notifying_queue(self, agents: Sequence[Agent]) -> str | None:
+        return self.worker.task_queue if listeners(agents) else None
+
+    async def will_notify(self, reply: StoredReply, agents: Sequence[Agent]) -> bool:
+        """Whether middleware listens, which a deploy may have added since the reply opened."""
+        if (queue := self.notifying_queue(agents)) and not reply.progress.notifies:
+            await self.fail_fast_store.write(lifecycle.start_notifying, reply.id, queue)
+        return queue is not None
 
     async def hand_back_if_lacking(
         self, agents: Collection[str], tool: tuple[str, str] | None = None
@@ -85,7 +85,7 @@ class Runtime:
 
         `tool` is one that this worker has found itself to lack, after the name of its agent.
         """
-        if not tool and all(name in self._agents for name in agents):
+        if not tool and all(name in self.agents.served for name in agents):
             return
         # Temporal may never give that peer the step, as when it is of another deployment version.
         if now() - activity.info().scheduled_time < _LONGEST_HAND_BACK:
@@ -116,7 +116,7 @@ class Runtime:
         for tool in tools:
             if by_name.setdefault(tool.name, tool) is not tool:
                 raise name_taken(agent, tool)
-        if any(isinstance(entry, Toolset) for entry in agent.tools):
+        if self.agents.is_served(agent) and any(isinstance(one, Toolset) for one in agent.tools):
             await self._publish(agent, sorted(by_name.keys() - {self._reader.name}))
         return by_name
 
@@ -127,7 +127,7 @@ class Runtime:
             await self.store.write(workers.publish_tools, self.worker.id, known)
 
     def context(
-        self, reply: StoredReply, metadata: Json, emit: Callable[[Sequence[Event]], None]
+        self, reply: StoredReply, details: ReplyDetails, emit: Callable[[Sequence[Event]], None]
     ) -> ReplyContext:
         loop, loop_thread = asyncio.get_running_loop(), threading.get_ident()
 
@@ -137,13 +137,7 @@ class Runtime:
             send = partial(emit, [Custom(name=name, value=value)])
             send() if threading.get_ident() == loop_thread else loop.call_soon_threadsafe(send)
 
-        return ReplyContext(
-            session=reply.session,
-            reply_id=reply.id,
-            agent=reply.agent,
-            metadata=metadata,
-            emit=emit_custom,
-        )
+        return replace(context_of(reply.as_ancestor(), details), emit=emit_custom)
 
     async def is_stopping(self, reply_id: str) -> bool:
         """Whether a cancellation came from the loop, and not from a timeout or a shutdown."""

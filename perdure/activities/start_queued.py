@@ -4,7 +4,7 @@ from perdure.activities.open_and_close import check_store
 from perdure.activities.runtime import Runtime
 from perdure.contracts.internal import QueueRequest
 from perdure.contracts.public import Start
-from perdure.store import agent_registry, message_queue
+from perdure.store import agent_registry, message_queue, sessions
 
 
 async def start_queued(rt: Runtime, request: QueueRequest) -> bool:
@@ -22,5 +22,6 @@ async def start_queued(rt: Runtime, request: QueueRequest) -> bool:
         start = Start.model_validate(message.start).but(reply_id=message.reply_id)
         task_queue = message.task_queue or api.task_queue
         local = await rt.store.read(agent_registry.is_local, task_queue, start.agent)
-        await api.start(session, start, task_queue, local=local)
+        owner = await rt.store.read(sessions.owner_of, session)
+        await api.start(session, start, task_queue, local=local, owner=owner)
     return True

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, get_args
@@ -14,19 +15,30 @@ from perdure import settings
 from perdure.client.connection import connect_temporal
 from perdure.client.history_deletion import delete_histories
 from perdure.client.reply import Reply
-from perdure.contracts.public import OnBusy, PendingCall
+from perdure.client.store_reader import StoreReader
+from perdure.contracts.public import OnBusy
 from perdure.core.base_record import Json, new_id
-from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, SessionBusy
+from perdure.core.errors import InputRefused, NotFound, ServerUnavailable
 from perdure.core.inputs import count_parts, read_messages
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, TextBlock
-from perdure.core.results import OutputT
-from perdure.core.session_records import AgentInfo, CallAudit, Context, SessionInfo, WorkerInfo
+from perdure.core.results import FinishedReason, OutputT
+from perdure.core.session_details import Labels, SessionDetails, read_details
+from perdure.core.session_records import SessionInfo
+from perdure.importing import HistoryFormat, read_history
 from perdure.large_work import MANY_PARTS, off_loop_if
 from perdure.log import log
 from perdure.request_pacing import is_up
-from perdure.store import Store, agent_registry, cleanup, message_queue, queries, workers
+from perdure.store import (
+    Store,
+    cleanup,
+    forks,
+    message_queue,
+    queries,
+    sessions,
+)
 from perdure.store.message_queue import ReplyInput, Submission
+from perdure.store.sessions import busy
 from perdure.submit import submit
 from perdure.temporal_api import OpenRun, TemporalApi
 
@@ -37,16 +49,13 @@ Input = str | Msg | Json | Sequence[str | TextBlock | DataBlock | Msg | Json] | 
 _OVERLOAD_PATIENCE = 60.0
 
 
-class Client:
+class Client(StoreReader):
     """Starts replies through Temporal, and reads them from the store. Make one with `connect`."""
 
     def __init__(self, api: TemporalApi, limits: Limits) -> None:
+        super().__init__(api.store, api.task_queue, limits)
         self.temporal = api.temporal
-        self.task_queue = api.task_queue
-        self.limits = limits
-        self.store_name = api.store.name
-        """The store's address, without its password."""
-        self._api, self._store = api, api.store
+        self._api = api
         self._output_types: dict[str, Any] = {}
         self._served: list[Mapping[str, Agent]] = []
         """The agents of each worker that runs on this client and its task queue."""
@@ -96,6 +105,9 @@ class Client:
         reply_id: str | None = None,
         metadata: Json | None = None,
         on_busy: OnBusy = "refuse",
+        owner: str | None = None,
+        labels: Labels | None = None,
+        title: str | None = None,
     ) -> Reply[OutputT]:
         """Start a reply, and return it once a worker has opened it or none seems to be up.
 
@@ -105,6 +117,8 @@ class Client:
             metadata: JSON for tools and middleware. The model does not see it.
             on_busy: If the session has an open reply: `refuse` this input, `steer` that reply
                 with it, `queue` it for the next, or `interrupt` that reply and queue it.
+            owner: Whose session it is. A session's first start sets this, its `labels` and its
+                `title`. A later one may not name another owner.
         """
         name = self._name_of(agent)
         reply_id = new_id() if reply_id is None else reply_id
@@ -121,6 +135,8 @@ class Client:
         reply_input = ReplyInput(messages=messages, metadata=metadata or {})
         if on_busy == "steer" and not reply_input.messages:
             raise InputRefused("There is no input to steer with. Give one.")
+        if (details := read_details(self.limits, owner, labels, title)) != SessionDetails():
+            await self._store.write(sessions.ensure, session, details, agent=name)
 
         submission = Submission(
             session=session,
@@ -164,70 +180,122 @@ class Client:
             return
         await reply.interrupt()
 
-    async def history(self, session: str) -> list[Msg]:
-        """The whole transcript."""
+    async def ensure_session(
+        self,
+        session: str,
+        *,
+        owner: str | None = None,
+        labels: Labels | None = None,
+        title: str | None = None,
+    ) -> SessionInfo:
+        """A session, made as a first start would make it if it is new. Refuses another owner."""
         self.limits.check_id(session, "session id")
-        return await self._store.bulk.read(queries.history, session)
+        details = read_details(self.limits, owner, labels, title)
+        await self._store.write(sessions.ensure, session, details)
+        return await self.session(session)
 
-    async def context(self, session: str) -> Context:
-        """The summary and the messages that the model still sees."""
-        self.limits.check_id(session, "session id")
-        return await self._store.bulk.read(queries.context, session)
-
-    async def calls(self, session: str) -> list[CallAudit]:
-        """Every tool call of a session and its sub-agents, with who decided what and when."""
-        self.limits.check_id(session, "session id")
-        return await self._store.bulk.read(queries.audit, session)
-
-    async def pending(self, session: str | None = None) -> list[PendingCall]:
-        """The calls that wait for someone, oldest first, in one session or in all."""
-        if session is not None:
-            self.limits.check_id(session, "session id")
-        return await self._store.bulk.read(queries.pending, session)
-
-    async def session(self, id: str) -> SessionInfo:
-        """One session, as the store has it."""
+    async def update_session(
+        self,
+        id: str,
+        *,
+        title: str | None = None,
+        labels: Labels | None = None,
+        hidden: bool | None = None,
+    ) -> SessionInfo:
+        """Set whichever is given. `labels` replaces all of them."""
         self.limits.check_id(id, "session id")
-        if (found := await self._store.read(queries.find_session, id)) is None:
-            raise self._no_session(id)
-        return found
+        details = read_details(self.limits, None, labels, title)
+        new_labels = None if labels is None else details.labels
+        hidden = None if hidden is None else bool(hidden)
+        await self._store.write(sessions.change, id, title, new_labels, hidden)
+        return await self.session(id)
 
-    async def agents(self) -> list[AgentInfo]:
-        """The agents that workers have registered on this client's task queue."""
-        return await self._store.read(agent_registry.registered, self.task_queue)
+    async def fork(
+        self, session: str, *, before: str | None = None, to: str | None = None
+    ) -> SessionInfo:
+        """A new session with the conversation as it was. What its calls have done still stands.
 
-    async def workers(self) -> list[WorkerInfo]:
-        """The live workers on this client's task queue, oldest first."""
-        return await self._store.read(workers.live, self._store.locks, self.task_queue)
+        Args:
+            before: The id of the first message to leave out, or of a call in the first such turn.
+            to: The id of the new session.
+        """
+        to = new_id() if to is None else to
+        self.limits.check_id(to, "session id")
+        self.limits.check_id(session, "session id")
+        return await self._store.bulk.write(forks.fork, session, _position(before), to)
 
-    async def sessions(self, *, limit: int = 100, offset: int = 0) -> list[SessionInfo]:
-        """A page of sessions, the one with the newest reply first."""
-        if not (0 < limit < 2**31 and 0 <= offset < 2**31):
+    async def rewind(self, session: str, *, before: str) -> SessionInfo:
+        """Like `fork`, in place. Returns a new session that keeps the conversation as it was."""
+        await self._check_idle(session)
+        return await self._store.bulk.write(forks.rewind, session, _position(before) or "")
+
+    async def regenerate(
+        self, session: str, *, agent: "str | Agent | None" = None, reply_id: str | None = None
+    ) -> Reply:
+        """Drop the last reply, and do it again from the same input.
+
+        Args:
+            agent: By default, the one that the session had last.
+            reply_id: Makes this call idempotent, as for `start`.
+        """
+        if repeated := await self._started_before(session, reply_id):
+            return repeated
+        await self._check_idle(session)
+        info, metadata, _ = await self._store.read(forks.what_to_start, session)
+        agent = self._agent_to_go_on(info, agent)
+        await self._store.bulk.write(forks.drop_last_reply, session, reply_id)
+        return await self.start(agent, session=session, reply_id=reply_id, metadata=metadata)
+
+    async def resume(
+        self, session: str, *, agent: "str | Agent | None" = None, reply_id: str | None = None
+    ) -> Reply:
+        """Carry the work on after an error, an interrupt or a limit, or from a fork or a rewind."""
+        if repeated := await self._started_before(session, reply_id):
+            return repeated
+        self.limits.check_id(session, "session id")
+        info, metadata, is_cut = await self._store.read(forks.what_to_start, session)
+        if info.finished_reason == FinishedReason.COMPLETED and not is_cut:
             raise InputRefused(
-                f"limit is {limit} and offset {offset}. Give 1 or more and 0 or more."
+                f"The last reply of session {session!r} has completed, so there is nothing to "
+                "resume. Send it a message, or regenerate that reply.",
+                code="nothing_to_resume",
             )
-        return await self._store.bulk.read(queries.list_sessions, limit, offset)
+        agent = self._agent_to_go_on(info, agent)
+        return await self.start(agent, session=session, reply_id=reply_id, metadata=metadata)
+
+    async def import_history(
+        self,
+        session: str,
+        messages: Sequence[Msg | Json],
+        *,
+        format: HistoryFormat = "perdure",
+        agent: "str | Agent | None" = None,
+        owner: str | None = None,
+        labels: Labels | None = None,
+        title: str | None = None,
+    ) -> SessionInfo:
+        """Fill a new session with a conversation from elsewhere. Nothing is run.
+
+        Args:
+            format: `perdure`, as `history` gives it; `openai` (Chat Completions); or `anthropic`.
+            agent: The one that `regenerate` and `resume` go on with.
+        """
+        self.limits.check_id(session, "session id")
+        details = read_details(self.limits, owner, labels, title)
+        name = None if agent is None else self._name_of(agent)
+        read = await asyncio.to_thread(read_history, messages, format, self.limits)
+        return await self._store.bulk.write(forks.import_history, session, read, details, name)
 
     async def delete(self, session: str) -> None:
         """Erase an idle session and its sub-agents, from the store and from Temporal."""
-        self.limits.check_id(session, "session id")
-        if (latest := await self._store.read(queries.latest_reply, session)) is None:
-            raise self._no_session(session)
-        if latest.progress.ancestors:
-            raise InputRefused(f"That is a sub-agent's. Delete {latest.root_session!r} instead.")
-        await self._handle(session, latest.id, None)._monitor.end_if_lost()
-        busy = SessionBusy(
-            f"Session {session!r} has an open or queued reply. Interrupt it, then delete it."
-        )
-        if await self._store.read(message_queue.next_queued, session):
-            raise busy
-        if await self._api.open_run_once_settled(session):
-            raise busy
+        if root := (await self.session(session)).root:
+            raise InputRefused(f"That is a sub-agent's. Delete {root!r} instead.", code="sub_agent")
+        await self._check_idle(session)
         # If the store went first and Temporal then failed, nothing would say which histories are
         # left. So Temporal goes first, and a failed attempt can be repeated.
         await delete_histories(self._api, await self._store.read(cleanup.runs_of, session))
         if not await self._store.bulk.write(cleanup.erase, session):
-            raise busy
+            raise busy(session)
 
     async def prune(self, older_than: timedelta | float) -> int:
         """Drop the events of replies that ended that long ago, and return how many replies."""
@@ -236,6 +304,25 @@ class Client:
         while pruned := await self._store.bulk.write(cleanup.prune, before):
             total += pruned
         return total
+
+    async def _check_idle(self, session: str) -> None:
+        self.limits.check_id(session, "session id")
+        if latest := await self._store.read(queries.latest_reply, session):
+            await self._handle(session, latest.id, None)._monitor.end_if_lost()
+        has_queue = await self._store.read(message_queue.next_queued, session)
+        if has_queue or await self._api.open_run_once_settled(session):
+            raise busy(session)
+
+    async def _started_before(self, session: str, reply_id: str | None) -> Reply | None:
+        if reply_id is not None:
+            with suppress(NotFound):
+                return await self.reply(session, reply_id)
+        return None
+
+    def _agent_to_go_on(self, session: SessionInfo, given: "str | Agent | None") -> str:
+        if given is None and not session.agent:
+            raise InputRefused(f"Session {session.id!r} has had no agent yet. Give one as agent=.")
+        return session.agent if given is None else self._name_of(given)
 
     def _name_of(self, agent: Any) -> str:
         if isinstance(agent, str):
@@ -259,8 +346,8 @@ class Client:
         if differences := served[0].differences(agent):
             log().warning(
                 f"The Agent given to start differs from the {agent.name!r} that the worker serves, "
-                "and the served one runs. Give this one another name and serve it too, or pass "
-                "what varies as metadata, for tools and middleware to read.",
+                "and the served one runs. To vary it for each reply, give the served one a "
+                "configure function. Or give this one another name, and serve it too.",
                 differences=differences,
             )
 
@@ -290,8 +377,8 @@ class Client:
         # From here an outage is raised: there is a newer reply, so the store's is the wrong one.
         return await self._api.identify(session, run) if run and run.is_open else None
 
-    def _no_session(self, session: str) -> NotFound:
-        return NotFound(
-            f"There is no session {session!r} in {self._store.name}. "
-            "`perdure sessions` lists those that there are."
-        )
+
+def _position(before: object) -> str | None:
+    if not isinstance(before, str | None):
+        raise InputRefused(f"before is a {type(before).__name__}. Give a message's or a call's id.")
+    return before

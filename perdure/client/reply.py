@@ -59,11 +59,16 @@ class Reply(Generic[OutputT]):
     def __repr__(self) -> str:
         return f"<Reply {self.id!r} of session {self.session!r}>"
 
-    async def events(self, after: int = 0) -> AsyncIterator[Event]:
-        """Each event past an offset, once and in order, up to `REPLY_END`."""
+    async def events(
+        self, after: int = 0, until: Literal["ended", "parked"] = "ended"
+    ) -> AsyncIterator[Event]:
+        """Each event past an offset, once and in order, up to `REPLY_END` or the next pause."""
         if not (isinstance(after, int) and after >= 0):
             raise InputRefused(f"after is {after!r}. Give the last offset that you saw, or 0.")
-        async with aclosing(self._monitor.follow(min(after, _END))) as events:
+        if until not in ("ended", "parked"):
+            raise InputRefused(f"until is {until!r}. Use 'ended' or 'parked'.")
+        follow = self._monitor.follow if until == "ended" else self._until_parked
+        async with aclosing(follow(min(after, _END))) as events:
             async for event in events:
                 if event:
                     yield event
@@ -111,7 +116,7 @@ class Reply(Generic[OutputT]):
             if status is None:
                 async with aclosing(self._monitor.follow(offset, longest_quiet=1)) as events:
                     async for event in events:
-                        if event is None or not event.type.endswith(("_DELTA", "_START")):
+                        if _may_park(event):
                             break
             # The store parks a reply an instant before its run does. A caller who then queried the
             # run would find it running, so the run is asked too, if any worker can answer.
@@ -130,6 +135,7 @@ class Reply(Generic[OutputT]):
         rules: Iterable[PermissionRule | Json] | None = None,
         by: str | None = None,
         rerun: int | None = None,
+        roles: Iterable[str] | None = None,
     ) -> Receipt:
         """Approve a call.
 
@@ -139,10 +145,14 @@ class Reply(Generic[OutputT]):
             rules: Further rules for the session.
             by: Who approves, for the record.
             rerun: The call's `rerun` number, to run again one whose outcome is unknown.
+            roles: Those that the approver may answer for. An edit or a rule then gives no more.
         """
         answer = {"call_id": call_id, "confirmed": True, "input": input, "remember": remember}
         rules = None if rules is None else list(rules)
-        return await self.answer([answer | {"rules": rules, "by": by, "rerun": rerun}])
+        roles = None if roles is None else list(roles)
+        return await self.answer(
+            [answer | {"rules": rules, "by": by, "rerun": rerun, "roles": roles}]
+        )
 
     async def deny(
         self, call_id: str, *, reason: str | None = None, by: str | None = None
@@ -187,16 +197,16 @@ class Reply(Generic[OutputT]):
             judge_signals.find_outcome, self.id, answer_id
         ):
             await self._monitor.check()
-            raise self._has_ended()
+            raise await self._store.read(judge_signals.has_ended, self.id, stamped)
         self._unjudged.add(answer_id)
         async with aclosing(self._briefly(offset)) as events:
             async for event in events:
                 if getattr(event, "answer_id", None) == answer_id:
                     if isinstance(event, InputRefusedEvent):
-                        raise InputRefused(event.reason)
+                        raise InputRefused(event.reason, code=event.code)
                     return "accepted"
                 if isinstance(event, ReplyEnd):
-                    raise self._has_ended()
+                    raise await self._store.read(judge_signals.has_ended, self.id, stamped)
         return "queued"
 
     async def interrupt(self) -> None:
@@ -206,6 +216,21 @@ class Reply(Generic[OutputT]):
     async def cancel(self) -> None:
         """Like `interrupt`, as a Temporal cancellation."""
         await self._stop(cancel=True)
+
+    async def _until_parked(self, seen: int) -> AsyncGenerator[Event]:
+        """The store is asked again only once all the events that it had before have been read."""
+        status, known = await self._settled_status()
+        async with aclosing(self._monitor.follow(seen, longest_quiet=1)) as events:
+            while not (status and seen >= known):
+                try:
+                    event = await anext(events)
+                except StopAsyncIteration:
+                    return
+                if event:
+                    yield event
+                    seen = event.offset
+                if seen >= known and (status or _may_park(event)):
+                    status, known = await self._settled_status()
 
     async def _typed(self, result: Result, output_type: Any) -> Result:
         from perdure.tools.structured_output import load_output  # slow to import, and seldom needed
@@ -285,5 +310,7 @@ class Reply(Generic[OutputT]):
         is_parked = status.status == "parked" and not (self._unjudged or self._must_end)
         return status if is_parked or status.status == "ended" else None, status.offset or 0
 
-    def _has_ended(self) -> InputRefused:
-        return InputRefused(f"Reply {self.id!r} has ended, so none of its calls is waiting.")
+
+def _may_park(event: Event | None) -> bool:
+    """None stands for a silence, in which a sub-agent may have parked."""
+    return event is None or not event.type.endswith(("_DELTA", "_START"))

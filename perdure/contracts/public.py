@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from perdure.core.base_record import Json, Record
+from perdure.core.base_record import Json, Record, Timestamp
 from perdure.core.inputs import Input
 from perdure.core.messages import CallState
+from perdure.core.permissions import PermissionRule
 from perdure.core.results import FinishedReason, Result
 from perdure.core.state import CallOutline
 from perdure.core.status import ReplyStatus
@@ -44,6 +45,9 @@ class Start(Input):
     input: Any = None
     reply_id: str | None = None
     metadata: Json | None = None
+    owner: str | None = None
+    labels: dict[str, str] | None = None
+    title: str | None = None
     store: str | None = None
     """The id of the sender's store, which must be the worker's."""
     parcel: str | None = None
@@ -65,7 +69,10 @@ class Message(Input):
 
 
 class PendingCall(Record):
-    """A call that waits for a confirmation (`asking`) or an external result (`submitted`)."""
+    """A call that waits for a confirmation (`asking`) or an external result (`submitted`).
+
+    Only the store knows the fields from `agent` on, so the query `status` leaves them out.
+    """
 
     id: str
     name: str
@@ -78,10 +85,19 @@ class PendingCall(Record):
     rerun: int = 0
     deadline: float | None = None
     """In seconds since the epoch."""
+    agent: str | None = None
+    """The one that made the call, which may be a sub-agent."""
+    owner: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    reason: str | None = None
+    answered_by: str | None = None
+    since: Timestamp | None = None
+    input_schema: Json | None = None
+    suggested_rules: list[PermissionRule] = Field(default_factory=list)
 
     @classmethod
-    def of(cls, call: CallOutline, session: str, reply_id: str) -> "PendingCall":
-        return cls.model_validate(dict(call) | {"session": session, "reply_id": reply_id})
+    def of(cls, call: CallOutline, session: str, reply_id: str, **more: Any) -> "PendingCall":
+        return cls.model_validate(dict(call) | {"session": session, "reply_id": reply_id} | more)
 
 
 class Status(Record):
@@ -98,6 +114,11 @@ class Status(Record):
 
     def __eq__(self, other: object) -> bool:
         return self.status == other if isinstance(other, str) else super().__eq__(other)
+
+    def as_answer(self) -> Json:
+        """As the query gives it."""
+        unknown = {"pending": {"__all__": {"labels", "suggested_rules"}}}
+        return self.model_dump(exclude_none=True, exclude=unknown)
 
 
 def bounded(result: Result, encoded_output: str) -> Json:

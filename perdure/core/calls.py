@@ -1,7 +1,7 @@
 """The life of a tool call. Each transition returns the changed call with its events."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ from perdure.core.messages import (
     join_output,
     text_of,
 )
-from perdure.core.permissions import PermissionRule
+from perdure.core.permissions import APPROVER, PermissionRule
 from perdure.core.state import CallOutline, SubAgent
 from perdure.core.text import clip
 
@@ -53,6 +53,16 @@ class Claim(Record):
     repeatable: bool
 
 
+@dataclass(frozen=True, kw_only=True)
+class Wait:
+    """What a call is to wait with."""
+
+    answered_by: str = APPROVER
+    reason: str | None = None
+    input_schema: Json | None = None
+    deadline: float | None = None
+
+
 class CallRecord(CallOutline):
     """All that is known of a call. Its `input` is whole."""
 
@@ -64,10 +74,21 @@ class CallRecord(CallOutline):
     """Whether `TOOL_RESULT_START` has been sent."""
     claim: Claim | None = None
     decisions: tuple[Decision, ...] = ()
+    read_only: bool = False
+    was_submitted: bool = False
+    answered_by: str = APPROVER
+    reason: str | None = None
+    """Why it asks, or asked."""
+    input_schema: Json | None = None
+    """Its tool's, kept until it has finished so that any client can offer to edit it."""
 
     @property
     def is_edited(self) -> bool:
         return any(decision.replaced_input is not None for decision in self.decisions)
+
+    @property
+    def was_approved(self) -> bool:
+        return any(decision.verdict == "approved" for decision in self.decisions)
 
     def outline(self) -> CallOutline:
         # Whoever must answer needs to see more of the input than someone reading the history.
@@ -102,18 +123,21 @@ class Change:
     call: CallRecord
     events: Sequence[ev.Event] = ()
     result: ToolResultBlock | None = None
+    ends_wait: bool = False
 
 
-def ask(call: CallRecord, suggested: list[PermissionRule], deadline: float | None) -> Change:
-    call = _next(call, state=CallState.ASKING, suggested_rules=suggested, deadline=deadline)
-    return Change(call, [ev.RequireUserConfirm(tool_calls=[call.request()])])
-
-
-def submit(call: CallRecord, deadline: float | None) -> Change:
-    call = _next(call, state=CallState.SUBMITTED, announced=True, deadline=deadline)
-    return Change(
-        call, [result_start(call), ev.RequireExternalExecution(tool_calls=[call.request()])]
+def ask(call: CallRecord, suggested: list[PermissionRule], wait: Wait) -> Change:
+    call = _next(call, state=CallState.ASKING, suggested_rules=suggested, **vars(wait))
+    event = ev.RequireUserConfirm(
+        tool_calls=[call.request()], reason=wait.reason, answered_by=wait.answered_by
     )
+    return Change(call, [event])
+
+
+def submit(call: CallRecord, wait: Wait) -> Change:
+    call = _next(call, state=CallState.SUBMITTED, announced=True, was_submitted=True, **vars(wait))
+    event = ev.RequireExternalExecution(tool_calls=[call.request()], answered_by=wait.answered_by)
+    return Change(call, [result_start(call), event])
 
 
 def start(call: CallRecord, claim: Claim) -> Change:
@@ -152,17 +176,18 @@ def finish(
         id=call.id, name=call.name, output=output, state=state, metadata=metadata or {}
     )
     preview = clip(text_of(output), 160)
-    call = _next(call, state=CallState.FINISHED, announced=True, result=state, output=preview)
-    return Change(call.but(deadline=None), events, result)
+    done = _next(call, state=CallState.FINISHED, announced=True, result=state, output=preview)
+    return Change(done.but(deadline=None, input_schema=None), events, result, call.is_waiting)
 
 
 def mark_outcome_unknown(
-    call: CallRecord, why: str, on_unknown: str, deadline: float | None, kept: Output = ""
+    call: CallRecord, why: str, wait: Wait | None, kept: Output = ""
 ) -> Change:
-    """The tool was entered, and nobody knows how it ended."""
+    """The tool was entered, and nobody knows how it ended. With `wait`, a person is asked."""
     call = call.but(outcome_unknown=True)
-    if on_unknown == "ask":
-        return ask(call.but(claim=None, announced=False, rerun=call.rerun + 1), [], deadline)
+    if wait:
+        wait = replace(wait, reason=f"Its outcome is unknown: {why}. It may already have happened.")
+        return ask(call.but(claim=None, announced=False, rerun=call.rerun + 1), [], wait)
     notice = f"The outcome of {call.name} is unknown: {why}. {MAY_HAVE_RUN}"
     return finish(call, ResultState.ERROR, notice, kept=kept, metadata={"outcome_unknown": True})
 
@@ -186,8 +211,8 @@ def confirm(call: CallRecord, answer: Confirmation, at: datetime) -> Change:
     if (edit := answer.raw_input) is not None:
         decision = decision.but(replaced_input=call.input)
         call = call if edit == call.input else call.but(input=edit, unrepaired_input=None)
-    call = decided(call, decision)
-    return Change(_next(call, state=CallState.ALLOWED, deadline=None, outcome_unknown=False))
+    call = _next(decided(call, decision), state=CallState.ALLOWED, outcome_unknown=False)
+    return Change(call.but(deadline=None), ends_wait=True)
 
 
 def expire(call: CallRecord, at: datetime) -> Change:
@@ -210,41 +235,54 @@ def remembered_rules(call: CallRecord, answer: Confirmation) -> list[PermissionR
 
 
 def check_answers(
-    reply_id: str, calls: Mapping[str, CallOutline], answers: Sequence[Answer], sent_at: datetime
+    reply_id: str, calls: Mapping[str, CallRecord], answers: Sequence[Answer], sent_at: datetime
 ) -> None:
     """Refuse all of `answers` unless each one fits a different waiting call."""
     seen: set[str] = set()
     for answer in answers:
         if answer.reply_id not in (None, reply_id):
-            problem = f"the answer is for reply {clip(str(answer.reply_id), 100)!r}"
+            misfit = "wrong_reply", f"the answer is for reply {clip(str(answer.reply_id), 100)!r}"
         elif answer.call_id in seen:
-            problem = "it is answered twice in one list"
-        elif not (problem := _misfit(calls.get(answer.call_id), answer, sent_at)):
+            misfit = "invalid_input", "it is answered twice in one list"
+        elif found := _misfit(calls.get(answer.call_id), answer, sent_at):
+            misfit = found
+        else:
             seen.add(answer.call_id)
             continue
         raise InputRefused(
             f"Cannot answer call {clip(answer.call_id, 100)!r} of reply {clip(reply_id, 100)!r}: "
-            f"{problem}. See the pending calls for what is waiting."
+            f"{misfit[1]}. See the pending calls for what is waiting.",
+            code=misfit[0],
         )
 
 
-def _misfit(call: CallOutline | None, answer: Answer, sent_at: datetime) -> str:
+def why_not_waiting(call: CallRecord | None) -> str:
+    """The code for refusing an answer to a call that does not wait."""
     if call is None:
-        return "there is no such call"
+        return "no_such_call"
+    if not call.decisions:
+        return "not_waiting"
+    return "expired" if call.decisions[-1].verdict == "expired" else "already_answered"
+
+
+def _misfit(call: CallRecord | None, answer: Answer, sent_at: datetime) -> tuple[str, str] | None:
+    """A code and a cause."""
+    if call is None:
+        return why_not_waiting(call), "there is no such call"
     if not call.is_waiting:
-        return f"it is not waiting, but {call.state}" + (f" ({call.result})" if call.result else "")
+        result = f" ({call.result})" if call.result else ""
+        return why_not_waiting(call), f"it is not waiting, but {call.state}{result}"
     if call.deadline is not None and sent_at.timestamp() > call.deadline:
-        return "its deadline has passed"
+        return "expired", "its deadline has passed"
     if not isinstance(answer, Confirmation):
         takes_result = call.state == CallState.SUBMITTED or call.outcome_unknown
-        return "" if takes_result else "it waits for a confirmation, not a result"
+        return None if takes_result else ("wrong_kind", "it waits for a confirmation, not a result")
     if call.state == CallState.SUBMITTED:
-        return "it waits for an external result, not a confirmation"
+        return "wrong_kind", "it waits for an external result, not a confirmation"
     if answer.confirmed and (answer.rerun or 0) != call.rerun:
-        if call.rerun:
-            return f"it may have run already; to run it again, approve with rerun={call.rerun}"
-        return "it has never run, so leave rerun out"
-    return ""
+        again = f"it may have run already; to run it again, approve with rerun={call.rerun}"
+        return "wrong_rerun", again if call.rerun else "it has never run, so leave rerun out"
+    return None
 
 
 def result_start(call: CallOutline) -> ev.Event:

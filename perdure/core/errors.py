@@ -11,34 +11,54 @@ if TYPE_CHECKING:
 class PerdureError(Exception):
     """The base of all of Perdure's errors."""
 
+    code: str = "error"
+    """A stable word for the cause, for programs to act on."""
+
 
 class ConfigurationError(PerdureError):
     """An agent, tool, model or setting cannot work as given."""
 
+    code = "misconfigured"
+
 
 class InputRefused(PerdureError):
-    """An input was refused whole, and nothing changed."""
+    """An input was refused whole, and nothing changed. docs/replies.md lists the codes."""
+
+    code = "invalid_input"
+
+    def __init__(self, *args: object, code: str | None = None) -> None:
+        super().__init__(*args)
+        self.code = code or self.code
 
 
 class SessionBusy(InputRefused):
     """The session already has an open reply."""
 
+    code = "session_busy"
+
 
 class UnknownAgent(InputRefused):
     """The worker serves no agent of that name."""
+
+    code = "unknown_agent"
 
 
 class LimitExceeded(InputRefused):
     """A value is past one of the `Limits`."""
 
+    code = "limit_exceeded"
+
 
 class NotFound(PerdureError):
     """There is no such session, reply or event log."""
+
+    code = "not_found"
 
 
 class ServerUnavailable(PerdureError):
     """Temporal cannot be reached or started, or it turned a request down."""
 
+    code = "server_unavailable"
     session: str | None = None
     reply_id: str | None = None
     """Both are set by `Client.start`, whose reply may have started. Give them to it again."""
@@ -47,9 +67,13 @@ class ServerUnavailable(PerdureError):
 class StoreError(PerdureError):
     """The store cannot be used, or does not hold what it should."""
 
+    code = "store_error"
+
 
 class StoreUnavailable(StoreError):
     """The store is down, locked or full. Trying again later may work."""
+
+    code = "store_unavailable"
 
 
 Blame = Literal[

@@ -8,6 +8,7 @@ from pydantic import Field, TypeAdapter
 from perdure.core.base_record import Record, Timestamp
 from perdure.core.inputs import Confirmation
 from perdure.core.messages import Msg, ResultState, ToolCallBlock, ToolResultBlock
+from perdure.core.permissions import APPROVER
 from perdure.core.results import FinishedReason, StopReason
 
 
@@ -46,6 +47,8 @@ class ModelCallEnd(_Event):
     cache_write_tokens: int = 0
     finished_reason: Literal["completed", "interrupted"]
     stop_reason: StopReason | None = None
+    cost: float | None = None
+    """In USD, if the model's prices are known."""
 
 
 class BlockStart(_Event):
@@ -111,11 +114,14 @@ class ToolResultEnd(_Event):
 class RequireUserConfirm(_Event):
     type: Literal["REQUIRE_USER_CONFIRM"] = "REQUIRE_USER_CONFIRM"
     tool_calls: list[ToolCallBlock]
+    reason: str | None = None
+    answered_by: str = APPROVER
 
 
 class RequireExternalExecution(_Event):
     type: Literal["REQUIRE_EXTERNAL_EXECUTION"] = "REQUIRE_EXTERNAL_EXECUTION"
     tool_calls: list[ToolCallBlock]
+    answered_by: str = APPROVER
 
 
 class ExceedMaxIters(_Event):
@@ -132,6 +138,7 @@ class ContextCompressed(_Event):
 class InputRefusedEvent(_Event):
     type: Literal["INPUT_REFUSED"] = "INPUT_REFUSED"
     reason: str
+    code: str | None = None
     answer_id: str | None = None
 
 

@@ -44,6 +44,12 @@ class Confirmation(Answer):
     """Add the call's suggested rules to the session's."""
     reason: str | None = None
     rerun: int | None = None
+    roles: list[str] | None = None
+    """The roles that its author may answer for, which it then gives no more than.
+
+    An edited input is judged before it is accepted, and a remembered rule lifts only asks for these
+    roles. Without this, the sender is trusted with everything.
+    """
 
     @field_validator("input")
     @classmethod
@@ -129,8 +135,8 @@ def read_messages(input: Any, limits: Limits) -> list[Msg]:
         if sign := _sign_of_tool_use(item):
             raise InputRefused(
                 f"An input may not hold {sign}: Perdure records only the tool calls that its own "
-                "agents make, and would lose this one. Describe the call and its result in the "
-                "text of a message, or continue the session in which it was made."
+                "agents make, and would lose this one. Bring an earlier conversation into a new "
+                "session with import_history, or describe the call in the text of a message."
             )
     if items and not any(_is_message(item) for item in items):
         items = [{"content": items}]

@@ -27,6 +27,10 @@ class Limits:
     turn_bytes: int = 16 * MB
     turn_chunks: int = 1_000_000
     validation_seconds: int = 10
+    labels: int = 32
+    label_bytes: int = 256
+    title_bytes: int = 1000
+    setup_seconds: int = 30
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -40,6 +44,12 @@ class Limits:
         return LimitExceeded(
             f"{what} is past the limit {limit}={getattr(self, limit)}. "
             f"Send less, or raise the limit (PERDURE_MAX_{limit.upper()})."
+        )
+
+    def too_slow(self, what: str) -> LimitExceeded:
+        return LimitExceeded(
+            f"{what} did not finish within the limit setup_seconds={self.setup_seconds}. "
+            "Look for what it waits for, or raise the limit (PERDURE_MAX_SETUP_SECONDS)."
         )
 
     def check_json(self, value: Any, what: str, limit: str = "message_bytes") -> None:

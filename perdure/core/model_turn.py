@@ -72,7 +72,7 @@ class Turn:
             events.append(ev.BlockDelta(type=delta, block_id=part.id, delta=chunk.text))
         return events
 
-    def end(self, *, interrupted: bool = False) -> list[ev.Event]:
+    def end(self, *, interrupted: bool = False, cost: float | None = None) -> list[ev.Event]:
         """The events that end every block, and the model call."""
         events: list[ev.Event] = []
         for part in self._parts:
@@ -83,6 +83,7 @@ class Turn:
         end = ev.ModelCallEnd(
             finished_reason="interrupted" if interrupted else "completed",
             stop_reason=None if interrupted else self.stop_reason,
+            cost=cost,
             **dict(self.usage),
         )
         return [*events, end]

@@ -1,17 +1,29 @@
 """Whether a call may run, must be asked about, or is denied."""
 
+import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from pydantic import ConfigDict
 
-from perdure.core.base_record import Record
+from perdure.core.base_record import Json, Record
+from perdure.core.errors import ConfigurationError
 
 Mode = Literal["default", "accept_edits", "explore", "bypass", "dont_ask"]
 Behavior = Literal["allow", "ask", "deny"]
 Permission = Behavior | Literal["passthrough"]
+APPROVER = "approver"
+"""The role that answers a call, unless `answered_by` names another."""
+_ROLE = re.compile(r"[\w.:/@-]{1,64}")
+
+
+def check_role(answered_by: object, of: str) -> None:
+    if not (answered_by is None or (isinstance(answered_by, str) and _ROLE.fullmatch(answered_by))):
+        raise ConfigurationError(
+            f"{of}: answered_by is {answered_by!r}. Give the name of one role, such as 'manager'."
+        )
 
 
 class PermissionRule(Record):
@@ -26,6 +38,13 @@ class PermissionRule(Record):
     source: str | None = None
 
 
+class LimitedRule(Record):
+    """A rule that someone remembered who may answer only the calls that ask for these roles."""
+
+    rule: PermissionRule
+    roles: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class PermissionDecision:
     """A tool's own answer. An `ask` that is `bypass_immune` outranks allow rules."""
@@ -33,6 +52,11 @@ class PermissionDecision:
     behavior: Permission
     message: str = ""
     bypass_immune: bool = False
+    answered_by: str | None = None
+    """The role that may answer, in place of the tool's."""
+
+    def __post_init__(self) -> None:
+        check_role(self.answered_by, "PermissionDecision")
 
 
 @dataclass(frozen=True)
@@ -41,6 +65,9 @@ class PermissionContext:
 
     mode: Mode
     working_directories: tuple[Path, ...]
+    owner: str | None = None
+    labels: dict[str, str] = field(default_factory=dict, hash=False)
+    metadata: Json = field(default_factory=dict, hash=False)
 
 
 _MODES: tuple[Mode, ...] = ("default", "accept_edits", "explore", "bypass", "dont_ask")
@@ -76,6 +103,21 @@ def decide(
     }
     column = _MODES.index(mode)
     return next(entry for check, row in _TABLE.items() if applies[check] and (entry := row[column]))
+
+
+def reason_for(
+    behavior: Behavior, matching: Iterable[PermissionRule], own: PermissionDecision
+) -> str:
+    """Why a call asks or is denied: the tool's own message, or else the rule."""
+    if own.behavior == behavior and own.message:
+        return own.message
+    if behavior != "ask":
+        return ""
+    for rule in matching:
+        if rule.behavior == "ask":
+            content = f" with {rule.rule_content}" if rule.rule_content else ""
+            return f"An ask rule covers {rule.tool_name}{content}."
+    return "No rule allows this call without approval."
 
 
 def strictest(behaviors: Iterable[Behavior]) -> Behavior:

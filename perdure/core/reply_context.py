@@ -12,6 +12,8 @@ class ReplyContext:
     session: str = ""
     reply_id: str = ""
     agent: str = ""
+    owner: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
     metadata: Json = field(default_factory=dict)
     emit: Callable[[str, Any], None] = field(default=lambda name, value: None, repr=False)
     """Send subscribers a `CUSTOM` event with a name and a JSON value."""

@@ -2,10 +2,14 @@
 
 from typing import Literal
 
-from perdure.core.base_record import Record, Timestamp
+from pydantic import Field
+
+from perdure.core.base_record import Record, Timestamp, now
 from perdure.core.calls import Decision
-from perdure.core.messages import CallState, Msg, ResultState
+from perdure.core.messages import CallState, Msg, ResultState, Usage
 from perdure.core.results import FinishedReason
+from perdure.core.session_details import SessionDetails
+from perdure.core.status import ReplyStatus
 
 
 class Context(Record):
@@ -15,15 +19,74 @@ class Context(Record):
     messages: list[Msg]
 
 
-class SessionInfo(Record):
+SessionStatus = Literal["running", "waiting", "ended"]
+
+
+class SessionInfo(SessionDetails):
     id: str
     agent: str
+    """That of its latest reply. It is empty if none is known yet."""
     reply_id: str
-    """The open or latest reply."""
-    status: Literal["running", "waiting", "ended"]
+    """The open or latest reply. It is empty if there has been none, as in a new fork."""
+    status: SessionStatus
     """That reply's, where `waiting` stands for `parked`."""
     finished_reason: FinishedReason | None = None
     updated_at: Timestamp
+    root: str | None = None
+    """For a sub-agent's session, the one that it serves, whose owner and labels it has."""
+    answered_by: tuple[str, ...] = ()
+    """The roles that its calls wait for, or have waited for."""
+    forked_from: str | None = None
+    rewinds: int = 0
+    hidden: bool = False
+    """Whether a chat's list should leave it out."""
+
+
+class ReplyInfo(Record):
+    id: str
+    session: str
+    agent: str
+    run_id: str
+    status: ReplyStatus
+    finished_reason: FinishedReason | None = None
+    error: str | None = None
+    created_at: Timestamp
+    ended_at: Timestamp | None = None
+    usage: Usage
+    cost: float | None = None
+    """In USD, with its sub-agents and abandoned attempts. A sub-agent's is in its root's."""
+
+
+class News(Record):
+    """Something that has just happened in a session or in one of its sub-agents."""
+
+    type: Literal["reply.started", "call.waiting", "call.answered", "reply.ended"]
+    at: Timestamp = Field(default_factory=now)
+    session: str
+    reply_id: str
+    agent: str
+    owner: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    call_id: str | None = None
+    answered_by: str | None = None
+    """The role that the call asks for."""
+    finished_reason: FinishedReason | None = None
+
+
+class UsageRow(Usage):
+    """What a group of model calls has spent. Of the first five fields, those grouped by are set."""
+
+    owner: str | None = None
+    agent: str | None = None
+    model: str | None = None
+    day: str | None = None
+    """In UTC, as `2026-12-31`."""
+    labels: dict[str, str | None] = Field(default_factory=dict)
+    calls: int = 0
+    cost: float | None = None
+    """In USD, of the calls whose price is known. It is None if there are none."""
+    unpriced_tokens: int = 0
+    """Those that `cost` leaves out."""
 
 
 class CallAudit(Record):
@@ -37,6 +100,9 @@ class CallAudit(Record):
     result: ResultState | None = None
     outcome_unknown: bool = False
     decisions: tuple[Decision, ...] = ()
+    answered_by: str | None = None
+    """The role that it waited for, if it did."""
+    reason: str | None = None
     late_result: str | None = None
     """What the tool returned after the call had been given up on."""
 
@@ -44,6 +110,10 @@ class CallAudit(Record):
 class AgentInfo(Record):
     name: str
     execution: Literal["activities", "local"]
+    tools: list[str] = Field(default_factory=list)
+    """The names of those that live workers give it, before any `configure`."""
+    is_sub_agent: bool = False
+    """Whether it is served only as another agent's tool."""
 
 
 class WorkerInfo(Record):

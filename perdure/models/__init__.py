@@ -8,6 +8,7 @@ from perdure.models.base import Model, ModelRequest, ToolSchema
 from perdure.models.model_strings import EXAMPLE_MODEL
 from perdure.models.openai.chat import OpenAIChatModel
 from perdure.models.openai.responses import OpenAIResponsesModel
+from perdure.models.prices import Prices
 
 __all__ = [
     "EXAMPLE_MODEL",
@@ -20,6 +21,7 @@ __all__ = [
     "ModelRequest",
     "OpenAIChatModel",
     "OpenAIResponsesModel",
+    "Prices",
     "StopChunk",
     "TextChunk",
     "ThinkingChunk",

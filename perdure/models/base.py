@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from perdure.core.base_record import Json
 from perdure.core.chunks import ModelChunk
 from perdure.core.limits import Limits
-from perdure.core.messages import Msg
+from perdure.core.messages import Msg, Usage
 from perdure.core.text import utf8_size
+from perdure.models.prices import Prices, known_cost
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Model(ABC):
     name: str = "model"
     provider: str = "custom"
     context_size: int = 128_000
+    prices: Prices | None = None
+    """Set these if `genai-prices` lacks the model, or you pay other prices."""
 
     @abstractmethod
     def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
@@ -58,6 +61,10 @@ class Model(ABC):
     def count_tokens(self, text: str) -> float:
         """Estimate one piece of text. Only sums are rounded."""
         return utf8_size(text) / 4
+
+    def cost_of(self, usage: Usage) -> float | None:
+        """What one request costs in USD, if that is known."""
+        return self.prices.cost_of(usage) if self.prices else known_cost(self.name, None, usage)
 
     def check(self) -> None:  # noqa: B027
         """Raise `ConfigurationError` if no call could work. Runs when a worker starts."""

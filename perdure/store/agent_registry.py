@@ -1,6 +1,6 @@
 """The agents that workers have registered."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 from sqlalchemy import bindparam, select, update
 
@@ -13,11 +13,12 @@ _IS_AGENT = (agents.c.task_queue == bindparam("queue")) & (agents.c.name == bind
 _EXECUTION = Prepared(select(agents.c.execution).where(_IS_AGENT))
 
 
-def register(tx: Transaction, task_queue: str, executions: Mapping[str, str]) -> None:
-    for name, execution in sorted(executions.items()):
-        if not tx.insert_if_new(agents, task_queue=task_queue, name=name, execution=execution):
-            row = {"queue": task_queue, "agent": name, "execution": execution}
-            tx.execute(update(agents).where(_IS_AGENT), row)
+def register(tx: Transaction, task_queue: str, served: Iterable[AgentInfo]) -> None:
+    for agent in sorted(served, key=lambda agent: agent.name):
+        row = {"execution": agent.execution, "is_sub_agent": agent.is_sub_agent}
+        if not tx.insert_if_new(agents, task_queue=task_queue, name=agent.name, **row):
+            keys = {"queue": task_queue, "agent": agent.name}
+            tx.execute(update(agents).where(_IS_AGENT), keys | row)
 
 
 def is_local(tx: Transaction, task_queue: str, agent: str) -> bool:
@@ -25,5 +26,5 @@ def is_local(tx: Transaction, task_queue: str, agent: str) -> bool:
 
 
 def registered(tx: Transaction, task_queue: str) -> list[AgentInfo]:
-    these = select(agents.c.name, agents.c.execution).where(agents.c.task_queue == task_queue)
-    return [AgentInfo(name=name, execution=how) for name, how in sorted(tx.execute(these))]
+    these = select(agents).where(agents.c.task_queue == task_queue).order_by(agents.c.name)
+    return [AgentInfo.model_validate(row._asdict()) for row in tx.execute(these)]

@@ -6,9 +6,14 @@ from perdure.store.message_queue import next_queued
 from perdure.store.schema import (
     blobs,
     calls,
+    checkpoints,
+    effects,
     entries,
     events,
     interrupts,
+    labels,
+    news,
+    notifications,
     pending_messages,
     replies,
     sessions,
@@ -28,7 +33,7 @@ def runs_of(tx: Transaction, session: str) -> dict[str, list[str]]:
 
 
 def erase(tx: Transaction, session: str) -> bool:
-    """Delete all that a session and its sub-agents stored, unless a reply is open or queued."""
+    """Delete a session and its sub-agents, unless a reply is open or queued. Usage stays."""
     this = select(sessions.c.reply_id).where(sessions.c.id == session).with_for_update()
     latest = select(replies.c.ended_at).where(replies.c.id == tx.execute(this).scalar())
     if any(ended_at is None for ended_at in tx.execute(latest).scalars()) or next_queued(
@@ -38,11 +43,12 @@ def erase(tx: Transaction, session: str) -> bool:
     children = tx.execute(select(sessions.c.id).where(sessions.c.root == session)).scalars()
     for member in [session, *children]:
         its_replies = select(replies.c.id).where(replies.c.session_id == member)
-        for table in (events, signal_outcomes, interrupts):
+        for table in (events, signal_outcomes, interrupts, notifications):
             tx.execute(delete(table).where(table.c.reply_id.in_(its_replies)))
-        for table in (entries, pending_messages, blobs, replies):
+        for table in (entries, checkpoints, effects, labels, pending_messages, blobs, replies):
             tx.execute(delete(table).where(table.c.session_id == member))
         tx.execute(delete(sessions).where(sessions.c.id == member))
+    tx.execute(delete(news).where(news.c.session_id == session))
     tx.execute(delete(calls).where(calls.c.root_session == session))
     return True
 

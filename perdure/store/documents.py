@@ -1,16 +1,18 @@
 """The documents inside the rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from perdure.core.base_record import Record, new_id
+from perdure.contracts.public import PendingCall
+from perdure.core.base_record import Json, Record, new_id
 from perdure.core.errors import StoreError
 from perdure.core.events import Event
 from perdure.core.learned_model_profile import ModelProfile, Overflow
 from perdure.core.messages import Block, Msg, Usage
-from perdure.core.permissions import PermissionRule
+from perdure.core.permissions import LimitedRule, PermissionRule
 from perdure.core.results import StopReason
 
 
@@ -33,6 +35,13 @@ def lost(what: str) -> StoreError:
     )
 
 
+class Cut(Record):
+    """What the next reply would take from the one before it, had the transcript not been cut."""
+
+    turns: int = 0
+    metadata: Json = Field(default_factory=dict)
+
+
 class SessionState(Record):
     """What a session carries from one reply to the next, besides its transcript."""
 
@@ -42,11 +51,59 @@ class SessionState(Record):
     epoch: str = Field(default_factory=new_id)
     """Changes whenever the context changes other than by growing, which voids cached copies."""
     rules: list[PermissionRule] = Field(default_factory=list)
+    limited_rules: list[LimitedRule] = Field(default_factory=list)
+    """An older worker may drop these, which only means that someone is asked again."""
     has_offloads: bool = False
     models: dict[str, ModelProfile] = Field(default_factory=dict)
     """An older worker may drop these, which only means that they are learned again."""
     failed_reply: str | None = None
     """The first reply in which a model call has failed since the last turn."""
+    cut: Cut | None = None
+    """Set from a fork, a rewind or an import until the next reply."""
+
+
+class Checkpoint(Record):
+    """Those fields of a `SessionState` that a fork takes as they once were."""
+
+    summary: str | None = None
+    context_after: int = 0
+    rules: list[PermissionRule] = Field(default_factory=list)
+    limited_rules: list[LimitedRule] = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ReplyDetails:
+    """What a reply was started with, and what it has from its root's session."""
+
+    metadata: Json
+    owner: str | None
+    labels: dict[str, str]
+    dropped_calls: str | None
+    """What the model is told of the calls that a fork or a rewind has dropped."""
+
+
+class Notification(Record):
+    call: PendingCall | None = None
+    """The call that waits. Without one, the reply has ended."""
+    delivered: tuple[str, ...] = ()
+    """The middleware that has been told."""
+    failures: int = 0
+    unfinished_runs: int = 0
+    """How many deliveries in a row have begun and not ended, as when one kills its worker."""
+
+
+class ModelSpend(Record):
+    """What the provider has so far reported of one request."""
+
+    id: str
+    reply_id: str
+    at: float
+    owner: str | None
+    labels: dict[str, str]
+    agent: str
+    model: str
+    usage: Usage = Usage()
+    cost: float | None = None
 
 
 class Ancestor(Record):
@@ -83,6 +140,10 @@ class ReplyProgress(BaseModel):
     refusals: list[str] = Field(default_factory=list)
     """The latest few."""
     trace: str | None = None
+    is_configured: bool = False
+    """Whether its agent's `configure` has once succeeded."""
+    notifies: str | None = None
+    """The task queue whose workers tell its middleware of waits and of its end, if any listens."""
     stopping: bool = False
     """Whether the loop is cancelling its activities in order to end."""
     answered: bool = False
@@ -113,3 +174,4 @@ class EventBatch:
     started: float
     first: int
     events: list[Event]
+    spent: Sequence[ModelSpend] = ()

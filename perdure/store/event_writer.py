@@ -1,13 +1,14 @@
 """Writing the events of running attempts, in small batches that all replies share."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from perdure.core.base_record import new_id
 from perdure.core.errors import StoreError
 from perdure.core.events import Event
-from perdure.store.documents import EventBatch, Superseded
+from perdure.store import usage
+from perdure.store.documents import EventBatch, ModelSpend, Superseded
 from perdure.store.store import Store
 from perdure.store.transaction import Transaction
 
@@ -63,6 +64,7 @@ class EventBuffer:
         self._writer = event_writer
         self._identity = (reply_id, step, self.token, started)
         self._events: list[Event] = []
+        self._spent: dict[str, ModelSpend] = {}
         self._written = 0
         self._bytes = 0
         self._refused = False
@@ -73,6 +75,21 @@ class EventBuffer:
             self._events += events
             self._bytes += size
             self._writer.collect(self, within)
+
+    def spend(self, spend: ModelSpend) -> None:
+        """Note what a request has cost so far. It counts even if this attempt is abandoned."""
+        self._spent[spend.id] = spend
+        self._writer.collect(self, LINGER)
+
+    @contextmanager
+    def keeping_what_is_spent(self) -> Iterator[None]:
+        """If the commit that was to carry it fails, or never comes, write it all the same."""
+        try:
+            yield
+        except BaseException:
+            if self._spent:
+                self._writer.collect(self, within=0)
+            raise
 
     async def make_room(self) -> None:
         """Wait while too much is unwritten. Raises `Superseded` if this attempt is over."""
@@ -86,11 +103,13 @@ class EventBuffer:
     def batch(self) -> EventBatch:
         """All that is not known to be written, for a caller who will commit it."""
         self._writer.forget(self)
-        return EventBatch(*self._identity, first=self._written, events=list(self._events))
+        events, spent = list(self._events), list(self._spent.values())
+        return EventBatch(*self._identity, first=self._written, events=events, spent=spent)
 
     def acknowledge(self, batch: EventBatch, accepted: bool) -> None:
         del self._events[: batch.first + len(batch.events) - self._written]
         self._written = batch.first + len(batch.events)
+        self._spent = {id: one for id, one in self._spent.items() if one not in batch.spent}
         self._bytes = 0
         self._refused |= not accepted
         self._progress.set()
@@ -108,4 +127,6 @@ def _write_batches(tx: Transaction, batches: Sequence[EventBatch]) -> list[bool]
             with suppress(Superseded):
                 reply.write(batch)
                 written[position] = True
+        if not written[position]:
+            usage.record(tx.connection, batch.spent)
     return written

@@ -15,7 +15,8 @@ from perdure.core.events import ExternalExecutionResult, InputRefusedEvent, User
 from perdure.core.inputs import Answer, Confirmation, ExternalResult
 from perdure.core.messages import Output, ResultState, ToolCallBlock, ToolResultBlock
 from perdure.core.model_turn import is_usable_id
-from perdure.store import message_queue
+from perdure.core.permissions import LimitedRule, PermissionRule
+from perdure.store import checkpoints, message_queue
 from perdure.store.documents import Entry
 from perdure.store.message_queue import Submission
 from perdure.store.schema import calls, decode, encode, entries, replies, sessions, signal_outcomes
@@ -62,13 +63,24 @@ def check(
     root = tx.reply(reply_id)
     if root.progress.ancestors:
         raise InputRefused(
-            f"Reply {reply_id!r} is a sub-agent's. Answer on session {root.root_session!r}."
+            f"Reply {reply_id!r} is a sub-agent's. Answer on session {root.root_session!r}.",
+            code="sub_agent",
         )
     if root.ended_at is not None:
-        raise InputRefused(f"Reply {reply_id!r} has ended, so none of its calls is waiting.")
+        raise has_ended(tx, reply_id, answers)
     found = find_calls(tx, root, (answer.call_id for answer in answers))
     life.check_answers(reply_id, {id: call for id, (_, call) in found.items()}, answers, sent_at)
     return found
+
+
+def has_ended(tx: Transaction, reply_id: str, answers: Sequence[Answer]) -> InputRefused:
+    """The refusal of answers for a reply that has ended, with the code that fits the first."""
+    root, call_id = tx.find_reply(reply_id), answers[0].call_id
+    found = find_calls(tx, root, [call_id]).get(call_id) if root else None
+    return InputRefused(
+        f"Reply {reply_id!r} has ended, so none of its calls is waiting.",
+        code=life.why_not_waiting(found[1] if found else None),
+    )
 
 
 def check_before_sending(tx: Transaction, reply_id: str, answers: Sequence[Answer]) -> int:
@@ -76,7 +88,8 @@ def check_before_sending(tx: Transaction, reply_id: str, answers: Sequence[Answe
     if (reply := tx.find_reply(reply_id)) is None:
         raise InputRefused(
             f"The store has no calls of reply {reply_id!r}. It has not begun yet, or "
-            "PERDURE_STORE is not the worker's, or the store has lost it."
+            "PERDURE_STORE is not the worker's, or the store has lost it.",
+            code="no_such_call",
         )
     check(tx, reply_id, answers, now())
     return reply.last_offset
@@ -93,9 +106,7 @@ def confirm(
     for answer in answers:
         reply, call = found[answer.call_id]
         if rules := life.remembered_rules(call, answer):
-            state = tx.session_state(root.session)
-            new = [rule for rule in rules if rule not in state.rules]
-            tx.save_session_state(root.session, state.but(rules=state.rules + new))
+            _remember(tx, root.session, rules, answer.roles)
         reply.apply(change := life.confirm(call, answer, sent_at))
         if change.call.input != call.input:
             _replace_input(tx, reply.session, change.call)
@@ -132,12 +143,12 @@ def give_results(
 
 
 def refuse(
-    tx: Transaction, reply_id: str, key: str, reason: str, answer_id: str | None
+    tx: Transaction, reply_id: str, key: str, reason: str, code: str, answer_id: str | None
 ) -> SignalOutcome:
     reply = tx.reply(reply_id)
     if outcome := find_outcome(tx, reply_id, key):
         return outcome
-    reply.emit(InputRefusedEvent(reason=reason, answer_id=answer_id))
+    reply.emit(InputRefusedEvent(reason=reason, code=code, answer_id=answer_id))
     reply.progress.refusals = [*reply.progress.refusals, reason][-REFUSALS_KEPT:]
     return record(tx, reply_id, key, SignalOutcome(refusal=reason))
 
@@ -197,6 +208,19 @@ def record(tx: Transaction, reply_id: str, key: str, outcome: SignalOutcome) -> 
         insert(signal_outcomes), {"reply_id": reply_id, "key": key, "body": encode(outcome.dump())}
     )
     return outcome
+
+
+def _remember(
+    tx: Transaction, session: str, rules: Sequence[PermissionRule], roles: Sequence[str] | None
+) -> None:
+    state = tx.session_state(session)
+    checkpoints.save(tx, session, state)
+    if roles is None:
+        state = state.but(rules=list(dict.fromkeys([*state.rules, *rules])))
+    else:
+        limited = [LimitedRule(rule=rule, roles=tuple(roles)) for rule in rules]
+        state = state.but(limited_rules=list(dict.fromkeys([*state.limited_rules, *limited])))
+    tx.save_session_state(session, state)
 
 
 def _replace_input(tx: Transaction, session: str, call: CallRecord) -> None:

@@ -1,29 +1,26 @@
 """Opening and ending a reply."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sqlalchemy import bindparam, insert, select, update
 
 from perdure.contracts.internal import CloseRequest, Steered
 from perdure.core import calls
-from perdure.core.base_record import Json
 from perdure.core.events import ExceedMaxIters, ReplyEnd, ReplyStart, UserInterrupt
 from perdure.core.messages import CallState
 from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason, Result
-from perdure.store import blobs, message_queue
-from perdure.store.documents import Ancestor, ReplyProgress, SessionState, Superseded
+from perdure.core.session_details import SessionDetails
+from perdure.store import blobs, message_queue, sessions
+from perdure.store.documents import Ancestor, Notification, ReplyProgress, Superseded
 from perdure.store.message_queue import ReplyInput
 from perdure.store.prepared_statements import Prepared
-from perdure.store.schema import decode, encode, replies, sessions
+from perdure.store.schema import decode, encode, replies
 from perdure.store.transaction import StoredReply, Transaction
 
-_LATEST = select(sessions.c.reply_id).where(sessions.c.id == bindparam("session")).with_for_update()
-_SET_LATEST = update(sessions).where(sessions.c.id == bindparam("session"))
 _ADD_REPLY = Prepared(insert(replies))
 _SET_RESULT = Prepared(update(replies).where(replies.c.id == bindparam("reply")))
 _RESULT = Prepared(select(replies.c.result).where(replies.c.id == bindparam("reply")))
-_METADATA = Prepared(select(replies.c.metadata).where(replies.c.id == bindparam("reply")))
 ORPHANED = Ending(reason=FinishedReason.INTERRUPTED)
 
 
@@ -35,7 +32,9 @@ class Opening:
     run_id: str
     reply_input: ReplyInput | str
     """The input, or the blob that holds it."""
+    details: SessionDetails = field(default_factory=SessionDetails)
     token_budget: int | None = None
+    notifies: str | None = None
     parent: str | None = None
     refusal: Ending | None = None
     """If set, the reply ends at once, and its input stays out of the transcript."""
@@ -58,10 +57,12 @@ def open_reply(tx: Transaction, opening: Opening) -> StoredReply:
         return existing
 
     progress = ReplyProgress(
-        token_budget=opening.token_budget, ancestors=_ancestors(tx, opening.parent)
+        token_budget=opening.token_budget,
+        notifies=opening.notifies,
+        ancestors=_ancestors(tx, opening.parent),
     )
     progress.received = message_queue.adopt(tx, session, opening.reply_id)
-    _take_session(tx, opening, progress)
+    _take_session(tx, opening, progress, created_at := time.time())
     reply_input = opening.reply_input
     if isinstance(blob_id := reply_input, str):
         reply_input = ReplyInput.model_validate(blobs.get(tx, session, blob_id))
@@ -73,7 +74,7 @@ def open_reply(tx: Transaction, opening: Opening) -> StoredReply:
         "session_id": session,
         "agent": opening.agent,
         "run_id": opening.run_id,
-        "created_at": time.time(),
+        "created_at": created_at,
         "last_offset": 0,
         "pruned": False,
         "books": encode(progress.model_dump(exclude_defaults=True)),
@@ -82,15 +83,28 @@ def open_reply(tx: Transaction, opening: Opening) -> StoredReply:
     _ADD_REPLY.run(tx.connection, [row])
     reply = tx.reply(opening.reply_id)
     reply.emit(ReplyStart(session_id=session, name=opening.agent))
+    if not progress.ancestors:
+        reply.announce(type="reply.started")
     if opening.refusal or reply_input.withdrawn:
         close_reply(tx, reply.id, opening.refusal or ORPHANED)
     else:
-        reply.add_messages(reply_input.messages)
+        tx.add_messages(session, reply_input.messages)
     return reply
 
 
 def keep_trace(tx: Transaction, reply_id: str, trace: str | None) -> None:
     tx.reply(reply_id).progress.trace = trace
+
+
+def keep_configuration(
+    tx: Transaction, reply_id: str, token_budget: int | None, notifies: str | None
+) -> None:
+    progress = tx.reply(reply_id).progress
+    progress.is_configured, progress.token_budget, progress.notifies = True, token_budget, notifies
+
+
+def start_notifying(tx: Transaction, reply_id: str, task_queue: str) -> None:
+    tx.reply(reply_id).progress.notifies = task_queue
 
 
 def stop(tx: Transaction, reply_id: str, ending: Ending) -> None:
@@ -157,6 +171,9 @@ def close_reply(
     reply.emit(
         ReplyEnd(session_id=reply.session, finished_reason=ending.reason, error=ending.error)
     )
+    if not reply.progress.ancestors:
+        reply.announce(type="reply.ended", finished_reason=ending.reason)
+    reply.notify(Notification())
     reply.ended_at = time.time()
     reply.progress.fences, reply.progress.text, reply.progress.output = {}, "", None
     _SET_RESULT.run(tx.connection, [{"reply": reply_id, "result": encode(result.dump())}])
@@ -185,30 +202,27 @@ def result_of(tx: Transaction, reply_id: str) -> Result | None:
     return Result.model_validate(decode(stored)) if stored else None
 
 
-def metadata_of(tx: Transaction, reply_id: str) -> Json:
-    metadata: Json = decode(_METADATA.value(tx.connection, reply=reply_id))
-    return metadata
-
-
 def _ancestors(tx: Transaction, parent_id: str | None) -> list[Ancestor]:
     if parent_id is None:
         return []
     parent = tx.unended_reply(parent_id)
-    this = Ancestor(reply_id=parent.id, session=parent.session, agent=parent.agent)
-    return [*parent.progress.ancestors, this]
+    return [*parent.progress.ancestors, parent.as_ancestor()]
 
 
-def _take_session(tx: Transaction, opening: Opening, progress: ReplyProgress) -> None:
+def _take_session(tx: Transaction, opening: Opening, progress: ReplyProgress, at: float) -> None:
     """Make this the session's reply. Temporal ran it, so the run before it is closed."""
-    latest = {"reply_id": opening.reply_id, "updated_at": time.time()}
+    session = opening.session
     root = progress.ancestors[0].session if progress.ancestors else None
-    state = encode(SessionState().dump())
-    if tx.insert_if_new(sessions, id=opening.session, root=root, memory=state, **latest):
+    latest = {"reply_id": opening.reply_id, "agent": None if root else opening.agent}
+    if sessions.ensure(tx, session, opening.details, root=root, updated_at=at, **latest):
         return
-    previous = tx.reply(tx.execute(_LATEST, {"session": opening.session}).scalar_one())
-    if previous.id == opening.reply_id:
-        raise Superseded(opening.reply_id)
-    if previous.ended_at is None:
-        close_reply(tx, previous.id, ORPHANED)
-    progress.earlier_turns = previous.progress.earlier_turns + previous.progress.turns
-    tx.execute(_SET_LATEST, {"session": opening.session} | latest)
+    if previous_id := sessions.lock(tx, session):
+        if previous_id == opening.reply_id:
+            raise Superseded(opening.reply_id)
+        if (previous := tx.reply(previous_id)).ended_at is None:
+            close_reply(tx, previous.id, ORPHANED)
+        progress.earlier_turns = previous.progress.earlier_turns + previous.progress.turns
+    if (state := tx.session_state(session)).cut:
+        progress.earlier_turns = state.cut.turns
+        tx.save_session_state(session, state.but(cut=None))
+    sessions.touch(tx, session, at, **latest)

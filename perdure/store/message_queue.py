@@ -17,7 +17,7 @@ from perdure.core.base_record import Json, Record, new_id
 from perdure.core.errors import InputRefused, SessionBusy
 from perdure.core.events import UserMessage
 from perdure.core.messages import Msg, preview
-from perdure.store import agent_registry, blobs
+from perdure.store import agent_registry, blobs, sessions
 from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import decode, encode, pending_messages
 from perdure.store.transaction import StoredReply, Transaction
@@ -71,6 +71,7 @@ class Survey:
     looks_busy: bool
     """Whether the store has an open reply, or steering for one. Only Temporal can confirm it."""
     is_local: bool
+    owner: str | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ def survey(tx: Transaction, submission: Submission) -> Survey:
         has_queue=next_queued(tx, session) is not None,
         looks_busy=bool((latest and latest.ended_at is None) or _steering(tx, session)),
         is_local=agent_registry.is_local(tx, submission.task_queue, submission.agent),
+        owner=sessions.owner_of(tx, session),
     )
 
 
@@ -117,7 +119,9 @@ def submit(tx: Transaction, submission: Submission, running: str | None) -> Plac
     if destination := _destination(tx, submission):
         return Placement(destination)
     if latest and latest.progress.ancestors:
-        raise InputRefused(f"This is a sub-agent. Send to session {latest.root_session!r}.")
+        raise InputRefused(
+            f"This is a sub-agent. Send to session {latest.root_session!r}.", code="sub_agent"
+        )
     first_queued = next_queued(tx, session)
     if on_busy == "refuse":
         raise SessionBusy(
@@ -149,6 +153,14 @@ def adopt(tx: Transaction, session: str, reply_id: str) -> int:
     return len(adopted)
 
 
+def unread(tx: Transaction, session: str) -> list[Msg]:
+    """The steering and queued messages that are not in the transcript yet, oldest first."""
+    queued = map(_message, _ALL.rows(tx.connection, session=session, state="queued"))
+    waiting = sorted([*_steering(tx, session), *queued], key=lambda message: message.position)
+    inputs = (ReplyInput.model_validate(blobs.get(tx, session, m.start["parcel"])) for m in waiting)
+    return [message for one in inputs if not one.withdrawn for message in one.messages]
+
+
 def absorb(tx: Transaction, reply: StoredReply) -> None:
     """Move a reply's steering messages into the transcript."""
     if reply.progress.read == reply.progress.received:
@@ -158,7 +170,7 @@ def absorb(tx: Transaction, reply: StoredReply) -> None:
         blob_id = message.start["parcel"]
         messages = ReplyInput.model_validate(blobs.get(tx, reply.session, blob_id)).messages
         blobs.discard(tx, reply.session, blob_id)
-        reply.add_messages(messages)
+        tx.add_messages(reply.session, messages)
         reply.emit(UserMessage(message_id=message.id, messages=messages))
     _change(tx, unread, state="taken")
 

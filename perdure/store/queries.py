@@ -1,33 +1,32 @@
 """What clients read."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
-from typing import Any, Literal
 
 from sqlalchemy import func, select
 
-from perdure.contracts.public import PendingCall, Status
+from perdure.contracts.public import Status
+from perdure.contracts.snapshot import Snapshot
 from perdure.core.calls import CallRecord
+from perdure.core.draft import Draft
+from perdure.core.events import EVENT
 from perdure.core.messages import Msg, ToolCallBlock
-from perdure.core.session_records import CallAudit, Context, SessionInfo
-from perdure.core.state import SubAgent
-from perdure.core.status import ReplyStatus, finished_turns, reply_status
-from perdure.store import judge_signals, message_queue
-from perdure.store.documents import Entry
+from perdure.core.session_records import CallAudit, Context
+from perdure.core.status import finished_turns
+from perdure.store import judge_signals, listings, message_queue
+from perdure.store.documents import Entry, ReplyDetails
 from perdure.store.lifecycle import result_of
-from perdure.store.schema import calls, decode, replies, sessions
+from perdure.store.schema import calls, decode, events, replies
 from perdure.store.transaction import StoredReply, Transaction
 from perdure.store.turns import read_entries
 
-_IS_WAITING = calls.c.waiting_since.is_not(None)
-_SESSIONS = select(sessions.c.id, sessions.c.reply_id, sessions.c.updated_at)
-_AS_A_SESSIONS: dict[ReplyStatus, Literal["running", "waiting", "ended"]] = {
-    "running": "running",
-    "parked": "waiting",
-    "ended": "ended",
-}
+_ENTRIES_AT_ONCE = 500
 
 find_reply, latest_reply = Transaction.find_reply, Transaction.latest_reply
+
+
+def reply_and_details(tx: Transaction, reply_id: str) -> tuple[StoredReply, ReplyDetails]:
+    return (reply := tx.reply(reply_id)), reply.details()
 
 
 def locate(tx: Transaction, session: str, reply_id: str) -> tuple[StoredReply | None, bool]:
@@ -36,25 +35,48 @@ def locate(tx: Transaction, session: str, reply_id: str) -> tuple[StoredReply | 
     return reply, reply is None and message_queue.is_queued(tx, session, reply_id)
 
 
-def history(tx: Transaction, session: str) -> list[Msg]:
+def history(tx: Transaction, session: str, limit: int | None = None, offset: int = 0) -> list[Msg]:
+    end = None if limit is None else offset + limit
     messages: list[Msg] = []
-    by_reply: dict[str, Msg] = {}
-    for message in _messages(tx, session, after=0):
-        # A steering message splits a reply in the context, but a reply is one message.
-        if message.role != "assistant" or message.usage is None:
+    latest_answer: Msg | None = None
+    for message in _stream_messages(tx, session):
+        if message.role != "assistant":
             messages.append(message)
-        elif message.id in by_reply:
-            by_reply[message.id].content.extend(message.content)
+        # A steering message splits a reply in the context, but a reply is one message.
+        elif latest_answer and latest_answer.id == message.id:
+            latest_answer.content.extend(message.content)
+        elif end is not None and len(messages) >= end:
+            break
         else:
-            messages.append(by_reply.setdefault(message.id, message))
-    return messages
+            messages.append(latest_answer := message)
+    return _completed(tx, session, messages[offset:end])
 
 
 def context(tx: Transaction, session: str) -> Context:
-    if latest_reply(tx, session) is None:
+    if listings.find_session(tx, session) is None:
         return Context(messages=[])
     state = tx.session_state(session)
-    return Context(summary=state.summary, messages=_messages(tx, session, state.context_after))
+    messages = group((entry for _, entry in read_entries(tx, session, state.context_after)), [])
+    return Context(summary=state.summary, messages=_completed(tx, session, messages))
+
+
+def snapshot(tx: Transaction, session: str) -> Snapshot | None:
+    if (info := listings.find_session(tx, session)) is None:
+        return None
+    reply, draft = tx.latest_reply(session), None
+    if reply and reply.ended_at is None:
+        draft = Draft()
+        logged = select(events.c.body).where(events.c.reply_id == reply.id)
+        for body in tx.execute(logged.order_by(events.c.position)).scalars():
+            draft.add(EVENT.validate_python(decode(body)))
+    return Snapshot(
+        session=info,
+        history=history(tx, session),
+        draft=draft,
+        pending=listings.pending(tx, session),
+        unread=message_queue.unread(tx, session),
+        offset=reply.last_offset if reply else 0,
+    )
 
 
 def group(entries: Iterable[Entry], messages: list[Msg]) -> list[Msg]:
@@ -67,19 +89,9 @@ def group(entries: Iterable[Entry], messages: list[Msg]) -> list[Msg]:
     return messages
 
 
-def pending(tx: Transaction, session: str | None) -> list[PendingCall]:
-    waiting = select(calls.c.record, calls.c.root_session, calls.c.root_reply).where(_IS_WAITING)
-    if session is not None:
-        waiting = waiting.where(calls.c.root_session == session)
-    return [
-        PendingCall.of(CallRecord.model_validate(decode(record)), root_session, root_reply)
-        for record, root_session, root_reply in tx.execute(waiting.order_by(calls.c.waiting_since))
-    ]
-
-
 def count_waiting(tx: Transaction) -> tuple[int, float | None]:
     """How many calls wait for an answer, and since when the oldest has."""
-    these = select(func.count(), func.min(calls.c.waiting_since)).where(_IS_WAITING)
+    these = select(func.count(), func.min(calls.c.waiting_since)).where(listings.IS_WAITING)
     count, since = tx.execute(these).one()
     return count, since
 
@@ -97,9 +109,9 @@ def status(tx: Transaction, reply_id: str) -> Status | None:
     progress, result = reply.progress, result_of(tx, reply_id)
     return Status(
         reply_id=reply_id,
-        status=_status(tx, reply),
+        status=listings.status_of(tx, reply),
         cur_iter=finished_turns(progress.turns, reply.calls(), answered=progress.answered),
-        pending=[] if result else pending(tx, reply.session),
+        pending=[] if result else listings.pending(tx, reply.session),
         refusals=progress.refusals,
         finished_reason=result and result.finished_reason,
         offset=reply.last_offset,
@@ -114,21 +126,9 @@ def status_and_unjudged(
     return status(tx, reply_id), unjudged
 
 
-def find_session(tx: Transaction, session: str) -> SessionInfo | None:
-    return next(iter(_describe(tx, tx.execute(_SESSIONS.where(sessions.c.id == session)))), None)
-
-
-def list_sessions(tx: Transaction, limit: int, offset: int) -> list[SessionInfo]:
-    roots = _SESSIONS.where(sessions.c.root.is_(None))
-    # `root` is null in every row, but Postgres reads the index in order only if it is named.
-    newest_first = sessions.c.root.desc(), sessions.c.updated_at.desc(), sessions.c.id
-    page = roots.order_by(*newest_first).limit(limit).offset(offset)
-    return _describe(tx, tx.execute(page))
-
-
 def audit(tx: Transaction, session: str) -> list[CallAudit]:
     every = (
-        select(calls.c.record, calls.c.reply_id, calls.c.late_result)
+        select(calls.c.record, calls.c.reply_id, calls.c.late_result, calls.c.answered_by)
         .join_from(calls, replies, replies.c.id == calls.c.reply_id)
         .where(calls.c.root_session == session)
         .order_by(replies.c.created_at, calls.c.turn, calls.c.position)
@@ -136,50 +136,31 @@ def audit(tx: Transaction, session: str) -> list[CallAudit]:
     return [
         CallAudit.model_validate(
             dict(CallRecord.model_validate(decode(record)))
-            | {"reply_id": reply_id, "late_result": late and decode(late)}
+            | {"reply_id": reply_id, "late_result": late and decode(late), "answered_by": role}
         )
-        for record, reply_id, late in tx.execute(every)
+        for record, reply_id, late, role in tx.execute(every)
     ]
 
 
-def _describe(tx: Transaction, found: Iterable[Any]) -> list[SessionInfo]:
-    rows = list(found)
-    stored = tx.replies(row.reply_id for row in rows)
-    return [
-        SessionInfo(
-            id=row.id,
-            agent=reply.agent,
-            reply_id=reply.id,
-            status=_AS_A_SESSIONS[_status(tx, reply)],
-            finished_reason=(result := result_of(tx, reply.id)) and result.finished_reason,
-            updated_at=datetime.fromtimestamp(row.updated_at, UTC),
-        )
-        for row in rows
-        if (reply := stored.get(row.reply_id))
-    ]
+def _stream_messages(tx: Transaction, session: str) -> Iterator[Msg]:
+    """Reads no further into the transcript than its caller does."""
+    after = 0
+    unfinished: list[Msg] = []
+    while page := read_entries(tx, session, after, _ENTRIES_AT_ONCE):
+        *finished, last = group((entry for _, entry in page), unfinished)
+        yield from finished
+        after, unfinished = page[-1][0], [last]
+    yield from unfinished
 
 
-def _status(tx: Transaction, reply: StoredReply) -> ReplyStatus:
-    def child_is_parked(call_id: str, child: SubAgent) -> bool:
-        return (its := tx.find_reply(child.id)) is not None and _status(tx, its) == "parked"
-
-    has_ended = reply.ended_at is not None
-    latest = [] if has_ended else reply.calls()
-    return reply_status(
-        latest, child_is_parked, is_stopping=reply.progress.stopping, has_ended=has_ended
-    )
-
-
-def _messages(tx: Transaction, session: str, after: int) -> list[Msg]:
-    """Messages from an entry on, with what only the replies' own rows know."""
-    messages = group((entry for _, entry in read_entries(tx, session, after)), [])
+def _completed(tx: Transaction, session: str, messages: list[Msg]) -> list[Msg]:
+    """With what only the replies' own rows know."""
     ids = select(replies.c.id).where(replies.c.session_id == session)
     stored = tx.replies(set(tx.execute(ids).scalars()) & {message.id for message in messages})
-    return [_complete(m, stored[m.id]) if _is_own(m, stored) else m for m in messages]
-
-
-def _is_own(message: Msg, stored: dict[str, StoredReply]) -> bool:
-    return message.role == "assistant" and message.id in stored
+    return [
+        _complete(m, stored[m.id]) if m.role == "assistant" and m.id in stored else m
+        for m in messages
+    ]
 
 
 def _complete(message: Msg, reply: StoredReply) -> Msg:

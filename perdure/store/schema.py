@@ -14,12 +14,13 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
     text,
 )
 
 from perdure.store.large_transactions import count_document
 
-REVISION = "0002"
+REVISION = "0003"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -37,6 +38,14 @@ def decode(text: str) -> Any:
     return json.loads(count_document(text))
 
 
+def _flag(name: str) -> Column[bool]:
+    return Column(name, Boolean, nullable=False, server_default=false())
+
+
+def _partial_index(name: str, *columns: str, where: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
+
+
 identity = Table("perdure_identity", metadata, Column("id", Text, primary_key=True))
 
 # What workers have registered, so that a client can suit a run to its agent.
@@ -46,6 +55,7 @@ agents = Table(
     Column("task_queue", Text, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("execution", Text, nullable=False),
+    _flag("is_sub_agent"),  # whether it is served only as that
 )
 
 workers = Table(
@@ -81,10 +91,32 @@ sessions = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("root", Text),  # for a sub-agent's session: the session that it serves
-    Column("reply_id", Text),  # the open or latest reply
+    Column("reply_id", Text),  # the open or latest reply, if it has had one
     Column("updated_at", Double, nullable=False),
     Column("memory", Text, nullable=False),  # a SessionState
+    # A sub-agent's session leaves the rest to its root.
+    Column("agent", Text),
+    Column("owner", Text),
+    Column("labels", Text),
+    Column("title", Text),
+    Column("forked_from", Text),
+    Column("dropped_calls", Text),  # what the model is told of them
+    _flag("hidden"),
+    Column("rewinds", Integer, nullable=False, server_default="0"),
     Index("perdure_sessions_recent", "root", "updated_at"),
+    Index("perdure_sessions_agent", "agent", "updated_at"),
+    _partial_index("perdure_sessions_owner", "owner", "updated_at", where="owner IS NOT NULL"),
+)
+
+# The sessions' labels again, so that a page of those with a label is read from one index.
+labels = Table(
+    "perdure_labels",
+    metadata,
+    Column("session_id", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Index("perdure_labels_recent", "name", "value", "updated_at"),
 )
 
 replies = Table(
@@ -101,6 +133,8 @@ replies = Table(
     Column("books", Text, nullable=False),  # a ReplyProgress
     Column("metadata", Text, nullable=False),
     Column("result", Text),
+    _flag("rewound"),  # whether it was dropped from its session's transcript
+    _partial_index("perdure_replies_open", "created_at", where="ended_at IS NULL"),
     Index("perdure_replies_session", "session_id"),
     Index("perdure_replies_prunable", "pruned", "ended_at"),
 )
@@ -114,6 +148,28 @@ entries = Table(
     Column("call_id", Text),
     Column("body", Text, nullable=False),
     Index("perdure_entries_session", "session_id", "id"),
+    _partial_index("perdure_entries_call", "session_id", "call_id", where="call_id IS NOT NULL"),
+)
+
+# A session's summary and rules as they stood until a change, which came after `last_entry`.
+checkpoints = Table(
+    "perdure_checkpoints",
+    metadata,
+    Column("session_id", Text, primary_key=True),
+    Column("last_entry", BigInteger, primary_key=True),
+    Column("body", Text, nullable=False),
+)
+
+# What was done by the calls that a session has from a fork or an import, or has dropped.
+effects = Table(
+    "perdure_effects",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("session_id", Text, nullable=False),
+    Column("key", Text, nullable=False),
+    Column("call_id", Text),
+    Column("body", Text, nullable=False),
+    Index("perdure_effects_key", "session_id", "key"),
 )
 
 calls = Table(
@@ -128,12 +184,12 @@ calls = Table(
     Column("waiting_since", Double),
     Column("record", Text, nullable=False),
     Column("late_result", Text),
+    Column("answered_by", Text),  # set once it has waited
     Index("perdure_calls_turn", "reply_id", "turn"),
-    Index(
-        "perdure_calls_waiting",
-        "root_session",
-        sqlite_where=text("waiting_since IS NOT NULL"),
-        postgresql_where=text("waiting_since IS NOT NULL"),
+    _partial_index("perdure_calls_waiting", "root_session", where="waiting_since IS NOT NULL"),
+    _partial_index("perdure_calls_oldest", "waiting_since", where="waiting_since IS NOT NULL"),
+    _partial_index(
+        "perdure_calls_role", "root_session", "answered_by", where="answered_by IS NOT NULL"
     ),
 )
 
@@ -176,4 +232,50 @@ blobs = Table(
     Column("session_id", Text, primary_key=True),
     Column("id", Text, primary_key=True),
     Column("body", Text, nullable=False),
+)
+
+# One row for each request to a model. It holds no content, and is never deleted.
+usage = Table(
+    "perdure_usage",
+    metadata,
+    Column("reply_id", Text, primary_key=True),  # for a sub-agent, its root's
+    Column("id", Text, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("day", Text, nullable=False),
+    Column("owner", Text),
+    Column("labels", Text, nullable=False),
+    Column("agent", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("input_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("cache_write_tokens", BigInteger, nullable=False),
+    Column("cost", Double),
+    Index("perdure_usage_at", "at"),
+    _partial_index("perdure_usage_owner", "owner", "at", where="owner IS NOT NULL"),
+)
+
+# What has lately happened in all sessions, for `Client.watch`.
+news = Table(
+    "perdure_news",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("session_id", Text, nullable=False),
+    Column("body", Text, nullable=False),
+    sqlite_autoincrement=True,  # or SQLite would use an id again once the table had emptied
+)
+
+# What middleware has yet to be told: that a call waits, or that a reply has ended.
+notifications = Table(
+    "perdure_notifications",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("task_queue", Text, nullable=False),
+    Column("reply_id", Text, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Column("worker_id", Text),  # the one that is delivering it
+    Column("body", Text, nullable=False),
+    Index("perdure_notifications_due", "task_queue", "due_at"),
+    _partial_index("perdure_notifications_taken", "worker_id", where="worker_id IS NOT NULL"),
 )

@@ -17,6 +17,7 @@ from perdure.log import log
 from perdure.store.database import Access, Database
 from perdure.store.event_feed import Feed
 from perdure.store.migrate import migrate, store_id
+from perdure.store.news_feed import NewsFeed
 from perdure.store.per_event_loop import PerLoop
 from perdure.store.postgres import Postgres, parse_url
 from perdure.store.sqlite import SQLite
@@ -37,6 +38,7 @@ class Store:
         self.name = database.name
         self.locks = database.locks
         self._feeds = PerLoop(partial(Feed, database))
+        self._news_feeds = PerLoop(partial(NewsFeed, database))
         self._database = database
         self._patience = 5.0
         self._is_bulk = False
@@ -57,8 +59,13 @@ class Store:
     def feed(self) -> Feed:
         return self._feeds.current()
 
+    @property
+    def news(self) -> NewsFeed:
+        return self._news_feeds.current()
+
     async def close(self) -> None:
         await self.feed.close()
+        await self.news.close()
         await self._database.close()
 
     def with_patience(self, seconds: float) -> Self:

@@ -6,13 +6,11 @@ from typing import Any
 
 from sqlalchemy import select, update
 
-from perdure.core.base_record import Json
 from perdure.core.calls import CallRecord, Change
 from perdure.core.messages import CallState, TextBlock, text_of
-from perdure.core.permissions import PermissionRule
 from perdure.core.results import Result
 from perdure.store import blobs, lifecycle
-from perdure.store.documents import Entry, EventBatch, Interrupted, lost
+from perdure.store.documents import Entry, EventBatch, Interrupted, ReplyDetails, SessionState, lost
 from perdure.store.message_queue import ReplyInput
 from perdure.store.schema import calls, decode, encode, entries
 from perdure.store.transaction import StoredReply, Transaction
@@ -23,18 +21,17 @@ class CallInputs:
     """What a tool call needs from the store."""
 
     reply: StoredReply
-    metadata: Json
+    details: ReplyDetails
     call: CallRecord
-    rules: list[PermissionRule]
-    """Those remembered by the session, which its sub-agents share."""
+    state: SessionState
+    """That of the root's session, whose remembered rules its sub-agents share."""
 
 
 def call_inputs(tx: Transaction, reply_id: str, call_id: str, known_version: int) -> CallInputs:
     reply = tx.unended_reply(reply_id)
     if (call := reply.call(call_id)).version < known_version:
         raise lost(f"what became of call {call_id!r}")
-    metadata = lifecycle.metadata_of(tx, reply_id)
-    return CallInputs(reply, metadata, call, tx.session_state(reply.root_session).rules)
+    return CallInputs(reply, reply.details(), call, tx.session_state(reply.root_session))
 
 
 def advance(tx: Transaction, batch: EventBatch, change: Change) -> CallRecord:

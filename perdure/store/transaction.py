@@ -10,15 +10,21 @@ from typing import Any
 from sqlalchemy import Connection, Table, bindparam, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
-from perdure.core.base_record import Json, now
+from perdure.contracts.public import PendingCall
+from perdure.core.base_record import Json, new_id, now
 from perdure.core.calls import CallRecord, Change, result_start
 from perdure.core.errors import InputRefused
 from perdure.core.events import Event, RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import Block, CallState, Msg, ToolCallBlock
+from perdure.core.session_records import News
+from perdure.store import news, usage
 from perdure.store.documents import (
+    Ancestor,
     Entry,
     EventBatch,
     Fence,
+    Notification,
+    ReplyDetails,
     ReplyEnded,
     ReplyProgress,
     SessionState,
@@ -26,7 +32,16 @@ from perdure.store.documents import (
     lost,
 )
 from perdure.store.prepared_statements import IsAmong, Prepared
-from perdure.store.schema import calls, decode, encode, entries, events, replies, sessions
+from perdure.store.schema import (
+    calls,
+    decode,
+    encode,
+    entries,
+    events,
+    notifications,
+    replies,
+    sessions,
+)
 
 _SESSION_LOCKS = int.from_bytes(b"pdrs")
 # Statements are built once: building one costs more than running it.
@@ -58,6 +73,11 @@ _LATEST = Prepared(select(sessions.c.reply_id).where(sessions.c.id == bindparam(
 _LOCK_SESSION = Prepared(
     select(func.pg_advisory_xact_lock(_SESSION_LOCKS, func.hashtext(bindparam("session"))))
 )
+_DETAILS = Prepared(
+    select(replies.c.metadata, *sessions.c["owner", "labels", "dropped_calls"])
+    .join_from(replies, sessions, sessions.c.id == bindparam("session"))
+    .where(_IS_REPLY)
+)
 _ADD_EVENTS = Prepared(insert(events))
 _ADD_ENTRIES = Prepared(insert(entries).inline())
 
@@ -79,6 +99,7 @@ class Transaction:
         self._writes = writes
         self._replies: dict[str, StoredReply] = {}
         self._new_entries: list[Json] = []
+        self.news: list[News] = []
 
     def insert_if_new(self, table: Table, **row: Any) -> bool:
         statement = _insert_if_new(self.connection.dialect.name, table)
@@ -99,6 +120,11 @@ class Transaction:
                 )
         self._replies |= {row[0]: StoredReply(self, row) for row in rows}
         return {id: self._replies[id] for id in wanted if id in self._replies}
+
+    def peek_replies(self, reply_ids: Iterable[str]) -> list["StoredReply"]:
+        """Like `replies`, but they are neither locked nor saved."""
+        rows = _SOME.rows(self.connection, ids=IsAmong.pack(reply_ids))
+        return [self._replies.get(row[0]) or StoredReply(self, row) for row in rows]
 
     def lock_session(self, session: str) -> None:
         """Take this before any reply's lock, to order a message against a reply that opens.
@@ -142,6 +168,13 @@ class Transaction:
         body = encode(entry.dump())
         self._new_entries.append({"session_id": session, "call_id": call_id, "body": body})
 
+    def add_messages(self, session: str, messages: Iterable[Msg]) -> None:
+        for message in messages:
+            head = message.but(content=[])
+            for position, block in enumerate(message.content):
+                self.add_entry(session, Entry(head=head, block=block, opens=position == 0))
+                head = head.but(metadata={})
+
     def flush_entries(self) -> None:
         if self._new_entries:
             _ADD_ENTRIES.run(self.connection, self._new_entries)
@@ -153,6 +186,7 @@ class Transaction:
         if not (self._writes and stored):
             return {}
         self.flush_entries()
+        news.add(self.connection, self.news)
         emitted = {reply.id: reply.new_events for reply in stored if reply.new_events}
         if emitted:
             rows = [
@@ -189,6 +223,9 @@ class StoredReply:
         """The names of those that govern it: its ancestors', and its own."""
         return [*(ancestor.agent for ancestor in self.progress.ancestors), self.agent]
 
+    def as_ancestor(self) -> Ancestor:
+        return Ancestor(reply_id=self.id, session=self.session, agent=self.agent)
+
     def row(self) -> Json:
         return {
             "reply": self.id,
@@ -201,8 +238,30 @@ class StoredReply:
     def check_session(self, session: str) -> None:
         if self.session != session:
             raise InputRefused(
-                f"The reply_id {self.id!r} is taken by session {self.session!r}. Choose another."
+                f"The reply_id {self.id!r} is taken by session {self.session!r}. Choose another.",
+                code="reply_id_taken",
             )
+
+    def details(self) -> ReplyDetails:
+        rows = _DETAILS.rows(self._tx.connection, reply=self.id, session=self.root_session)
+        if not rows:
+            raise lost(f"session {self.root_session!r}")
+        metadata, owner, labels, dropped = rows[0]
+        return ReplyDetails(
+            decode(metadata), owner, decode(labels or "{}"), dropped and decode(dropped)
+        )
+
+    def announce(self, **fields: Any) -> None:
+        """Tell those who watch. To them, a sub-agent's call is its root's."""
+        ids = {"session": self.root_session, "reply_id": self.root_reply, "agent": self.agent}
+        self._tx.news.append(News(**ids, **fields))
+
+    def notify(self, notification: Notification) -> None:
+        """Have middleware told. Committed with its cause, a notification cannot be lost."""
+        if task_queue := self.progress.notifies:
+            row = {"task_queue": task_queue, "reply_id": self.id, "due_at": time.time()}
+            body = encode(notification.dump())
+            self._tx.insert_if_new(notifications, id=new_id(), body=body, **row)
 
     def lineage(self) -> list["StoredReply"]:
         """This reply's ancestors, and itself."""
@@ -234,6 +293,7 @@ class StoredReply:
             raise Superseded(batch.step)
         self.emit(*batch.events[fence.written - batch.first :])
         fence.written = max(fence.written, batch.first + len(batch.events))
+        usage.record(self._tx.connection, batch.spent)
 
     def retract_output(self, change: Change, token: str | None = None) -> None:
         """Have subscribers drop what another attempt streamed.
@@ -248,13 +308,6 @@ class StoredReply:
 
     def release(self, step: str) -> None:
         self.progress.fences.pop(step, None)
-
-    def add_messages(self, messages: Iterable[Msg]) -> None:
-        for message in messages:
-            head = message.but(content=[])
-            for position, block in enumerate(message.content):
-                self._tx.add_entry(self.session, Entry(head=head, block=block, opens=position == 0))
-                head = head.but(metadata={})
 
     def add_blocks(self, blocks: Sequence[Block]) -> None:
         """Extend the reply's own message."""
@@ -279,15 +332,23 @@ class StoredReply:
 
     def apply(self, change: Change) -> None:
         call = change.call
-        row = {
-            "record": encode(call.compact()),
-            "waiting_since": time.time() if call.is_waiting else None,
-        }
+        row: Json = {"record": encode(call.compact()), "waiting_since": None}
+        if call.is_waiting:
+            row |= {"waiting_since": time.time(), "answered_by": call.answered_by}
         _SAVE_CALL.run(self._tx.connection, [{"root": self.root_session, "call": call.id} | row])
         self.emit(*change.events)
         if change.result:
             self.add_blocks([change.result])
-        if call.is_waiting and self.progress.ancestors:
+        if change.ends_wait:
+            self.announce(type="call.answered", call_id=call.id, answered_by=call.answered_by)
+        if call.is_waiting:
+            self._begin_wait(change, datetime.fromtimestamp(row["waiting_since"], UTC))
+
+    def _begin_wait(self, change: Change, since: datetime) -> None:
+        call, root = change.call, self._tx.reply(self.root_reply)
+        if root is not self:
             requests = (RequireUserConfirm, RequireExternalExecution)
-            root = self._tx.reply(self.root_reply)
             root.emit(*(event for event in change.events if isinstance(event, requests)))
+        self.announce(type="call.waiting", call_id=call.id, answered_by=call.answered_by)
+        pending = PendingCall.of(call, root.session, root.id, agent=self.agent, since=since)
+        self.notify(Notification(call=pending))

@@ -4,18 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import bindparam, insert, select
+from sqlalchemy import Integer, bindparam, insert, select, union_all
 
-from perdure.core.base_record import Json, new_id
+from perdure.core.base_record import new_id
 from perdure.core.calls import CallRecord
 from perdure.core.events import ContextCompressed
 from perdure.core.learned_model_profile import ModelProfile, Overflow
 from perdure.core.messages import Block, Msg, Usage
 from perdure.core.results import StopReason
 from perdure.core.state import Reasoned
-from perdure.store import message_queue
-from perdure.store.documents import Entry, EventBatch, SessionState, lost
-from perdure.store.lifecycle import metadata_of
+from perdure.store import checkpoints, message_queue
+from perdure.store.documents import Entry, EventBatch, ReplyDetails, SessionState, lost
 from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import calls, decode, encode, entries
 from perdure.store.transaction import StoredReply, Transaction
@@ -25,10 +24,17 @@ _ENTRIES = Prepared(
     select(entries.c.id, entries.c.body)
     .where(entries.c.session_id == bindparam("session"), entries.c.id > bindparam("after"))
     .order_by(entries.c.id)
+    .limit(bindparam("most", type_=Integer))
 )
+# A fork's calls are in its transcript alone, and a sub-agent's or a dropped one are not there.
 _IS_TAKEN = Prepared(
-    select(calls.c.id).where(
-        calls.c.root_session == bindparam("session"), calls.c.id == bindparam("call")
+    union_all(
+        select(calls.c.id).where(
+            calls.c.root_session == bindparam("session"), calls.c.id == bindparam("call")
+        ),
+        select(entries.c.call_id).where(
+            entries.c.session_id == bindparam("session"), entries.c.call_id == bindparam("call")
+        ),
     )
 )
 _ADD_CALLS = Prepared(insert(calls))
@@ -39,7 +45,7 @@ class TurnInputs:
     """What a model call needs from the store."""
 
     reply: StoredReply
-    metadata: Json
+    details: ReplyDetails
     state: SessionState
     entries: list[tuple[int, Entry]]
     """The context, less what the caller has cached."""
@@ -96,7 +102,7 @@ def begin(
     state = tx.session_state(reply.session)
     after = cached[1] if cached and cached[0] == state.epoch else state.context_after
     new = read_entries(tx, reply.session, after)
-    return TurnInputs(reply, metadata_of(tx, reply.id), state, new)
+    return TurnInputs(reply, reply.details(), state, new)
 
 
 def commit(tx: Transaction, batch: EventBatch, turn: int, finished: FinishedTurn) -> Reasoned:
@@ -107,7 +113,7 @@ def commit(tx: Transaction, batch: EventBatch, turn: int, finished: FinishedTurn
     reply.write(batch)
     reply.release(TURN)
     reply.add_blocks(finished.blocks)
-    reply.add_messages(finished.feedback)
+    tx.add_messages(reply.session, finished.feedback)
     if finished.calls:
         where = {"root_session": reply.root_session, "root_reply": reply.root_reply}
         where |= {"reply_id": reply.id}
@@ -154,6 +160,7 @@ def commit_compression(tx: Transaction, batch: EventBatch, compression: Compress
     reply.progress.compressions.append(compression.cause)
     _spend(reply, compression.usage)
     state = tx.session_state(reply.session)
+    checkpoints.save(tx, reply.session, state)
     models = {**state.models, **compression.learned}
     compressed = state.but(
         summary=compression.summary,
@@ -169,8 +176,10 @@ def is_call_id_taken(tx: Transaction, session: str, call_id: str) -> bool:
     return bool(_IS_TAKEN.rows(tx.connection, session=session, call=call_id))
 
 
-def read_entries(tx: Transaction, session: str, after: int) -> list[tuple[int, Entry]]:
-    rows = _ENTRIES.rows(tx.connection, session=session, after=after)
+def read_entries(
+    tx: Transaction, session: str, after: int, most: int = 2**31 - 1
+) -> list[tuple[int, Entry]]:
+    rows = _ENTRIES.rows(tx.connection, session=session, after=after, most=most)
     return [(id, Entry.model_validate(decode(body))) for id, body in rows]
 
 

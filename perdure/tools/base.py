@@ -8,11 +8,18 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack, get_args
+from typing import Any, Generic, Literal, TypedDict, Unpack, get_args
+
+from typing_extensions import TypeVar
 
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError
-from perdure.core.permissions import PermissionContext, PermissionDecision, PermissionRule
+from perdure.core.permissions import (
+    PermissionContext,
+    PermissionDecision,
+    PermissionRule,
+    check_role,
+)
 from perdure.core.reply_context import ReplyContext
 from perdure.tools.validation.json_schema import JsonSchema, Shape
 
@@ -20,14 +27,19 @@ PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _Answer = Literal["allow", "ask", "deny", "passthrough"]
 
 
+DepsT = TypeVar("DepsT", default=Any, covariant=True)
+"""What an agent's `deps` gives."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class ToolContext(ReplyContext):
+class ToolContext(ReplyContext, Generic[DepsT]):
     """Where a call comes from. A tool receives it by declaring a parameter of this type."""
 
     call_id: str = ""
     idempotency_key: str = ""
     """The same each time this call runs, and different for every other call."""
     working_directories: tuple[Path, ...] = ()
+    deps: DepsT = field(default=None, repr=False)  # type: ignore[assignment]
     cancellation: threading.Event = field(default_factory=threading.Event, repr=False)
     """Set on an interrupt or a timeout. A sync tool can wait on it in place of sleeping."""
 
@@ -51,6 +63,7 @@ class ToolOptions(TypedDict, total=False):
     on_unknown: Literal["report", "ask"]
     confirm_timeout: timedelta | float | None
     external_timeout: timedelta | float | None
+    answered_by: str | None
 
 
 class StepKind(Enum):
@@ -98,6 +111,7 @@ class Tool:
         self.permission = (
             PermissionDecision(permission) if isinstance(permission, str) else permission
         )
+        self.answered_by = options.get("answered_by")
         self.retries = options.get("retries", 0)
         self.on_unknown = options.get("on_unknown", "report")
         self.timeout = seconds(options.get("timeout"), "timeout")
@@ -160,6 +174,7 @@ def seconds(duration: timedelta | float | None, name: str) -> float | None:
 
 
 def _check_options(name: str, options: ToolOptions) -> None:
+    check_role(options.get("answered_by"), f"Tool {name!r}")
     permission, retries = options.get("permission", "ask"), options.get("retries", 0)
     if not (isinstance(name, str) and PORTABLE_NAME.fullmatch(name)):
         problem = "providers reject that name. Use up to 64 of A-Z, a-z, 0-9, _ and -"

@@ -4,9 +4,9 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import aclosing, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -19,13 +19,14 @@ from perdure.tools.outputs import as_chunk
 
 _EXHAUSTED = object()
 _kept_thread: contextvars.ContextVar["_KeptThread"] = contextvars.ContextVar("kept_thread")
+_shared_thread: contextvars.ContextVar["Thread"] = contextvars.ContextVar("shared_thread")
 
 
 @dataclass
 class _KeptThread:
     """The thread that a call's function ran on, which lives until its value is converted."""
 
-    thread: "_Thread | None" = None
+    thread: "Thread | None" = None
     value: Any = None
     is_wanted: bool = True
 
@@ -71,17 +72,32 @@ async def call_off_loop(function: partial[Any]) -> Any:
     if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
         value = function()
     elif (kept := _kept_thread.get(None)) and kept.is_wanted:
-        kept.thread, kept.is_wanted = _Thread(), False
+        kept.thread, kept.is_wanted = _thread_for_call(), False
         value = kept.value = await _outlast_cancellation(kept.thread.submit(function))
     else:
-        value = await _outlast_cancellation(_Thread().submit(function, last=True))
+        value = await _outlast_cancellation(_thread_for_call().submit(function, last=True))
     return await value if inspect.isawaitable(value) else value
 
 
-class _Thread:
+@contextmanager
+def sync_code_on(thread: "Thread") -> Iterator[None]:
+    """Run a tool's sync code on a shared thread, to which its deps may be tied."""
+    token = _shared_thread.set(thread)
+    try:
+        yield
+    finally:
+        _shared_thread.reset(token)
+
+
+def _thread_for_call() -> "Thread":
+    return _shared_thread.get(None) or Thread()
+
+
+class Thread:
     """A daemon thread of a call's own: a stuck tool neither starves a pool nor blocks the exit."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_shared: bool = False) -> None:
+        self._is_shared = is_shared
         self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any], bool]] = SimpleQueue()
         context = contextvars.copy_context()
         threading.Thread(target=context.run, args=(self._work,), daemon=True).start()
@@ -89,8 +105,13 @@ class _Thread:
     def submit(self, function: Callable[[], Any], *, last: bool = False) -> Future[Any]:
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()
-        self._jobs.put((function, future, last))
+        self._jobs.put((function, future, last and not self._is_shared))
         return future
+
+    def close(self) -> None:
+        """It ends once it has done all that it was given."""
+        self._is_shared = False
+        self.submit(lambda: None, last=True)
 
     def _work(self) -> None:
         last = False
@@ -115,7 +136,7 @@ async def _outlast_cancellation(work: Future[Any]) -> Any:
 
 async def _iterate_off_loop(generator: Generator[Any, Any, Any]) -> AsyncGenerator[Any]:
     """Step a generator on one thread, for it may hold something that is tied to its thread."""
-    task, thread = asyncio.current_task(), _Thread()
+    task, thread = asyncio.current_task(), _thread_for_call()
     assert task is not None
 
     def advance() -> Any:

@@ -114,7 +114,7 @@ class ReplyWorkflow:
     def status(self) -> Any:
         if self._live is None:
             return Status(reply_id=self._reply_id, status="running").dump()
-        return self._live.status().dump()
+        return self._live.status().as_answer()
 
     def _stop(self, **flags: bool) -> None:
         if live := self._live:

@@ -82,13 +82,13 @@ class Simulation:
         self.check_order(call)
         kind = self.kinds[call.id]
         if call.claim:
-            self.apply(calls.mark_outcome_unknown(call, "lost", self.draw("report", "ask"), None))
+            self.apply(calls.mark_outcome_unknown(call, "lost", self.draw(None, calls.Wait())))
         elif kind in ("invalid", "denied"):
             self.apply(calls.finish(call, ResultState("error" if kind == "invalid" else kind)))
         elif call.state == "pending" and "gated" in kind:
-            self.apply(calls.ask(call, [], None))
+            self.apply(calls.ask(call, [], calls.Wait()))
         elif "external" in kind:
-            self.enter(calls.submit(call, None))
+            self.enter(calls.submit(call, calls.Wait()))
         else:
             call = self.enter(calls.start(call, Claim(token="t", repeatable=False)))
             if self.draw("returns", "returns", "crashes") == "returns":

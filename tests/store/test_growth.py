@@ -3,26 +3,49 @@
 import pytest
 from sqlalchemy import text
 
-from perdure.store import Store, cleanup, lifecycle, queries
+from perdure.store import Store, cleanup, lifecycle, listings, queries
+from perdure.store.listings import Query
 from perdure.store.message_queue import ReplyInput
 from perdure.store.prepared_statements import driver_of
 from tests.support.common import both_stores
 
 ROWS = 20_000
+CALL = '{"id": "c", "name": "pay", "state": "asking"}'
 OTHERS = {
-    # The older half is pruned already, and has no events.
-    "replies": "'r' || i, 's' || i, agent, run_id, i, i, 1, i <= :rows / 2, books, metadata, result"
-    " FROM n, perdure_replies",
-    "sessions": "'s' || i, NULL, 'r' || i, i, memory FROM n, perdure_sessions",
-    "calls": "'s' || i, 'c', 'r' || i, 'r' || i, 1, 1, NULL, '{}', NULL FROM n",
+    # The older half is pruned already, and has no events. One in ten is open.
+    "replies": "'r' || i, 's' || i, 'a' || i % 500, run_id, i, CASE WHEN i % 10 > 0 THEN i END, 1,"
+    " i <= :rows / 2, books, metadata, result, FALSE FROM n, perdure_replies",
+    "sessions": "'s' || i, NULL, 'r' || i, i, memory, 'a' || i % 500, 'o' || i % 5000,"
+    " NULL, NULL, NULL, NULL, FALSE, 0 FROM n, perdure_sessions",
+    "labels": "'s' || i, 'plan', 'free', i FROM n"
+    " UNION ALL SELECT 's' || i, 'tenant', 't' || i % 1000, i FROM n",
+    "calls": "'s' || i, 'c', 'r' || i, 'r' || i, 1, 1, CASE WHEN i % 10 = 0 THEN i END,"
+    f" '{CALL}', NULL, 'approver' FROM n",
     "entries": "1000 + i, 's' || i, NULL, '{}' FROM n",
     "events": f"'r' || i, 1, '{'x' * 400}' FROM n WHERE i > :rows / 2",
 }
+
+
+def page(list, *arguments, status=None, **filters):
+    more = {"status": status} if status else {}
+    return lambda tx: list(tx, *arguments, Query(limit=10, **filters), **more)
+
+
 OPERATIONS = {
-    "sessions": lambda tx: queries.list_sessions(tx, 10, 0),
-    "session": lambda tx: queries.find_session(tx, "s"),
-    "pending": lambda tx: queries.pending(tx, None),
-    "pending in a session": lambda tx: queries.pending(tx, "s"),
+    "sessions": page(listings.list_sessions),
+    "an owner's": page(listings.list_sessions, owner="o7"),
+    "an agent's": page(listings.list_sessions, agent="a7"),
+    "with a common label": page(listings.list_sessions, labels={"plan": "free"}),
+    "with a rare one too": page(listings.list_sessions, labels={"plan": "free", "tenant": "t7"}),
+    "that wait": page(listings.list_sessions, status="waiting"),
+    "that have ended": page(listings.list_sessions, status="ended"),
+    "session": lambda tx: listings.find_session(tx, "s"),
+    "replies": lambda tx: listings.list_replies(tx, "s"),
+    "pending": page(listings.pending, None),
+    "pending for an owner": page(listings.pending, None, owner="o10"),
+    "pending with a label": page(listings.pending, None, labels={"plan": "free"}),
+    "pending in a session": page(listings.pending, "s"),
+    "snapshot": lambda tx: queries.snapshot(tx, "s"),
     "calls": lambda tx: queries.audit(tx, "s"),
     "history": lambda tx: queries.history(tx, "s"),
     "runs": lambda tx: cleanup.runs_of(tx, "s"),

@@ -7,7 +7,7 @@ import pytest
 
 from perdure import StoreError
 from perdure.core.events import Custom
-from perdure.store import Store, lifecycle, queries
+from perdure.store import Store, lifecycle, listings
 from perdure.store.event_writer import write_events
 from perdure.store.message_queue import ReplyInput
 from perdure.store.postgres import parse_url
@@ -41,7 +41,9 @@ async def check_that_it_works(url, id="r"):
             assert await events.next(0.1) is None
             await writer.write(write_events, id, [Custom(name=id)])
             assert (await events.next(60)).name == id
-        assert [session.id for session in await reader.read(queries.list_sessions, 9, 0)] == [id]
+        assert [
+            session.id for session in await reader.read(listings.list_sessions, listings.Query())
+        ] == [id]
     finally:
         await writer.close()
         await reader.close()
@@ -75,7 +77,7 @@ async def test_of_several_hosts_one_that_takes_no_writes_is_passed_over(postgres
     run(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET default_transaction_read_only = on")
     store = Store(_database_at(url.replace("@", "@127.0.0.1:9,"))).with_patience(0)
     with pytest.raises(StoreError, match=r"@127\.0\.0\.1,127\.0\.0\.1/.*read-only") as error:
-        await store.read(queries.list_sessions, 9, 0)
+        await store.read(listings.list_sessions, listings.Query())
     await store.close()
     assert PASSWORD not in str(error.value)
 

@@ -243,7 +243,9 @@ async def test_deleting_a_session_erases_all_of_it_and_nothing_else(world):
             except RPCError:
                 return True
 
-        assert await row_counts(client) == before
+        after = await row_counts(client)
+        assert after.pop("perdure_usage") == before.pop("perdure_usage") + 5
+        assert after == before
         await until(history_is_gone)
         assert await client.temporal.get_workflow_handle(world.session).describe()
 

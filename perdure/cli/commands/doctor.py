@@ -99,7 +99,7 @@ async def _check_store() -> tuple[Finding, _Registry | None]:
     """Also what workers have registered in it, if that can be known."""
     try:
         async with reading() as client:
-            agents = [agent.name for agent in await client.agents()]
+            agents = [agent.name for agent in await client.agents(live=False)]
             registry = _Registry(agents, await client.workers())
     except NoStore as absence:
         return Finding("store", "note", f"{absence} The first worker creates it."), _Registry(

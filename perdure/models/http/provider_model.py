@@ -9,15 +9,16 @@ from typing import Any, ClassVar
 from perdure.core.base_record import Json
 from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ConfigurationError, ModelError
+from perdure.core.messages import Usage
 from perdure.large_work import are_large, off_loop_if
 from perdure.models.base import Model, ModelRequest
-from perdure.models.context_sizes import known_window
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean_json, fingerprint
 from perdure.models.http.errors import Rejection
 from perdure.models.http.parameters import split_parameters
 from perdure.models.http.response_reader import Exchange
 from perdure.models.http.sdk_clients import Clients, Sdk
 from perdure.models.http.transport import Transport
+from perdure.models.prices import Prices, known_cost, known_window
 from perdure.redaction import redact
 
 
@@ -32,6 +33,7 @@ class ProviderModel(Model):
         stream: Whether to ask for the response as a stream.
         context_size: How many tokens the model holds. Defaults to 128,000, or to the model's
             own window where that is known to be smaller.
+        prices: Default to those that `genai-prices` has for it.
         parameters: Fields of every request, where `None` leaves a field out; also
             `extra_headers`, `extra_query`, `extra_body` and `timeout`.
     """
@@ -53,6 +55,7 @@ class ProviderModel(Model):
         api_key: str | None = None,
         stream: bool = True,
         context_size: int | None = None,
+        prices: Prices | None = None,
         **parameters: Any,
     ) -> None:
         owner = type(self).__name__
@@ -62,7 +65,10 @@ class ProviderModel(Model):
             raise ConfigurationError(
                 f"context_size= of {owner} must be a positive integer, not {context_size!r}."
             )
+        if not isinstance(prices, Prices | None):
+            raise ConfigurationError(f"prices= of {owner} must be a Prices, not {prices!r}.")
         self.name = name
+        self.prices = prices
         self.provider = self._sdk.package
         self.stream = stream
         if context_size is not None:
@@ -78,6 +84,11 @@ class ProviderModel(Model):
     def context_size(self) -> int:  # type: ignore[override]
         window = known_window(self.name, self._clients.base_url)
         return min(window or Model.context_size, Model.context_size)
+
+    def cost_of(self, usage: Usage) -> float | None:
+        if self.prices:
+            return self.prices.cost_of(usage)
+        return known_cost(self.name, self._clients.base_url, usage)
 
     def check(self) -> None:
         self._clients.prepare()

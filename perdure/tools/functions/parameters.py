@@ -1,5 +1,6 @@
 """A function's parameters: which the model fills, with what, and how they are passed."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from inspect import Parameter
@@ -18,6 +19,8 @@ from perdure.tools.base import ToolContext
 from perdure.tools.functions.annotations import description_in, members_of, metadata_of, resolve
 from perdure.tools.functions.callables import VARIADIC
 from perdure.tools.validation.declared_type import DeclaredType
+
+_TYPED_CONTEXT = re.compile(r"""['"]?(\w+\.)*ToolContext\[""")
 
 
 class Parameters:
@@ -65,6 +68,9 @@ class Parameters:
         return partial(function, *positional, **values)
 
     def _annotation(self, parameter: Parameter, names: dict[str, Any]) -> Any:
+        # The type of the deps is for type checkers, and may be imported only for them.
+        if _TYPED_CONTEXT.match(str(parameter.annotation)):
+            return ToolContext
         try:
             return resolve(parameter.annotation, names)
         except (AttributeError, SyntaxError, TypeError) as error:

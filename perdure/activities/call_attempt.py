@@ -1,0 +1,86 @@
+"""One attempt at a tool call: what it has to hand, and the ways in which it moves the call on."""
+
+import json
+import time
+from collections.abc import Sequence
+from uuid import NAMESPACE_OID, uuid5
+
+from perdure import metrics
+from perdure.activities.offloading import truncate
+from perdure.activities.permission_check import default_role
+from perdure.activities.runtime import Runtime
+from perdure.agent import Agent
+from perdure.core import calls
+from perdure.core.base_record import Json
+from perdure.core.calls import CallRecord, Change, Wait
+from perdure.core.messages import Output, ResultState, ToolResultBlock
+from perdure.core.text import clip
+from perdure.log import log
+from perdure.store import tool_calls
+from perdure.store.tool_calls import CallInputs
+from perdure.store.transaction import fence_of
+from perdure.tools.base import StepKind, Tool
+
+
+class CallAttempt:
+    def __init__(self, rt: Runtime, inputs: CallInputs, agents: Sequence[Agent]) -> None:
+        self.rt, self.inputs, self.agents = rt, inputs, agents
+        self.reply, self.call = inputs.reply, inputs.call
+        self.kind = StepKind.RUN
+        self.buffer = rt.buffer(self.reply.id, fence_of(self.call.id))
+        self.ctx = rt.context(self.reply, inputs.details, self.buffer.emit)
+        self.key = uuid5(
+            NAMESPACE_OID, json.dumps([self.reply.session, self.reply.id, self.call.id])
+        )
+        """The same for this call wherever and whenever it runs."""
+
+    @property
+    def agent(self) -> Agent:
+        return self.agents[-1]
+
+    def wait(self, tool: Tool, *, for_result: bool = False, role: str | None = None) -> Wait:
+        if for_result:
+            timeout = tool.external_timeout or self.agent.external_timeout
+        else:
+            timeout = tool.confirm_timeout or self.agent.confirm_timeout
+        return Wait(
+            answered_by=role or default_role(self.agent, tool),
+            input_schema=tool.input_schema,
+            deadline=timeout and time.time() + timeout,
+        )
+
+    def mark_outcome_unknown(self, tool: Tool | None, why: str, kept: Output = "") -> Change:
+        log().warning("tool outcome unknown", tool=self.call.name, why=why)
+        metrics.outcome_unknown(self.reply.agent, self.call.name)
+        # Whoever had to approve the call also says whether it runs again.
+        role = self.call.answered_by if self.call.was_approved else None
+        wait = self.wait(tool, role=role) if tool and tool.on_unknown == "ask" else None
+        return calls.mark_outcome_unknown(self.call, why, wait, kept)
+
+    async def finish(
+        self,
+        state: ResultState,
+        notice: str = "",
+        *,
+        sent: Output = "",
+        unsent: Output = "",
+        metadata: Json | None = None,
+    ) -> Change:
+        kept = await self.truncate(sent or unsent, state)
+        return calls.finish(self.call, state, notice, kept=kept, unsent=unsent, metadata=metadata)
+
+    async def truncate(self, output: Output, state: ResultState = ResultState.ERROR) -> Output:
+        if self.kind is StepKind.PAGE:
+            return output
+        result = ToolResultBlock(id=self.call.id, name=self.call.name, output=output, state=state)
+        return await truncate(self.agent, self.rt.offloader(self.agent), self.ctx, result)
+
+    async def fail(self, notice: str) -> CallRecord:
+        return await self.commit(calls.finish(self.call, ResultState.ERROR, clip(notice, 4000)))
+
+    async def commit(self, change: Change) -> CallRecord:
+        notifies = change.call.is_waiting and await self.rt.will_notify(self.reply, self.agents)
+        call = await self.rt.store.write(tool_calls.advance, self.buffer.batch(), change)
+        if notifies:
+            self.rt.notifier.wake()
+        return call

@@ -1,0 +1,23 @@
+"""All that a chat window shows of a session."""
+
+from dataclasses import dataclass
+
+from perdure.contracts.public import PendingCall
+from perdure.core.draft import Draft
+from perdure.core.messages import Msg
+from perdure.core.session_records import SessionInfo
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """A session at one instant. The events of `session.reply_id` after `offset` carry it on."""
+
+    session: SessionInfo
+    history: list[Msg]
+    """With as much of an open reply as is stored, for which `draft.message` stands in."""
+    draft: Draft | None
+    """The open reply so far, streaming output included. It takes further events."""
+    pending: list[PendingCall]
+    unread: list[Msg]
+    """The steering and queued messages that are not in the history yet."""
+    offset: int

@@ -1,0 +1,42 @@
+"""Where a transcript may be cut: before a message, or before a turn."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class EntryOutline(NamedTuple):
+    """One block of a transcript, without its content."""
+
+    message_id: str
+    role: str
+    type: str
+    block_id: str
+
+
+def find_cut(entries: Sequence[EntryOutline], before: str) -> int | None:
+    """How many entries precede a message, or the turn that holds a call."""
+    for position, entry in enumerate(entries):
+        if entry.message_id == before:
+            return position
+        if entry.type == "tool_call" and entry.block_id == before:
+            return next(at for at in range(position, -1, -1) if _begins_turn(entries, at))
+    return None
+
+
+def count_turns(entries: Sequence[EntryOutline]) -> int:
+    return sum(_begins_turn(entries, at) for at in range(len(entries)))
+
+
+def call_ids(entries: Sequence[EntryOutline]) -> set[str]:
+    return {entry.block_id for entry in entries if entry.type == "tool_call"}
+
+
+def _begins_turn(entries: Sequence[EntryOutline], at: int) -> bool:
+    """A turn is what the model wrote at one go, and then the results of its calls."""
+    entry = entries[at]
+    if entry.role != "assistant" or entry.type == "tool_result":
+        return False
+    if at == 0:
+        return True
+    earlier = entries[at - 1]
+    return earlier.message_id != entry.message_id or earlier.type == "tool_result"

@@ -1,0 +1,98 @@
+"""Following the news. One task reads it from the store, on behalf of all who watch."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from functools import partial
+
+from perdure.core.errors import PerdureError, StoreError, StoreUnavailable
+from perdure.core.session_records import News
+from perdure.store import news
+from perdure.store.database import Database
+
+_POLL_SECONDS = 0.1
+_MOST_KEPT = 10_000
+# Postgres ends a transaction that is left open for ten seconds.
+_LONGEST_COMMIT = 15.0
+
+
+class NewsFeed:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._recent: deque[News] = deque(maxlen=_MOST_KEPT)
+        self._count = 0
+        """How many have ever been put in `_recent`. A watcher's position is such a number."""
+        self._watchers = 0
+        self._changed = asyncio.Event()
+        self._error: PerdureError | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def follow(self, since: float) -> AsyncGenerator[News]:
+        """The news from a moment ago on."""
+        if self._task is None or self._task.done():
+            self._recent.clear()
+            self._error, self._task = None, asyncio.create_task(self._fetch_while_watched(since))
+        position = self._count - sum(one.at.timestamp() >= since for one in self._recent)
+        self._watchers += 1
+        try:
+            while True:
+                if (behind := self._count - position) > len(self._recent):
+                    raise PerdureError(
+                        f"This watcher has fallen more than {_MOST_KEPT} items behind. "
+                        "Read what you need anew, and watch again."
+                    )
+                if behind:
+                    position += 1
+                    yield self._recent[-behind]
+                elif self._error:
+                    raise self._error
+                else:
+                    await self._changed.wait()
+        finally:
+            self._watchers -= 1
+
+    async def close(self) -> None:
+        self._fail(StoreError("This client has been closed. Connect a new one."))
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _fetch_while_watched(self, since: float) -> None:
+        """Postgres gives a row its id before it commits, so a lower id may appear after a higher.
+
+        Reading only past the highest would miss that row. So an id that was skipped is asked for
+        again, for as long as its transaction could still commit.
+        """
+        run = partial(self._database.run, access="read", bulk=False)
+        last: int | None = None
+        skipped: dict[int, float] = {}
+        try:
+            while self._watchers:
+                found: dict[int, News] = {}
+                with suppress(StoreUnavailable):
+                    if last is None:
+                        last = await run(partial(news.last_before, at=since))
+                    found = await run(partial(news.read, after=last, skipped=list(skipped)))
+                    now, highest = time.monotonic(), max([last, *found])
+                    missing = range(max(last + 1, highest - news.PAGE), highest)
+                    skipped |= dict.fromkeys(missing, now + _LONGEST_COMMIT)
+                    skipped = {id: end for id, end in skipped.items() if end > now}
+                    skipped = {id: end for id, end in skipped.items() if id not in found}
+                    last = highest
+                if found:
+                    self._recent += found.values()
+                    self._count += len(found)
+                    self._wake()
+                await asyncio.sleep(_POLL_SECONDS if len(found) < news.PAGE else 0)
+        except StoreError as error:
+            self._fail(error)
+
+    def _fail(self, error: PerdureError) -> None:
+        self._error = error
+        self._wake()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
