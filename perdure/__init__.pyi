@@ -67,6 +67,7 @@ from .core.session_records import SessionStatus as SessionStatus
 from .core.session_records import UsageRow as UsageRow
 from .core.session_records import WorkerInfo as WorkerInfo
 from .core.status import ReplyStatus as ReplyStatus
+from .core.tokens import TokenInfo as TokenInfo
 from .importing import HistoryFormat as HistoryFormat
 from .in_process import local as local
 from .middleware import CompressionRequest as CompressionRequest

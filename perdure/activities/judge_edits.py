@@ -10,6 +10,7 @@ from perdure.activities.runtime import Runtime
 from perdure.core.calls import CallRecord
 from perdure.core.errors import InputRefused
 from perdure.core.inputs import Confirmation
+from perdure.core.permissions import EVERY_ROLE
 from perdure.redaction import describe
 from perdure.store import tool_calls
 from perdure.store.transaction import StoredReply
@@ -38,7 +39,7 @@ async def judge_edit(
         raise InputRefused(f"Checking the edited input raised {why}", code="invalid_edit") from None
     if verdict.behavior == "deny":
         raise InputRefused(f"The edited input is denied. {verdict.reason}", code="forbidden")
-    if verdict.behavior == "ask" and verdict.answered_by not in answer.roles:
+    if verdict.behavior == "ask" and not {verdict.answered_by, EVERY_ROLE} & {*answer.roles}:
         raise InputRefused(
             f"The edited input asks for the role {verdict.answered_by}. Leave it to someone who "
             "has that role, or approve the input as it was.",

@@ -15,10 +15,10 @@ from perdure import settings
 from perdure.client.connection import connect_temporal
 from perdure.client.history_deletion import delete_histories
 from perdure.client.reply import Reply
-from perdure.client.store_reader import StoreReader
+from perdure.client.tokens import TokenKeeper
 from perdure.contracts.public import OnBusy
 from perdure.core.base_record import Json, new_id
-from perdure.core.errors import InputRefused, NotFound, ServerUnavailable
+from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, StoreUnavailable
 from perdure.core.inputs import count_parts, read_messages
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, TextBlock
@@ -40,16 +40,17 @@ from perdure.store import (
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.store.sessions import busy
 from perdure.submit import submit
-from perdure.temporal_api import OpenRun, TemporalApi
+from perdure.temporal_api import OpenRun, TemporalApi, unreachable
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
 
 Input = str | Msg | Json | Sequence[str | TextBlock | DataBlock | Msg | Json] | None
 _OVERLOAD_PATIENCE = 60.0
+_HEALTH_SECONDS = 3.0
 
 
-class Client(StoreReader):
+class Client(TokenKeeper):
     """Starts replies through Temporal, and reads them from the store. Make one with `connect`."""
 
     def __init__(self, api: TemporalApi, limits: Limits) -> None:
@@ -95,6 +96,19 @@ class Client(StoreReader):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def check_health(self) -> None:
+        """Raise `StoreUnavailable` or `ServerUnavailable` unless both answer within seconds."""
+        try:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                await self._store.with_patience(0.5).read(queries.find_reply, "")
+        except TimeoutError:
+            raise StoreUnavailable(
+                f"The store {self.store_name} does not answer. Check that it is up and reachable."
+            ) from None
+        if not await is_up(self.temporal):
+            address = self.temporal.service_client.config.target_host
+            raise unreachable(address, self.temporal.namespace, RuntimeError("it does not answer"))
 
     async def start(
         self,

@@ -94,6 +94,8 @@ class PendingCall(Record):
     since: Timestamp | None = None
     input_schema: Json | None = None
     suggested_rules: list[PermissionRule] = Field(default_factory=list)
+    version: int = 0
+    """It rises whenever the call changes. An answer that names it fits only this wait."""
 
     @classmethod
     def of(cls, call: CallOutline, session: str, reply_id: str, **more: Any) -> "PendingCall":
@@ -117,7 +119,7 @@ class Status(Record):
 
     def as_answer(self) -> Json:
         """As the query gives it."""
-        unknown = {"pending": {"__all__": {"labels", "suggested_rules"}}}
+        unknown = {"pending": {"__all__": {"labels", "suggested_rules", "version"}}}
         return self.model_dump(exclude_none=True, exclude=unknown)
 
 

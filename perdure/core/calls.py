@@ -274,6 +274,8 @@ def _misfit(call: CallRecord | None, answer: Answer, sent_at: datetime) -> tuple
         return why_not_waiting(call), f"it is not waiting, but {call.state}{result}"
     if call.deadline is not None and sent_at.timestamp() > call.deadline:
         return "expired", "its deadline has passed"
+    if answer.version not in (None, call.version):
+        return "call_changed", "it has been answered since, and now waits for something else"
     if not isinstance(answer, Confirmation):
         takes_result = call.state == CallState.SUBMITTED or call.outcome_unknown
         return None if takes_result else ("wrong_kind", "it waits for a confirmation, not a result")

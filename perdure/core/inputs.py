@@ -34,6 +34,8 @@ class Answer(Input):
     reply_id: str | None = None
     answer_id: str | None = Field(default=None, max_length=64)
     """Echoed by the event that accepts or refuses this answer."""
+    version: int | None = None
+    """That of the `PendingCall` which its author saw. If the call has changed, it is refused."""
 
 
 class Confirmation(Answer):
@@ -48,7 +50,7 @@ class Confirmation(Answer):
     """The roles that its author may answer for, which it then gives no more than.
 
     An edited input is judged before it is accepted, and a remembered rule lifts only asks for these
-    roles. Without this, the sender is trusted with everything.
+    roles. Without this, the sender is trusted with everything. `"*"` stands for every role.
     """
 
     @field_validator("input")

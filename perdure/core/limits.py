@@ -31,6 +31,10 @@ class Limits:
     label_bytes: int = 256
     title_bytes: int = 1000
     setup_seconds: int = 30
+    # These hold for each caller of one gateway.
+    request_bytes: int = 16 * MB
+    requests_per_minute: int = 1200
+    open_streams: int = 100
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -16,11 +16,17 @@ Behavior = Literal["allow", "ask", "deny"]
 Permission = Behavior | Literal["passthrough"]
 APPROVER = "approver"
 """The role that answers a call, unless `answered_by` names another."""
+EVERY_ROLE = "*"
+"""Among an answer's `roles`, it stands for all of them. No role can have this name."""
 _ROLE = re.compile(r"[\w.:/@-]{1,64}")
 
 
+def is_role(name: object) -> bool:
+    return isinstance(name, str) and bool(_ROLE.fullmatch(name))
+
+
 def check_role(answered_by: object, of: str) -> None:
-    if not (answered_by is None or (isinstance(answered_by, str) and _ROLE.fullmatch(answered_by))):
+    if not (answered_by is None or is_role(answered_by)):
         raise ConfigurationError(
             f"{of}: answered_by is {answered_by!r}. Give the name of one role, such as 'manager'."
         )

@@ -15,7 +15,7 @@ from perdure.core.events import ExternalExecutionResult, InputRefusedEvent, User
 from perdure.core.inputs import Answer, Confirmation, ExternalResult
 from perdure.core.messages import Output, ResultState, ToolCallBlock, ToolResultBlock
 from perdure.core.model_turn import is_usable_id
-from perdure.core.permissions import LimitedRule, PermissionRule
+from perdure.core.permissions import EVERY_ROLE, LimitedRule, PermissionRule
 from perdure.store import checkpoints, message_queue
 from perdure.store.documents import Entry
 from perdure.store.message_queue import Submission
@@ -102,7 +102,9 @@ def confirm(
     if outcome := find_outcome(tx, reply_id, key):
         return outcome
     found = check(tx, reply_id, answers, sent_at)
-    root.emit(UserConfirmResult(confirm_results=list(answers), answer_id=answers[0].answer_id))
+    # These two were for judging the answer, and a reader of an earlier release would refuse them.
+    shown = [answer.but(roles=None, version=None) for answer in answers]
+    root.emit(UserConfirmResult(confirm_results=shown, answer_id=answers[0].answer_id))
     for answer in answers:
         reply, call = found[answer.call_id]
         if rules := life.remembered_rules(call, answer):
@@ -215,7 +217,7 @@ def _remember(
 ) -> None:
     state = tx.session_state(session)
     checkpoints.save(tx, session, state)
-    if roles is None:
+    if roles is None or EVERY_ROLE in roles:
         state = state.but(rules=list(dict.fromkeys([*state.rules, *rules])))
     else:
         limited = [LimitedRule(rule=rule, roles=tuple(roles)) for rule in rules]

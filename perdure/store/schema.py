@@ -279,3 +279,13 @@ notifications = Table(
     Index("perdure_notifications_due", "task_queue", "due_at"),
     _partial_index("perdure_notifications_taken", "worker_id", where="worker_id IS NOT NULL"),
 )
+
+# The gateway's bearer tokens. One that is revoked is deleted.
+tokens = Table(
+    "perdure_tokens",
+    metadata,
+    Column("hash", Text, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("body", Text, nullable=False),
+)

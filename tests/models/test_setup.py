@@ -7,10 +7,10 @@ import sys
 import anthropic
 import openai
 import pytest
+from perdure.models.context_sizes import known_window
 
 from perdure.core.errors import ConfigurationError
 from perdure.models import AnthropicModel, OpenAIChatModel, OpenAIResponsesModel
-from perdure.models.context_sizes import known_window
 from perdure.models.model_strings import resolve_model
 from tests.models.servers import KEY, MODELS, HttpError
 from tests.models.support import ask, failure

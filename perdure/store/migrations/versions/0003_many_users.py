@@ -1,4 +1,4 @@
-"""Owners and labels, usage, news, notifications, and what a fork needs to know."""
+"""Owners and labels, usage, news, notifications, tokens, and what a fork needs to know."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -15,6 +15,7 @@ def upgrade() -> None:
     _add_forks()
     _add_usage()
     _add_news_and_notifications()
+    _add_tokens()
 
 
 def _extend_sessions() -> None:
@@ -109,6 +110,14 @@ def _add_news_and_notifications() -> None:
     )
     op.create_index("perdure_notifications_due", "perdure_notifications", ["task_queue", "due_at"])
     _partial_index("perdure_notifications_taken", ["worker_id"], "worker_id IS NOT NULL")
+
+
+def _add_tokens() -> None:
+    op.create_table(
+        "perdure_tokens",
+        sa.Column("hash", sa.Text, primary_key=True),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("id", "name", "body")),
+    )
 
 
 def _flag(name: str) -> sa.Column[bool]:

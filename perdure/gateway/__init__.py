@@ -1,0 +1,19 @@
+"""An HTTP service in front of the client, with callers and roles."""
+
+from perdure.gateway.access import Access
+from perdure.gateway.app import create_app
+from perdure.gateway.authentication import Authenticate, Tokens
+from perdure.gateway.principal import Principal
+from perdure.gateway.routing import Caller, api_router
+from perdure.gateway.sse import EventStream
+
+__all__ = [
+    "Access",
+    "Authenticate",
+    "Caller",
+    "EventStream",
+    "Principal",
+    "Tokens",
+    "api_router",
+    "create_app",
+]

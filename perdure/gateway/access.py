@@ -1,0 +1,315 @@
+"""What one caller can do. Each act is authorised, and then handed to the client.
+
+Nothing here knows of HTTP, so the routes, the chat protocols and a page can all act through it.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+
+from perdure.client import Client, Reply
+from perdure.client.client import Input
+from perdure.client.reply import Receipt
+from perdure.contracts.public import OnBusy, PendingCall
+from perdure.contracts.snapshot import Snapshot
+from perdure.core.base_record import Json
+from perdure.core.errors import InputRefused, NotFound
+from perdure.core.inputs import Confirmation, ExternalResult, count_parts, read, read_messages
+from perdure.core.messages import Msg, blocks_of
+from perdure.core.permissions import PermissionRule
+from perdure.core.session_details import Labels, has_labels
+from perdure.core.session_records import CallAudit, ReplyInfo, SessionInfo
+from perdure.gateway import inputs
+from perdure.gateway.authorisation import Act, Subject, answers_for, authorise
+from perdure.gateway.offered_agents import OfferedAgents
+from perdure.gateway.principal import Principal
+from perdure.large_work import MANY_PARTS, off_loop_if
+
+
+class Access:
+    """The client as one caller may use it.
+
+    Every method raises `NotFound` for what the caller may not see, and `InputRefused` with the code
+    `forbidden` for what it may see but not do. A `key` makes an act idempotent.
+    """
+
+    def __init__(self, client: Client, agents: OfferedAgents, principal: Principal) -> None:
+        self.principal, self.agents = principal, agents
+        self._client = client
+
+    async def session(self, id: str) -> SessionInfo:
+        info = await self._client.session(id)
+        self._require([Act.READ], await self._client.session(info.root) if info.root else info)
+        return info
+
+    async def snapshot(self, session: str) -> Snapshot:
+        await self.session(session)
+        return await self._client.snapshot(session)
+
+    async def history(
+        self, session: str, *, limit: int | None = None, offset: int = 0
+    ) -> list[Msg]:
+        await self.session(session)
+        return await self._client.history(session, limit=limit, offset=offset)
+
+    async def replies(self, session: str) -> list[ReplyInfo]:
+        await self.session(session)
+        return await self._client.replies(session)
+
+    async def calls(self, session: str) -> list[CallAudit]:
+        await self.session(session)
+        return await self._client.calls(session)
+
+    async def waiting(self, session: str) -> list[PendingCall]:
+        """All of a session's waiting calls, whoever may answer them."""
+        await self.session(session)
+        return await self._client.pending(session)
+
+    async def reply(self, session: str, reply_id: str | None = None) -> Reply:
+        """A reply to read. Its own ways to answer and to stop are not authorised: use these."""
+        await self.session(session)
+        return await self._client.reply(session, reply_id)
+
+    def may(self, act: Act, session: Subject, call: PendingCall | None = None) -> bool:
+        return authorise(self.principal, act, session, call) is None
+
+    def may_answer(self, call: PendingCall) -> bool:
+        return self.may(Act.ANSWER, call, call)
+
+    async def start(
+        self,
+        agent: str,
+        input: Input = None,
+        *,
+        session: str,
+        key: str | None = None,
+        on_busy: OnBusy = "refuse",
+        metadata: Json | None = None,
+        owner: str | None = None,
+        labels: Labels | None = None,
+        title: str | None = None,
+    ) -> Reply:
+        """Start a reply or steer one, in a session that is made for the caller if it is new."""
+        read_input = partial(read_messages, input, self._client.limits)
+        messages = await off_loop_if(count_parts(input) > MANY_PARTS, read_input)
+        acts = list(inputs.acts_of_sending(messages))
+        if not (metadata is None and owner is None and labels is None):
+            acts.append(Act.SET_DETAILS)
+        await self._check_not_reserved(session)
+        info = await self._find(session)
+        self._require([Act.DRIVE if info else Act.CREATE, *acts], info)
+        labels = self._with_own_labels(labels or {})
+        await self.agents.check(agent)
+        info = info or await self._create(session, owner or self.principal.id, labels, title)
+        _check_is_root(info)
+        return await self._client.start(
+            agent,
+            input if isinstance(input, str) else messages,
+            session=session,
+            reply_id=self._reply_id(session, "start", key),
+            metadata=metadata,
+            on_busy=on_busy,
+            # Should the session have been erased and made anew meanwhile, this refuses the start.
+            owner=info.owner if owner is None else owner,
+            labels=info.labels,
+        )
+
+    async def interrupt(self, session: str) -> None:
+        await self._to_drive(session)
+        await self._client.interrupt(session)
+
+    async def resume(
+        self, session: str, *, agent: str | None = None, key: str | None = None
+    ) -> Reply:
+        agent = await self._agent_to_go_on(session, agent)
+        reply_id = self._reply_id(session, "resume", key)
+        return await self._client.resume(session, agent=agent, reply_id=reply_id)
+
+    async def regenerate(
+        self, session: str, *, agent: str | None = None, key: str | None = None
+    ) -> Reply:
+        agent = await self._agent_to_go_on(session, agent)
+        reply_id = self._reply_id(session, "regenerate", key)
+        return await self._client.regenerate(session, agent=agent, reply_id=reply_id)
+
+    async def rewind(self, session: str, *, before: str) -> SessionInfo:
+        await self._to_drive(session)
+        return await self._client.rewind(session, before=before)
+
+    async def fork(
+        self, session: str, *, before: str | None = None, to: str | None = None
+    ) -> SessionInfo:
+        await self._to_drive(session)
+        if to is not None:
+            await self._check_not_reserved(to)
+        return await self._client.fork(session, before=before, to=to)
+
+    async def update(
+        self,
+        session: str,
+        *,
+        title: str | None = None,
+        labels: Labels | None = None,
+        hidden: bool | None = None,
+    ) -> SessionInfo:
+        info = await self._to_drive(session)
+        if labels is not None:
+            self._require([Act.SET_DETAILS], info)
+            labels = self._with_own_labels(labels)
+        return await self._client.update_session(session, title=title, labels=labels, hidden=hidden)
+
+    async def delete(self, session: str) -> None:
+        """An admin erases a session. Its owner only hides it, so that the record stays."""
+        if self.may(Act.ERASE, await self._to_drive(session)):
+            await self._client.delete(session)
+        else:
+            await self._client.update_session(session, hidden=True)
+
+    async def confirm(
+        self,
+        session: str,
+        call_id: str,
+        *,
+        input: Json | str | None = None,
+        remember: bool = False,
+        rules: list[PermissionRule] | None = None,
+        rerun: int | None = None,
+        version: int | None = None,
+    ) -> Receipt:
+        fields = {"input": input, "remember": remember, "rules": rules, "rerun": rerun}
+        answer = read(Confirmation, {"call_id": call_id, "confirmed": True} | fields, "answer")
+        acts = [Act.ADD_RULES] if rules else []
+        if input is not None or remember:
+            acts.append(Act.AMEND)
+            answer = answer.but(roles=sorted(answers_for(self.principal)))
+        return await self._answer(session, answer, acts, version)
+
+    async def deny(
+        self, session: str, call_id: str, *, reason: str | None = None, version: int | None = None
+    ) -> Receipt:
+        fields = {"call_id": call_id, "confirmed": False, "reason": reason}
+        return await self._answer(session, read(Confirmation, fields, "answer"), [], version)
+
+    async def submit(
+        self,
+        session: str,
+        call_id: str,
+        output: object,
+        *,
+        state: str = "success",
+        metadata: Json | None = None,
+        version: int | None = None,
+    ) -> Receipt:
+        fields = {"call_id": call_id, "output": output, "state": state, "metadata": metadata or {}}
+        answer = read(ExternalResult, fields, "answer")
+        acts = [Act.SET_DETAILS] if metadata else []
+        if not inputs.is_plain(blocks_of(answer.output)):
+            acts.append(Act.AMEND)
+        return await self._answer(session, answer, acts, version)
+
+    async def _answer(
+        self,
+        session: str,
+        answer: Confirmation | ExternalResult,
+        acts: list[Act],
+        version: int | None,
+    ) -> Receipt:
+        """The call may be answered, and then wait for another role, before this answer is judged.
+
+        So the answer names the version of the call against which it was authorised.
+        """
+        _check_is_root(info := await self.session(session))
+        call = next(
+            (c for c in await self._client.pending(session) if c.id == answer.call_id), None
+        )
+        if call is None:
+            raise _not_waiting(answer.call_id, await self._client.calls(session))
+        self._require([Act.ANSWER, *acts], info, call)
+        if version not in (None, call.version):
+            raise InputRefused("The call has changed. Read it again.", code="call_changed")
+        reply = await self._client.reply(session, call.reply_id)
+        return await reply.answer([answer.but(by=self.principal.id, version=call.version)])
+
+    def _require(
+        self, acts: Iterable[Act], session: SessionInfo | None, call: PendingCall | None = None
+    ) -> None:
+        for act in acts:
+            if refusal := authorise(self.principal, act, session, call):
+                if refusal.is_hidden:
+                    raise NotFound("There is no such session.")
+                raise InputRefused(refusal.reason, code="forbidden")
+
+    async def _find(self, session: str) -> SessionInfo | None:
+        with suppress(NotFound):
+            return await self._client.session(session)
+        return None
+
+    async def _create(
+        self, session: str, owner: str, labels: Labels, title: str | None
+    ) -> SessionInfo:
+        """Someone else may have made it first, so what comes back is authorised again."""
+        try:
+            info = await self._client.ensure_session(
+                session, owner=owner, labels=labels, title=title
+            )
+        except InputRefused as error:
+            if error.code not in ("wrong_owner", "session_exists"):
+                raise
+            info = await self._client.session(session)
+        self._require([Act.DRIVE], info)
+        return info
+
+    async def _to_drive(self, session: str) -> SessionInfo:
+        self._require([Act.DRIVE], info := await self.session(session))
+        _check_is_root(info)
+        return info
+
+    async def _agent_to_go_on(self, session: str, agent: str | None) -> str | None:
+        info = await self._to_drive(session)
+        if agent := agent or info.agent or None:
+            await self.agents.check(agent)
+        return agent
+
+    async def _check_not_reserved(self, session: str) -> None:
+        if session.startswith("perdure-") or (
+            (agent := inputs.sub_agent_named_by(session))
+            and any(agent == known.name for known in await self._client.agents(live=False))
+        ):
+            raise InputRefused(
+                "Ids of that form are kept for Perdure's own workflows and for sub-agents. Choose "
+                "one that starts neither with `perdure-` nor with an agent's name.",
+                code="reserved_id",
+            )
+
+    def _with_own_labels(self, labels: Labels) -> Labels:
+        merged = {**self.principal.labels, **labels}
+        if not has_labels(merged, self.principal.labels):
+            raise InputRefused(
+                f"A session must keep your own labels, {self.principal.labels}. Leave those as "
+                "they are.",
+                code="forbidden",
+            )
+        return merged
+
+    def _reply_id(self, session: str, purpose: str, key: str | None) -> str | None:
+        return inputs.reply_id_for(session, self.principal.id, purpose, key)
+
+
+def _check_is_root(session: SessionInfo) -> None:
+    if session.root:
+        raise InputRefused(
+            f"That is a sub-agent's. Use session {session.root!r}.", code="sub_agent"
+        )
+
+
+def _not_waiting(call_id: str, calls: Iterable[CallAudit]) -> InputRefused:
+    call = next((call for call in calls if call.id == call_id), None)
+    if call is None:
+        return InputRefused("The session has no such call.", code="no_such_call")
+    if not call.decisions:
+        return InputRefused(f"The call is not waiting, but {call.state}.", code="not_waiting")
+    last = call.decisions[-1]
+    if last.verdict == "expired":
+        return InputRefused("The call's deadline has passed.", code="expired")
+    who = f" by {last.by}" if last.by else ""
+    return InputRefused(f"The call has been {last.verdict}{who}.", code="already_answered")

@@ -1,0 +1,85 @@
+"""The ASGI app."""
+
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
+
+from perdure.client import Client
+from perdure.core.errors import PerdureError
+from perdure.gateway.authentication import Authenticate, Tokens
+from perdure.gateway.json_response import JsonResponse
+from perdure.gateway.problems import Problem, respond_with_problem
+from perdure.gateway.routes import health
+from perdure.gateway.routing import KeepEncodedSlashes
+from perdure.gateway.service import Service
+
+if TYPE_CHECKING:
+    from perdure.agent import Agent
+
+ROUTERS = (health.router,)
+
+
+def create_app(
+    client: Client,
+    *,
+    authenticate: Authenticate | Sequence[Authenticate] | None = None,
+    agents: "Iterable[str | Agent] | None" = None,
+    origins: Iterable[str] = (),
+) -> FastAPI:
+    """The gateway, to serve by itself or to mount in an app of your own.
+
+    Args:
+        authenticate: Says who sent a request; or several that are tried in turn. By default it is
+            `Tokens(client)`.
+        agents: Those that callers may start. By default, all that are not only sub-agents.
+        origins: The sites whose pages may call it, such as `https://shop.example`.
+    """
+    authenticate = Tokens(client) if authenticate is None else authenticate
+    names = None if agents is None else {a if isinstance(a, str) else a.name for a in _many(agents)}
+    origins = [origin.rstrip("/") for origin in _many(origins)]
+    app = _App(
+        title="Perdure",
+        version=version("perdure"),
+        default_response_class=JsonResponse,
+        generate_unique_id_function=lambda route: route.name,
+        redirect_slashes=False,
+        # Those two pages load their scripts from another host.
+        docs_url=None,
+        redoc_url=None,
+    )
+    ways = [authenticate] if callable(authenticate) else list(authenticate)
+    app.state.service = Service(client, ways, names, origins)
+    for router in ROUTERS:
+        app.include_router(router)
+    for kind in (PerdureError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, respond_with_problem)
+    app.add_middleware(KeepEncodedSlashes)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_credentials="*" not in origins,
+            expose_headers=["Location", "Retry-After"],
+        )
+    return app
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        components = document.setdefault("components", {})
+        components.setdefault("schemas", {})["Problem"] = Problem.model_json_schema()
+        components["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"bearer": []}]
+        return document
+
+
+def _many(values: Any) -> Any:
+    return [values] if isinstance(values, str) else values

@@ -1,0 +1,95 @@
+"""Who may do what. Every decision of the gateway is made here, with no I/O.
+
+A caller stands to a session in up to three ways, and only if the session has all of its labels:
+
+- as an admin;
+- as its owner, if it has the role `user` and the session has its id as owner;
+- as an approver, if a call of the session asks, or has asked, for one of its roles.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from perdure.contracts.public import PendingCall
+from perdure.core.permissions import APPROVER, EVERY_ROLE, is_role
+from perdure.core.session_details import has_labels
+from perdure.core.session_records import News, SessionInfo
+from perdure.gateway.principal import Principal
+
+USER, ADMIN, OWNER = "user", "admin", "owner"
+Subject = SessionInfo | PendingCall | News
+"""A session; or a call or a piece of news, which knows its owner, its labels and one role."""
+
+
+class Act(Enum):
+    """Each value completes the sentence "You may not ..."."""
+
+    CREATE = "start a session"
+    READ = "read this session"
+    DRIVE = "send to this session, or change it"
+    ERASE = "erase this session"
+    SET_DETAILS = "set an owner, labels or metadata"
+    SEND_UNCHECKED = "send an attachment by URL, provider extras or another speaker's message"
+    ANSWER = "answer this call"
+    AMEND = "edit this call's input, remember the answer or give an attachment by URL"
+    ADD_RULES = "send rules"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    is_hidden: bool
+    """Whether the caller may not even know that the session is there."""
+    reason: str = ""
+
+
+def authorise(
+    caller: Principal, act: Act, session: Subject | None, call: PendingCall | None = None
+) -> Refusal | None:
+    """Why a caller may not do something, or None if it may.
+
+    Args:
+        session: None stands for one that the caller is about to start. For a sub-agent's, give
+            its root.
+        call: The one that is to be answered.
+    """
+    if session and not has_labels(session.labels, caller.labels):
+        return Refusal(is_hidden=True)
+    if ADMIN in caller.roles:
+        return None
+    is_own = session is None or session.owner == caller.id
+    is_owner = is_own and USER in caller.roles
+    roles = answers_for(caller)
+    if session and not (is_owner or roles & _roles_asked(session)):
+        return Refusal(is_hidden=True)
+
+    asked = call and (call.answered_by or APPROVER)
+    is_approver = asked in roles and not is_own
+    is_for_owner = is_owner and asked == OWNER and not (call and call.outcome_unknown)
+    match act:
+        case Act.READ:
+            return None
+        case Act.CREATE:
+            is_allowed, needs = is_owner, "the role user"
+        case Act.DRIVE:
+            is_allowed, needs = is_owner, "its owner"
+        case Act.ANSWER | Act.AMEND:
+            is_allowed = is_approver or (is_for_owner and act is Act.ANSWER)
+            role = APPROVER if asked == OWNER else ADMIN if asked == USER else asked
+            needs = f"someone with the role {role}" + (", other than its owner" if is_own else "")
+        case Act.ERASE | Act.SET_DETAILS | Act.SEND_UNCHECKED | Act.ADD_RULES:
+            is_allowed, needs = False, "the role admin"
+    if is_allowed:
+        return None
+    return Refusal(is_hidden=False, reason=f"You may not {act.value}. That takes {needs}.")
+
+
+def answers_for(caller: Principal) -> frozenset[str]:
+    """The values of `answered_by` that a caller answers for, in the sessions of others."""
+    if ADMIN in caller.roles:
+        return frozenset({EVERY_ROLE})
+    roles = frozenset(filter(is_role, caller.roles)) - {USER, OWNER}
+    return roles | {OWNER} if APPROVER in roles else roles
+
+
+def _roles_asked(session: Subject) -> set[str | None]:
+    return {*session.answered_by} if isinstance(session, SessionInfo) else {session.answered_by}

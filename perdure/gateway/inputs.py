@@ -1,0 +1,45 @@
+"""What a caller chooses, and the gateway does not take on trust: ids and the parts of a message."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+
+from perdure.core.messages import Block, DataBlock, Msg, TextBlock
+from perdure.gateway.authorisation import Act
+
+# An agent's name and a version 5 UUID, which whoever knows the call can work out in advance.
+_SUB_AGENTS_ID = re.compile(r"(?P<agent>.+)-[0-9a-f]{12}5[0-9a-f]{3}[89ab][0-9a-f]{15}", re.DOTALL)
+
+
+def reply_id_for(session: str, caller: str, purpose: str, key: str | None) -> str | None:
+    """Reply ids are shared by all sessions, so no caller gets to choose one."""
+    if key is None:
+        return None
+    return hashlib.sha256(json.dumps([session, caller, purpose, key]).encode()).hexdigest()[:32]
+
+
+def sub_agent_named_by(session: str) -> str | None:
+    """The agent whose sessions, as a sub-agent, have ids of this form."""
+    found = _SUB_AGENTS_ID.fullmatch(session)
+    return found["agent"] if found else None
+
+
+def acts_of_sending(messages: Sequence[Msg]) -> Iterable[Act]:
+    """What it takes to send these, beyond driving the session."""
+    for message in messages:
+        if message.metadata:
+            yield Act.SET_DETAILS
+        # Perdure's own notes to the model are user messages under this name.
+        is_anothers = message.role != "user" or message.name == "perdure"
+        if is_anothers or not is_plain(message.content):
+            yield Act.SEND_UNCHECKED
+
+
+def is_plain(blocks: Iterable[Block]) -> bool:
+    """A model's server fetches a URL from inside its own network, and reads extras as its own."""
+    return not any(
+        (isinstance(block, TextBlock) and block.extras)
+        or (isinstance(block, DataBlock) and not (block.source.url or "data:").startswith("data:"))
+        for block in blocks
+    )

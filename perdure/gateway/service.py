@@ -1,0 +1,33 @@
+"""What all requests to one gateway share."""
+
+import asyncio
+from collections.abc import Collection, Sequence
+
+from fastapi import Request
+
+from perdure.client import Client
+from perdure.gateway.authentication import Authenticate
+from perdure.gateway.offered_agents import OfferedAgents
+from perdure.gateway.outages import Outages
+from perdure.gateway.quotas import Quotas
+
+
+class Service:
+    def __init__(
+        self,
+        client: Client,
+        authenticate: Sequence[Authenticate],
+        agents: Collection[str] | None,
+        origins: Collection[str],
+    ) -> None:
+        self.client, self.authenticate, self.origins = client, authenticate, origins
+        self.agents = OfferedAgents(client, agents)
+        self.quotas = Quotas(client.limits)
+        self.outages = Outages(client)
+        self.stopping = asyncio.Event()
+        """Set to end every stream, which a server that shuts down would otherwise wait for."""
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service

@@ -1,0 +1,35 @@
+"""The gateway's tokens, each under its hash."""
+
+from sqlalchemy import bindparam, delete, select
+
+from perdure.core.tokens import TokenInfo
+from perdure.store.prepared_statements import Prepared
+from perdure.store.schema import decode, encode, tokens
+from perdure.store.transaction import Transaction
+
+_FIND = Prepared(select(tokens.c.body).where(tokens.c.hash == bindparam("hash")))
+
+
+def add(tx: Transaction, hash: str, info: TokenInfo) -> None:
+    tx.insert_if_new(tokens, hash=hash, id=info.id, name=info.name, body=encode(info.dump()))
+
+
+def find(tx: Transaction, hash: str) -> TokenInfo | None:
+    body = _FIND.value(tx.connection, hash=hash)
+    return _read(body) if body else None
+
+
+def every(tx: Transaction) -> list[TokenInfo]:
+    found = map(_read, tx.execute(select(tokens.c.body)).scalars())
+    return sorted(found, key=lambda info: info.created_at)
+
+
+def remove(tx: Transaction, id_or_name: str) -> list[TokenInfo]:
+    these = (tokens.c.id == id_or_name) | (tokens.c.name == id_or_name)
+    found = list(map(_read, tx.execute(select(tokens.c.body).where(these)).scalars()))
+    tx.execute(delete(tokens).where(these))
+    return found
+
+
+def _read(body: str) -> TokenInfo:
+    return TokenInfo.model_validate(decode(body))
