@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cache
 from urllib.parse import urlsplit
 
 import httpx2
@@ -16,6 +17,8 @@ from perdure.middleware import Middleware
 from perdure.redaction import describe, keep_secret
 
 _TIMEOUT_SECONDS = 15
+# Loading certificates takes 50 ms, for which each post would otherwise block the event loop.
+_tls_context = cache(httpx2.create_ssl_context)
 
 
 class Webhook(Middleware):
@@ -38,7 +41,7 @@ class Webhook(Middleware):
             ) from None
         for private in (secret, url, parts.password):
             keep_secret(private)
-        self._url = url
+        self._url, self._tls = url, _tls_context()
         self._host = parts.netloc.rpartition("@")[2]  # even a path may hold a key
 
     def __repr__(self) -> str:
@@ -66,7 +69,7 @@ class Webhook(Middleware):
         }
         try:
             async with (
-                httpx2.AsyncClient(timeout=_TIMEOUT_SECONDS) as http,
+                httpx2.AsyncClient(timeout=_TIMEOUT_SECONDS, verify=self._tls) as http,
                 # Only the status matters, so a body of any size is left unread.
                 http.stream("POST", self._url, content=body, headers=headers) as response,
             ):

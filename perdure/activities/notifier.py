@@ -14,7 +14,7 @@ from typing import Any
 from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.reply_agents import ReplyAgents, context_of
 from perdure.agent import Agent
-from perdure.core.errors import StoreError
+from perdure.core.errors import ConfigurationError, StoreError
 from perdure.core.state import with_jitter
 from perdure.log import log
 from perdure.middleware import Middleware
@@ -29,6 +29,7 @@ _POLL_SECONDS = 1.0
 _AT_ONCE = 100
 _HOOK_SECONDS = 30.0
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 300.0
+_TRIES_WITHOUT_LISTENER = 12
 Hook = Callable[[], Awaitable[None]]
 
 
@@ -122,6 +123,9 @@ class Notifier:
             return {}  # its session has been deleted
         reply, details, result = found
         agents = await self._agents.as_far_as_known(reply, details)
+        # In a rolling deploy, this worker may be one that lacks the middleware.
+        if not listeners(agents) and delivery.notification.failures < _TRIES_WITHOUT_LISTENER:
+            raise ConfigurationError("This worker has no middleware that listens for it.")
         own = reply.as_ancestor()
         hooks: list[Hook]
         if call := delivery.notification.call:

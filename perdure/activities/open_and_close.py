@@ -87,26 +87,26 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
 
 async def _prepare(rt: Runtime, reply: StoredReply, *, is_interrupted: bool) -> Agent | Ending:
     """Find a reply's agent and run its start hooks, or say how the reply must end."""
-    store, is_configurable = rt.fail_fast_store, rt.agents.may_be_configured(reply)
+    store, progress = rt.fail_fast_store, reply.progress
     _, details = await store.read(queries.reply_and_details, reply.id)
     if is_interrupted:  # quick code of the user's still finishes, and slow code is stopped
         await store.write(interrupts.request, reply.id)
     step = Step(id=StepId(reply.id, "configure"), what="configure", is_hook=True)
     find = partial(rt.agents_for, reply, details)
     try:
-        agents = await (rt.steps.run(step, find) if is_configurable else find())
+        agents = await (rt.steps.run(step, find) if rt.agents.may_be_configured(reply) else find())
     except (ConfigurationError, UnknownAgent, StepKillsWorkers) as error:
         log().error(str(error))
         return _failure(str(error), error)
     agent, settled = agents[-1], (agents[-1].token_budget, rt.notifying_queue(agents))
-    if is_configurable or settled != (reply.progress.token_budget, reply.progress.notifies):
+    if progress.awaits_configure or settled != (progress.token_budget, progress.notifies):
         await store.write(lifecycle.keep_configuration, reply.id, *settled)
 
     async def run_start_hooks(ctx: ReplyContext) -> None:
         for layer in agent.middleware:
             await layer.on_reply_start(ctx)
 
-    if not agent.middleware or reply.progress.turns or reply.progress.fences:
+    if not agent.middleware or progress.turns or progress.fences:
         return agent
     step = Step(id=StepId(reply.id, "start"), what="on_reply_start", is_hook=True)
     return await _run_hooks(rt, reply, details, step, run_start_hooks) or agent
@@ -162,7 +162,7 @@ async def _agents_at_the_end(rt: Runtime, reply: StoredReply, details: ReplyDeta
     find = partial(rt.agents.as_far_as_known, reply, details)
     step = Step(id=StepId(reply.id, "configure"), what="configure", is_hook=True, stops_for=())
     try:
-        return await (rt.steps.run(step, find) if reply.progress.is_configured else find())
+        return await (rt.steps.run(step, find) if rt.agents.may_be_configured(reply) else find())
     except (ConfigurationError, UnknownAgent, StepKillsWorkers):
         return [rt.agents.served[reply.agent]] if reply.agent in rt.agents.served else []
 
@@ -187,6 +187,7 @@ def _opening(rt: Runtime, start: Start, run_id: str) -> tuple[Opening, str]:
         agent=visible(clip(start.agent, 80)),
         run_id=run_id,
         reply_input=start.parcel or ReplyInput(messages=[], metadata={}),
+        configurable=rt.agents.configurable,
         details=read_details(rt.limits, start.owner, start.labels, start.title),
         parent=start.parent.reply_id if start.parent else None,
     )

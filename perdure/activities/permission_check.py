@@ -38,7 +38,7 @@ class PermissionCheck:
     tool: Tool
     input: Json
     is_repeat: bool = False
-    """Whether a call like this one was dropped from the conversation after it had run."""
+    """Whether the call has an effect, and one like it was dropped after it had run."""
 
     async def decide(self) -> Verdict:
         """A sub-agent's call is judged under each ancestor's mode too, and the strictest wins."""
@@ -49,13 +49,13 @@ class PermissionCheck:
             role = self._role(own)
             rules = await self._matching(judge, role)
             matched = {rule.behavior for rule in rules}
-            is_repeat = self.is_repeat and not read_only
-            behavior = decide(
-                judge.mode, matched | {"ask"} if is_repeat else matched, read_only, own
-            )
-            reason = REPEAT_REASON if is_repeat and "deny" not in matched else None
-            verdict = Verdict(behavior, reason or reason_for(behavior, rules, own), role)
-            verdicts.setdefault(behavior, verdict)
+            behavior = decide(judge.mode, matched, read_only, own)
+            reason = reason_for(behavior, rules, own)
+            # An ask rule outranks the tool's own denial. This one must only ever add a check, or
+            # Regenerate would let someone approve what the tool forbids.
+            if self.is_repeat and behavior != "deny":
+                behavior, reason = decide(judge.mode, {"ask"}, read_only, own), REPEAT_REASON
+            verdicts.setdefault(behavior, Verdict(behavior, reason, role))
         return verdicts[strictest(verdicts)]
 
     async def meets_deny_rule(self) -> bool:

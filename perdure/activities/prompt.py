@@ -14,6 +14,7 @@ from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent
 from perdure.contracts.internal import CompressRequest, ReasonRequest
+from perdure.core.abridged_conversation import abridge
 from perdure.core.context_window import DATA_BLOCK_TOKENS, count_blocks
 from perdure.core.errors import ConfigurationError, ModelError, PerdureError
 from perdure.core.learned_model_profile import ModelProfile
@@ -160,6 +161,8 @@ async def prepare(
     for layer in agent.middleware:
         system = await layer.on_system_prompt(ctx, system)
     if dropped := inputs.details.dropped_calls:
+        # No compression shortens it, so it must leave room. The calls that it omits still ask.
+        dropped = abridge(dropped, agent.model.context_size / 10, agent.model.count_tokens)
         system = f"{system}\n\n{dropped}".lstrip()
     try:
         tools = await rt.tools(agent, has_offloads=state.has_offloads)

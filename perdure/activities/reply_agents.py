@@ -30,8 +30,14 @@ Resource = Model | Toolset
 class _Configured:
     task: asyncio.Task[Agent]
     used_at: float = field(default_factory=time.monotonic)
+    users: set[str] = field(default_factory=set)
+    """Its reply and that reply's sub-agents, whose steps may be using its resources."""
     resources: dict[int, Resource] = field(default_factory=dict)
     """The connections that it and its sub-agents hold, and that no served agent does."""
+
+    def is_idle(self, is_busy: Callable[[str], bool]) -> bool:
+        has_rested = time.monotonic() - self.used_at > IDLE_SECONDS
+        return has_rested and self.task.done() and not any(map(is_busy, self.users))
 
 
 class ReplyAgents:
@@ -39,6 +45,7 @@ class ReplyAgents:
 
     def __init__(self, served: Mapping[str, Agent], limits: Limits) -> None:
         self.served = served
+        self.configurable = {name for name, agent in served.items() if agent.configure}
         self.task_queue = ""
         self._limits = limits
         self._shared = resources_of(served.values())
@@ -58,7 +65,7 @@ class ReplyAgents:
 
     def may_be_configured(self, reply: StoredReply) -> bool:
         """If not, `lineage` runs none of the user's code."""
-        return any(self.served[name].configure for name in reply.agents if name in self.served)
+        return not self.configurable.isdisjoint(reply.agents)
 
     async def lineage(self, reply: StoredReply, details: ReplyDetails) -> list[Agent]:
         """The agents of a reply's ancestors, and last its own. Every look-up goes through here."""
@@ -70,13 +77,14 @@ class ReplyAgents:
             agent = next((one for one in offered if one.name == member.agent), None)
             agent = agent or self.named(member.agent)
             if configure := agent.configure:
-                agent = await self._configure(configure, agent, context_of(member, details))
+                ctx = context_of(member, details)
+                agent = await self._configure(configure, agent, ctx, reply.id)
             agents.append(agent)
         return agents
 
     async def as_far_as_known(self, reply: StoredReply, details: ReplyDetails) -> list[Agent]:
         """Like `lineage`, for a reply that may have ended before its `configure` ever returned."""
-        if self.may_be_configured(reply) and not reply.progress.is_configured:
+        if reply.progress.awaits_configure:
             return [self.named(reply.agent)] if reply.agent in self.served else []
         return await self.lineage(reply, details)
 
@@ -85,12 +93,8 @@ class ReplyAgents:
         try:
             while True:
                 await asyncio.sleep(IDLE_SECONDS / 2)
-                now = time.monotonic()
-                await self._release(
-                    id
-                    for id, one in self._configured.items()
-                    if now - one.used_at > IDLE_SECONDS and one.task.done() and not is_busy(id)
-                )
+                idle = [id for id, one in self._configured.items() if one.is_idle(is_busy)]
+                await self._release(idle)
         finally:
             await self._release(self._configured)
 
@@ -106,7 +110,9 @@ class ReplyAgents:
         for error in filter(None, await asyncio.gather(*closing, return_exceptions=True)):
             log().warning("closing a model or a toolset raised", error=describe(error))
 
-    async def _configure(self, configure: Configure, base: Agent, ctx: ReplyContext) -> Agent:
+    async def _configure(
+        self, configure: Configure, base: Agent, ctx: ReplyContext, user: str
+    ) -> Agent:
         """The calls of a batch ask at once, and share one run. A failure is not kept."""
         known = self._configured.get(ctx.reply_id)
         if known is None or (known.task.done() and _has_failed(known.task)):
@@ -114,6 +120,7 @@ class ReplyAgents:
             task.add_done_callback(_has_failed)
             known = self._configured[ctx.reply_id] = _Configured(task)
         known.used_at = time.monotonic()
+        known.users.add(user)
         return await asyncio.shield(known.task)
 
     async def _run(self, configure: Configure, base: Agent, ctx: ReplyContext) -> Agent:

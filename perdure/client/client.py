@@ -18,11 +18,17 @@ from perdure.client.reply import Reply
 from perdure.client.tokens import TokenKeeper
 from perdure.contracts.public import OnBusy
 from perdure.core.base_record import Json, new_id
-from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, StoreUnavailable
+from perdure.core.errors import (
+    InputRefused,
+    NotFound,
+    ServerUnavailable,
+    StoreUnavailable,
+    UnknownAgent,
+)
 from perdure.core.inputs import count_parts, read_messages
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, TextBlock
-from perdure.core.results import FinishedReason, OutputT
+from perdure.core.results import OutputT
 from perdure.core.session_details import Labels, SessionDetails, read_details
 from perdure.core.session_records import SessionInfo
 from perdure.importing import HistoryFormat, read_history
@@ -37,6 +43,7 @@ from perdure.store import (
     queries,
     sessions,
 )
+from perdure.store.documents import Origin
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.store.sessions import busy
 from perdure.submit import submit
@@ -150,6 +157,8 @@ class Client(TokenKeeper):
         if on_busy == "steer" and not reply_input.messages:
             raise InputRefused("There is no input to steer with. Give one.")
         if (details := read_details(self.limits, owner, labels, title)) != SessionDetails():
+            if session != reply_id:
+                await self._check_not_taken(session)
             await self._store.write(sessions.ensure, session, details, agent=name)
 
         submission = Submission(
@@ -205,6 +214,7 @@ class Client(TokenKeeper):
         """A session, made as a first start would make it if it is new. Refuses another owner."""
         self.limits.check_id(session, "session id")
         details = read_details(self.limits, owner, labels, title)
+        await self._check_not_taken(session)
         await self._store.write(sessions.ensure, session, details)
         return await self.session(session)
 
@@ -233,10 +243,11 @@ class Client(TokenKeeper):
             before: The id of the first message to leave out, or of a call in the first such turn.
             to: The id of the new session.
         """
-        to = new_id() if to is None else to
-        self.limits.check_id(to, "session id")
         self.limits.check_id(session, "session id")
-        return await self._store.bulk.write(forks.fork, session, _position(before), to)
+        if to is not None:
+            self.limits.check_id(to, "session id")
+            await self._check_not_taken(to)
+        return await self._store.bulk.write(forks.fork, session, _position(before), to or new_id())
 
     async def rewind(self, session: str, *, before: str) -> SessionInfo:
         """Like `fork`, in place. Returns a new session that keeps the conversation as it was."""
@@ -255,10 +266,12 @@ class Client(TokenKeeper):
         if repeated := await self._started_before(session, reply_id):
             return repeated
         await self._check_idle(session)
-        info, metadata, _ = await self._store.read(forks.what_to_start, session)
-        agent = self._agent_to_go_on(info, agent)
+        origin, _ = await self._store.read(forks.what_to_start, session)
+        await self._check_served(self._agent_to_go_on(session, origin, agent))
         await self._store.bulk.write(forks.drop_last_reply, session, reply_id)
-        return await self.start(agent, session=session, reply_id=reply_id, metadata=metadata)
+        origin, _ = await self._store.read(forks.what_to_start, session)
+        name = self._agent_to_go_on(session, origin, agent)
+        return await self.start(name, session=session, reply_id=reply_id, metadata=origin.metadata)
 
     async def resume(
         self, session: str, *, agent: "str | Agent | None" = None, reply_id: str | None = None
@@ -267,15 +280,15 @@ class Client(TokenKeeper):
         if repeated := await self._started_before(session, reply_id):
             return repeated
         self.limits.check_id(session, "session id")
-        info, metadata, is_cut = await self._store.read(forks.what_to_start, session)
-        if info.finished_reason == FinishedReason.COMPLETED and not is_cut:
+        origin, has_completed = await self._store.read(forks.what_to_start, session)
+        if has_completed:
             raise InputRefused(
                 f"The last reply of session {session!r} has completed, so there is nothing to "
                 "resume. Send it a message, or regenerate that reply.",
                 code="nothing_to_resume",
             )
-        agent = self._agent_to_go_on(info, agent)
-        return await self.start(agent, session=session, reply_id=reply_id, metadata=metadata)
+        name = self._agent_to_go_on(session, origin, agent)
+        return await self.start(name, session=session, reply_id=reply_id, metadata=origin.metadata)
 
     async def import_history(
         self,
@@ -298,6 +311,7 @@ class Client(TokenKeeper):
         details = read_details(self.limits, owner, labels, title)
         name = None if agent is None else self._name_of(agent)
         read = await asyncio.to_thread(read_history, messages, format, self.limits)
+        await self._check_not_taken(session)
         return await self._store.bulk.write(forks.import_history, session, read, details, name)
 
     async def delete(self, session: str) -> None:
@@ -333,10 +347,30 @@ class Client(TokenKeeper):
                 return await self.reply(session, reply_id)
         return None
 
-    def _agent_to_go_on(self, session: SessionInfo, given: "str | Agent | None") -> str:
-        if given is None and not session.agent:
-            raise InputRefused(f"Session {session.id!r} has had no agent yet. Give one as agent=.")
-        return session.agent if given is None else self._name_of(given)
+    async def _check_not_taken(self, session: str) -> None:
+        """A start that sets no owner makes no row until a worker opens its reply.
+
+        Whoever made the row meanwhile would get that sender's conversation, so Temporal is asked.
+        """
+
+        async def has_row() -> bool:
+            return await self._store.read(sessions.exists, session)
+
+        if not await has_row() and await self._api.is_open(session) and not await has_row():
+            raise busy(session)
+
+    async def _check_served(self, agent: str) -> None:
+        known = [one.name for one in await self.agents(live=False)]
+        if known and agent not in known:
+            raise UnknownAgent(
+                f"There is no agent {agent!r}: workers on queue {self.task_queue!r} have served "
+                f"{', '.join(known)}. Choose one of those."
+            )
+
+    def _agent_to_go_on(self, session: str, origin: Origin, given: "str | Agent | None") -> str:
+        if given is None and not origin.agent:
+            raise InputRefused(f"Session {session!r} has had no agent yet. Give one as agent=.")
+        return origin.agent if given is None else self._name_of(given)
 
     def _name_of(self, agent: Any) -> str:
         if isinstance(agent, str):

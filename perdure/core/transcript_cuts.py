@@ -23,6 +23,12 @@ def find_cut(entries: Sequence[EntryOutline], before: str) -> int | None:
     return None
 
 
+def reply_at(entries: Sequence[EntryOutline], cut: int) -> str | None:
+    """The reply that a cut falls in, or else the last before it, or else the first after it."""
+    nearest_first = (*reversed(entries[: cut + 1]), *entries[cut:])
+    return next((entry.message_id for entry in nearest_first if entry.role == "assistant"), None)
+
+
 def count_turns(entries: Sequence[EntryOutline]) -> int:
     return sum(_begins_turn(entries, at) for at in range(len(entries)))
 

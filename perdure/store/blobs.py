@@ -1,9 +1,9 @@
 """Values that travel through the store, because they are too large for Temporal."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sqlalchemy import bindparam, delete, select
+from sqlalchemy import bindparam, delete, insert, literal, or_, select
 
 from perdure.store.documents import lost
 from perdure.store.schema import blobs, decode, encode
@@ -31,6 +31,14 @@ def get(tx: Transaction, session: str, blob_id: str) -> Any:
 
 def discard(tx: Transaction, session: str, blob_id: str) -> None:
     tx.execute(_DISCARD, {"session": session, "blob": blob_id})
+
+
+def copy(tx: Transaction, session: str, to: str, prefixes: Iterable[str]) -> None:
+    """Give another session those whose ids begin with any of `prefixes`."""
+    these = select(literal(to), blobs.c.id, blobs.c.body).where(
+        blobs.c.session_id == session, or_(*map(blobs.c.id.startswith, prefixes))
+    )
+    tx.execute(insert(blobs).from_select(["session_id", "id", "body"], these))
 
 
 def offload(tx: Transaction, reply_id: str, parts: Mapping[str, Any]) -> None:

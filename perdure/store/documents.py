@@ -35,11 +35,20 @@ def lost(what: str) -> StoreError:
     )
 
 
+class Origin(Record):
+    """What a reply was started with, besides its input."""
+
+    agent: str = ""
+    metadata: Json = Field(default_factory=dict)
+
+
 class Cut(Record):
-    """What the next reply would take from the one before it, had the transcript not been cut."""
+    """Where a transcript was cut, for the reply that goes on from there."""
 
     turns: int = 0
-    metadata: Json = Field(default_factory=dict)
+    origin: Origin = Origin()
+    """That of the reply in or after which the cut fell."""
+    is_for_regenerate: bool = False
 
 
 class SessionState(Record):
@@ -140,8 +149,8 @@ class ReplyProgress(BaseModel):
     refusals: list[str] = Field(default_factory=list)
     """The latest few."""
     trace: str | None = None
-    is_configured: bool = False
-    """Whether its agent's `configure` has once succeeded."""
+    awaits_configure: bool = False
+    """Whether it opened under a `configure` that has yet to succeed."""
     notifies: str | None = None
     """The task queue whose workers tell its middleware of waits and of its end, if any listens."""
     stopping: bool = False

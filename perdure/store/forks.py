@@ -5,19 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sqlalchemy import delete, insert, literal, select, update
+from sqlalchemy import delete, insert, select, update
 
 from perdure.core.base_record import Json, new_id
 from perdure.core.effects import Effect, effects_of
 from perdure.core.errors import InputRefused, NotFound, SessionBusy
 from perdure.core.messages import Msg, ResultState, ToolCallBlock, ToolResultBlock
+from perdure.core.results import FinishedReason
 from perdure.core.session_details import SessionDetails
 from perdure.core.session_records import SessionInfo
-from perdure.core.transcript_cuts import EntryOutline, call_ids, count_turns, find_cut
-from perdure.store import checkpoints, effects, listings, message_queue, sessions
-from perdure.store.documents import Checkpoint, Cut, SessionState
+from perdure.core.transcript_cuts import EntryOutline, call_ids, count_turns, find_cut, reply_at
+from perdure.store import blobs, checkpoints, effects, listings, message_queue, sessions
+from perdure.store.documents import Checkpoint, Cut, Origin, SessionState
 from perdure.store.prepared_statements import Prepared
-from perdure.store.schema import blobs, decode, encode, entries, replies
+from perdure.store.schema import decode, encode, entries, replies
 from perdure.store.transaction import StoredReply, Transaction
 
 _ADD_ENTRIES = Prepared(insert(entries).inline())
@@ -63,26 +64,31 @@ def rewind(tx: Transaction, session: str, before: str) -> SessionInfo:
 
 
 def drop_last_reply(tx: Transaction, session: str, successor: str | None) -> None:
-    """Drop what the last reply produced, and keep all that it was told, steering included."""
+    """Drop what the last reply produced, and keep all that it was told, steering included.
+
+    The same request may come again, before or after its `successor` has opened.
+    """
     source = _read(tx, session)
-    if successor and (existing := tx.find_reply(successor)):  # the same request came twice
+    if successor and (existing := tx.find_reply(successor)):
         existing.check_session(session)
         return
     _check_idle(tx, source)
-    if source.latest and not source.state.cut:
-        reply_id = source.latest.id
-    elif source.outlines and source.outlines[-1].role == "assistant":
-        reply_id = source.outlines[-1].message_id
+    earlier_cut, last = source.state.cut, source.outlines[-1:]
+    if source.latest and not earlier_cut:
+        cut = find_cut(source.outlines, source.latest.id)
+    elif (
+        last and last[0].role == "assistant" and not (earlier_cut and earlier_cut.is_for_regenerate)
+    ):
+        cut = find_cut(source.outlines, last[0].message_id)
     else:
-        return
-    if (cut := find_cut(source.outlines, reply_id)) is None:
+        cut = None
+    if cut is None:
         return
     _drop(tx, source, cut)
-    heads = [(body, body["head"]) for body in source.bodies[cut:]]
-    steering = [
-        body for body, head in heads if head["role"] == "user" and head["name"] != "perdure"
-    ]
-    _add_entries(tx, session, steering)
+    _add_entries(tx, session, [body for body in source.bodies[cut:] if _is_steering(body["head"])])
+    state = tx.session_state(session)
+    assert state.cut is not None
+    tx.save_session_state(session, state.but(cut=state.cut.but(is_for_regenerate=True)))
 
 
 def import_history(
@@ -108,12 +114,26 @@ def import_history(
     return listings.session(tx, session)
 
 
-def what_to_start(tx: Transaction, session: str) -> tuple[SessionInfo, Json, bool]:
-    """A session, the metadata of its last reply, and whether its transcript was cut since."""
-    info, latest = _root(tx, session), tx.latest_reply(session)
+def what_to_start(tx: Transaction, session: str) -> tuple[Origin, bool]:
+    """What a session goes on with, and whether its transcript ends with a completed reply."""
+    info = _root(tx, session)
     if cut := tx.session_state(session).cut:
-        return info, cut.metadata, True
-    return info, latest.details().metadata if latest else {}, False
+        return cut.origin.but(agent=cut.origin.agent or info.agent), False
+    origin = _origin_of(tx, session, info.reply_id) or Origin(agent=info.agent)
+    return origin, info.finished_reason == FinishedReason.COMPLETED
+
+
+def _is_steering(head: Json) -> bool:
+    """Of the user's messages within a reply, the others are Perdure's advice to the model."""
+    return bool(head["role"] == "user" and head["name"] != "perdure")
+
+
+def _origin_of(tx: Transaction, session: str, reply_id: str) -> Origin | None:
+    for reply in tx.peek_replies([reply_id]):
+        if reply.session == session:
+            return Origin(agent=reply.agent, metadata=reply.details().metadata)
+    copied = blobs.find(tx, session, f"origin-{reply_id}")
+    return Origin.model_validate(copied) if copied else None
 
 
 def _root(tx: Transaction, session: str) -> SessionInfo:
@@ -182,11 +202,20 @@ def _copy(tx: Transaction, source: _Source, cut: int, to: str, *, hidden: bool) 
     _add_entries(tx, to, _with_endings(tx, source, cut))
     ids = select(entries.c.id).where(entries.c.session_id == to).order_by(entries.c.id)
     _keep(tx, source, cut, to, dict(zip(source.ids, tx.execute(ids).scalars(), strict=False)))
-    offloads = select(literal(to), blobs.c.id, blobs.c.body).where(
-        blobs.c.session_id == info.id, blobs.c.id.startswith("offload-")
-    )
-    tx.execute(insert(blobs).from_select(["session_id", "id", "body"], offloads))
+    blobs.copy(tx, info.id, to, ("offload-", "origin-"))
+    _copy_origins(tx, source, cut, to)
     return listings.session(tx, to)
+
+
+def _copy_origins(tx: Transaction, source: _Source, cut: int, to: str) -> None:
+    """A fork has no rows for the replies that it copies, and may yet regenerate any of them."""
+    copied = {entry.message_id for entry in source.outlines[:cut]}
+    own = select(*replies.c["id", "agent", "metadata"]).where(
+        replies.c.session_id == source.info.id
+    )
+    for id, agent, metadata in tx.execute(own).all():
+        if id in copied:
+            blobs.put(tx, to, f"origin-{id}", {"agent": agent, "metadata": decode(metadata)})
 
 
 def _drop(tx: Transaction, source: _Source, cut: int) -> SessionInfo:
@@ -217,8 +246,8 @@ def _keep(tx: Transaction, source: _Source, cut: int, to: str, ids: Mapping[int,
 
     earlier = {ids[last]: moved(one) for last, one in source.checkpoints.items() if last in ids}
     checkpoints.replace(tx, to, earlier)
-    state = source.state.but(**dict(moved(_checkpoint_at(source, cut))))
-    tx.save_session_state(to, state.but(epoch=new_id(), cut=_cut_at(source, cut)))
+    state = source.state.but(**dict(moved(_checkpoint_at(source, cut))), epoch=new_id())
+    tx.save_session_state(to, state.but(cut=_cut_at(tx, source, cut)))
     kept = call_ids(source.outlines[:cut])
     effects.replace(
         tx, to, [e if e.call_id in kept else e.but(call_id=None) for e in source.effects]
@@ -246,13 +275,16 @@ def _checkpoint_at(source: _Source, cut: int) -> Checkpoint:
     )
 
 
-def _cut_at(source: _Source, cut: int) -> Cut:
-    whole = source.state.cut or Cut()
-    if (latest := source.latest) and not source.state.cut:
-        turns = latest.progress.earlier_turns + latest.progress.turns
-        whole = Cut(turns=turns, metadata=latest.details().metadata)
-    dropped = count_turns(source.outlines) - count_turns(source.outlines[:cut])
-    return whole.but(turns=max(whole.turns - dropped, 0))
+def _cut_at(tx: Transaction, source: _Source, cut: int) -> Cut:
+    session, outlines, turns = source.info.id, source.outlines, 0
+    if source.state.cut:
+        turns = source.state.cut.turns
+    elif source.latest:
+        turns = source.latest.progress.earlier_turns + source.latest.progress.turns
+    turns -= count_turns(outlines) - count_turns(outlines[:cut])
+    reply_id = reply_at(outlines, cut) if cut < len(outlines) else None
+    origin = _origin_of(tx, session, reply_id) if reply_id else what_to_start(tx, session)[0]
+    return Cut(turns=max(turns, 0), origin=origin or Origin())
 
 
 def _with_endings(tx: Transaction, source: _Source, cut: int) -> list[Json]:

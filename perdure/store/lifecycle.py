@@ -1,6 +1,7 @@
 """Opening and ending a reply."""
 
 import time
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 from sqlalchemy import bindparam, insert, select, update
@@ -35,6 +36,8 @@ class Opening:
     details: SessionDetails = field(default_factory=SessionDetails)
     token_budget: int | None = None
     notifies: str | None = None
+    configurable: Set[str] = frozenset()
+    """The agents that have a `configure`."""
     parent: str | None = None
     refusal: Ending | None = None
     """If set, the reply ends at once, and its input stays out of the transcript."""
@@ -61,6 +64,8 @@ def open_reply(tx: Transaction, opening: Opening) -> StoredReply:
         notifies=opening.notifies,
         ancestors=_ancestors(tx, opening.parent),
     )
+    agents = [opening.agent, *(ancestor.agent for ancestor in progress.ancestors)]
+    progress.awaits_configure = not opening.configurable.isdisjoint(agents)
     progress.received = message_queue.adopt(tx, session, opening.reply_id)
     _take_session(tx, opening, progress, created_at := time.time())
     reply_input = opening.reply_input
@@ -100,7 +105,8 @@ def keep_configuration(
     tx: Transaction, reply_id: str, token_budget: int | None, notifies: str | None
 ) -> None:
     progress = tx.reply(reply_id).progress
-    progress.is_configured, progress.token_budget, progress.notifies = True, token_budget, notifies
+    progress.token_budget, progress.notifies = token_budget, notifies
+    progress.awaits_configure = False
 
 
 def start_notifying(tx: Transaction, reply_id: str, task_queue: str) -> None:

@@ -24,6 +24,7 @@ class NewsFeed:
         self._recent: deque[News] = deque(maxlen=_MOST_KEPT)
         self._count = 0
         """How many have ever been put in `_recent`. A watcher's position is such a number."""
+        self._since = 0.0
         self._watchers = 0
         self._changed = asyncio.Event()
         self._error: PerdureError | None = None
@@ -34,6 +35,16 @@ class NewsFeed:
         if self._task is None or self._task.done():
             self._recent.clear()
             self._error, self._task = None, asyncio.create_task(self._fetch_while_watched(since))
+            self._since = since
+        if len(self._recent) == _MOST_KEPT:
+            self._since = self._recent[0].at.timestamp()
+        if since < self._since:  # the shared feed lacks the start of what this watcher wants
+            own = NewsFeed(self._database)
+            try:
+                async for one in own.follow(since):
+                    yield one
+            finally:
+                await own.close()
         position = self._count - sum(one.at.timestamp() >= since for one in self._recent)
         self._watchers += 1
         try:

@@ -13,7 +13,7 @@ from perdure.core.learned_model_profile import ModelProfile, Overflow
 from perdure.core.messages import Block, Msg, Usage
 from perdure.core.results import StopReason
 from perdure.core.state import Reasoned
-from perdure.store import checkpoints, message_queue
+from perdure.store import checkpoints, message_queue, usage
 from perdure.store.documents import Entry, EventBatch, ReplyDetails, SessionState, lost
 from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import calls, decode, encode, entries
@@ -108,7 +108,8 @@ def begin(
 def commit(tx: Transaction, batch: EventBatch, turn: int, finished: FinishedTurn) -> Reasoned:
     reply = tx.unended_reply(batch.reply_id)
     progress = reply.progress
-    if progress.turns > turn:
+    if progress.turns > turn:  # another attempt's turn counts, but this one was paid for too
+        usage.record(tx.connection, batch.spent)
         return _stored(reply, turn)
     reply.write(batch)
     reply.release(TURN)
@@ -154,6 +155,7 @@ def fail(tx: Transaction, batch: EventBatch, overflow: Overflow | None) -> None:
 def commit_compression(tx: Transaction, batch: EventBatch, compression: Compression) -> None:
     reply = tx.unended_reply(batch.reply_id)
     if compression.cause in reply.progress.compressions:
+        usage.record(tx.connection, batch.spent)
         return
     reply.write(batch)
     reply.emit(compression.event)
@@ -183,9 +185,9 @@ def read_entries(
     return [(id, Entry.model_validate(decode(body))) for id, body in rows]
 
 
-def _spend(reply: StoredReply, usage: Usage) -> None:
+def _spend(reply: StoredReply, spent: Usage) -> None:
     for relative in reply.lineage():
-        relative.progress.usage += usage
+        relative.progress.usage += spent
 
 
 def _stored(reply: StoredReply, turn: int) -> Reasoned:

@@ -245,15 +245,20 @@ async def test_what_it_connected_is_closed_once_no_reply_uses_it(world, monkeypa
             await release.wait()
         return "Done."
 
+    def delegate(request):
+        return call("clerk", task=request.messages[0].text)
+
     served, shared = Connection("served"), Connection("shared")
 
     def for_tenant(base, ctx):
-        return base.replace(tools=[served, shared, Connection(ctx.owner)])
+        own = [served, shared, Connection(ctx.owner)]
+        return base.replace(tools=[agent(model=model, name="clerk", tools=own).as_tool()])
 
-    helper = agent(answer, tools=[served], configure=for_tenant)
+    model = ScriptedModel(answer)
+    helper = agent(delegate, "Done.", tools=[served], configure=for_tenant)
     async with world.serve(helper) as client:
         slow = await client.start("helper", "slow", owner="slow")
-        await until(lambda: helper.model.requests)
+        await until(lambda: model.requests)
         closed.clear()
         await (await client.start("helper", "quick", owner="quick")).result()
         await until(lambda: "quick" in closed)

@@ -63,16 +63,33 @@ async def test_only_the_one_that_raised_is_retried_and_one_that_hangs_delays_not
     assert (len(steady.told), len(flaky.told)) == (1, 3)
 
 
-async def test_middleware_that_a_deploy_adds_hears_of_an_open_replys_later_calls(world):
-    def serve(*layers):
-        return world.serve(agent(call("pay"), call("pay"), tools=[recorder()], middleware=layers))
+@pytest.mark.parametrize("by_configure", [False, True])
+async def test_middleware_that_a_deploy_adds_hears_of_an_open_replys_later_calls(
+    world, by_configure
+):
+    before, listener = agent(call("pay"), call("pay"), tools=[recorder()]), Listener()
+    after = before.replace(middleware=[listener])
 
-    async with serve() as client:
+    async with world.serve(before) as client:
         await (await client.start("helper", "go", session=world.session)).wait()
-    async with serve(listener := Listener()) as client:
+    async with world.serve(
+        before.replace(configure=lambda *_: after) if by_configure else after
+    ) as client:
         await (await client.reply(world.session)).confirm("call_1")
         [(_, told)] = await until(lambda: listener.told)
     assert told.id == "call_2"
+
+
+async def test_a_worker_that_lacks_the_middleware_leaves_the_notification_to_another(world, caplog):
+    plain = agent(call("pay"), tools=[recorder()])
+    async with world.serve(plain.replace(middleware=[down := Listener(failures=99)])) as client:
+        await client.start("helper", "go")
+        await until(lambda: down.told)
+    async with world.serve(plain):
+        await until(lambda: "no middleware that listens" in caplog.text)
+    async with world.serve(plain.replace(middleware=[listener := Listener()])):
+        [(_, told)] = await until(lambda: listener.told)
+    assert told.id == "call_1"
 
 
 @both_stores

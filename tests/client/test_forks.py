@@ -8,13 +8,16 @@ from perdure import (
     ModelError,
     Msg,
     NotFound,
+    PermissionDecision,
     PermissionRule,
     ReplyFailed,
     SessionBusy,
+    Tool,
+    UnknownAgent,
     tool,
 )
 from perdure.core.effects import REPEAT_REASON, effect_key
-from perdure.store import schema
+from perdure.store import forks, schema
 from perdure.testing import ScriptedModel, call
 from tests.support.common import agent, both_stores, recorder, results_of
 
@@ -337,3 +340,73 @@ async def test_resume_carries_on_after_an_error_a_limit_and_an_interrupt(world):
         endings = [reply.finished_reason for reply in await client.replies(world.session)]
     assert endings == ["error", "exceed_max_iters", "interrupted", "completed"]
     assert pay.runs == ["1"]
+
+
+async def test_a_repeat_that_its_tool_denies_is_not_put_to_a_person(world):
+    class Refund(Tool):
+        paid = False
+
+        async def check_permissions(self, input, context):
+            return PermissionDecision("deny" if self.paid else "allow")
+
+        def run(self, ctx, input):
+            self.paid = True
+
+    async with world.serve(
+        agent(call("refund"), "Done.", tools=[Refund("refund", "", {})])
+    ) as client:
+        await say(client, world.session, "go")
+        assert (await (await client.regenerate(world.session)).wait()).pending == []
+        assert [r.state for r in (await results_of(client, world.session)).values()] == ["denied"]
+
+
+@both_stores
+async def test_each_reply_is_done_again_by_its_own_agent_with_its_own_metadata(world):
+    def telling(name):
+        def configure(base, ctx):
+            return base.replace(model=ScriptedModel(lambda _: f"{name} {ctx.metadata['n']}"))
+
+        return agent(name=name, configure=configure)
+
+    async def regenerated(session):
+        return (await (await client.regenerate(session)).result()).text
+
+    async with world.serve(telling("helper"), telling("admin")) as client:
+        await say(client, world.session, "one", metadata={"n": 1})
+        second = Msg(id="two", content="two")
+        reply = await client.start("admin", second, session=world.session, metadata={"n": 2})
+        await reply.result()
+        copy = await client.fork((await client.fork(world.session)).id)
+
+        assert await regenerated((await client.fork(copy.id, before="two")).id) == "helper 1"
+        assert await regenerated((await client.fork(copy.id, before=reply.id)).id) == "admin 2"
+        await client.rewind(world.session, before="two")
+        assert await regenerated(world.session) == "helper 1"
+
+
+async def test_a_regenerate_that_fails_can_be_tried_again_and_drops_only_one_reply(world):
+    async with world.serve(
+        agent(call("pay"), "Done.", tools=[recorder(read_only=True)], max_iters=1)
+    ) as client:
+        first = await say(client, world.session, "go")
+        await (await client.resume(world.session)).result()
+        history = await client.history(world.session)
+        with pytest.raises(UnknownAgent, match="'typo'"):
+            await client.regenerate(world.session, agent="typo")
+        assert await client.history(world.session) == history
+
+        await client._store.write(forks.drop_last_reply, world.session, None)  # and then it died
+        await (again := await client.regenerate(world.session)).result()
+
+        assert [m.id for m in await client.history(world.session)] == ["go", first.id, again.id]
+
+
+async def test_many_dropped_calls_leave_a_small_model_room_to_answer(world):
+    def turn(request):
+        is_first = not request.turn and "dropped" not in request.system_prompt
+        return [call("pay", x=f"{n} " * 200) for n in range(20)] if is_first else "Done."
+
+    model = ScriptedModel(turn, context_size=2000)
+    async with world.serve(agent(model=model, tools=[recorder(permission="allow")])) as client:
+        await say(client, world.session, "go")
+        assert (await (await client.regenerate(world.session)).result()).text == "Done."

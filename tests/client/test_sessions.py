@@ -5,7 +5,7 @@ import pickle
 from contextlib import aclosing
 
 import pytest
-from sqlalchemy import insert
+from sqlalchemy import delete, insert
 from temporalio.client import WorkflowFailureError
 
 from perdure import (
@@ -14,6 +14,7 @@ from perdure import (
     Msg,
     NotFound,
     PermissionDecision,
+    SessionBusy,
     Tool,
     ToolContext,
     tool,
@@ -93,6 +94,32 @@ async def test_a_session_with_no_owner_cannot_be_taken(world):
         await (await client.start("helper", "hi", session=world.session)).result()
         with pytest.raises(InputRefused, match="does not belong"):
             await client.start("helper", "hi", session=world.session, owner="al")
+
+
+async def test_nor_can_one_that_no_worker_has_opened_yet(world):
+    async with world.connect() as client:
+        start = {"agent": "helper", "input": "my secret"}
+        run = await client.temporal.start_workflow(
+            "Reply", start, id=world.session, task_queue=world.queue
+        )
+        source = await client.ensure_session(f"{world.session}-other")
+        for taking in (
+            client.start("helper", "hi", session=world.session, owner="bo"),
+            client.ensure_session(world.session, owner="bo"),
+            client.fork(source.id, to=world.session),
+        ):
+            with pytest.raises(SessionBusy):
+                await taking
+        assert ids(await client.sessions()) == [source.id]
+        await run.terminate()
+
+
+async def test_an_id_is_clean_again_after_an_earlier_release_has_deleted_its_session(world):
+    async with world.connect() as client:
+        await client.ensure_session(world.session, labels=ACME)
+        await client._store.write(lambda tx: tx.execute(delete(schema.sessions)))
+        await client.ensure_session(world.session, labels={"tenant": "zeta"})
+        assert await client.sessions(labels=ACME) == []
 
 
 @pytest.mark.parametrize(
@@ -284,6 +311,8 @@ async def test_a_watcher_in_another_client_hears_only_of_its_own_sessions(world)
             await reply.confirm(call_id := (await reply.wait()).pending[0].id)
             await reply.result()
 
+        late = asyncio.ensure_future(anext(other.watch()))  # the shared feed begins too late
+        await asyncio.sleep(0)
         for watcher in watchers:
             async with aclosing(watcher):
                 heard = [await anext(watcher) for _ in range(4)]
@@ -296,6 +325,7 @@ async def test_a_watcher_in_another_client_hears_only_of_its_own_sessions(world)
                 ("call.answered", "clerk", call_id),
                 ("reply.ended", "helper", None),
             ]
+        assert late.cancel()
 
 
 @both_stores

@@ -7,9 +7,11 @@ import pytest
 
 from perdure import Agent, ConfigurationError, InputRefused, Middleware, ModelError, Usage
 from perdure.models import Prices
+from perdure.store import turns
+from perdure.store.documents import EventBatch, ModelSpend
 from perdure.testing import ScriptedModel, call
 from tests.models.servers import Answer, Call, FakeProvider
-from tests.support.common import agent, both_stores, first, until
+from tests.support.common import agent, both_stores, first, recorder, until
 
 # A dollar for each input token, and ten for each output token.
 PRICES = Prices(input=1e6, output=1e7)
@@ -48,8 +50,8 @@ async def test_each_call_counts_once_under_the_model_that_ran(world):
     broken = ScriptedModel([*reports, ModelError("reset", retryable=True)], name="a", prices=PRICES)
     fallback = ScriptedModel(["Paid.", Usage(input_tokens=5)], name="b", prices=PRICES)
     clerk = agent(name="clerk", model=broken, fallback_model=fallback, max_retries=1)
-    turns = [call("clerk", task="Pay."), Usage(input_tokens=7)], ["Done.", Usage(input_tokens=9)]
-    routed = ScriptedModel(*turns, name="c")
+    script = [call("clerk", task="Pay."), Usage(input_tokens=7)], ["Done.", Usage(input_tokens=9)]
+    routed = ScriptedModel(*script, name="c")
 
     class Route(Middleware):
         def on_model_call(self, ctx, request, next):
@@ -107,3 +109,15 @@ async def test_groups_and_filters_outlive_a_fork_a_rewind_and_a_deletion(world):
         assert await client.usage(since=now) == await client.usage(until=timedelta(hours=1)) == []
         with pytest.raises(InputRefused, match=r"by has 'tenant'.*labels\.NAME"):
             await client.usage(by="tenant")
+
+
+async def test_an_attempt_whose_turn_another_has_stored_is_still_counted(world):
+    async with world.serve(agent(call("pay"), tools=[recorder()])) as client:
+        await (reply := await client.start("helper", "go")).wait()
+        about = {"owner": None, "labels": {}, "agent": "helper", "model": "late"}
+        spend = ModelSpend(id="1", reply_id=reply.id, at=0, cost=2, **about)
+        batch = EventBatch(reply.id, turns.TURN, "token", 0, 0, [], [spend])
+        turn = turns.FinishedTurn(blocks=[], calls=[], usage=Usage(), answered=True)
+        for _ in range(2):
+            await client._store.write(turns.commit, batch, 0, turn)
+        assert spent(await client.usage(), "calls", "cost") == [(2, 2)]
