@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from weakref import WeakSet
 
 import temporalio.client
+from pydantic import BaseModel
 
 from perdure import settings
 from perdure.client.connection import connect_temporal
@@ -192,7 +193,8 @@ class Client(TokenKeeper):
             if run and not (latest and latest.id == run.reply_id):
                 return self._handle(session, run.reply_id, None, run.first_run_id)
         if latest is None:
-            raise self._no_session(session)
+            await self.session(session)
+            raise NotFound(f"Session {session!r} has no reply yet. Start one, or resume it.")
         return self._handle(session, latest.id, latest.agent)
 
     async def interrupt(self, session: str) -> None:
@@ -293,7 +295,7 @@ class Client(TokenKeeper):
     async def import_history(
         self,
         session: str,
-        messages: Sequence[Msg | Json],
+        messages: Sequence[Msg | Mapping[str, Any] | BaseModel],
         *,
         format: HistoryFormat = "perdure",
         agent: "str | Agent | None" = None,

@@ -134,7 +134,7 @@ def read_messages(input: Any, limits: Limits) -> list[Msg]:
     limits.check_parts(count_parts(input), "the input")
     items = _items(input)
     for item in items:
-        if sign := _sign_of_tool_use(item):
+        if sign := sign_of_tool_use(item):
             raise InputRefused(
                 f"An input may not hold {sign}: Perdure records only the tool calls that its own "
                 "agents make, and would lose this one. Bring an earlier conversation into a new "
@@ -160,7 +160,7 @@ def read_messages(input: Any, limits: Limits) -> list[Msg]:
     return messages
 
 
-def _sign_of_tool_use(item: Any, depth: int = 2) -> str:
+def sign_of_tool_use(item: Any, depth: int = 2) -> str:
     """What shows that a message or a block, in any provider's format, is a call or its result."""
     if not isinstance(item, dict):
         return ""
@@ -173,7 +173,7 @@ def _sign_of_tool_use(item: Any, depth: int = 2) -> str:
         return f"a {clip(kind, 80)} block"
     inner = [item.get(key) for key in ("content", "parts", "additional_kwargs")] if depth else []
     parts = (part for one in inner for part in (one if isinstance(one, list | tuple) else [one]))
-    return next(filter(None, (_sign_of_tool_use(part, depth - 1) for part in parts)), "")
+    return next(filter(None, (sign_of_tool_use(part, depth - 1) for part in parts)), "")
 
 
 def count_parts(input: Any) -> int:

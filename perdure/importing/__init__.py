@@ -1,13 +1,42 @@
-"""Reading a conversation that was held elsewhere."""
+"""Reading a conversation that was held elsewhere.
 
-from collections.abc import Sequence
+A reader for each format turns one message into blocks, and `Transcript` arranges those as Perdure
+stores them. What is not read is kept as metadata, and what cannot be kept is refused.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+from perdure.core.errors import InputRefused
+from perdure.core.inputs import count_parts
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg
+from perdure.importing import anthropic_format, openai_format, perdure_format
+from perdure.importing.fields import Fields
+from perdure.importing.transcript import Transcript
 
 HistoryFormat = Literal["perdure", "openai", "anthropic"]
+_READERS: dict[str, Callable[[Fields], Msg]] = {
+    "perdure": perdure_format.read_message,
+    "openai": openai_format.read_message,
+    "anthropic": anthropic_format.read_message,
+}
 
 
 def read_history(messages: Sequence[Any], format: HistoryFormat, limits: Limits) -> list[Msg]:
-    return [Msg.model_validate(message) for message in messages]
+    """Messages as `history` would give them, or an `InputRefused` that names a position."""
+    if not (isinstance(format, str) and format in _READERS):
+        raise InputRefused(f"format is {format!r}. Use {', '.join(_READERS)}.")
+    if not isinstance(messages, list | tuple):
+        raise InputRefused(
+            f"messages is of type {type(messages).__name__}. Give the list of messages itself, "
+            "parsed if it is JSON."
+        )
+    limits.check_parts(count_parts(messages), "the history")
+    # In Perdure's own format each assistant message is a whole reply already.
+    transcript = Transcript(limits, merges=format != "perdure")
+    for position, message in enumerate(messages):
+        fields = Fields(message, f"messages[{position}]", limits)
+        transcript.add(_READERS[format](fields), fields.path)
+        transcript.keep(fields.unread(), fields.path)
+    return transcript.finish()
