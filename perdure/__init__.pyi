@@ -7,7 +7,10 @@ from .agent import Deps as Deps
 from .client import Client as Client
 from .client import Reply as Reply
 from .client.client import Input as Input
+from .client.client_thread import SyncIterator as SyncIterator
 from .client.reply import Receipt as Receipt
+from .client.sync_client import SyncClient as SyncClient
+from .client.sync_client import SyncReply as SyncReply
 from .contracts.public import OnBusy as OnBusy
 from .contracts.public import PendingCall as PendingCall
 from .contracts.public import Status as Status

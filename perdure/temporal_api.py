@@ -38,7 +38,7 @@ from perdure.contracts.public import (
     Signal,
     Start,
 )
-from perdure.core.errors import ServerUnavailable, StoreError
+from perdure.core.errors import ConfigurationError, ServerUnavailable, StoreError
 from perdure.core.markdown_escaping import excerpt, label
 from perdure.core.text import clip
 from perdure.id_length import check_id_length, id_refusal
@@ -334,6 +334,8 @@ class TemporalApi:
             if doubt and is_unanswered(error):
                 explained = ServerUnavailable(f"{explained} {doubt}")
             raise explained from None
+        except AssertionError as error:
+            raise explain_fork(error) from None
 
     @contextmanager
     def unless_missing(self) -> Iterator[None]:
@@ -378,6 +380,19 @@ def unreachable(address: str, namespace: str, error: Exception) -> ServerUnavail
         f"Cannot use the Temporal server at {address} ({clip(cause, 300)}). Start one with "
         "`perdure dev`, or correct TEMPORAL_ADDRESS and the TLS and API key settings."
     )
+
+
+def forked() -> ConfigurationError:
+    return ConfigurationError(
+        "This process was forked from one that had connected, and neither Temporal's nor the "
+        "store's connections survive a fork. Connect only after forking: "
+        "SyncClient.connect(lazy=True) waits for its first use, so leave that to the child."
+    )
+
+
+def explain_fork(error: AssertionError) -> Exception:
+    """Temporal's SDK asserts that it is in the process that first connected."""
+    return forked() if "across forks" in str(error) else error
 
 
 def _is_about_namespace(error: RPCError) -> bool:

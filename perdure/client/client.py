@@ -194,7 +194,9 @@ class Client(TokenKeeper):
                 return self._handle(session, run.reply_id, None, run.first_run_id)
         if latest is None:
             await self.session(session)
-            raise NotFound(f"Session {session!r} has no reply yet. Start one, or resume it.")
+            raise NotFound(
+                f"Session {session!r} has no reply yet. Send it a message, or resume it."
+            )
         return self._handle(session, latest.id, latest.agent)
 
     async def interrupt(self, session: str) -> None:

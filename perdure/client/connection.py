@@ -14,7 +14,7 @@ from perdure.embedded.server import is_running
 from perdure.embedded.server_record import read_record
 from perdure.redaction import keep_secret, redact
 from perdure.request_pacing import is_throttled
-from perdure.temporal_api import unreachable
+from perdure.temporal_api import explain_fork, unreachable
 
 _DEFAULT_ADDRESS = "localhost:7233"
 _CONNECT_SECONDS = 5
@@ -50,6 +50,8 @@ async def connect_temporal(
             if not lazy:
                 await _check_namespace(client)
             return client
+    except AssertionError as error:
+        raise explain_fork(error) from None
     except TimeoutError:
         raise unreachable(address, namespace, RuntimeError("it does not answer")) from None
     except (RuntimeError, RPCError, ValueError) as error:

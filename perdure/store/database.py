@@ -4,8 +4,9 @@ import asyncio
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from sqlalchemy import URL, Connection, NullPool, create_engine
@@ -19,6 +20,18 @@ from perdure.store.worker_locks import WorkerLocks
 T = TypeVar("T")
 # A durable transaction is on the disk, and survives a power cut, before it returns.
 Access = Literal["read", "write", "durable"]
+
+
+def submit(threads: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
+    try:
+        return threads.submit(work)
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+        raise StoreError(
+            "The main thread has ended, and Python has stopped the store's threads with it. "
+            "Have it join the threads that use the client."
+        ) from None
 
 
 class Database(ABC):
@@ -42,7 +55,7 @@ class Database(ABC):
         """Run a transaction. `bulk` says that it may be long."""
         threads = self._readers if access == "read" else self._writers
         self._check_open()
-        return await asyncio.wrap_future(threads.submit(self._transact, work, access))
+        return await asyncio.wrap_future(submit(threads, partial(self._transact, work, access)))
 
     def run_here(self, work: Callable[[Connection], T], access: Access) -> T:
         """Run a transaction on this thread, which must `disconnect` before it ends."""

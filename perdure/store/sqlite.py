@@ -11,7 +11,7 @@ from pathlib import Path
 from sqlalchemy import URL, Connection
 
 from perdure.core.errors import ConfigurationError, StoreError, StoreUnavailable
-from perdure.store.database import Access, Database, T
+from perdure.store.database import Access, Database, T, submit
 from perdure.store.large_transactions import TooLargeForTheLoop, within_allowance
 from perdure.store.per_event_loop import PerLoop
 from perdure.store.prepared_statements import driver_of
@@ -75,9 +75,9 @@ class SQLite(Database):
         """
         self._writes = (self._writes + 1) % self._WRITES_PER_CHECKPOINT
         if self._writes == self._WRITES_PER_CHECKPOINT - 10:
-            self._writers.submit(self._checkpoint)
+            submit(self._writers, self._checkpoint)
         elif self._writes == 0:
-            await asyncio.wrap_future(self._writers.submit(self._checkpoint))
+            await asyncio.wrap_future(submit(self._writers, self._checkpoint))
             self._check_open()
 
     def _checkpoint(self) -> None:

@@ -14,7 +14,14 @@ import perdure.testing
 MODULES = (perdure, perdure.events, perdure.models, perdure.testing)
 ROOT = Path(__file__).parents[2]
 # Users get these objects from Perdure, and never make them.
-MADE_BY_PERDURE = {"Client.__init__", "Reply.__init__", "PendingCall.of"}
+MADE_BY_PERDURE = {
+    "Client.__init__",
+    "Reply.__init__",
+    "PendingCall.of",
+    "SyncClient.__init__",
+    "SyncIterator.__init__",
+    "SyncReply.__init__",
+}
 
 
 def exports():

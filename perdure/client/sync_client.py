@@ -1,0 +1,191 @@
+"""The client without `await`.
+
+Each method takes its parameters, types and docstring from the asynchronous one that it runs.
+"""
+
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+import temporalio.client
+from typing_extensions import TypeForm
+
+from perdure import settings
+from perdure.client.client import Client
+from perdure.client.client_thread import ClientThread, SyncIterator
+from perdure.client.reply import Reply
+from perdure.core.base_record import Json
+from perdure.core.limits import Limits
+from perdure.core.results import OutputT, Result
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Awaitable[T]],
+) -> Callable[Concatenate["SyncClient | SyncReply[Any]", P], T]:
+    @wraps(method)
+    def run(self: "SyncClient | SyncReply[Any]", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._run(lambda target: method(target, *args, **kwargs))
+
+    return run
+
+
+def _replying(
+    method: Callable[Concatenate[Client, P], Awaitable[Reply[OutputT]]],
+) -> Callable[Concatenate["SyncClient", P], "SyncReply[OutputT]"]:
+    @wraps(method)
+    def run(self: "SyncClient", /, *args: P.args, **kwargs: P.kwargs) -> "SyncReply[OutputT]":
+        return SyncReply(self._run(lambda client: method(client, *args, **kwargs)), self)
+
+    return run
+
+
+def _iterating(
+    method: Callable[Concatenate[Any, P], AsyncIterator[T]],
+) -> Callable[Concatenate["SyncClient | SyncReply[Any]", P], SyncIterator[T]]:
+    @wraps(method)
+    def run(
+        self: "SyncClient | SyncReply[Any]", /, *args: P.args, **kwargs: P.kwargs
+    ) -> SyncIterator[T]:
+        async def begin(target: Any) -> AsyncIterator[T]:
+            return method(target, *args, **kwargs)
+
+        return SyncIterator(self._run(begin), self._thread, self)
+
+    return run
+
+
+class SyncClient:
+    """`Client` for code with no event loop. Make one with `connect`, and share it among threads."""
+
+    def __init__(self, thread: ClientThread) -> None:
+        self._thread = thread
+        weakref.finalize(self, thread.stop).atexit = False
+
+    @classmethod
+    def connect(
+        cls,
+        temporal: temporalio.client.Client | str | None = None,
+        *,
+        store: str | None = None,
+        task_queue: str | None = None,
+        home: settings.Directory | None = None,
+        limits: Limits | None = None,
+        lazy: bool = False,
+    ) -> Self:
+        """Connect, as `Client.connect` does.
+
+        Args:
+            lazy: Open nothing before the first use. Until then the process may fork.
+        """
+        connect = partial(Client.connect, temporal, store=store, task_queue=task_queue, home=home)
+        client = cls(ClientThread(partial(connect, limits=limits, lazy=lazy)))
+        try:
+            if not lazy:
+                client._connected()
+        except BaseException:
+            client.close()
+            raise
+        return client
+
+    def close(self) -> None:
+        """Calls that other threads are waiting in raise `StoreError`. Their replies go on."""
+        self._thread.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def task_queue(self) -> str:
+        return self._connected().task_queue
+
+    @property
+    def limits(self) -> Limits:
+        return self._connected().limits
+
+    @property
+    def store_name(self) -> str:
+        return self._connected().store_name
+
+    start = _replying(Client.start)
+    reply = _replying(Client.reply)
+    regenerate = _replying(Client.regenerate)
+    resume = _replying(Client.resume)
+    watch = _iterating(Client.watch)
+
+    agents = _blocking(Client.agents)
+    calls = _blocking(Client.calls)
+    check_health = _blocking(Client.check_health)
+    context = _blocking(Client.context)
+    create_token = _blocking(Client.create_token)
+    delete = _blocking(Client.delete)
+    ensure_session = _blocking(Client.ensure_session)
+    fork = _blocking(Client.fork)
+    history = _blocking(Client.history)
+    import_history = _blocking(Client.import_history)
+    interrupt = _blocking(Client.interrupt)
+    pending = _blocking(Client.pending)
+    prune = _blocking(Client.prune)
+    replies = _blocking(Client.replies)
+    revoke_token = _blocking(Client.revoke_token)
+    rewind = _blocking(Client.rewind)
+    session = _blocking(Client.session)
+    sessions = _blocking(Client.sessions)
+    snapshot = _blocking(Client.snapshot)
+    tokens = _blocking(Client.tokens)
+    update_session = _blocking(Client.update_session)
+    usage = _blocking(Client.usage)
+    verify_token = _blocking(Client.verify_token)
+    workers = _blocking(Client.workers)
+
+    def _run(self, work: Callable[[Any], Awaitable[T]]) -> T:
+        return self._thread.run(work)
+
+    def _connected(self) -> Client:
+        async def itself(client: Client) -> Client:
+            return client
+
+        return self._run(itself)
+
+
+class SyncReply(Generic[OutputT]):
+    """`Reply`, as a `SyncClient` gives it."""
+
+    def __init__(self, reply: Reply[OutputT], client: SyncClient) -> None:
+        self.id = reply.id
+        self.session = reply.session
+        self._reply, self._client, self._thread = reply, client, client._thread
+
+    def __repr__(self) -> str:
+        return f"<SyncReply {self.id!r} of session {self.session!r}>"
+
+    @overload
+    def result(self, output_type: None = None) -> Result[OutputT]: ...
+    @overload
+    def result(self, output_type: Json) -> Result[Any]: ...
+    @overload
+    def result(self, output_type: TypeForm[T]) -> Result[T]: ...
+    def result(self, output_type: Any = None) -> Result[Any]:
+        """Wait for the end, as `Reply.result` does."""
+        result: Result[Any] = self._run(lambda reply: reply.result(output_type))
+        return result
+
+    events = _iterating(Reply.events)
+
+    answer = _blocking(Reply.answer)
+    cancel = _blocking(Reply.cancel)
+    confirm = _blocking(Reply.confirm)
+    deny = _blocking(Reply.deny)
+    interrupt = _blocking(Reply.interrupt)
+    status = _blocking(Reply.status)
+    submit = _blocking(Reply.submit)
+    wait = _blocking(Reply.wait)
+
+    def _run(self, work: Callable[[Any], Awaitable[T]]) -> T:
+        return self._thread.run(lambda _: work(self._reply))
