@@ -4,7 +4,16 @@ from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option, Typer
 
-from perdure.cli.arguments.shared import AsJson, By, Session, execute
+from perdure.cli.arguments.shared import (
+    AsJson,
+    By,
+    OfAgent,
+    Offset,
+    OfOwner,
+    Session,
+    WithLabels,
+    execute,
+)
 
 commands = Typer()
 
@@ -16,12 +25,30 @@ def pending(
     session: Annotated[
         str | None, Argument(metavar="SESSION", help="Default: all sessions.")
     ] = None,
+    owner: OfOwner = None,
+    label: WithLabels = None,
+    agent: OfAgent = None,
+    role: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Only those that ask for this role. May be repeated."),
+    ] = None,
+    limit: Annotated[
+        int | None, Option(min=1, metavar="N", help="How many to list. Default: all.")
+    ] = None,
+    offset: Offset = 0,
     as_json: AsJson = False,
 ) -> None:
-    """List the calls that wait for someone."""
+    """List the calls that wait for someone, oldest first."""
     from perdure.cli.commands import lists
+    from perdure.cli.terminal import user_input
 
-    execute(lists.pending(session, as_json))
+    filters = {
+        "owner": owner,
+        "labels": user_input.labels(label),
+        "agent": agent,
+        "answered_by": role or None,
+    }
+    execute(lists.pending(session, lists.Page(limit, offset, filters), as_json))
 
 
 @commands.command()

@@ -10,6 +10,22 @@ commands = Typer()
 
 
 @commands.command()
+def fork(
+    session: Session,
+    before: Annotated[
+        str | None,
+        Option(metavar="ID", help="The first message or call to leave out, as `show` lists it."),
+    ] = None,
+    to: Annotated[str | None, Option(metavar="ID", help="The new session's name.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Copy a session, or the start of it, and print the new one's id."""
+    from perdure.cli.commands import fork
+
+    execute(fork.fork(session, before, to, as_json))
+
+
+@commands.command()
 def delete(
     session: Session,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,

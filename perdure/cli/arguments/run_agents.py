@@ -4,17 +4,25 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from perdure.cli.arguments.shared import App, AsJson, By, OptionalApp, execute
+from perdure.cli.arguments.shared import App, AsJson, By, OptionalApp, Session, execute
 
 commands = Typer()
 
 Agent = Annotated[
     str | None, Option("--agent", "-a", metavar="NAME", help="Which agent, if APP has several.")
 ]
-Session = Annotated[
+SessionOption = Annotated[
     str | None,
     Option("--session", "-s", metavar="ID", help="The session to continue, or a new one's name."),
 ]
+Owner = Annotated[
+    str | None, Option(metavar="NAME", help="Whose session it is. Another's is refused.")
+]
+Labels = Annotated[
+    list[str] | None,
+    Option("--label", "-l", metavar="NAME=VALUE", help="A new session's label. May be repeated."),
+]
+Title = Annotated[str | None, Option(metavar="TEXT", help="A new session's title.")]
 Yes = Annotated[
     bool, Option("--yes", "-y", help="Approve every call, other than one that may have run.")
 ]
@@ -51,7 +59,14 @@ def demo(
 
 @commands.command()
 def chat(
-    app: App, agent: Agent = None, session: Session = None, yes: Yes = False, by: By = None
+    app: App,
+    agent: Agent = None,
+    session: SessionOption = None,
+    owner: Owner = None,
+    label: Labels = None,
+    title: Title = None,
+    yes: Yes = False,
+    by: By = None,
 ) -> None:
     """Talk to an agent, and approve its calls.
 
@@ -60,8 +75,11 @@ def chat(
     """
     from perdure.cli.commands import run_and_chat
     from perdure.cli.process import app_loading
+    from perdure.cli.terminal import user_input
 
-    execute(run_and_chat.chat(app_loading.load(app), agent, session, yes, by))
+    details = user_input.session_details(owner, label, title)
+    options = run_and_chat.Options(agent, session, yes, by, details=details)
+    execute(run_and_chat.chat(app_loading.load(app), options))
 
 
 @commands.command()
@@ -71,11 +89,14 @@ def run(
         str | None,
         Argument(
             metavar="TEXT",
-            help="The message, or - for stdin. Leave it out to resume the reply of --session.",
+            help="The message, or - for stdin. Leave it out to follow the reply of --session.",
         ),
     ] = None,
     agent: Agent = None,
-    session: Session = None,
+    session: SessionOption = None,
+    owner: Owner = None,
+    label: Labels = None,
+    title: Title = None,
     yes: Yes = False,
     by: By = None,
     as_json: AsJson = False,
@@ -89,8 +110,31 @@ def run(
     from perdure.cli.process import app_loading
     from perdure.cli.terminal import user_input
 
+    details = user_input.session_details(owner, label, title)
+    options = run_and_chat.Options(agent, session, yes, by, as_json, details)
     message = user_input.read_text("-") if text == "-" else text
-    execute(run_and_chat.run(app_loading.load(app), message, agent, session, yes, by, as_json))
+    execute(run_and_chat.run(app_loading.load(app), message, options))
+
+
+@commands.command()
+def resume(
+    app: App,
+    session: Session,
+    agent: Agent = None,
+    yes: Yes = False,
+    by: By = None,
+    as_json: AsJson = False,
+) -> None:
+    """Carry a session's work on, with no new message.
+
+    This is for after an error, an interrupt, a limit, a fork or an import. A reply that is still
+    open is followed instead. In all else it is like `run`.
+    """
+    from perdure.cli.commands import run_and_chat
+    from perdure.cli.process import app_loading
+
+    options = run_and_chat.Options(agent, session, yes, by, as_json)
+    execute(run_and_chat.resume(app_loading.load(app), options))
 
 
 @commands.command()

@@ -18,6 +18,13 @@ By = Annotated[
     str | None,
     Option(metavar="NAME", help="Who answers, for the record. Default: your user name."),
 ]
+OfOwner = Annotated[str | None, Option("--owner", metavar="NAME", help="Only this owner's.")]
+WithLabels = Annotated[
+    list[str] | None,
+    Option("--label", "-l", metavar="NAME=VALUE", help="Only with this label. May be repeated."),
+]
+OfAgent = Annotated[str | None, Option("--agent", "-a", metavar="NAME", help="Only this agent's.")]
+Offset = Annotated[int, Option(min=0, metavar="N", help="How many to skip.")]
 
 
 def execute(

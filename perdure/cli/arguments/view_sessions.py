@@ -1,24 +1,40 @@
 """Commands that tell what happened. They need no server."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option, Typer
 
-from perdure.cli.arguments.shared import AsJson, Session, execute
+from perdure.cli.arguments.shared import (
+    AsJson,
+    OfAgent,
+    Offset,
+    OfOwner,
+    Session,
+    WithLabels,
+    execute,
+)
 
 commands = Typer()
 
 
 @commands.command()
 def sessions(
+    owner: OfOwner = None,
+    label: WithLabels = None,
+    agent: OfAgent = None,
+    status: Annotated[
+        Literal["running", "waiting", "ended"] | None, Option(help="Only those in this state.")
+    ] = None,
     limit: Annotated[int, Option(min=1, metavar="N", help="How many to list.")] = 50,
-    offset: Annotated[int, Option(min=0, metavar="N", help="How many to skip.")] = 0,
+    offset: Offset = 0,
     as_json: AsJson = False,
 ) -> None:
     """List sessions, newest first."""
     from perdure.cli.commands import lists
+    from perdure.cli.terminal import user_input
 
-    execute(lists.sessions(limit, offset, as_json))
+    filters = {"owner": owner, "labels": user_input.labels(label), "agent": agent, "status": status}
+    execute(lists.sessions(lists.Page(limit, offset, filters), as_json))
 
 
 @commands.command()
@@ -43,3 +59,32 @@ def events(
     from perdure.cli.commands import lists
 
     execute(lists.events(session, reply, after, follow, as_json))
+
+
+@commands.command()
+def usage(
+    by: Annotated[
+        list[str] | None,
+        Option(metavar="GROUP", help="owner, agent, model, day or labels.NAME. May be repeated."),
+    ] = None,
+    since: Annotated[
+        str | None, Option(metavar="WHEN", help="A date or time, in UTC, or an age such as 7d.")
+    ] = None,
+    until: Annotated[
+        str | None, Option(metavar="WHEN", help="The first moment that is left out.")
+    ] = None,
+    owner: OfOwner = None,
+    label: WithLabels = None,
+    as_json: AsJson = False,
+) -> None:
+    """Sum the tokens and cost of model calls."""
+    from perdure.cli.commands import lists
+    from perdure.cli.terminal import user_input
+
+    filters = {
+        "since": user_input.moment(since, "--since"),
+        "until": user_input.moment(until, "--until"),
+        "owner": owner,
+        "labels": user_input.labels(label),
+    }
+    execute(lists.usage(list(dict.fromkeys(by or ())), filters, as_json))

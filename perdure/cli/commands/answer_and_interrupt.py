@@ -1,6 +1,6 @@
 """`approve`, `deny`, `submit` and `interrupt`."""
 
-from perdure.cli.process.clients import signalling
+from perdure.cli.process.clients import find_reply, signalling
 from perdure.cli.terminal.screen import out
 from perdure.cli.terminal.user_input import signature
 from perdure.core.base_record import Json
@@ -24,8 +24,8 @@ async def send(
 
 async def interrupt(session: str, as_json: bool) -> None:
     async with signalling() as client:
-        reply = await client.reply(session)
-        if await reply.status() == "ended":
+        reply = await find_reply(client, session)
+        if reply is None or await reply.status() == "ended":
             receipt, words = "idle", "The session has no open reply."
         else:
             await reply.interrupt()
@@ -33,6 +33,6 @@ async def interrupt(session: str, as_json: bool) -> None:
             if await reply.status() == "ended":
                 receipt, words = "accepted", "Interrupted."
     if as_json:
-        out.json({"session": session, "reply_id": reply.id, "receipt": receipt})
+        out.json({"session": session, "reply_id": reply.id if reply else "", "receipt": receipt})
     else:
         out.say(words)

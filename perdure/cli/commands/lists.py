@@ -1,54 +1,120 @@
-"""`pending`, `sessions` and `events`."""
+"""`pending`, `sessions`, `usage` and `events`."""
 
 import json
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
-from perdure.cli.process.clients import NoStore, reading
+from perdure.cli.process.clients import NoStore, cost_of, find_reply, reading
 from perdure.cli.terminal import call_display
-from perdure.cli.terminal.screen import err, exact, local_time, out
-from perdure.client import Client
+from perdure.cli.terminal.screen import count, dollars, err, exact, local_time, out
+from perdure.client import Client, Reply
 from perdure.contracts.public import PendingCall
+from perdure.core.base_record import Json
 from perdure.core.events import Event
+from perdure.core.session_records import SessionInfo, UsageRow
 
 T = TypeVar("T")
 
 
-async def pending(session: str | None, as_json: bool) -> None:
+@dataclass(frozen=True)
+class Page:
+    limit: int | None
+    offset: int
+    filters: Json
+
+    @property
+    def query(self) -> Json:
+        """One more is asked for than is shown, to learn whether there is another page."""
+        return self.filters | {"limit": self.limit and self.limit + 1, "offset": self.offset}
+
+    @property
+    def is_narrowed(self) -> bool:
+        return bool(self.offset or any(self.filters.values()))
+
+    def say_if_more(self, found: int) -> None:
+        if self.limit and found > self.limit:
+            err.say(f"There are more: add --offset {self.offset + self.limit}.", style="dim")
+
+
+async def pending(session: str | None, page: Page, as_json: bool) -> None:
     waiting: list[PendingCall]
+    such = "such call" if page.is_narrowed else "call"
     if session is None:
-        waiting = await _list(lambda client: client.pending(), "No call is waiting.")
+        waiting = await _list(lambda client: client.pending(**page.query), f"No {such} is waiting.")
     else:
         async with reading() as client:
             await client.session(session)
-            if not (waiting := await client.pending(session)):
-                err.say("No call of that session is waiting.")
+            if not (waiting := await client.pending(session, **page.query)):
+                err.say(f"No {such} of that session is waiting.")
     if as_json:
-        out.json([call.model_dump() for call in waiting])
+        out.json([call.model_dump() for call in waiting[: page.limit]])
+    else:
+        for call in waiting[: page.limit]:
+            if call is not waiting[0]:
+                out.line()
+            call_display.show_waiting(out, call)
+            call_display.show_origin(out, call)
+            call_display.show_answers(out, call)
+    page.say_if_more(len(waiting))
+
+
+async def sessions(page: Page, as_json: bool) -> None:
+    async def with_costs(client: Client) -> list[tuple[SessionInfo, float | None]]:
+        return [(one, await cost_of(client, one.id)) for one in await client.sessions(**page.query)]
+
+    found = await _list(with_costs, f"There are no {'such ' * page.is_narrowed}sessions.")
+    if as_json:
+        out.json([one.model_dump() | {"cost": cost} for one, cost in found[: page.limit]])
+    else:
+        _show_table([_session_row(*one) for one in found[: page.limit]])
+    page.say_if_more(len(found))
+
+
+def _session_row(session: SessionInfo, cost: float | None) -> dict[str, str]:
+    has_reply = bool(session.reply_id)
+    return {
+        "SESSION": session.id,
+        "AGENT": session.agent,
+        "STATUS": (session.finished_reason or session.status) if has_reply else "new",
+        "LAST REPLY": local_time(session.updated_at) if has_reply else "",
+        "OWNER": session.owner or "",
+        "COST": dollars(cost),
+        "TITLE": session.title or "",
+    }
+
+
+async def usage(groups: list[str], filters: Json, as_json: bool) -> None:
+    rows = await _list(lambda c: c.usage(by=groups, **filters), "No usage was found.")
+    if as_json:
+        out.json([row.model_dump() for row in rows])
         return
-    for call in waiting:
-        if call is not waiting[0]:
-            out.line()
-        call_display.show_waiting(out, call)
-        call_display.show_answers(out, call)
-
-
-async def sessions(limit: int, offset: int, as_json: bool) -> None:
-    page = await _list(
-        lambda c: c.sessions(limit=limit + 1, offset=offset), "There are no sessions."
-    )
-    if as_json:
-        out.json([session.model_dump() for session in page[:limit]])
-    elif page:
-        out.table(
-            ["SESSION", "AGENT", "STATUS", "LAST REPLY"],
-            (
-                [s.id, s.agent, s.finished_reason or s.status, local_time(s.updated_at)]
-                for s in page[:limit]
-            ),
+    table = [_usage_row(row, groups) for row in rows]
+    _show_table(sorted(table, key=lambda cells: list(cells.values())))
+    if unpriced := sum(row.unpriced_tokens for row in rows):
+        err.say(
+            f"The cost leaves out {count(unpriced, 'token')} of models with no known price. "
+            "Give those models prices= to count their later calls.",
+            style="yellow",
         )
-    if len(page) > limit:
-        err.say(f"There are more: add --offset {offset + limit}.", style="dim")
+
+
+def _usage_row(row: UsageRow, groups: list[str]) -> dict[str, str]:
+    keys = dict(row) | {f"labels.{name}": value for name, value in row.labels.items()}
+    return {group if "." in group else group.upper(): keys[group] or "-" for group in groups} | {
+        "CALLS": f"{row.calls:,}",
+        "INPUT": f"{row.input_tokens:,}",
+        "CACHED": f"{row.cached_tokens:,}",
+        "OUTPUT": f"{row.output_tokens:,}",
+        "COST": dollars(row.cost) or "-",
+    }
+
+
+def _show_table(rows: list[dict[str, str]]) -> None:
+    """A column with nothing in it is left out."""
+    if rows:
+        heads = [head for head in rows[0] if any(row[head] for row in rows)]
+        out.table(heads, ([row[head] or "-" for head in heads] for row in rows))
 
 
 async def _list(fetch: Callable[[Client], Awaitable[list[T]]], if_empty: str) -> list[T]:
@@ -67,9 +133,9 @@ async def events(
     session: str, reply_id: str | None, after: int, follow: bool, as_json: bool
 ) -> None:
     async with reading() as client:
-        if reply_id is None and not follow:
-            reply_id = (await client.session(session)).reply_id
-        reply = await client.reply(session, reply_id)
+        if (reply := await _reply_to_read(client, session, reply_id, follow)) is None:
+            err.say("The session has no reply yet.")
+            return
         last = None if follow else (await reply.status()).offset or 0
         if last is not None and after >= last:
             return
@@ -80,6 +146,17 @@ async def events(
                 _show_event(event)
             if event.offset == last:
                 return
+
+
+async def _reply_to_read(
+    client: Client, session: str, reply_id: str | None, follow: bool
+) -> Reply | None:
+    if reply_id is not None:
+        return await client.reply(session, reply_id)
+    if follow:  # this asks Temporal too, for a reply that no worker has opened yet
+        return await find_reply(client, session)
+    latest = (await client.session(session)).reply_id
+    return await client.reply(session, latest) if latest else None
 
 
 def _show_event(event: Event) -> None:

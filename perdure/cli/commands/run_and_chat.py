@@ -1,9 +1,9 @@
-"""`run` and `chat`."""
+"""`run`, `resume` and `chat`."""
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, redirect_stdout, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 from prompt_toolkit.history import History, InMemoryHistory
@@ -12,7 +12,7 @@ from temporalio.service import RPCError
 
 from perdure.cli.commands.worker_and_dev import with_worker
 from perdure.cli.process.app_loading import App
-from perdure.cli.process.clients import find_session
+from perdure.cli.process.clients import find_session, require_store
 from perdure.cli.process.exit_codes import Exit, complain
 from perdure.cli.terminal import call_display, prompts, user_input
 from perdure.cli.terminal.approval_prompts import Decider
@@ -25,6 +25,8 @@ from perdure.core.base_record import Json, new_id
 from perdure.core.errors import ConfigurationError, InputRefused, NotFound, PerdureError
 from perdure.core.messages import TextBlock
 from perdure.core.results import FinishedReason, Result
+from perdure.core.session_details import SessionDetails, has_labels
+from perdure.core.session_records import SessionInfo
 from perdure.in_process import connected
 
 _NOT_WHOLE = {
@@ -34,23 +36,31 @@ _NOT_WHOLE = {
 }
 
 
-async def run(
-    app: App,
-    text: str | None,
-    agent: str | None,
-    session: str | None,
-    yes: bool,
-    by: str | None,
-    as_json: bool,
-) -> Exit:
-    if text is None and session is None:
+@dataclass(frozen=True)
+class Options:
+    agent: str | None
+    session: str | None
+    yes: bool
+    by: str | None
+    as_json: bool = False
+    details: SessionDetails = field(default_factory=SessionDetails)
+
+
+async def run(app: App, text: str | None, options: Options) -> Exit:
+    if text is None and options.session is None:
         raise ConfigurationError("There is nothing to run. Give TEXT, or a --session to resume.")
-    async with _conversation(app, agent, session, yes, by, as_json) as conversation:
+    async with _conversation(app, options) as conversation:
         return await with_worker(conversation.client, app, lambda: conversation.turn(text))
 
 
-async def chat(app: App, agent: str | None, session: str | None, yes: bool, by: str | None) -> Exit:
-    async with _conversation(app, agent, session, yes, by) as conversation:
+async def resume(app: App, options: Options) -> Exit:
+    require_store()
+    async with _conversation(app, options) as conversation:
+        return await with_worker(conversation.client, app, conversation.carry_on)
+
+
+async def chat(app: App, options: Options) -> Exit:
+    async with _conversation(app, options) as conversation:
         talk = _chat_at_terminal if prompts.can_ask() else _chat_from_pipe
         return await with_worker(conversation.client, app, lambda: talk(conversation))
 
@@ -63,12 +73,21 @@ class Conversation:
     session: str
     decider: Decider
     as_json: bool
+    details: SessionDetails
 
     async def turn(self, text: str | None) -> Exit:
         """See one reply through: a new one to `text`, or else the session's latest."""
+        return await self._follow(self._rejoin() if text is None else self._start(text))
+
+    async def carry_on(self) -> Exit:
+        if await self.is_open():
+            return await self.turn(None)
+        return await self._follow(self.client.resume(self.session, agent=self.agent))
+
+    async def _follow(self, opening: Awaitable[Reply]) -> Exit:
         screen = out if out.is_terminal and not self.as_json else err
         follower = Follower(View(screen, None if self.as_json else out), self.decider.decide)
-        outcome = await follower.follow(self._resume() if text is None else self._start(text))
+        outcome = await follower.follow(opening)
         if self.as_json:
             out.json(self._as_json(outcome))
         code = self._parked(outcome) if isinstance(outcome, Status) else self._ended(outcome)
@@ -84,9 +103,9 @@ class Conversation:
         return command(name, self.app.name, options=["--session", self.session])
 
     async def _start(self, text: str) -> Reply:
-        return await self.client.start(self.agent, text, session=self.session)
+        return await self.client.start(self.agent, text, session=self.session, **dict(self.details))
 
-    async def _resume(self) -> Reply:
+    async def _rejoin(self) -> Reply:
         reply = await self.client.reply(self.session)
         if (await reply.status()).pending:
             # Answers sent while no worker was up come first. A query queues behind them.
@@ -123,24 +142,27 @@ class Conversation:
 
 
 @asynccontextmanager
-async def _conversation(
-    app: App,
-    agent: str | None,
-    session: str | None,
-    yes: bool,
-    by: str | None,
-    as_json: bool = False,
-) -> AsyncIterator[Conversation]:
-    if agent is not None or session is None:
+async def _conversation(app: App, options: Options) -> AsyncIterator[Conversation]:
+    agent, details = options.agent, options.details
+    if agent is not None or options.session is None:
         agent = app.choose(agent).name  # before anything slow
-    session = new_id()[:12] if session is None else session
+    session = new_id()[:12] if options.session is None else options.session
     # What tools print must not end up in the answer.
     with redirect_stdout(sys.stderr):
         async with connected() as client:
-            latest = await find_session(client, session)
-            agent = agent or app.choose(latest.agent if latest else None).name
-            decider = Decider(yes, user_input.signature(by))
-            yield Conversation(client, app, agent, session, decider, as_json)
+            if known := await find_session(client, session):
+                await _check_details(client, known, details)
+            agent = agent or app.choose((known and known.agent) or None).name
+            decider = Decider(options.yes, user_input.signature(options.by))
+            yield Conversation(client, app, agent, session, decider, options.as_json, details)
+
+
+async def _check_details(client: Client, session: SessionInfo, given: SessionDetails) -> None:
+    """A chat shows and answers a session before it starts a reply, so `start` would be too late."""
+    if given.owner is not None:
+        await client.ensure_session(session.id, owner=given.owner)
+    if given.title not in (None, session.title) or not has_labels(session.labels, given.labels):
+        err.say("warning: The session exists, so it keeps its labels and title.", style="yellow")
 
 
 async def _chat_from_pipe(conversation: Conversation) -> Exit:

@@ -2,11 +2,11 @@
 
 from itertools import pairwise
 
-from perdure.cli.process.clients import reading
+from perdure.cli.process.clients import cost_of, reading
 from perdure.cli.terminal import call_display
-from perdure.cli.terminal.screen import local_time, out
-from perdure.core.errors import ReplyFailed
+from perdure.cli.terminal.screen import dollars, label_list, local_time, out
 from perdure.core.messages import (
+    CallState,
     DataBlock,
     Msg,
     TextBlock,
@@ -20,20 +20,18 @@ from perdure.core.session_records import CallAudit
 
 async def show(session: str, as_json: bool) -> None:
     async with reading() as client:
-        latest = await client.session(session)
+        info = await client.session(session)
         messages, audits = await client.history(session), await client.calls(session)
-        reply = await client.reply(session, latest.reply_id)
-        status, error = await reply.status(), None
-        try:
-            if status.finished_reason == FinishedReason.ERROR:
-                await reply.result()
-        except ReplyFailed as failure:
-            error = failure.result.error
+        replies, cost = await client.replies(session), await cost_of(client, session)
+    latest = next((reply for reply in replies if reply.id == info.reply_id), None)
+    error = latest.error if latest and latest.finished_reason == FinishedReason.ERROR else None
     usage = sum((message.usage for message in messages if message.usage), Usage())
     if as_json:
         out.json(
-            {"session": session, "agent": latest.agent, "error": error, "usage": usage.dump()}
-            | status.model_dump(include={"reply_id", "status", "finished_reason"})
+            {"session": session, "agent": info.agent, "error": error, "usage": usage.dump()}
+            | {"reply_id": info.reply_id, "status": latest.status if latest else "ended"}
+            | {"finished_reason": latest and latest.finished_reason, "cost": cost}
+            | info.model_dump(include={"owner", "labels", "title", "forked_from"})
             | {"messages": [message.dump() for message in messages]}
             | {"calls": [audit.model_dump() for audit in audits]}
         )
@@ -41,18 +39,29 @@ async def show(session: str, as_json: bool) -> None:
     unshown = {audit.id: audit for audit in audits}
     for message in messages:
         _show_message(message, unshown)
-    _show_subagents(list(unshown.values()))
-    out.say(("Status  ", "bold"), status.finished_reason or status.status)
-    if error:
-        out.say(("Error   ", "bold"), error)
-    out.say(("Usage   ", "bold"), _tokens(usage))
+    heading = "Calls of sub-agents" + (", and calls that were dropped" if info.rewinds else "")
+    _show_other_calls(heading, list(unshown.values()))
+    facts = {
+        "Title": info.title,
+        "Owner": info.owner,
+        "Labels": label_list(info.labels),
+        "Fork of": info.forked_from,
+        "Status": (latest.finished_reason or latest.status) if latest else "new",
+        "Error": error,
+        "Usage": _tokens(usage),
+        "Cost": dollars(cost),
+    }
+    for name, value in facts.items():
+        if value:
+            out.say((f"{name:<8}", "bold"), value)
 
 
 def _show_message(message: Msg, audits: dict[str, CallAudit]) -> None:
     """Each result goes under its call, and that call's entry is taken out of `audits`."""
-    about = [local_time(message.created_at)]
+    kind = "reply" if message.usage else "message"
+    about = [local_time(message.created_at), f"{kind} {message.id}"]
     if message.usage:
-        about += [f"reply {message.id}", _tokens(message.usage)]
+        about.append(_tokens(message.usage))
     out.say((message.name, "bold"), (f"  {'  '.join(about)}", "dim"))
     results = {block.id: block for block in message.content if isinstance(block, ToolResultBlock)}
     for earlier, block in pairwise([None, *message.content]):
@@ -66,9 +75,9 @@ def _show_message(message: Msg, audits: dict[str, CallAudit]) -> None:
     out.line()
 
 
-def _show_subagents(audits: list[CallAudit]) -> None:
+def _show_other_calls(heading: str, audits: list[CallAudit]) -> None:
     if audits:
-        out.say("Calls of sub-agents", style="bold")
+        out.say(heading, style="bold")
         for audit in audits:
             _show_call(audit, audit, None)
         out.line()
@@ -91,6 +100,8 @@ def _show_call(
         )
     else:
         out.say(f"  → {call.state}", style="yellow")
+        if audit and audit.state in (CallState.ASKING, CallState.SUBMITTED):
+            call_display.show_wait(out, audit.answered_by, audit.reason)
     if result:
         call_display.show_preview(out, call_display.output_text(result.output), "dim")
     if audit and audit.late_result is not None:

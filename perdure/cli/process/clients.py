@@ -9,7 +9,7 @@ from sqlalchemy import make_url
 from sqlalchemy.exc import ArgumentError
 
 from perdure import settings
-from perdure.client import Client
+from perdure.client import Client, Reply
 from perdure.core.errors import NotFound
 from perdure.core.session_records import SessionInfo
 from perdure.embedded.server_record import read_record
@@ -59,6 +59,23 @@ async def signalling() -> AsyncIterator[Client]:
     else:
         async with await Client.connect() as client:
             yield client
+
+
+async def cost_of(client: Client, session: str) -> float | None:
+    """What the replies that a session holds have cost, of those whose price is known."""
+    costs: list[float] = []
+    with suppress(NotFound):  # it was deleted a moment ago
+        costs = [reply.cost for reply in await client.replies(session) if reply.cost is not None]
+    return sum(costs) if costs else None
+
+
+async def find_reply(client: Client, session: str) -> Reply | None:
+    """None if the session has had no reply yet, as a fork or an import has not."""
+    try:
+        return await client.reply(session)
+    except NotFound:
+        await client.session(session)
+        return None
 
 
 async def find_session(client: Client, session: str) -> SessionInfo | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
-from perdure.cli.terminal.screen import Screen, command, count, exact, local_time
+from perdure.cli.terminal.screen import Screen, command, count, exact, label_list, local_time
 from perdure.contracts.public import PendingCall
 from perdure.core.arguments import dump_json, parse_arguments
 from perdure.core.errors import InputRefused
@@ -64,12 +64,28 @@ def show_waiting(screen: Screen, call: PendingCall) -> int:
     need = "a result" if call.state == CallState.SUBMITTED else "approval"
     show_head(screen, call.name, call.id, f"  waits for {'a decision' if call.rerun else need}")
     height = screen.quote(input_lines(call.input))
+    show_wait(screen, call.answered_by, call.reason)
     if call.outcome_unknown:
         screen.say("  It was started before, and may or may not have taken effect.", style="yellow")
     if call.deadline:
         deadline = datetime.fromtimestamp(call.deadline, UTC)
         screen.say(f"  It expires at {local_time(deadline)}.", style="dim")
     return height
+
+
+def show_wait(screen: Screen, role: str | None, reason: str | None) -> None:
+    if reason:
+        screen.say(("  Reason  ", "dim"), exact(reason))
+    if role:
+        screen.say(("  Role    ", "dim"), exact(role))
+
+
+def show_origin(screen: Screen, call: PendingCall) -> None:
+    """For a list, whose reader does not know the session."""
+    facts = {"Agent": call.agent, "Owner": call.owner, "Labels": label_list(call.labels)}
+    for name, value in facts.items():
+        if value:
+            screen.say((f"  {name:<8}", "dim"), exact(value))
 
 
 def show_answers(screen: Screen, call: PendingCall) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TextIO
 
@@ -48,6 +48,17 @@ def command(name: str, *arguments: str, options: Sequence[str] = ()) -> str:
 
 def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def label_list(labels: Mapping[str, str]) -> str:
+    return shlex.join(f"{name}={value}" for name, value in labels.items())
+
+
+def dollars(cost: float | None) -> str:
+    """Empty if no price is known. One call often costs a fraction of a cent."""
+    if cost is None:
+        return ""
+    return "<$0.0001" if 0 < cost < 0.0001 else f"${cost:,.4f}"
 
 
 def count(number: int, one: str, many: str | None = None) -> str:
