@@ -342,5 +342,8 @@ def by_name(agents: Iterable[Agent]) -> dict[str, Agent]:
             found[agent.name] = agent
             queue += sub_agents_of(agent)
         elif found[agent.name] is not agent:
-            raise ConfigurationError(f"Two agents are called {agent.name!r}. Rename one.")
+            raise ConfigurationError(
+                f"Two agents are called {agent.name!r}. Rename one. To vary an agent for each "
+                "reply, serve it once and give it a configure function."
+            )
     return found

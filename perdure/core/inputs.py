@@ -154,7 +154,10 @@ def read_messages(input: Any, limits: Limits) -> list[Msg]:
             raise InputRefused("An input may not have the role system. Set system_prompt instead.")
         for block in message.content:
             if not isinstance(block, TextBlock | DataBlock):
-                raise InputRefused(f"An input may not hold a {block.type} block. Use text or data.")
+                raise InputRefused(
+                    f"An input may not hold a {block.type} block. Use text or data, or bring an "
+                    "earlier conversation into a new session with import_history."
+                )
         limits.check_json(message.metadata, "the message's metadata")
         limits.check_json([_content(block) for block in message.content], "the message")
     return messages
