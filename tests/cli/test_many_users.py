@@ -73,7 +73,7 @@ async def test_a_fork_is_resumed_and_asks_before_it_pays_again(perdure, client, 
     refused = await perdure("chat", APP, "-s", session, "--owner", "bob", code=4)
     assert "does not belong to 'bob'" in refused.err
 
-    forked = await perdure("fork", session, "--before", "call_1", "--to", fork, env=NO_SERVER)
+    forked = await perdure("fork", session, "--before", "call_1", "--to", fork)
     info = await client.session(fork)
     assert forked.out == f"{fork}\n"
     assert (info.owner, info.labels, info.title) == ("ann", {"tenant": "a"}, "Rent")

@@ -1,11 +1,11 @@
 """`fork`."""
 
-from perdure.cli.process.clients import reading
+from perdure.cli.process.clients import signalling
 from perdure.cli.terminal.screen import command, err, out
 
 
 async def fork(session: str, before: str | None, to: str | None, as_json: bool) -> None:
-    async with reading() as client:
+    async with signalling() as client:
         new = await client.fork(session, before=before, to=to)
     if as_json:
         out.json(new.model_dump())
