@@ -10,7 +10,7 @@ from perdure.core.limits import fits_history
 from perdure.core.messages import preview
 from perdure.store import blobs, message_queue
 from perdure.store.message_queue import Submission, Survey
-from perdure.temporal_api import OpenRun, TemporalApi
+from perdure.temporal_api import OpenRun, TemporalApi, id_taken
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ async def submit(api: TemporalApi, submission: Submission) -> Destination:
             return Destination(run.reply_id, run.first_run_id)
         if run or survey.has_queue:
             return await _file(api, submission, survey, run.reply_id if run else None)
+        if may_start and await api.is_held_by_another(session):
+            raise id_taken(session)
         is_free = True
 
 

@@ -38,13 +38,13 @@ from perdure.contracts.public import (
     Signal,
     Start,
 )
-from perdure.core.errors import ConfigurationError, ServerUnavailable, StoreError
+from perdure.core.errors import ConfigurationError, InputRefused, ServerUnavailable, StoreError
 from perdure.core.markdown_escaping import excerpt, label
 from perdure.core.text import clip
 from perdure.id_length import check_id_length, id_refusal
 from perdure.redaction import redact
 from perdure.request_pacing import CheckBudget, Pacer, is_throttled, is_unanswered
-from perdure.store import Store, interrupts, queries
+from perdure.store import Store, interrupts, queries, sessions
 from perdure.worker_versioning import may_start_eagerly
 
 T = TypeVar("T")
@@ -64,6 +64,8 @@ class Run:
     task_queue: str
     unclaimed: float | None
     """If a task waits for a worker: when it was scheduled."""
+    is_reply: bool
+    """A session's id is a workflow id, which any other workflow of the namespace may have too."""
 
 
 @dataclass(frozen=True)
@@ -201,6 +203,7 @@ class TemporalApi:
                 is_open=description.status == WorkflowExecutionStatus.RUNNING,
                 task_queue=description.task_queue,
                 unclaimed=min((wait.ToMilliseconds() / 1000 for wait in waits), default=None),
+                is_reply=description.workflow_type == REPLY_WORKFLOW,
             )
         return None
 
@@ -210,9 +213,18 @@ class TemporalApi:
 
     async def open_run(self, session: str) -> OpenRun | None:
         """Also one that no worker has seen yet."""
-        with self.reaching():
-            run = await self.send(lambda: self._describe(session, None))
+        run = await self.latest_run(session)
         return await self.identify(session, run) if run and run.is_open else None
+
+    async def latest_run(self, workflow_id: str) -> Run | None:
+        """Like `describe`, but it waits for a server that is overloaded."""
+        with self.reaching():
+            return await self.send(lambda: self._describe(workflow_id, None))
+
+    async def is_held_by_another(self, session: str) -> bool:
+        """Whether an open workflow that is no reply of this session has its id."""
+        run = await self.latest_run(session)
+        return bool(run and run.is_open and not await self.identify(session, run))
 
     async def open_run_once_settled(self, session: str) -> OpenRun | None:
         """Like `open_run`, but a run whose reply has ended gets the time that it needs to close."""
@@ -227,12 +239,20 @@ class TemporalApi:
                 return run
         return await self.open_run_once_settled(session)
 
-    async def identify(self, session: str, run: Run) -> OpenRun:
+    async def identify(self, session: str, run: Run) -> OpenRun | None:
+        """None if the run is another workflow, or a reply of another store's session."""
+        if not run.is_reply:
+            return None
         latest = await self.store.read(queries.latest_reply, session)
         if latest and latest.run_id == run.first_run_id:
             return OpenRun(latest.id, latest.run_id, has_ended=latest.ended_at is not None)
         start = await self._input_of(session, run.first_run_id)
-        reply_id = start.get("reply_id") if isinstance(start, dict) else None
+        reply_id, store = (
+            start.get(key) if isinstance(start, dict) else None for key in ("reply_id", "store")
+        )
+        # A store that lacks the session may stand in for a lost one, whose replies can be stopped.
+        if store not in (None, self.store.id) and await self.store.read(sessions.exists, session):
+            return None
         return OpenRun(
             reply_id if isinstance(reply_id, str) else run.first_run_id, run.first_run_id
         )
@@ -250,6 +270,8 @@ class TemporalApi:
 
     async def signal(self, session: str, signal: Signal, payload: Any, doubt: str = "") -> bool:
         """Whether there was an open run to take it. It may arrive twice."""
+        if not ((run := await self.latest_run(session)) and run.is_reply):
+            return False
         with self.reaching(doubt), self.unless_missing():
             handle = self.temporal.get_workflow_handle(session)
             await self.send(lambda: handle.signal(signal.value, payload, rpc_timeout=_RPC_TIMEOUT))
@@ -268,6 +290,8 @@ class TemporalApi:
         handle = self.temporal.get_workflow_handle(session)
         try:
             async with asyncio.timeout(2):
+                if not ((run := await self._describe(session, None)) and run.is_reply):
+                    return None
                 status = await handle.query(
                     STATUS_QUERY, reject_condition=QueryRejectCondition.NOT_OPEN
                 )
@@ -362,6 +386,13 @@ async def pollers(temporal: Client, task_queue: str, within: float) -> list[str]
         raise unreachable(address, temporal.namespace, error) from None
     since = time.time() - within
     return sorted(p.identity for p in found.pollers if p.last_access_time.seconds >= since)
+
+
+def id_taken(session: str) -> InputRefused:
+    return InputRefused(
+        f"Another workflow of this namespace has the id {session!r}. Choose another session id.",
+        code="id_taken",
+    )
 
 
 def unreachable(address: str, namespace: str, error: Exception) -> ServerUnavailable:

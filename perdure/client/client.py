@@ -48,7 +48,7 @@ from perdure.store.documents import Origin
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.store.sessions import busy
 from perdure.submit import submit
-from perdure.temporal_api import OpenRun, TemporalApi, unreachable
+from perdure.temporal_api import OpenRun, TemporalApi, id_taken, unreachable
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
@@ -215,7 +215,11 @@ class Client(TokenKeeper):
         labels: Labels | None = None,
         title: str | None = None,
     ) -> SessionInfo:
-        """A session, made as a first start would make it if it is new. Refuses another owner."""
+        """A session, made as a first start would make it if it is new.
+
+        Raises:
+            InputRefused: If it has another owner, or is new and its id is another workflow's.
+        """
         self.limits.check_id(session, "session id")
         details = read_details(self.limits, owner, labels, title)
         await self._check_not_taken(session)
@@ -360,7 +364,10 @@ class Client(TokenKeeper):
         async def has_row() -> bool:
             return await self._store.read(sessions.exists, session)
 
-        if not await has_row() and await self._api.is_open(session) and not await has_row():
+        run = None if await has_row() else await self._api.describe(session)
+        if run and not run.is_reply:
+            raise id_taken(session)
+        if run and run.is_open and not await has_row():
             raise busy(session)
 
     async def _check_served(self, agent: str) -> None:

@@ -5,11 +5,15 @@ from functools import partial
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
+from perdure.contracts.internal import QUEUE_WORKFLOW
+from perdure.contracts.public import REPLY_WORKFLOW
 from perdure.temporal_api import TemporalApi
+
+_OWN = (REPLY_WORKFLOW, QUEUE_WORKFLOW)
 
 
 async def delete_histories(api: TemporalApi, runs: dict[str, list[str]]) -> None:
-    """Delete the given runs and their continuations, and any others with those workflow ids."""
+    """Delete the given runs and their continuations, and our others with those workflow ids."""
     temporal = api.temporal
     for workflow_id, first_runs in runs.items():
         run_ids = set(first_runs)
@@ -17,7 +21,7 @@ async def delete_histories(api: TemporalApi, runs: dict[str, list[str]]) -> None
         with api.reaching():
             # Visibility lags, which is why the store's own list comes too.
             async for run in temporal.list_workflows(f"WorkflowId = '{quoted}'"):
-                if run.id == workflow_id and run.close_time:
+                if run.id == workflow_id and run.close_time and run.workflow_type in _OWN:
                     run_ids.add(run.run_id)
         for run_id in run_ids:
             request = DeleteWorkflowExecutionRequest(

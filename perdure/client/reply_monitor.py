@@ -65,7 +65,8 @@ class ReplyMonitor:
             return
         self.run_id = reply.run_id if reply else self.run_id
         run = await self._api.describe(self._session)
-        if run and run.is_open and run.first_run_id in (self.run_id or run.first_run_id, ""):
+        is_open = run and run.is_open and run.is_reply
+        if run and is_open and run.first_run_id in (self.run_id or run.first_run_id, ""):
             await self._check_for_worker(run)
         elif reply and (trusts_server or (run and await self._is_known_here(run, reply.run_id))):
             await self._end_orphan()

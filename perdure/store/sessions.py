@@ -60,13 +60,13 @@ def busy(session: str) -> SessionBusy:
     )
 
 
-def exists(tx: Transaction, session: str) -> bool:
-    return bool(_OWNER.rows(tx.connection, session=session))
-
-
 def owner_of(tx: Transaction, session: str) -> str | None:
     owner: str | None = _OWNER.value(tx.connection, session=session)
     return owner
+
+
+def exists(tx: Transaction, session: str) -> bool:
+    return bool(_OWNER.rows(tx.connection, session=session))
 
 
 def lock(tx: Transaction, session: str) -> str | None:
