@@ -1,4 +1,4 @@
-# A worker. Copy your agents in, and name them in the command.
+# A worker, or with another command the gateway. Copy your agents in, and name them in the command.
 FROM python:3.13.7-slim-bookworm
 
 WORKDIR /source

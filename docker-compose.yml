@@ -1,4 +1,4 @@
-# Postgres, Temporal on it, its web UI, and workers. See docs/deploying.md.
+# Postgres, Temporal on it, its web UI, workers and the gateway. See docs/deploying.md.
 name: perdure
 
 x-password: &password ${POSTGRES_PASSWORD:?Set POSTGRES_PASSWORD, in letters and digits}
@@ -92,6 +92,30 @@ services:
       test: [CMD, perdure, doctor]
       interval: 60s
       timeout: 30s
+      start_period: 30s
+    depends_on:
+      namespace: { condition: service_completed_successfully }
+
+  gateway:
+    build: .
+    command: [perdure, serve, --host, 0.0.0.0]
+    restart: unless-stopped
+    init: true
+    environment:
+      TEMPORAL_ADDRESS: temporal:7233
+      PERDURE_STORE: postgresql://perdure@postgres/perdure
+      PGPASSWORD: *password
+      PERDURE_JWT_ISSUER:
+      PERDURE_JWT_AUDIENCE:
+      PERDURE_JWT_KEYS:
+    ports: ["127.0.0.1:8234:8234"]
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - import urllib.request; urllib.request.urlopen("http://127.0.0.1:8234/readyz")
+      interval: 10s
       start_period: 30s
     depends_on:
       namespace: { condition: service_completed_successfully }

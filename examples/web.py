@@ -1,60 +1,76 @@
-"""The support agent over HTTP: replies as server-sent events, and approvals.
+"""The support agent in an app of your own, with the gateway mounted behind your own sign-in.
 
-Try it with: uvicorn examples.web:app
-It has no authentication. Add yours, because whoever reaches it can approve refunds.
+Try it with: CUSTOMER_KEY=... MANAGER_KEY=... uvicorn examples.web:app
+Then send one of those keys as `Authorization: Bearer KEY`. /openapi.json lists the routes.
 """
 
-import json
+import os
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
 
 from fastapi import Body, FastAPI, Header, Request
-from fastapi.responses import JSONResponse, StreamingResponse
 
 from examples.support import support
-from perdure import InputRefused, NotFound, PerdureError, local
+from perdure import local
+from perdure.gateway import Caller, EventStream, Principal, api_router, create_app
+
+PEOPLE = {
+    "CUSTOMER_KEY": Principal("alice", roles=["user"]),
+    "MANAGER_KEY": Principal("maria", roles=["approver"]),
+}
+
+
+async def authenticate(request: Request) -> Principal | None:
+    """Look the caller up in your own accounts here."""
+    given = request.headers.get("authorization", "").removeprefix("Bearer ").encode()
+    for variable, person in PEOPLE.items():
+        if (key := os.environ.get(variable)) and secrets.compare_digest(given, key.encode()):
+            return person
+    return None
+
+
+# Routes of your own act through `Caller`, and so are authorised like the gateway's.
+routes = api_router("/sessions/{session}")
+
+
+@routes.post("/messages")
+async def send(
+    caller: Caller, session: str, text: Annotated[str, Body(embed=True)]
+) -> dict[str, str]:
+    reply = await caller.start(support.name, text, session=session, on_busy="queue")
+    return {"reply_id": reply.id}
+
+
+@routes.get("/replies/{reply_id}/events", response_class=EventStream)
+async def follow(
+    request: Request,
+    caller: Caller,
+    session: str,
+    reply_id: str,
+    last_event_id: Annotated[int, Header(ge=0)] = 0,
+) -> EventStream:
+    # A browser that reconnects sends the last id that it saw, and misses nothing.
+    return EventStream.of_reply(request, await caller.reply(session, reply_id), last_event_id)
+
+
+@routes.post("/calls/{call_id}")
+async def answer(
+    caller: Caller, session: str, call_id: str, approved: Annotated[bool, Body(embed=True)]
+) -> dict[str, str]:
+    give = caller.confirm if approved else caller.deny
+    return {"status": await give(session, call_id)}
 
 
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     # In production, use `await Client.connect()` here and run workers apart.
-    async with local(support) as app.state.client:
+    async with local(support) as client:
+        gateway = create_app(client, authenticate=authenticate)
+        gateway.include_router(routes)
+        app.mount("/", gateway)  # or under a prefix, such as /agents
         yield
 
 
-app = FastAPI(lifespan=lifespan)
-
-
-@app.exception_handler(PerdureError)
-async def explain(request: Request, error: PerdureError) -> JSONResponse:
-    status = 404 if isinstance(error, NotFound) else 409 if isinstance(error, InputRefused) else 503
-    return JSONResponse({"detail": str(error)}, status)
-
-
-@app.post("/sessions/{session}/messages")
-async def send(session: str, text: Annotated[str, Body(embed=True)]) -> dict[str, str]:
-    reply = await app.state.client.start(support, text, session=session, on_busy="queue")
-    return {"reply_id": reply.id}
-
-
-@app.get("/sessions/{session}/replies/{reply_id}/events")
-async def follow(
-    session: str, reply_id: str, last_event_id: Annotated[int, Header(ge=0)] = 0
-) -> StreamingResponse:
-    reply = await app.state.client.reply(session, reply_id)
-
-    async def stream() -> AsyncIterator[str]:
-        # A browser that reconnects sends the last id that it saw, and misses nothing.
-        async for event in reply.events(after=last_event_id):
-            yield f"id: {event.offset}\ndata: {json.dumps(event.dump())}\n\n"
-
-    return StreamingResponse(stream(), media_type="text/event-stream")
-
-
-@app.post("/sessions/{session}/calls/{call_id}")
-async def answer(
-    session: str, call_id: str, approved: Annotated[bool, Body(embed=True)]
-) -> dict[str, str]:
-    reply = await app.state.client.reply(session)
-    return {"status": await (reply.confirm(call_id) if approved else reply.deny(call_id))}
+app = FastAPI(lifespan=lifespan, openapi_url=None)

@@ -63,6 +63,7 @@ from .core.session_details import Labels as Labels
 from .core.session_records import AgentInfo as AgentInfo
 from .core.session_records import CallAudit as CallAudit
 from .core.session_records import Context as Context
+from .core.session_records import Match as Match
 from .core.session_records import News as News
 from .core.session_records import ReplyInfo as ReplyInfo
 from .core.session_records import SessionInfo as SessionInfo

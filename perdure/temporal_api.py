@@ -269,14 +269,24 @@ class TemporalApi:
         return None
 
     async def signal(self, session: str, signal: Signal, payload: Any, doubt: str = "") -> bool:
-        """Whether there was an open run to take it. It may arrive twice."""
-        if not ((run := await self.latest_run(session)) and run.is_reply):
+        """Whether there was an open run to take it. It may arrive twice.
+
+        The latest run of this id may be a foreign workflow's. So the signal goes to the run that
+        the store names, and only if that has closed does Temporal say which one has come after it.
+        """
+
+        async def send_to(run_id: str | None) -> bool:
+            with self.reaching(doubt), self.unless_missing():
+                run = self.temporal.get_workflow_handle(session, run_id=run_id)
+                await self.send(lambda: run.signal(signal.value, payload, rpc_timeout=_RPC_TIMEOUT))
+                return True
             return False
-        with self.reaching(doubt), self.unless_missing():
-            handle = self.temporal.get_workflow_handle(session)
-            await self.send(lambda: handle.signal(signal.value, payload, rpc_timeout=_RPC_TIMEOUT))
+
+        latest = await self.store.read(queries.latest_reply, session)
+        if latest and latest.ended_at is None and await send_to(latest.run_id):
             return True
-        return False
+        run = await self.latest_run(session)
+        return bool(run and run.is_reply and await send_to(None))
 
     async def interrupt(self, session: str, reply_id: str, doubt: str) -> bool:
         """Whether there was an open run to take it."""

@@ -129,23 +129,28 @@ async def test_web(world):
     ):
         web = Forked(
             ["-m", "uvicorn", "examples.web:app", "--fd", "0"],
-            env=os.environ | server.env | world.env,
+            env=os.environ | server.env | world.env | {"CUSTOMER_KEY": "c", "MANAGER_KEY": "m"},
             cwd=ROOT,
             stdin=listener,
         )
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/sessions/{world.session}"
         try:
             async with httpx2.AsyncClient(base_url=url, timeout=90, trust_env=False) as http:
+                assert (await http.post("/messages", json={"text": "Hi"})).status_code == 401
+                http.headers["Authorization"] = "Bearer c"
                 started = await http.post("/messages", json={"text": "Refund 42"})
                 path = f"/replies/{started.json()['reply_id']}/events"
                 before = await read(http, path, "REQUIRE_USER_CONFIRM")
                 answer = f"/calls/{before[-1]['tool_calls'][0]['id']}"
-                answers = [await http.post(answer, json={"approved": True}) for _ in range(2)]
+                answers = [
+                    await http.post(answer, json={"approved": True}, headers={"Authorization": key})
+                    for key in ("Bearer c", "Bearer m", "Bearer m")
+                ]
                 after = await read(http, path, "REPLY_END", last=before[-1]["offset"])
         finally:
             web.kill()
             web.wait()
 
-    assert [answer.status_code for answer in answers] == [200, 409]
+    assert [answer.status_code for answer in answers] == [403, 200, 409]
     assert [event["offset"] for event in before + after] == list(range(1, len(before + after) + 1))
     assert "3999" in "".join(e["delta"] for e in after if e["type"] == "TEXT_BLOCK_DELTA")

@@ -84,6 +84,7 @@ class Reply(Generic[OutputT]):
 
         Args:
             output_type: The type of `result.output`, if this process does not know the agent.
+                `Any` leaves it as JSON.
 
         Raises:
             ReplyFailed: If the reply ended as `error`.
@@ -100,7 +101,7 @@ class Reply(Generic[OutputT]):
         if result.cancelled:
             raise ReplyCancelled(result)
         output_type = self._output_type if output_type is None else output_type
-        if output_type is None or result.finished_reason != FinishedReason.COMPLETED:
+        if output_type in (None, Any) or result.finished_reason != FinishedReason.COMPLETED:
             return result
         return await self._typed(result, output_type)
 

@@ -1,7 +1,7 @@
 """The half of the client that only reads the store, and so needs neither Temporal nor a worker."""
 
 import time
-from collections.abc import AsyncGenerator, Collection, Iterable
+from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from contextlib import aclosing
 from datetime import UTC, date, datetime, timedelta
 from typing import get_args
@@ -16,6 +16,7 @@ from perdure.core.session_records import (
     AgentInfo,
     CallAudit,
     Context,
+    Match,
     News,
     ReplyInfo,
     SessionInfo,
@@ -87,16 +88,18 @@ class StoreReader:
         status: SessionStatus | None = None,
         answered_by: Collection[str] | None = None,
         hidden: bool | None = None,
+        any_of: Sequence[Match] | None = None,
     ) -> list[SessionInfo]:
         """A page of the sessions that match every filter, the one with the newest reply first.
 
         Args:
             labels: A session must have all of these.
             answered_by: Roles, for one of which a call of the session waits or has waited.
+            any_of: A session must also fit one of these.
         """
         if status not in (None, *get_args(SessionStatus)):
             raise InputRefused(f"status is {status!r}. Use {', '.join(get_args(SessionStatus))}.")
-        query = self._query(owner, labels, agent, answered_by, limit, offset)
+        query = self._query(owner, labels, agent, answered_by, any_of, limit, offset)
         return await self._store.bulk.read(listings.list_sessions, query, status, hidden)
 
     async def pending(
@@ -109,16 +112,18 @@ class StoreReader:
         labels: Labels | None = None,
         agent: str | None = None,
         answered_by: Collection[str] | None = None,
+        any_of: Sequence[Match] | None = None,
     ) -> list[PendingCall]:
         """The calls that wait for someone and match every filter, oldest first.
 
         Args:
             agent: The one that made the call, or the one whose session it is in.
             answered_by: Roles, for one of which the call must ask.
+            any_of: A call must also fit one of these.
         """
         if session is not None:
             self.limits.check_id(session, "session id")
-        query = self._query(owner, labels, agent, answered_by, limit, offset)
+        query = self._query(owner, labels, agent, answered_by, any_of, limit, offset)
         return await self._store.bulk.read(listings.pending, session, query)
 
     async def usage(
@@ -152,15 +157,28 @@ class StoreReader:
         return await self._store.bulk.read(lambda tx: usage.total(tx.connection, query))
 
     def watch(
-        self, *, session: str | None = None, owner: str | None = None, labels: Labels | None = None
+        self,
+        *,
+        session: str | None = None,
+        owner: str | None = None,
+        labels: Labels | None = None,
+        after: int | None = None,
     ) -> AsyncGenerator[News]:
-        """Live news, from this call on, of the sessions that match every filter."""
+        """Live news, from this call on, of the sessions that match every filter.
+
+        Args:
+            after: The last `offset` that you saw. What has come since is kept for an hour.
+        """
+        if not (after is None or (isinstance(after, int) and 0 <= after < 2**63)):
+            raise InputRefused(f"after is {after!r}. Give the last offset that you saw.")
         wanted, since = read_details(self.limits, owner, labels), time.time()
         if session is not None:
             self.limits.check_id(session, "session id")
 
         async def matching() -> AsyncGenerator[News]:
-            async with aclosing(self._store.news.follow(since)) as everything:
+            feed = self._store.news
+            source = feed.follow(since) if after is None else feed.resume(after, since)
+            async with aclosing(source) as everything:
                 async for news in everything:
                     is_wanted = session in (None, news.session) and owner in (None, news.owner)
                     if is_wanted and has_labels(news.labels, wanted.labels):
@@ -191,11 +209,15 @@ class StoreReader:
         labels: Labels | None,
         agent: str | None,
         answered_by: Collection[str] | None,
+        any_of: Sequence[Match] | None,
         limit: int | None,
         offset: int,
     ) -> Query:
         _check_page(limit, offset)
         roles = [answered_by] if isinstance(answered_by, str) else answered_by
+        if any_of and len(any_of) == 1:  # then its owner or its roles can come from an index
+            owner = any_of[0].owner if owner is None else owner
+            roles = any_of[0].answered_by if roles is None else roles
         for role in roles or ():
             self.limits.check_id(role, "role")
         if agent is not None:
@@ -205,6 +227,7 @@ class StoreReader:
             labels=read_details(self.limits, owner, labels).labels,
             agent=agent,
             answered_by=None if roles is None else list(roles),
+            any_of=any_of,
             limit=limit,
             offset=offset,
         )

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer, ValidationError
 from perdure.core.text import clip
 
 Json = dict[str, Any]
-Timestamp = Annotated[datetime, PlainSerializer(datetime.isoformat)]
+Timestamp = Annotated[datetime, PlainSerializer(datetime.isoformat, return_type=str)]
 
 
 class Record(BaseModel):

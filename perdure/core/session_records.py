@@ -42,6 +42,15 @@ class SessionInfo(SessionDetails):
     """Whether a chat's list should leave it out."""
 
 
+class Match(Record):
+    """One way for a session or a waiting call to be in a list: all that is given must hold."""
+
+    owner: str | None = None
+    not_owner: str | None = None
+    answered_by: tuple[str, ...] | None = None
+    hidden: bool | None = None
+
+
 class ReplyInfo(Record):
     id: str
     session: str
@@ -71,6 +80,8 @@ class News(Record):
     answered_by: str | None = None
     """The role that the call asks for."""
     finished_reason: FinishedReason | None = None
+    offset: int | None = None
+    """Its number among all of the store's news, which `watch` takes as `after`."""
 
 
 class UsageRow(Usage):

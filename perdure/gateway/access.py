@@ -21,6 +21,7 @@ from perdure.core.session_details import Labels, has_labels
 from perdure.core.session_records import CallAudit, ReplyInfo, SessionInfo
 from perdure.gateway import inputs
 from perdure.gateway.authorisation import Act, Subject, answers_for, authorise
+from perdure.gateway.lists import Lists
 from perdure.gateway.offered_agents import OfferedAgents
 from perdure.gateway.principal import Principal
 from perdure.large_work import MANY_PARTS, off_loop_if
@@ -35,6 +36,7 @@ class Access:
 
     def __init__(self, client: Client, agents: OfferedAgents, principal: Principal) -> None:
         self.principal, self.agents = principal, agents
+        self.lists = Lists(client, principal)
         self._client = client
 
     async def session(self, id: str) -> SessionInfo:
@@ -121,14 +123,14 @@ class Access:
     async def resume(
         self, session: str, *, agent: str | None = None, key: str | None = None
     ) -> Reply:
-        agent = await self._agent_to_go_on(session, agent)
+        await self._check_may_go_on(session, agent)
         reply_id = self._reply_id(session, "resume", key)
         return await self._client.resume(session, agent=agent, reply_id=reply_id)
 
     async def regenerate(
         self, session: str, *, agent: str | None = None, key: str | None = None
     ) -> Reply:
-        agent = await self._agent_to_go_on(session, agent)
+        await self._check_may_go_on(session, agent)
         reply_id = self._reply_id(session, "regenerate", key)
         return await self._client.regenerate(session, agent=agent, reply_id=reply_id)
 
@@ -253,7 +255,7 @@ class Access:
                 session, owner=owner, labels=labels, title=title
             )
         except InputRefused as error:
-            if error.code not in ("wrong_owner", "session_exists"):
+            if error.code not in ("wrong_owner", "session_busy", "id_taken"):
                 raise
             info = await self._client.session(session)
         self._require([Act.DRIVE], info)
@@ -264,11 +266,11 @@ class Access:
         _check_is_root(info)
         return info
 
-    async def _agent_to_go_on(self, session: str, agent: str | None) -> str | None:
+    async def _check_may_go_on(self, session: str, agent: str | None) -> None:
+        """With no agent named, the client takes one that has served this conversation."""
         info = await self._to_drive(session)
-        if agent := agent or info.agent or None:
-            await self.agents.check(agent)
-        return agent
+        if name := info.agent if agent is None else agent:
+            await self.agents.check(name)
 
     async def _check_not_reserved(self, session: str) -> None:
         if session.startswith("perdure-") or (

@@ -1,5 +1,6 @@
 """The ASGI app."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -11,17 +12,25 @@ from starlette.exceptions import HTTPException
 
 from perdure.client import Client
 from perdure.core.errors import PerdureError
+from perdure.core.events import EVENT
+from perdure.core.session_records import News
 from perdure.gateway.authentication import Authenticate, Tokens
 from perdure.gateway.json_response import JsonResponse
 from perdure.gateway.problems import Problem, respond_with_problem
-from perdure.gateway.routes import health
+from perdure.gateway.routes import calls, health, lists, replies, sessions
 from perdure.gateway.routing import KeepEncodedSlashes
 from perdure.gateway.service import Service
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
 
-ROUTERS = (health.router,)
+ROUTERS = (
+    health.router,
+    lists.router,
+    sessions.router,
+    replies.router,
+    calls.router,
+)
 
 
 def create_app(
@@ -75,10 +84,22 @@ class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         components = document.setdefault("components", {})
-        components.setdefault("schemas", {})["Problem"] = Problem.model_json_schema()
+        components["schemas"] = _schemas_of_streams_and_errors() | components["schemas"]
         components["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"bearer": []}]
         return document
+
+
+def _schemas_of_streams_and_errors() -> dict[str, Any]:
+    """FastAPI finds only the types that routes take and return as JSON."""
+    options: dict[str, Any] = {
+        "ref_template": "#/components/schemas/{model}",
+        "mode": "serialization",
+    }
+    event = EVENT.json_schema(**options)
+    others = {kind.__name__: kind.model_json_schema(**options) for kind in (Problem, News)}
+    named = [schema.pop("$defs", {}) for schema in (event, *others.values())]
+    return {"Event": event, **others, **ChainMap(*named)}
 
 
 def _many(values: Any) -> Any:

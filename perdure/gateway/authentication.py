@@ -53,3 +53,9 @@ async def identify(request: Request, ways: Sequence[Authenticate]) -> Principal:
     if "authorization" in request.headers:
         raise unauthenticated("The token is unknown, revoked or expired. Get a new one.")
     raise unauthenticated("Say who you are, with the header `Authorization: Bearer TOKEN`.")
+
+
+async def check_unchanged(request: Request, ways: Sequence[Authenticate], was: Principal) -> None:
+    """For a request that lasts, and so may outlive its caller's rights."""
+    if await identify(request, ways) != was:
+        raise unauthenticated("Your roles or labels have changed. Connect again.")

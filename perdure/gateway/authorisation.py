@@ -13,7 +13,7 @@ from enum import Enum
 from perdure.contracts.public import PendingCall
 from perdure.core.permissions import APPROVER, EVERY_ROLE, is_role
 from perdure.core.session_details import has_labels
-from perdure.core.session_records import News, SessionInfo
+from perdure.core.session_records import Match, News, SessionInfo
 from perdure.gateway.principal import Principal
 
 USER, ADMIN, OWNER = "user", "admin", "owner"
@@ -89,6 +89,26 @@ def answers_for(caller: Principal) -> frozenset[str]:
         return frozenset({EVERY_ROLE})
     roles = frozenset(filter(is_role, caller.roles)) - {USER, OWNER}
     return roles | {OWNER} if APPROVER in roles else roles
+
+
+def readable(caller: Principal, *, own_hidden: bool) -> list[Match] | None:
+    """`Act.READ` as a list's `any_of`, beside the caller's labels. None stands for everything."""
+    if ADMIN in caller.roles:
+        return None
+    own = Match(owner=caller.id, hidden=None if own_hidden else False)
+    asking = Match(answered_by=tuple(sorted(answers_for(caller))))
+    if USER not in caller.roles:
+        return [asking]
+    return [own, asking.but(not_owner=caller.id)] if asking.answered_by else [own]
+
+
+def answerable(caller: Principal) -> list[Match] | None:
+    """Likewise for `Act.ANSWER`. It keeps an owner's call whose outcome is unknown."""
+    if ADMIN in caller.roles:
+        return None
+    own = [Match(owner=caller.id, answered_by=(OWNER,))] if USER in caller.roles else []
+    roles = tuple(sorted(answers_for(caller)))
+    return [*own, Match(not_owner=caller.id, answered_by=roles)] if roles else own
 
 
 def _roles_asked(session: Subject) -> set[str | None]:

@@ -36,6 +36,7 @@ _STATUS_OF_REFUSAL = {
 _DETAILS = {
     "not_found": "There is no such session or reply, or its events have been pruned.",
     "unknown_agent": "There is no such agent. /v1/agents lists those that there are.",
+    "id_taken": "That id is in use. Choose another.",
     "reply_id_taken": "That request was made for another session. Use another idempotency key.",
 }
 _UNAVAILABLE = (

@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from perdure.client import Reply
 from perdure.core.errors import PerdureError, StoreUnavailable
-from perdure.gateway.authentication import identify, unauthenticated
+from perdure.gateway.authentication import check_unchanged
 from perdure.gateway.json_response import to_json
 from perdure.gateway.problems import HttpError, Problem, problem_of
 from perdure.gateway.routing import access_of
@@ -33,6 +33,16 @@ _HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"
 def frame(data: Any, *, id: int | None = None, event: str | None = None) -> bytes:
     """One event, whose data is a value as JSON."""
     return format_sse_event(data_str=to_json(data), id=None if id is None else str(id), event=event)
+
+
+def documented_stream(schema: str) -> dict[int | str, dict[str, Any]]:
+    """The `responses` of a route that streams, given the name of the schema of its events' data."""
+    either = [{"$ref": f"#/components/schemas/{name}"} for name in (schema, "Problem")]
+    data = {"type": "string", "contentMediaType": "application/json"}
+    fields = {"data": data | {"contentSchema": {"anyOf": either}}}
+    content = {"text/event-stream": {"itemSchema": {"type": "object", "properties": fields}}}
+    description = f"Each event's data is `{schema}`. One named `problem` cuts the stream short."
+    return {200: {"description": description, "content": content}}
 
 
 def _problem_frames(problem: Problem) -> Iterable[bytes]:
@@ -120,8 +130,7 @@ class EventStream(Response):
         while True:
             await asyncio.sleep(RECHECK_SECONDS * random.uniform(0.8, 1))
             with suppress(StoreUnavailable):  # then there are no events to give away either
-                if await identify(self._request, self._service.authenticate) != principal:
-                    raise unauthenticated("Your roles or labels have changed. Connect again.")
+                await check_unchanged(self._request, self._service.authenticate, principal)
 
     async def _fail_on_shutdown(self) -> None:
         await self._service.stopping.wait()

@@ -1,6 +1,6 @@
 """Lists of sessions, of their replies and of waiting calls, a page at a time."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -10,10 +10,10 @@ from sqlalchemy import ColumnElement, Select, case, exists, func, select
 from perdure.contracts.public import PendingCall
 from perdure.core.calls import CallRecord
 from perdure.core.permissions import APPROVER
-from perdure.core.session_records import ReplyInfo, SessionInfo, SessionStatus
+from perdure.core.session_records import Match, ReplyInfo, SessionInfo, SessionStatus
 from perdure.core.state import SubAgent
 from perdure.core.status import ReplyStatus, reply_status
-from perdure.store import usage
+from perdure.store import matches, usage
 from perdure.store.documents import lost
 from perdure.store.lifecycle import result_of
 from perdure.store.schema import attempts, calls, decode, labels, replies, sessions
@@ -40,6 +40,7 @@ class Query:
     labels: Mapping[str, str] = field(default_factory=dict)
     agent: str | None = None
     answered_by: Collection[str] | None = None
+    any_of: Sequence[Match] | None = None
     limit: int | None = None
     offset: int = 0
 
@@ -63,7 +64,7 @@ def session(tx: Transaction, id: str) -> SessionInfo:
 def list_sessions(
     tx: Transaction, query: Query, status: SessionStatus | None = None, hidden: bool | None = None
 ) -> list[SessionInfo]:
-    these = _SESSIONS.where(*_of_session(query))
+    these = _SESSIONS.where(*_of_session(query), matches.of_session(query.any_of))
     if query.agent is not None:
         these = these.where(sessions.c.agent == query.agent)
     if query.answered_by is not None:
@@ -84,7 +85,7 @@ def pending(tx: Transaction, session: str | None, query: Query | None = None) ->
         .add_columns(replies.c.agent, sessions.c.owner, sessions.c.labels)
         .join_from(calls, sessions, sessions.c.id == calls.c.root_session)
         .join(replies, replies.c.id == calls.c.reply_id)
-        .where(IS_WAITING, *_of_session(query))
+        .where(IS_WAITING, *_of_session(query), matches.of_call(query.any_of))
     )
     if session is not None:
         these = these.where(calls.c.root_session == session)

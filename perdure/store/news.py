@@ -46,7 +46,9 @@ def read(connection: Connection, after: int, skipped: Collection[int]) -> dict[i
     rows = [*connection.execute(_READ.where(news.c.id.in_(skipped)))] if skipped else []
     rows += connection.execute(_READ.where(news.c.id > after).limit(PAGE))
     return {
-        id: News.model_validate(decode(body) | {"owner": owner, "labels": decode(labels or "{}")})
+        id: News.model_validate(
+            decode(body) | {"offset": id, "owner": owner, "labels": decode(labels or "{}")}
+        )
         for id, body, owner, labels in rows
     }
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 
 from perdure.core.errors import PerdureError, StoreError, StoreUnavailable
@@ -63,6 +63,22 @@ class NewsFeed:
                     await self._changed.wait()
         finally:
             self._watchers -= 1
+
+    async def resume(self, after: int, since: float) -> AsyncGenerator[News]:
+        """What the store still has past an offset, and then the news from a moment ago on."""
+        recent: set[int | None] = set()
+        while page := await self._database.run(
+            partial(news.read, after=after, skipped=()), "read", bulk=False
+        ):
+            for one in page.values():
+                if one.at.timestamp() >= since - _LONGEST_COMMIT:
+                    recent.add(one.offset)
+                yield one
+            after = max(page)
+        async with aclosing(self.follow(since)) as live:
+            async for one in live:
+                if one.offset not in recent:
+                    yield one
 
     async def close(self) -> None:
         self._fail(StoreError("This client has been closed. Connect a new one."))

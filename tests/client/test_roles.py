@@ -2,7 +2,7 @@
 
 import pytest
 
-from perdure import InputRefused, PermissionDecision, PermissionRule, Tool
+from perdure import InputRefused, OutcomeUnknown, PermissionDecision, PermissionRule, Tool, tool
 from perdure.testing import call
 from tests.support.common import agent, both_stores, first, recorder, until
 
@@ -115,3 +115,21 @@ async def test_a_refused_answer_has_a_code(world):
         await reply.interrupt()
         await reply.result()
         assert await code_of(reply.deny("call_2")) == "already_answered"
+
+
+async def test_an_answer_that_names_a_version_fits_no_later_wait(world):
+    @tool(on_unknown="ask")
+    async def pay() -> str:
+        """Pay."""
+        raise OutcomeUnknown("the line went dead")
+
+    async with world.serve(agent(call("pay"), "Done.", tools=[pay])) as client:
+        reply = await client.start("helper", "Pay", session=world.session)
+        [seen] = (await reply.wait()).pending
+        await reply.confirm(seen.id)
+        [again] = (await reply.wait()).pending
+        # As a plain signal, it is judged by the worker, like one that was overtaken on its way.
+        denial = {"call_id": seen.id, "confirmed": False, "version": seen.version}
+        await client.temporal.get_workflow_handle(world.session).signal("confirm", denial)
+        assert (await first(reply, "INPUT_REFUSED")).code == "call_changed"
+        assert await reply.answer([denial | {"version": again.version}]) == "accepted"

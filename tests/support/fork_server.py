@@ -26,6 +26,7 @@ PRELOADED = (
     "perdure.tools.functions.function_tool",
     "alembic.command",
     "alembic.config",
+    "fastapi",
     "genai_prices.data",
     "mcp.server",
     "openai",

@@ -33,6 +33,13 @@ Grace = Annotated[
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], Option(help="The least that is logged.")
 ]
+Origins = Annotated[
+    list[str] | None,
+    Option(
+        "--origin", metavar="URL", help="A site whose pages may call the gateway. May be repeated."
+    ),
+]
+LOOPBACK, GATEWAY_PORT = "127.0.0.1", 8234
 
 
 @commands.command()
@@ -138,15 +145,27 @@ def resume(
 
 
 @commands.command()
-def dev(app: OptionalApp = None, grace: Grace = 5, log_level: LogLevel = "info") -> None:
-    """Run the embedded server, its web UI and a worker.
+def dev(
+    app: OptionalApp = None,
+    grace: Grace = 5,
+    log_level: LogLevel = "info",
+    port: Annotated[
+        int | None,
+        Option(min=0, max=65535, help=f"The gateway's. Default: {GATEWAY_PORT}, or any free one."),
+    ] = None,
+    origins: Origins = None,
+) -> None:
+    """Run the embedded server, its web UI, the gateway and a worker.
 
     The worker runs only if APP is given. Other commands in this folder find the server.
     """
-    from perdure.cli.commands import worker_and_dev
+    from perdure.cli.commands import serve
     from perdure.cli.process import app_loading
+    from perdure.cli.process.listening import listen, listen_near
 
-    execute(worker_and_dev.dev(app_loading.load(app) if app else None, grace), log_level)
+    loaded = app_loading.load(app) if app else None
+    listener = listen_near(LOOPBACK, GATEWAY_PORT) if port is None else listen(LOOPBACK, port)
+    execute(serve.dev(loaded, grace, listener, origins or []), log_level)
 
 
 @commands.command()
@@ -162,7 +181,7 @@ def worker(
 
     Logs go to stderr, as JSON unless that is a terminal.
     """
-    from perdure.cli.commands import worker_and_dev
+    from perdure.cli.commands import worker
     from perdure.cli.process import app_loading
 
-    execute(worker_and_dev.work(app_loading.load(app), grace), log_level, metrics)
+    execute(worker.work(app_loading.load(app), grace), log_level, metrics)

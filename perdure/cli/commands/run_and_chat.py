@@ -10,7 +10,7 @@ from prompt_toolkit.history import History, InMemoryHistory
 from temporalio.client import WorkflowQueryFailedError
 from temporalio.service import RPCError
 
-from perdure.cli.commands.worker_and_dev import with_worker
+from perdure.cli.commands.worker import with_worker
 from perdure.cli.process.app_loading import App
 from perdure.cli.process.clients import find_session, require_store
 from perdure.cli.process.exit_codes import Exit, complain

@@ -1,0 +1,109 @@
+"""Running the gateway: for `serve`, and beside the embedded server for `dev`."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Awaitable
+from pathlib import Path
+from typing import NoReturn
+
+from perdure import settings
+from perdure.cli.commands.worker import run_worker
+from perdure.cli.process.app_loading import App
+from perdure.cli.process.async_helpers import catching, first
+from perdure.cli.process.garbage_collector import tune_garbage_collector
+from perdure.cli.process.listening import url_of
+from perdure.cli.process.trace_export import export_traces
+from perdure.cli.terminal import user_input
+from perdure.cli.terminal.screen import out
+from perdure.client import Client
+from perdure.client.connection import temporal_settings
+from perdure.core.errors import ConfigurationError, PerdureError, ServerUnavailable
+from perdure.embedded.server import embedded_server, is_running
+from perdure.gateway import Authenticate, JWTs, Tokens, create_app
+from perdure.gateway.server import serving
+from perdure.in_process import connected
+from perdure.log import log
+
+
+def read_jwt_options(issuer: str, audience: str, keys: str, without_labels: bool) -> JWTs | None:
+    if not (issuer or audience or keys or without_labels):
+        return None
+    if not (issuer and audience and keys):
+        raise ConfigurationError("Give --jwt-issuer, --jwt-audience and --jwt-keys together.")
+    if not keys.startswith(("https://", "http://")):
+        if not Path(keys).is_file():  # it may be a secret, so the error does not repeat it
+            raise ConfigurationError("--jwt-keys is neither a URL nor a file. Give one of those.")
+        keys = user_input.read_text(keys)
+    return JWTs(issuer=issuer, audience=audience, keys=keys, without_labels=without_labels)
+
+
+async def serve(
+    app: App | None,
+    listener: socket.socket,
+    jwts: JWTs | None,
+    agents: list[str] | None,
+    origins: list[str],
+    grace: float,
+) -> None:
+    export_traces()
+    async with connected() as client:
+        ways: list[Authenticate] = [Tokens(client), *([jwts] if jwts else [])]
+        gateway = create_app(client, authenticate=ways, agents=agents, origins=origins)
+        if not (jwts or await client.tokens()):
+            log().warning("No caller has a token yet. `perdure token create` makes one.")
+        async with serving(gateway, listener):
+            log().info("gateway started", url=url_of(listener))
+            await (run_worker(client, app, grace) if app else _until_told_to_stop())
+
+
+async def dev(app: App | None, grace: float, listener: socket.socket, origins: list[str]) -> None:
+    config, home = temporal_settings(), settings.home()
+    async with embedded_server(home, config.get("namespace") or "default") as server:
+        out.say(("Temporal  ", "bold"), server.address)
+        out.say(("Web UI    ", "bold"), server.ui)
+        out.say(("Agents    ", "bold"), ", ".join(app.agents) if app else "none, so no worker runs")
+        out.say(("Gateway   ", "bold"), url_of(listener))
+        elsewhere = config.get("target_host")
+        if elsewhere and elsewhere.replace("localhost", "127.0.0.1") != server.address:
+            log().warning(f"Other commands use {elsewhere} until TEMPORAL_ADDRESS is unset.")
+
+        gateway = _run_beside(server.address, app, grace, listener, origins)
+        jobs = [gateway] if app else [_until_told_to_stop(), _if_possible(gateway, listener)]
+        await first(*jobs, _watch_server(home))
+
+
+async def _run_beside(
+    address: str, app: App | None, grace: float, listener: socket.socket, origins: list[str]
+) -> None:
+    export_traces()
+    async with (
+        await Client.connect(address) as client,
+        serving(create_app(client, origins=origins), listener),
+    ):
+        await (run_worker(client, app, grace) if app else asyncio.Future())
+
+
+async def _if_possible(gateway: Awaitable[None], listener: socket.socket) -> None:
+    """The embedded server needs no store, and is still of use where there is none to be had."""
+    try:
+        await gateway
+    except PerdureError as error:
+        listener.close()
+        log().warning(f"The gateway is not running. {error}")
+        await asyncio.Future()
+
+
+async def _until_told_to_stop() -> None:
+    tune_garbage_collector()
+    with catching(signal.SIGINT, signal.SIGTERM) as told:
+        await told.wait()
+
+
+async def _watch_server(home: Path) -> NoReturn:
+    while is_running(home):
+        await asyncio.sleep(0.25)
+    raise ServerUnavailable(
+        f"The embedded Temporal server has stopped; {home / 'server.log'} may say why. "
+        "Run `perdure dev` again, and open replies go on."
+    )

@@ -1,0 +1,105 @@
+"""What spans sessions: agents, sessions, waiting calls, usage and news."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from datetime import datetime
+from typing import Annotated, Any
+
+from fastapi import Header, Query, Request, Response
+from pydantic import Field
+
+from perdure.core.inputs import Input
+from perdure.core.session_records import AgentInfo, SessionInfo, SessionStatus, UsageRow
+from perdure.gateway.json_response import JsonResponse
+from perdure.gateway.routes.models import Page, WaitingCall, page, waiting
+from perdure.gateway.routing import Caller, api_router
+from perdure.gateway.sse import EventStream, documented_stream, frame
+
+router = api_router("/v1")
+
+
+class Paging(Input):
+    limit: int = Field(default=100, ge=1, le=1000)
+    offset: int = Field(default=0, ge=0, le=2**31 - 1)
+
+
+class Filters(Input):
+    """A mistyped filter is refused, since ignoring it would widen the list."""
+
+    owner: str | None = None
+    labels: list[Annotated[str, Field(pattern="^[^=]+=")]] = Field(
+        default=[], description="NAME=VALUE. Repeat it for each label that a session must have."
+    )
+
+    def keywords(self) -> dict[str, Any]:
+        """For the client. One item more than the limit tells whether there is another page."""
+        keywords = dict(self) | {"labels": dict(label.split("=", 1) for label in self.labels)}
+        return keywords | ({"limit": self.limit + 1} if isinstance(self, Paging) else {})
+
+
+class SessionFilters(Filters, Paging):
+    agent: str | None = None
+    status: SessionStatus | None = None
+    answered_by: list[str] | None = Field(default=None, description="Roles that it has asked for.")
+    hidden: bool | None = Field(default=None, description="By default, a user's own are left out.")
+
+
+class PendingFilters(Filters, Paging):
+    session: str | None = None
+    agent: str | None = None
+    answered_by: list[str] | None = None
+    answerable: bool = Field(default=False, description="Only those that ask for the caller.")
+
+
+class UsageFilters(Filters):
+    by: list[str] = Field(default=[], description="owner, agent, model, day or labels.NAME")
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+class NewsFilters(Filters):
+    session: str | None = None
+
+
+@router.get("/agents", response_model=Page[AgentInfo])
+async def list_agents(caller: Caller, live: bool = True) -> Response:
+    """The agents on offer that live workers serve; or, without `live`, that any has served."""
+    return JsonResponse(page(await caller.agents.describe(live=live)))
+
+
+@router.get("/sessions", response_model=Page[SessionInfo])
+async def list_sessions(caller: Caller, filters: Annotated[SessionFilters, Query()]) -> Response:
+    """The one with the newest reply comes first."""
+    found = await caller.lists.sessions(**filters.keywords())
+    return JsonResponse(page(found, filters.limit, filters.offset))
+
+
+@router.get("/pending", response_model=Page[WaitingCall])
+async def list_pending(caller: Caller, filters: Annotated[PendingFilters, Query()]) -> Response:
+    """The calls that wait in the caller's own sessions or for its roles, oldest first."""
+    found = await caller.lists.pending(**filters.keywords())
+    return JsonResponse(page(waiting(caller, found), filters.limit, filters.offset))
+
+
+@router.get("/usage", response_model=Page[UsageRow])
+async def list_usage(caller: Caller, filters: Annotated[UsageFilters, Query()]) -> Response:
+    """Tokens and cost: one row for each group, or one for all."""
+    return JsonResponse(page(await caller.lists.usage(**filters.keywords())))
+
+
+@router.get("/watch", response_class=EventStream, responses=documented_stream("News"))
+async def watch(
+    request: Request,
+    caller: Caller,
+    filters: Annotated[NewsFilters, Query()],
+    last_event_id: Annotated[int | None, Header(ge=0, description="Up to an hour ago.")] = None,
+) -> Response:
+    """Live news that a reply began, a call waits or was answered, or a reply ended."""
+    visible = caller.lists.watch(**filters.keywords(), after=last_event_id)
+
+    async def frames() -> AsyncGenerator[bytes]:
+        async with aclosing(visible):
+            async for news in visible:
+                yield frame(news.dump(), id=news.offset)
+
+    return EventStream(request, frames())

@@ -1,0 +1,122 @@
+"""The bodies of requests and answers, where they are not the client's own records."""
+
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from fastapi import Header
+from pydantic import Field, SkipValidation, StrictBool, StrictInt
+
+from perdure.client.reply import Receipt
+from perdure.contracts.public import OnBusy, PendingCall, Status
+from perdure.core.base_record import Json, Record
+from perdure.core.inputs import Input
+from perdure.core.messages import DataBlock, Msg, TextBlock
+from perdure.core.permissions import PermissionRule
+from perdure.core.results import Result
+from perdure.core.session_records import SessionInfo
+from perdure.gateway.access import Access
+
+T = TypeVar("T")
+IdempotencyKey = Annotated[
+    str | None,
+    Header(min_length=1, max_length=1000, description="The same key again gives the same reply."),
+]
+
+
+class Page(Record, Generic[T]):
+    items: list[T]
+    next: int | None = Field(description="The `offset` of the next page, or null on the last.")
+
+
+def page(items: list[Any], limit: int | None = None, offset: int = 0) -> Page[Any]:
+    """Give one item more than the limit, if there is one."""
+    has_more = limit is not None and len(items) > limit
+    return Page(items=items[:limit], next=offset + len(items) - 1 if has_more else None)
+
+
+class WaitingCall(PendingCall):
+    can_answer: bool = Field(description="Whether this caller may.")
+
+
+def waiting(caller: Access, calls: list[PendingCall]) -> list[WaitingCall]:
+    return [WaitingCall.model_construct(**dict(c), can_answer=caller.may_answer(c)) for c in calls]
+
+
+class SessionSnapshot(Record):
+    """A session at one instant. The events of `session.reply_id` after `offset` carry it on."""
+
+    session: SessionInfo
+    history: list[Msg]
+    draft: Msg | None = Field(description="The open reply so far. It replaces its stored part.")
+    pending: list[WaitingCall]
+    unread: list[Msg] = Field(description="Steering and queued messages, not yet in the history.")
+    offset: int
+
+
+class ReplyState(Status):
+    pending: list[WaitingCall]  # type: ignore[assignment]
+    result: Result | None = Field(description="Null until the reply has ended.")
+
+
+class Started(Record):
+    reply_id: str = Field(description="The reply that reads the message.")
+
+
+class Answered(Record):
+    status: Receipt = Field(description="`queued` if no worker has judged the answer yet.")
+
+
+class NewMessage(Input):
+    agent: str
+    # The client reads it, and refuses a call or a result that these types would silently drop.
+    input: SkipValidation[str | Msg | list[str | TextBlock | DataBlock] | list[Msg]]
+    on_busy: OnBusy = "refuse"
+    title: str | None = Field(default=None, description="For a session that is new.")
+    owner: str | None = Field(default=None, description="Admins only. By default, the caller.")
+    labels: dict[str, str] | None = Field(default=None, description="Admins only.")
+    metadata: Json | None = Field(default=None, description="Admins only.")
+
+
+class SessionChange(Input):
+    title: str | None = None
+    labels: dict[str, str] | None = Field(default=None, description="Admins only. Replaces all.")
+    hidden: StrictBool | None = None
+
+
+class GoOn(Input):
+    agent: str | None = Field(default=None, description="By default, that reply's own.")
+
+
+class Fork(Input):
+    before: str | None = Field(default=None, description="A message's or a call's id.")
+    to: str | None = Field(default=None, description="The new session's id.")
+
+
+class Rewind(Input):
+    before: str = Field(description="A message's or a call's id.")
+
+
+class _Answer(Input):
+    version: StrictInt | None = Field(
+        default=None, description="That of the call as you saw it. Refused if it has changed."
+    )
+    by: Any = Field(default=None, description="Ignored: it is always the caller.")
+
+    def keywords(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name != "by"}
+
+
+class Confirm(_Answer):
+    input: Json | str | None = Field(default=None, description="Replaces the model's input.")
+    remember: StrictBool = False
+    rules: list[PermissionRule] | None = Field(default=None, description="Admins only.")
+    rerun: StrictInt | None = Field(default=None, description="Runs an unknown outcome again.")
+
+
+class Deny(_Answer):
+    reason: str | None = None
+
+
+class Submit(_Answer):
+    output: Any = Field(description="Text, text and data blocks, or any JSON value.")
+    state: Literal["success", "error", "denied", "interrupted"] = "success"
+    metadata: Json | None = Field(default=None, description="Admins only.")

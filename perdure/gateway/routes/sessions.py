@@ -1,0 +1,110 @@
+"""One session: reading it, sending to it and changing it."""
+
+from typing import Annotated
+from urllib.parse import quote
+
+from fastapi import Query, Request, Response
+
+from perdure.client import Reply
+from perdure.core.messages import Msg
+from perdure.core.session_records import SessionInfo
+from perdure.gateway.json_response import JsonResponse
+from perdure.gateway.routes import models
+from perdure.gateway.routes.lists import Paging
+from perdure.gateway.routes.models import IdempotencyKey, Page, SessionSnapshot, Started
+from perdure.gateway.routing import Caller, api_router
+
+router = api_router("/v1/sessions/{session}")
+
+
+@router.get("", response_model=SessionSnapshot)
+async def get_session(caller: Caller, session: str) -> Response:
+    """All that a chat window shows, from one consistent read."""
+    found = await caller.snapshot(session)
+    shown = {
+        "draft": found.draft.message if found.draft else None,
+        "pending": models.waiting(caller, found.pending),
+    }
+    return JsonResponse(SessionSnapshot(**vars(found) | shown))
+
+
+@router.patch("", response_model=SessionInfo)
+async def update_session(caller: Caller, session: str, body: models.SessionChange) -> Response:
+    """Set whichever is given."""
+    return JsonResponse(await caller.update(session, **dict(body)))
+
+
+@router.delete("", status_code=204)
+async def delete_session(caller: Caller, session: str) -> None:
+    """An admin erases an idle session. Its owner only hides it from their own list."""
+    await caller.delete(session)
+
+
+@router.get("/messages", response_model=Page[Msg])
+async def list_messages(
+    caller: Caller, session: str, paging: Annotated[Paging, Query()]
+) -> Response:
+    """A page of the transcript, oldest first."""
+    found = await caller.history(session, limit=paging.limit + 1, offset=paging.offset)
+    return JsonResponse(models.page(found, paging.limit, paging.offset))
+
+
+@router.post("/messages", status_code=202, response_model=Started)
+async def send_message(
+    request: Request,
+    caller: Caller,
+    session: str,
+    body: models.NewMessage,
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    """Start a reply, or do as `on_busy` says. A session that is new becomes the caller's."""
+    return _started(request, await caller.start(session=session, key=idempotency_key, **dict(body)))
+
+
+@router.post("/interrupt", status_code=204)
+async def interrupt(caller: Caller, session: str) -> None:
+    """Stop the open reply, if there is one."""
+    await caller.interrupt(session)
+
+
+@router.post("/resume", status_code=202, response_model=Started)
+async def resume(
+    request: Request,
+    caller: Caller,
+    session: str,
+    body: models.GoOn | None = None,
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    """Carry the work on after an error, an interrupt or a limit, or from a fork or a rewind."""
+    return _started(request, await caller.resume(session, key=idempotency_key, **dict(body or {})))
+
+
+@router.post("/regenerate", status_code=202, response_model=Started)
+async def regenerate(
+    request: Request,
+    caller: Caller,
+    session: str,
+    body: models.GoOn | None = None,
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    """Drop the last reply, and do it again from the same input."""
+    reply = await caller.regenerate(session, key=idempotency_key, **dict(body or {}))
+    return _started(request, reply)
+
+
+@router.post("/fork", status_code=201, response_model=SessionInfo)
+async def fork(caller: Caller, session: str, body: models.Fork | None = None) -> Response:
+    """A new session with the conversation as it was, and the same owner and labels."""
+    return JsonResponse(await caller.fork(session, **dict(body or {})), 201)
+
+
+@router.post("/rewind", response_model=SessionInfo)
+async def rewind(caller: Caller, session: str, body: models.Rewind) -> Response:
+    """Like a fork, in place. Returns a hidden session that keeps the conversation as it was."""
+    return JsonResponse(await caller.rewind(session, before=body.before))
+
+
+def _started(request: Request, reply: Reply) -> Response:
+    path = f"/v1/sessions/{quote(reply.session, safe='')}/replies/{quote(reply.id, safe='')}"
+    location = quote(request.scope.get("root_path", "")) + path
+    return JsonResponse(Started(reply_id=reply.id), 202, {"Location": location})

@@ -1,0 +1,169 @@
+"""Every route against every kind of caller; and the pure function, for what those leave out."""
+
+from datetime import UTC, datetime
+
+import pytest
+from fastapi.routing import iter_route_contexts
+
+from perdure import PendingCall, SessionInfo
+from perdure.gateway import Principal
+from perdure.gateway.authorisation import Act, authorise
+from tests.gateway.shop import say, shop
+
+# The session is Alice's, in the tenant acme, and a refund in it waits for a manager.
+CALLERS = {
+    "owner": ("alice", ["user"], "acme"),
+    "owner who is a manager": ("alice", ["user", "manager"], "acme"),
+    "manager": ("maria", ["manager"], "acme"),
+    "manager of all tenants": ("maria", ["manager"], None),
+    "admin": ("adam", ["admin"], "acme"),
+    "admin of all tenants": ("adam", ["admin"], None),
+    "other user": ("bob", ["user"], "acme"),
+    "owner's namesake elsewhere": ("alice", ["user"], "globex"),
+    "owner without the role user": ("alice", ["owner"], "acme"),
+    "approver": ("anna", ["approver"], "acme"),
+    "manager elsewhere": ("maria", ["manager"], "globex"),
+    "admin elsewhere": ("adam", ["admin"], "globex"),
+}
+OWNERS = {"owner", "owner who is a manager"}
+MANAGERS = {"manager", "manager of all tenants"}
+ADMINS = {"admin", "admin of all tenants"}
+READERS, DRIVERS, ANSWERERS = OWNERS | MANAGERS | ADMINS, OWNERS | ADMINS, MANAGERS | ADMINS
+CALLERS_ALL, PUBLIC = set(CALLERS), {*CALLERS, "no token", "revoked token"}
+
+SESSION = "/v1/sessions/{session}"
+CALL = SESSION + "/calls/{call_id}"
+MESSAGE = {"agent": "shop", "input": "Hello"}
+STALE = {"version": -1}
+RULE = {"tool_name": "refund", "behavior": "allow"}
+# Method, path, body, who is let through, and the status that they get. The session is parked and
+# the answers are stale, so most that are let through get a 409, and leave it as it is for the rest.
+# In a body, "{session}" stands for the session's id.
+TABLE = [
+    ("GET", "/healthz", None, PUBLIC, 200),
+    ("GET", "/readyz", None, PUBLIC, 200),
+    ("GET", "/openapi.json", None, PUBLIC, 200),
+    ("GET", "/v1/agents", None, CALLERS_ALL, 200),
+    ("GET", "/v1/sessions", None, CALLERS_ALL, 200),
+    ("GET", "/v1/pending", None, CALLERS_ALL, 200),
+    ("GET", "/v1/usage", None, CALLERS_ALL, 200),
+    ("GET", "/v1/watch", None, CALLERS_ALL, 200),
+    ("GET", SESSION, None, READERS, 200),
+    ("GET", SESSION + "/messages", None, READERS, 200),
+    ("GET", SESSION + "/replies/{reply_id}", None, READERS, 200),
+    ("GET", SESSION + "/replies/{reply_id}/events", None, READERS, 200),
+    ("PATCH", SESSION, {"title": "Mine"}, DRIVERS, 200),
+    ("PATCH", SESSION, {"labels": {"tenant": "acme"}}, ADMINS, 200),
+    ("POST", SESSION + "/messages", MESSAGE, DRIVERS, 409),
+    ("POST", SESSION + "/messages", MESSAGE | {"owner": "alice"}, ADMINS, 409),
+    ("POST", SESSION + "/messages", MESSAGE | {"labels": {}}, ADMINS, 409),
+    ("POST", SESSION + "/messages", MESSAGE | {"metadata": {"plan": "gold"}}, ADMINS, 409),
+    ("POST", SESSION + "/resume", None, DRIVERS, 409),
+    ("POST", SESSION + "/regenerate", None, DRIVERS, 409),
+    ("POST", SESSION + "/fork", None, DRIVERS, 409),
+    ("POST", SESSION + "/rewind", {"before": "call_1"}, DRIVERS, 409),
+    ("POST", CALL + "/confirm", STALE, ANSWERERS, 409),
+    ("POST", CALL + "/confirm", STALE | {"input": {"cents": 1}, "remember": True}, ANSWERERS, 409),
+    ("POST", CALL + "/confirm", STALE | {"rules": [RULE]}, ADMINS, 409),
+    ("POST", CALL + "/deny", STALE, ANSWERERS, 409),
+    ("POST", CALL + "/submit", STALE | {"output": "paid"}, ANSWERERS, 409),
+    ("POST", CALL + "/submit", STALE | {"output": "paid", "metadata": {"a": 1}}, ADMINS, 409),
+    # These two change the session, and so come last.
+    ("POST", SESSION + "/interrupt", None, DRIVERS, 204),
+    ("DELETE", SESSION, None, DRIVERS, 204),
+]
+
+
+def expected(caller, allowed, status):
+    if caller in allowed:
+        return status
+    return 403 if caller in READERS else 404 if caller in CALLERS else 401
+
+
+async def test_every_route_against_every_kind_of_caller(gateway, world):
+    async with gateway(shop()) as g:
+        routes = iter_route_contexts(g.app.routes)
+        served = {(method, r.path) for r in routes for method in r.methods - {"HEAD"}}
+        assert served == {(method, path) for method, path, *_ in TABLE}
+
+        http = await g.http()
+        tokens = {"no token": None, "revoked token": await g.token("eve", "admin")}
+        await g.client.revoke_token("eve")
+        for kind, (name, roles, tenant) in CALLERS.items():
+            tokens[kind] = await g.token(name, *roles, **{"tenant": tenant} if tenant else {})
+        parked = await say(await g.http(tokens["owner"]), world.session, "refund 5000")
+        ids = {"session": world.session, "reply_id": parked["reply_id"], "call_id": "call_1"}
+
+        async def ask(caller, method, path, body):
+            headers = {"Authorization": f"Bearer {tokens[caller]}"} if tokens[caller] else {}
+            body = body and {k: world.session if v == "{session}" else v for k, v in body.items()}
+            url = path.format(**ids, agent="shop")
+            async with http.stream(method, url, json=body, headers=headers) as response:
+                if response.headers.get("content-type", "").endswith("json"):
+                    await response.aread()
+                return response
+
+        wrong = []
+        for method, path, body, allowed, status in TABLE:
+            # Of the admins, the first erases the session, so it is the last to ask.
+            is_erasing = method == "DELETE"
+            callers = [*tokens.keys() - ADMINS, *sorted(ADMINS)[: 1 if is_erasing else 2]]
+            for caller in callers:
+                response = await ask(caller, method, path, body)
+                if response.status_code != expected(caller, allowed, status):
+                    wrong.append((method, path, body, caller, response.status_code))
+                elif path in ("/v1/sessions", "/v1/pending") and caller in CALLERS:
+                    assert len(response.json()["items"]) == (caller in READERS), (path, caller)
+                elif path == "/v1/usage" and caller in CALLERS:
+                    calls = sum(row["calls"] for row in response.json()["items"])
+                    assert calls == (caller in DRIVERS), caller
+            if path.endswith("/interrupt"):
+                await (await g.client.reply(world.session)).wait()
+        assert wrong == []
+        assert await g.client.sessions() == []
+
+
+def session(owner="alice", asked=()):
+    now = datetime.now(UTC)
+    fields = {"id": "s", "agent": "a", "reply_id": "r", "status": "waiting", "updated_at": now}
+    return SessionInfo(**fields, owner=owner, answered_by=asked)
+
+
+@pytest.mark.parametrize(
+    ("name", "roles", "answered_by", "is_unknown", "may_answer", "may_amend"),
+    [
+        ("alice", "user", "owner", False, True, False),
+        ("alice", "user", "owner", True, False, False),
+        ("alice", "user approver", "owner", False, True, False),
+        ("alice", "user approver", "owner", True, False, False),
+        ("alice", "user approver", "approver", False, False, False),
+        ("alice", "approver", "owner", False, False, False),
+        ("alice", "user", "user", False, False, False),
+        ("alice", "admin", "manager", True, True, True),
+        ("bob", "user", "owner", False, False, False),
+        ("bob", "user", "user", False, False, False),
+        ("bob", "owner", "owner", False, False, False),
+        ("bob", "approver", "owner", True, True, True),
+        ("bob", "manager", "owner", False, False, False),
+        ("bob", "approver", "manager", False, False, False),
+        ("bob", "manager", "approver", False, False, False),
+        ("bob", "*", "manager", False, False, False),
+        ("bob", "not-admin", "manager", False, False, False),
+    ],
+)
+def test_who_answers(name, roles, answered_by, is_unknown, may_answer, may_amend):
+    fields = {"id": "c", "name": "t", "input": "", "state": "asking", "session": "s"}
+    call = PendingCall(**fields, reply_id="r", answered_by=answered_by, outcome_unknown=is_unknown)
+    caller, its = Principal(name, roles.split()), session(asked=[answered_by])
+    found = [authorise(caller, act, its, call) is None for act in (Act.ANSWER, Act.AMEND)]
+    assert found == [may_answer, may_amend]
+
+
+def test_a_session_with_no_owner_is_no_users():
+    assert authorise(Principal("alice", ["user"]), Act.READ, session(owner=None)).is_hidden
+
+
+def test_only_users_and_admins_start_sessions():
+    roles = ("user", "admin", "approver", "owner")
+    found = [authorise(Principal("x", role), Act.CREATE, None) is None for role in roles]
+    assert found == [True, True, False, False]
