@@ -20,6 +20,7 @@ from perdure.gateway.problems import Problem, respond_with_problem
 from perdure.gateway.routes import calls, health, lists, replies, sessions
 from perdure.gateway.routing import KeepEncodedSlashes
 from perdure.gateway.service import Service
+from perdure.gateway.sse import EventStream
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
@@ -87,6 +88,10 @@ class _App(FastAPI):
         components["schemas"] = _schemas_of_streams_and_errors() | components["schemas"]
         components["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"bearer": []}]
+        for operation in (one for path in document["paths"].values() for one in path.values()):
+            # FastAPI calls a whole stream a string. Its `itemSchema` says what each event is.
+            content = operation["responses"].get("200", {}).get("content", {})
+            content.get(EventStream.media_type, {}).pop("schema", None)
         return document
 
 

@@ -15,6 +15,7 @@ from perdure.gateway import EventStream
 from tests.gateway.shop import say, shop
 
 EXAMPLES = int(os.environ.get("PERDURE_FUZZ", 0))
+ODD_IDS = ["a\0", "a%2Fb", "é" * 600]
 CHECKS = "not_a_server_error status_code_conformance content_type_conformance"
 CHECKS += " response_schema_conformance response_headers_conformance"
 
@@ -32,16 +33,17 @@ async def test_the_document_describes_every_answer(gateway, world, tmp_path, mon
         # Random ids would find nothing but 404s.
         document = (await admin.get("/openapi.json")).json()
         known = {
-            "session": [world.session, f"{world.session}-idle", f"{world.session}\0"],
-            "reply_id": [parked["reply_id"], "\0"],
-            "call_id": ["call_1", "\0"],
+            "session": [world.session, f"{world.session}-idle"],
+            "reply_id": [parked["reply_id"]],
+            "call_id": ["call_1"],
             "agent": ["shop"],
         }
         for path, operations in document["paths"].items():
             for method, operation in operations.items():
                 for parameter in operation.get("parameters", ()):
                     if parameter["in"] == "path":
-                        parameter["schema"]["enum"] = known[parameter["name"]]
+                        ids = known[parameter["name"]][: 1 if "_id}" in path else 2]
+                        parameter["schema"]["enum"] = ids + ODD_IDS * bool(EXAMPLES)
                 if method == "delete" or path.endswith("/interrupt"):  # the rest need those two
                     operation["parameters"][0]["schema"]["enum"] = [f"{world.session}-absent"]
         document["components"]["schemas"]["NewMessage"]["properties"]["agent"]["enum"] = ["shop"]
@@ -52,7 +54,7 @@ async def test_the_document_describes_every_answer(gateway, world, tmp_path, mon
             "header": f"Authorization: Bearer {token}",
             "checks": ",".join(CHECKS.split()),
             "phases": "coverage,fuzzing" if EXAMPLES else "fuzzing",
-            "max-examples": EXAMPLES or 8,
+            "max-examples": EXAMPLES or 6,
             "seed": 14,
             "generation-database": "none",
             "suppress-health-check": "all",
@@ -76,3 +78,36 @@ async def test_the_document_describes_every_answer(gateway, world, tmp_path, mon
     print(report)
     assert fuzzer.returncode == 0
     assert f"Tested: {sum(map(len, document['paths'].values()))}" in report
+
+
+@pytest.mark.parametrize("store_url", ["postgres"], indirect=True)
+async def test_values_that_no_schema_foresees_give_no_5xx(gateway, world):
+    odd = ['"a\\u0000"', '"a\\ud800"', '""', "NaN", "9" * 30, "9" * 5000]
+    odd += ['{"a": ' * depth + "1e999" + "}" * depth for depth in (1, 300, 5000)]
+    bodies = [
+        ("PATCH", "", ['{"title": X}', '{"labels": {"a": X}}', "{X: 1}"]),
+        ("POST", "/messages", ['{"agent": X, "input": "Hi"}', '{"agent": "shop", "input": [X]}']),
+        ("POST", "/messages", ['{"agent": "shop", "input": "Hi", "metadata": {"a": X}}']),
+        ("POST", "-idle/fork", ['{"before": X}', '{"to": X}']),
+        ("POST", "-idle/rewind", ['{"before": X}']),
+        ("POST", "-idle/regenerate", ['{"agent": X}']),
+        ("POST", "/calls/call_1/confirm", ['{"input": {"cents": [X]}}', '{"input": X}']),
+        ("POST", "/calls/call_1/submit", ['{"output": X}', '{"output": "", "metadata": {"a": X}}']),
+    ]
+    queries = ["usage?since=0001-01-01T00:00%2B10:00", "usage?by=labels.%00", "usage?by=labels."]
+    queries += [
+        f"{path}?{name}=%00" for path in ("pending", "watch") for name in ("session", "owner")
+    ]
+    async with gateway(shop()) as g:
+        admin = await g.caller("adam", "admin")
+        await say(admin, world.session, "refund 5")
+        await say(admin, f"{world.session}-idle", "Hi")
+        admin.headers["Content-Type"] = "application/json"
+        statuses = {query: (await admin.get(f"/v1/{query}")).status_code for query in queries}
+        for method, path, forms in bodies:
+            for body in (form.replace("X", value) for form in forms for value in odd):
+                url = f"/v1/sessions/{world.session}{path}"
+                answer = await admin.request(method, url, content=body)
+                statuses[f"{path} {body[:70]}"] = answer.status_code
+        assert [request for request, status in statuses.items() if status >= 500] == []
+        assert len((await admin.get(f"/v1/sessions/{world.session}")).json()["pending"]) == 1

@@ -13,6 +13,7 @@ import pytest  # `perdure.testing` defines its fixtures only if pytest is import
 from pydantic import BaseModel
 
 import perdure
+import perdure.gateway
 import perdure.models
 import perdure.testing
 from tests.compatibility.surface.hints import alternatives, item_type, literals
@@ -20,7 +21,7 @@ from tests.compatibility.surface.listing import REQUIRED, choices, default
 
 EXPORTS = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (perdure, perdure.models, perdure.testing)
+    for module in (perdure, perdure.gateway, perdure.models, perdure.testing)
     for name in sorted(module.__all__)
 } | {"perdure.MCPServer": perdure.MCPServer}  # It needs an extra, so `__all__` leaves it out.
 
