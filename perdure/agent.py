@@ -57,7 +57,7 @@ class AgentOptions(TypedDict, total=False):
     summary_template: str
     tool_result_limit: int
     offloader: Offloader | Literal["store"] | None
-    configure: "Configure | None"
+    configure: Configure | None
     deps: Deps | None
     answered_by: str | None
 

@@ -85,7 +85,9 @@ CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{
     ],
 )
 def test_another_runtimes_tool_calls_are_refused(message, cause):
-    with pytest.raises(InputRefused, match=f"may not hold {cause}.*Describe the call"):
+    with pytest.raises(
+        InputRefused, match=f"may not hold {cause}.*import_history, or describe the call"
+    ):
         read_messages([{"role": "user", "content": "Hi"}, message], Limits())
 
 

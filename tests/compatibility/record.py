@@ -14,9 +14,9 @@ from pathlib import Path
 
 from temporalio.client import Client as TemporalClient
 
-from perdure import Client, DataBlock, ModelError, PermissionRule, Usage, Worker, tool
+from perdure import Client, DataBlock, Middleware, ModelError, PermissionRule, Usage, Worker, tool
 from perdure.embedded.server import embedded_server
-from perdure.models import ThinkingChunk
+from perdure.models import Prices, ThinkingChunk
 from perdure.temporal_api import queue_id
 from perdure.testing import ScriptedModel, call
 from tests.support.common import agent, first, recorder
@@ -41,6 +41,21 @@ def parked_agent(pay):
     )
 
 
+class Unreachable(Middleware):
+    async def on_waiting(self, ctx, call):
+        raise OSError("down")
+
+
+def tenant_agent(listener):
+    turns = [call("pay"), Usage(input_tokens=5)], "Paid."
+    return agent(
+        name="tenant",
+        model=ScriptedModel(*turns, prices=Prices(input=1, output=1)),
+        answered_by="manager",
+        configure=lambda base, ctx: base.replace(tools=[recorder()], middleware=[listener]),
+    )
+
+
 def cast():
     clerk = agent(call("pay"), "Paid.", name="clerk", tools=[recorder()])
     payer = agent(*[call("pay")] * 50, name="payer", tools=[recorder()], max_iters=60)
@@ -48,6 +63,7 @@ def cast():
     compressing = ScriptedModel("Short.", context_size=1000)
     return [
         parked_agent(recorder(confirm_timeout=2e9)),
+        tenant_agent(Unreachable()),
         agent(naps, "Done.", name="concurrent", tools=[nap]),
         agent(naps, "Done.", name="local", tools=[nap], execution="local"),
         agent(call("nap", seconds=60), name="interrupted", tools=[nap]),
@@ -111,6 +127,13 @@ async def play(client):
         await client.temporal.get_workflow_handle("adopting").describe()
     ).raw_info.first_run_id
 
+    details = {"owner": "al", "labels": {"tenant": "acme"}, "title": "Pay 日本"}
+    reply = await client.start("tenant", "go", session="tenant", **details)
+    await reply.confirm((await reply.wait()).pending[0].id, remember=True, roles=["manager"])
+    await reply.result()
+    await client.fork("tenant", to="forked")
+    await (await client.regenerate("tenant")).wait()
+
     image = DataBlock.from_bytes(b"png", "image/png", "a.png")
     await (await client.start("parked", ["Hi 日本", image], session="parked")).result()
     reply = await client.start("parked", "Pay.", session="parked", metadata={"user": 1})
@@ -122,7 +145,7 @@ async def play(client):
     await client.start("parked", "steering", session="parked", on_busy="steer")
     await client.start("parked", "queued", session="parked", on_busy="queue", reply_id="queued")
     await reply.wait()
-    return {info.id: info.id for info in await client.sessions()} | {
+    return {info.id: info.id for info in await client.sessions() if info.reply_id} | {
         "child": child,
         "watch": f"perdure-watch-{first_run}-1",
         "queue": queue_id("parked"),
@@ -132,13 +155,16 @@ async def play(client):
 async def contents(client):
     """All that a user can read from a store."""
     seen = {"pending": [waiting.dump() for waiting in await client.pending()]}
+    seen["usage"] = [row.dump() for row in await client.usage(by=["owner", "agent", "day"])]
     for info in await client.sessions():
-        reply = await client.reply(info.id, info.reply_id)
-        events, offset = [], (await reply.status()).offset
-        async for event in reply.events():
-            events.append(event.dump())
-            if event.offset == offset:
-                break
+        events = []
+        if info.reply_id:
+            reply = await client.reply(info.id, info.reply_id)
+            offset = (await reply.status()).offset
+            async for event in reply.events():
+                events.append(event.dump())
+                if event.offset == offset:
+                    break
         seen[info.id] = {
             "info": info.dump(),
             "history": [message.dump() for message in await client.history(info.id)],

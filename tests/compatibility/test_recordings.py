@@ -8,9 +8,11 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
 from perdure import Worker
+from perdure.core.effects import REPEAT_REASON
+from perdure.testing import call
 from perdure.workflows import WORKFLOWS
 from tests.compatibility.record import RECORDINGS, contents, parked_agent
-from tests.support.common import parked_status, recorder
+from tests.support.common import agent, parked_status, recorder
 
 HISTORIES = sorted(RECORDINGS.glob("*/*.json"))
 STORES = sorted(RECORDINGS.glob("*/store.db"))
@@ -71,3 +73,18 @@ async def test_a_recorded_store_opens_whole_and_its_parked_reply_goes_on(world, 
 
             assert ((await reply.result()).text, pay.runs) == ("Saw steering.", ["2"])
             assert (await (await client.reply("parked", "queued")).result()).text == "Saw queued."
+
+
+@pytest.mark.parametrize("path", STORES, ids=lambda path: path.parent.name)
+async def test_a_recorded_session_can_be_found_and_forked_without_paying_twice(world, path):
+    shutil.copyfile(path, world.store.removeprefix("sqlite:///"))
+    async with world.serve(agent(call("pay"), tools=[recorder(permission="allow")])) as client:
+        [info] = await client.sessions(agent="delegating")
+        assert (info.owner, info.labels) == (None, {})
+        [waiting] = await client.pending(agent="parked", answered_by=["approver"])
+        assert waiting.answered_by == "approver"
+
+        fork = await client.fork(info.id, before=info.reply_id)  # its sub-agent has paid
+        status = await (await client.resume(fork.id, agent="helper")).wait()
+
+    assert [waiting.reason for waiting in status.pending] == [REPEAT_REASON]
