@@ -15,6 +15,7 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.support.node oxlint --deny-warnings -W suspicious
 
 test-live: .venv/ready
 	$(BIN)/pytest -m live -s tests/test_live.py $(ARGS)

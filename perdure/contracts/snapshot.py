@@ -15,6 +15,8 @@ class Snapshot:
     session: SessionInfo
     history: list[Msg]
     """With as much of an open reply as is stored, for which `draft.message` stands in."""
+    transcript: list[Msg]
+    """The history in the order of its events: a reply is split where it read a steering message."""
     draft: Draft | None
     """The open reply so far, streaming output included. It takes further events."""
     pending: list[PendingCall]

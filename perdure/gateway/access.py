@@ -90,11 +90,18 @@ class Access:
         owner: str | None = None,
         labels: Labels | None = None,
         title: str | None = None,
+        origin: Json | None = None,
     ) -> Reply:
-        """Start a reply or steer one, in a session that is made for the caller if it is new."""
+        """Start a reply or steer one, in a session that is made for the caller if it is new.
+
+        Args:
+            origin: The gateway's own note of how the messages came. It becomes their metadata.
+        """
         read_input = partial(read_messages, input, self._client.limits)
         messages = await off_loop_if(count_parts(input) > MANY_PARTS, read_input)
         acts = list(inputs.acts_of_sending(messages))
+        if origin:
+            input = messages = [message.but(metadata=origin) for message in messages]
         if not (metadata is None and owner is None and labels is None):
             acts.append(Act.SET_DETAILS)
         await self._check_not_reserved(session)

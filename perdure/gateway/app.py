@@ -15,6 +15,7 @@ from perdure.core.errors import PerdureError
 from perdure.core.events import EVENT
 from perdure.core.session_records import News
 from perdure.gateway.authentication import Authenticate, Tokens
+from perdure.gateway.chat import routes as chat
 from perdure.gateway.json_response import JsonResponse
 from perdure.gateway.problems import Problem, respond_with_problem
 from perdure.gateway.routes import calls, health, lists, replies, sessions
@@ -31,6 +32,7 @@ ROUTERS = (
     sessions.router,
     replies.router,
     calls.router,
+    chat.router,
 )
 
 

@@ -37,19 +37,7 @@ def locate(tx: Transaction, session: str, reply_id: str) -> tuple[StoredReply | 
 
 def history(tx: Transaction, session: str, limit: int | None = None, offset: int = 0) -> list[Msg]:
     end = None if limit is None else offset + limit
-    messages: list[Msg] = []
-    latest_answer: Msg | None = None
-    for message in _stream_messages(tx, session):
-        if message.role != "assistant":
-            messages.append(message)
-        # A steering message splits a reply in the context, but a reply is one message.
-        elif latest_answer and latest_answer.id == message.id:
-            latest_answer.content.extend(message.content)
-        elif end is not None and len(messages) >= end:
-            break
-        else:
-            messages.append(latest_answer := message)
-    return _completed(tx, session, messages[offset:end])
+    return _completed(tx, session, _whole_replies(_stream_messages(tx, session), end)[offset:end])
 
 
 def context(tx: Transaction, session: str) -> Context:
@@ -69,9 +57,11 @@ def snapshot(tx: Transaction, session: str) -> Snapshot | None:
         logged = select(events.c.body).where(events.c.reply_id == reply.id)
         for body in tx.execute(logged.order_by(events.c.position)).scalars():
             draft.add(EVENT.validate_python(decode(body)))
+    transcript = _completed(tx, session, list(_stream_messages(tx, session)))
     return Snapshot(
         session=info,
-        history=history(tx, session),
+        history=_whole_replies(transcript),
+        transcript=transcript,
         draft=draft,
         pending=listings.pending(tx, session),
         unread=message_queue.unread(tx, session),
@@ -151,6 +141,22 @@ def _stream_messages(tx: Transaction, session: str) -> Iterator[Msg]:
         yield from finished
         after, unfinished = page[-1][0], [last]
     yield from unfinished
+
+
+def _whole_replies(transcript: Iterable[Msg], enough: int | None = None) -> list[Msg]:
+    """A steering message splits a reply in the transcript, but a reply is one message."""
+    messages: list[Msg] = []
+    latest_answer: Msg | None = None
+    for message in transcript:
+        if message.role != "assistant":
+            messages.append(message)
+        elif latest_answer and latest_answer.id == message.id:
+            latest_answer.content.extend(message.content)
+        elif enough is not None and len(messages) >= enough:
+            break
+        else:
+            messages.append(latest_answer := message.but(content=list(message.content)))
+    return messages
 
 
 def _completed(tx: Transaction, session: str, messages: list[Msg]) -> list[Msg]:

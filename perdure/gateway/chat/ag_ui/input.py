@@ -1,0 +1,108 @@
+"""Reading an AG-UI request.
+
+The models of `ag-ui-protocol` refuse a role or a part that they do not know, anywhere in the echoed
+history. These describe only what is read.
+"""
+
+from typing import Any
+
+from perdure.core.errors import InputRefused
+from perdure.core.messages import Block, DataBlock, DataSource, Msg, TextBlock
+from perdure.core.text import clip
+from perdure.gateway.chat.plans import Approval, ChatInput, Lenient, ToolOutput
+
+_UNKNOWN_TYPE = "application/octet-stream"
+
+
+class AgUiSource(Lenient):
+    type: str
+    value: str
+    mime_type: str | None = None
+
+
+class AgUiPart(Lenient):
+    type: str
+    text: str | None = None
+    source: AgUiSource | None = None
+
+
+class AgUiToolCall(Lenient):
+    id: str
+
+
+class AgUiMessage(Lenient):
+    id: str
+    role: str
+    content: str | list[AgUiPart] | dict[str, Any] | None = None
+    tool_calls: list[AgUiToolCall] | None = None
+    tool_call_id: str | None = None
+    error: str | None = None
+
+
+class AgUiResume(Lenient):
+    interrupt_id: str
+    status: str
+    payload: Any = None
+
+
+class AgUiRequest(Lenient):
+    """`RunAgentInput`. Its `tools`, `context`, `state` and `forwardedProps` are ignored."""
+
+    thread_id: str
+    run_id: str
+    messages: list[AgUiMessage]
+    protocol_version: str | None = None
+    resume: list[AgUiResume] | None = None
+
+
+def read(request: AgUiRequest) -> ChatInput:
+    messages, message = request.messages, None
+    if messages and messages[-1].role == "user":
+        message = Msg(id=messages[-1].id, content=_blocks(messages[-1]))
+    outputs = {m.tool_call_id: _output(m) for m in messages if m.role == "tool" and m.tool_call_id}
+    # AG-UI has no word for regenerating: a client drops the answer and runs again. One that still
+    # holds an open call has dropped nothing, and has only been away.
+    calls = (call.id for one in messages for call in one.tool_calls or ())
+    return ChatInput(
+        session=request.thread_id,
+        message=message,
+        origin={"protocol": "ag-ui", "run_id": clip(request.run_id, 200)},
+        may_regenerate=not request.resume and all(id in outputs for id in calls),
+        approvals={entry.interrupt_id: _approval(entry) for entry in request.resume or ()},
+        outputs=outputs,
+    )
+
+
+def _blocks(message: AgUiMessage) -> list[Block]:
+    if isinstance(message.content, str):
+        return [TextBlock(text=message.content)]
+    return [_block(part) for part in message.content] if isinstance(message.content, list) else []
+
+
+def _block(part: AgUiPart) -> Block:
+    if part.text is not None:
+        return TextBlock(text=part.text)
+    if part.source is None:
+        raise InputRefused(
+            f"The message has a part of type {clip(part.type, 40)!r} with no text and no source. "
+            "Send text, or an image or a document with its data."
+        )
+    where = {"data" if part.source.type == "data" else "url": part.source.value}
+    return DataBlock(source=DataSource(media_type=part.source.mime_type or _UNKNOWN_TYPE, **where))
+
+
+def _output(message: AgUiMessage) -> ToolOutput:
+    content = message.content
+    if isinstance(content, list):
+        content = "".join(part.text or "" for part in content)
+    return ToolOutput(message.error or content or "", is_error=bool(message.error))
+
+
+def _approval(entry: AgUiResume) -> Approval:
+    is_resolved = entry.status == "resolved" and isinstance(entry.payload, dict)
+    payload = entry.payload if is_resolved else {}
+    reason, edit = payload.get("reason"), payload.get("editedArgs")
+    if not isinstance(edit, dict | None):
+        raise InputRefused("editedArgs is not an object. Send all of the call's arguments as one.")
+    reason = reason if isinstance(reason, str) else None
+    return Approval(payload.get("approved") is True, reason, edit)

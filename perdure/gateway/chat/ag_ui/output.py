@@ -1,0 +1,221 @@
+"""A thread's changes as AG-UI events.
+
+Events can only add to what a client holds. Every other change, such as a retracted turn or an
+edited input, is a snapshot of the whole thread: the client deletes whatever that leaves out.
+"""
+
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from ag_ui import core as ag
+from pydantic import BaseModel
+
+from perdure.contracts.public import PendingCall
+from perdure.core.base_record import Json
+from perdure.core.events import Custom
+from perdure.core.messages import CallState
+from perdure.core.results import FinishedReason, Result
+from perdure.gateway.chat.ag_ui import messages
+from perdure.gateway.chat.ag_ui.input import AgUiRequest
+from perdure.gateway.chat.thread import (
+    Call,
+    CallChanged,
+    Change,
+    Retracted,
+    Steered,
+    Text,
+    Thread,
+    Turn,
+    TurnEnded,
+    Wrote,
+    question_id,
+)
+
+SNAPSHOT_BYTES = 9_000_000
+"""The client fails on an event of over 10 MB, so a snapshot holds the newest messages that fit."""
+_OWNS_ACTIVITIES = {"@ag-ui/client": {"authoritativeActivityTypes": [messages.WAITING]}}
+_NO_REASONING = ag.ReasoningMessage(id="no-reasoning", content="")
+_NO_ACTIVITY = ag.ActivityMessage(id="no-activity", activity_type="none", content={})
+_RESPONSE_SCHEMA = {
+    "type": "object",
+    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
+    "required": ["approved"],
+}
+
+
+class AgUiTranslator:
+    def __init__(self, request: AgUiRequest, thread: Thread) -> None:
+        self.reply_id, self.is_done = thread.session.reply_id, False
+        self._request, self._thread = request, thread
+        # What the client holds: the role of each message, in order, and more about some of them.
+        self._roles = {message.id: message.role for message in request.messages}
+        self._inputs: dict[str, str] = {}
+        self._open: dict[str, Text] = {}
+        self._has_calls = False
+
+    def begin(self) -> Iterator[Json]:
+        yield _started(self._request)
+        yield from self._snapshot()
+
+    def take(self, change: Change) -> Iterator[Json]:
+        match change:
+            case Wrote(text=text, delta=delta):
+                if text.id not in self._open:
+                    yield from self._start(text)
+                kind = "REASONING_MESSAGE" if text.is_reasoning else "TEXT_MESSAGE"
+                yield {"type": f"{kind}_CONTENT", "messageId": text.id, "delta": delta}
+            case TurnEnded():
+                yield from self._end_texts()
+            case Retracted():
+                yield from self._end_texts()
+                yield from self._snapshot()
+            case CallChanged(turn=turn, call=call):
+                yield from self._update(turn, call)
+            case Steered(message=message) if message.id not in self._roles:
+                yield from self._snapshot()
+            case Custom(name=name, value=value):
+                yield {"type": "CUSTOM", "name": name, "value": value}
+
+    def pause(self, questions: list[PendingCall]) -> Iterator[Json]:
+        yield from self._snapshot()
+        if asking := [call for call in questions if call.state == CallState.ASKING]:
+            interrupts = list(map(_interrupt, asking))
+            yield self._finished(ag.RunFinishedInterruptOutcome(interrupts=interrupts))
+        else:
+            ids = [call.id for call in questions]
+            yield self._finished(ag.RunFinishedSuccessOutcome(pending_tool_call_ids=ids))
+
+    def end(self, result: Result | None) -> Iterator[Json]:
+        if self._has_calls:  # only a snapshot can say that a result is an error
+            yield from self._snapshot()
+        if result is None:
+            yield self._finished(ag.RunFinishedSuccessOutcome())
+        elif result.finished_reason == FinishedReason.ERROR:
+            yield failure(result.text, "reply_failed")
+        elif result.finished_reason == FinishedReason.INTERRUPTED:
+            yield self._finished(ag.RunFinishedCancelledOutcome())
+        else:
+            summary = {"finishedReason": result.finished_reason.value, "output": result.output}
+            yield self._finished(ag.RunFinishedSuccessOutcome()) | {"result": summary}
+
+    def _start(self, text: Text) -> Iterator[Json]:
+        self._open[text.id] = text
+        self._roles[text.id] = "reasoning" if text.is_reasoning else "assistant"
+        if text.is_reasoning:
+            yield _dump(ag.ReasoningStartEvent(message_id=text.id))
+            yield _dump(ag.ReasoningMessageStartEvent(message_id=text.id))
+        else:
+            yield _dump(ag.TextMessageStartEvent(message_id=text.id, role="assistant"))
+
+    def _end_texts(self) -> Iterator[Json]:
+        for text in self._open.values():
+            if text.is_reasoning:
+                yield _dump(ag.ReasoningMessageEndEvent(message_id=text.id))
+                yield _dump(ag.ReasoningEndEvent(message_id=text.id))
+            else:
+                yield _dump(ag.TextMessageEndEvent(message_id=text.id))
+        self._open = {}
+
+    def _update(self, turn: Turn, call: Call) -> Iterator[Json]:
+        self._has_calls = True
+        if call.id not in self._inputs:
+            self._inputs[call.id] = call.input
+            self._roles[parent := messages.calls_id(turn)] = "assistant"
+            start = ag.ToolCallStartEvent(
+                tool_call_id=call.id, tool_call_name=call.name, parent_message_id=parent
+            )
+            yield _dump(start)
+            yield _dump(ag.ToolCallArgsEvent(tool_call_id=call.id, delta=call.input or "{}"))
+            yield _dump(ag.ToolCallEndEvent(tool_call_id=call.id))
+        if call.state:
+            result = messages.tool_message(call)
+            yield _dump(
+                ag.ToolCallResultEvent(
+                    message_id=result.id, tool_call_id=call.id, content=result.content, role="tool"
+                )
+            )
+        waits_for_others = bool(call.waiting and not self._thread.may_answer(call.waiting))
+        shows_waiting = messages.waiting_id(call.id) in self._roles
+        if waits_for_others != shows_waiting or call.input != self._inputs[call.id]:
+            yield from self._snapshot()
+
+    def _snapshot(self) -> Iterator[Json]:
+        wanted = _newest_that_fit(self._thread)
+        # A snapshot moves no message, and appends those that the client lacks. So whatever the
+        # client holds out of place must be deleted first.
+        order = [one["id"] for one in wanted if one["role"] not in ("tool", "activity")]
+        ids = set(order)
+        for held, right in zip((id for id in self._roles if id in ids), order, strict=False):
+            if held != right:
+                yield self._replace(wanted[: [one["id"] for one in wanted].index(right)])
+                break
+        yield self._replace(wanted)
+
+    def _replace(self, wanted: list[Json]) -> Json:
+        # A snapshot with no reasoning in it deletes none. Before 1.0 that holds for activities too.
+        emptied = set(self._roles.values()) - {message["role"] for message in wanted}
+        if "reasoning" in emptied:
+            wanted = [*wanted, _dump(_NO_REASONING)]
+        if "activity" in emptied and not self._request.protocol_version:
+            wanted = [*wanted, _dump(_NO_ACTIVITY)]
+        self._roles = {message["id"]: message["role"] for message in wanted}
+        calls = (call for message in wanted for call in message.get("toolCalls", ()))
+        self._inputs = {call["id"]: call["function"]["arguments"] for call in calls}
+        return {"type": "MESSAGES_SNAPSHOT", "messages": wanted, "metadata": _OWNS_ACTIVITIES}
+
+    def _finished(self, outcome: ag.RunFinishedOutcome) -> Json:
+        request = self._request
+        # Clients from before 1.0 name no version, and throw on all that is new in an outcome.
+        is_known = request.protocol_version or outcome.type == "interrupt"
+        return _dump(
+            ag.RunFinishedEvent(
+                thread_id=request.thread_id,
+                run_id=request.run_id,
+                outcome=outcome if is_known else None,
+            )
+        )
+
+
+def empty_run(request: AgUiRequest) -> list[Json]:
+    """The run of a thread that has not begun."""
+    finished = ag.RunFinishedEvent(thread_id=request.thread_id, run_id=request.run_id)
+    return [_started(request), _dump(finished)]
+
+
+def failure(message: str, code: str) -> Json:
+    return _dump(ag.RunErrorEvent(message=message, code=code))
+
+
+def _started(request: AgUiRequest) -> Json:
+    ids = {"thread_id": request.thread_id, "run_id": request.run_id}
+    version = ag.PROTOCOL_VERSION if request.protocol_version else None
+    return _dump(ag.RunStartedEvent(protocol_version=version, **ids))
+
+
+def _newest_that_fit(thread: Thread) -> list[Json]:
+    groups: list[list[Json]] = []
+    room = SNAPSHOT_BYTES
+    for group in reversed(list(messages.messages_of(thread))):
+        dumped = list(map(_dump, group))
+        if (room := room - len(json.dumps(dumped))) < 0:
+            break
+        groups.append(dumped)
+    return [message for group in reversed(groups) for message in group]
+
+
+def _interrupt(call: PendingCall) -> ag.Interrupt:
+    deadline = None if call.deadline is None else datetime.fromtimestamp(call.deadline, UTC)
+    return ag.Interrupt(
+        id=question_id(call),
+        reason="tool_call",
+        tool_call_id=call.id,
+        message=" ".join(filter(None, [f"Allow {call.name}?", call.reason])),
+        response_schema=_RESPONSE_SCHEMA,
+        expires_at=deadline and deadline.isoformat(),
+    )
+
+
+def _dump(model: BaseModel) -> Json:
+    """Clients fail on a null in an optional field."""
+    return model.model_dump(by_alias=True, exclude_none=True)

@@ -1,0 +1,326 @@
+"""A thread's changes as the AI SDK's chunks.
+
+A response writes one assistant's message, and can only add to it. The message's metadata has
+`pausedAt` if it ended at a question. That tells the next request what the client holds already.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from perdure.contracts.public import PendingCall
+from perdure.core.base_record import Json
+from perdure.core.events import Custom
+from perdure.core.messages import CallState, Msg, ResultState, text_of
+from perdure.core.results import FinishedReason, Result
+from perdure.core.session_records import CallAudit
+from perdure.gateway.chat.ai_sdk.input import PROTOCOL, Continuation, UiPart, cannot_continue
+from perdure.gateway.chat.ai_sdk.values import parts_of, value_of
+from perdure.gateway.chat.plans import digest
+from perdure.gateway.chat.thread import (
+    Call,
+    CallChanged,
+    Change,
+    Retracted,
+    Steered,
+    Text,
+    Thread,
+    Turn,
+    TurnEnded,
+    Wrote,
+    question_id,
+)
+
+_FINISH_REASONS: dict[str | None, str] = {"length": "length", "refusal": "content-filter"}
+
+
+@dataclass
+class Answer:
+    """What one assistant's message holds: the turns of a reply that follow one user's message."""
+
+    id: str
+    reply_id: str
+    changes: list[Change] = field(default_factory=list)
+    """Those that the client lacks."""
+    held: list[UiPart] = field(default_factory=list)
+    turn: Turn | None = None
+    """The turn that the last step of `held` belongs to."""
+
+
+@dataclass
+class _Part:
+    """A call as the client holds it."""
+
+    input: Any
+    step: int
+    approval_id: str | None = None
+    is_responded: bool = False
+    is_settled: bool = False
+    is_clients: bool = False
+    """Whether the client has been told to run it, and has given no output yet."""
+
+
+def conversation(thread: Thread) -> list[Msg | Answer]:
+    """The thread as messages. If there is a latest reply, its answer is the last of them."""
+    messages: list[Msg | Answer] = []
+
+    def answer_of(reply_id: str) -> Answer:
+        last = messages[-1] if messages else None
+        if not (isinstance(last, Answer) and last.reply_id == reply_id):
+            messages.append(last := Answer(digest(reply_id, last and last.id), reply_id))
+        return last
+
+    # The SDK sends an answer only from the last message of the chat. So what is unfinished moves to
+    # below the messages that wait to be read.
+    moved: list[Change] = []
+    for item in thread.items:
+        if isinstance(item, Msg):
+            messages.append(item)
+            continue
+        is_moving = bool(thread.unread) and item is thread.items[-1] and not thread.has_ended
+        for change in item.replay():
+            moves = is_moving and (item.is_open or isinstance(change, CallChanged))
+            (moved if moves else answer_of(item.reply_id).changes).append(change)
+    messages += thread.unread
+    if thread.session.reply_id:
+        answer_of(thread.session.reply_id).changes += moved
+    return messages
+
+
+def last_answer(thread: Thread) -> Answer:
+    return next(one for one in reversed(conversation(thread)) if isinstance(one, Answer))
+
+
+def rest_of(thread: Thread, continuation: Continuation, audits: list[CallAudit]) -> Answer:
+    """The answer that the client holds as far as a question."""
+    if (found := thread.find(continuation.paused_at)) is None:
+        raise cannot_continue()
+    turn, message = found[0], continuation.message
+    open_calls = continuation.open_calls
+    for audit in audits:
+        if audit.id in open_calls and thread.find(audit.id) is None:
+            thread.recall(turn, audit)
+    changes: list[Change] = [CallChanged(turn, call) for call in turn.calls if call.is_visible]
+    later: list[Change] = []
+    for item in thread.items[thread.items.index(turn) + 1 :]:
+        if isinstance(item, Msg):
+            later.append(Steered(item))
+        elif item.reply_id == turn.reply_id:
+            changes += [*later, *item.replay()]
+            later = []
+    return Answer(message.id, turn.reply_id, changes, message.parts, turn)
+
+
+class AiSdkTranslator:
+    """With `is_old`, it sends no chunk that a client before 7.0.163 may not know.
+
+    There is then no taking text back, so a turn is held until the model has finished it.
+    """
+
+    def __init__(self, thread: Thread, answer: Answer, *, is_old: bool = False) -> None:
+        self.reply_id, self.is_done = answer.reply_id, False
+        self._thread, self._answer, self._is_old = thread, answer, is_old
+        self._known = {message.id for message in thread.unread}
+        self._turn = answer.turn
+        self._step, self._is_in_step = 0, False
+        self._open: dict[str, Text] = {}
+        self._held_back: list[Json] = []
+        self._parts: dict[str, _Part] = {}
+        self._waiting: list[Json] = []
+        for part in answer.held:
+            self._step += part.type == "step-start"
+            if part.tool_call_id:
+                self._parts[part.tool_call_id] = _held(part, self._step)
+
+    def begin(self) -> Iterator[Json]:
+        metadata: Json = {"replyId": self._answer.reply_id, "pausedAt": None, "waiting": []}
+        yield {"type": "start", "messageId": self._answer.id, "messageMetadata": metadata}
+        # Left as it is, an answer to a call that does not exist would be sent again without end.
+        for id, part in self._parts.items():
+            if not part.is_settled and self._thread.find(id) is None:
+                yield _output(id, "error", errorText="This chat has no such call.")
+        for change in self._answer.changes:
+            yield from self._steering(change) if isinstance(change, Steered) else self.take(change)
+
+    def take(self, change: Change) -> Iterator[Json]:
+        match change:
+            case Wrote() if self._is_old:
+                self._held_back += self._write(change)
+            case Wrote():
+                yield from self._write(change)
+            case TurnEnded():
+                yield from self._held_back
+                yield from ({"type": f"{_kind(t)}-end", "id": t.id} for t in self._open.values())
+                self._open, self._held_back = {}, []
+            case Retracted(turn=turn) if turn is self._turn:
+                # The step stays, empty, for the next attempt. Its texts must not be ended.
+                if self._is_old:
+                    yield from (chunk for chunk in self._held_back if "step" in chunk["type"])
+                else:
+                    yield {"type": "reset-step"}
+                self._open, self._held_back, self._turn = {}, [], None
+            case CallChanged(turn=turn, call=call):
+                yield from self._update(turn, call)
+                yield from self._say_who_waits()
+            case Steered(message=message) if message.id not in self._known:
+                if message.metadata.get("protocol") == PROTOCOL:
+                    # The response to the request that sent it shows the rest, as a new message.
+                    self.is_done = True
+                    yield from self._finish("other")
+                else:
+                    yield from self._steering(change)
+            case Custom(name=name, value=value):
+                yield {"type": f"data-{name}", "data": value, "transient": True}
+
+    def pause(self, questions: list[PendingCall]) -> Iterator[Json]:
+        asked = {call.id for call in questions}
+        turn = next(filter(None, map(self._thread.find, asked)))[0]
+        yield from self._enter(turn)
+        # The client sends its approvals once every call of the last step has an answer or a result.
+        # A call that waits for a manager, or for a sub-agent's question, would hold them back.
+        in_step = (id for id, p in self._parts.items() if p.step == self._step and not p.is_settled)
+        if not asked.issuperset(in_step) and any(q.state == CallState.ASKING for q in questions):
+            yield from self._start_step()
+        for question in questions:
+            yield from self._ask(question)
+        yield from self._finish("tool-calls", pausedAt=turn.calls[0].id)
+
+    def end(self, result: Result | None) -> Iterator[Json]:
+        if result is None:
+            yield from self._finish("stop")
+        elif result.finished_reason == FinishedReason.ERROR:
+            yield failure(result.text)
+        elif result.finished_reason == FinishedReason.COMPLETED:
+            output = {} if result.output is None else {"output": result.output}
+            yield from self._finish(_FINISH_REASONS.get(result.stop_reason, "stop"), **output)
+        elif result.finished_reason == FinishedReason.INTERRUPTED and not self._is_old:
+            yield from self._finish("interrupted")
+        else:
+            yield from self._finish("other")
+
+    def _write(self, change: Wrote) -> Iterator[Json]:
+        text = change.text
+        if text.id not in self._open:
+            yield from self._enter(change.turn)
+            self._open[text.id] = text
+            yield {"type": f"{_kind(text)}-start", "id": text.id}
+        yield {"type": f"{_kind(text)}-delta", "id": text.id, "delta": change.delta}
+
+    def _enter(self, turn: Turn) -> Iterator[Json]:
+        is_step_empty = self._turn is None and self._is_in_step
+        if turn is not self._turn and not is_step_empty:
+            yield from self._start_step()
+        self._turn = turn
+
+    def _start_step(self) -> Iterator[Json]:
+        if self._is_in_step:
+            yield {"type": "finish-step"}
+        self._step, self._is_in_step = self._step + 1, True
+        yield {"type": "start-step"}
+
+    def _steering(self, change: Steered) -> Iterator[Json]:
+        if not self._is_old:
+            message = change.message
+            yield {"type": "steering-message", "id": message.id, "parts": parts_of(message.content)}
+            self._is_in_step &= self._turn is not None  # `reset-step` must not reach this part
+
+    def _update(self, turn: Turn, call: Call) -> Iterator[Json]:
+        if call.waiting and self._thread.may_answer(call.waiting):
+            return  # `pause` asks it
+        part = self._parts.get(call.id)
+        if part is None:
+            yield from self._enter(turn)
+            yield from self._show(call.id, call.name, call.input)
+        elif part.is_settled and call.state:
+            return
+        elif part.input != value_of(call.input) and part.step == self._step:
+            yield from self._show(call.id, call.name, call.input)
+        part = self._parts[call.id]
+        part.is_settled = call.state is not None
+        if call.state == ResultState.DENIED:
+            yield from self._deny(call, part)
+            return
+        # If the call was interrupted before this response began, nobody knows who said what.
+        if not call.waiting and (call.is_approved or call.state != ResultState.INTERRUPTED):
+            yield from self._respond(part, approved=True)
+        if call.state == ResultState.SUCCESS:
+            yield _output(call.id, "available", output=value_of(call.result))
+        elif call.state:
+            yield _output(call.id, "error", errorText=text_of(call.result))
+
+    def _show(self, id: str, name: str, input: str, *, is_clients: bool = False) -> Iterator[Json]:
+        """Unless it is marked as executed here, a call makes the client run `onToolCall`."""
+        part = self._parts.setdefault(id, _Part(None, self._step))
+        part.input, part.is_clients = value_of(input), is_clients
+        call = {"toolCallId": id, "toolName": name, "input": part.input}
+        yield {"type": "tool-input-available", **call, "providerExecuted": not is_clients}
+
+    def _deny(self, call: Call, part: _Part) -> Iterator[Json]:
+        if part.approval_id is None:  # a denied part is not valid without an approval
+            yield self._request(call.id, call.id)
+        yield from self._respond(part, approved=False, reason=text_of(call.result))
+        yield {"type": "tool-output-denied", "toolCallId": call.id}
+
+    def _respond(self, part: _Part, **decision: Any) -> Iterator[Json]:
+        """Say what was really decided, which is not what this client said if it lost a race."""
+        if part.approval_id and not part.is_responded and not self._is_old:
+            part.is_responded = True
+            yield {"type": "tool-approval-response", "approvalId": part.approval_id, **decision}
+
+    def _ask(self, call: PendingCall) -> Iterator[Json]:
+        part = self._parts.get(call.id)
+        if part and part.step != self._step:
+            del self._parts[call.id]
+            yield _output(call.id, "available", output="The call goes on below.")
+        elif part and part.is_clients:
+            return
+        is_clients = call.state == CallState.SUBMITTED
+        yield from self._show(call.id, call.name, call.input, is_clients=is_clients)
+        if not is_clients:
+            reason = {"reason": call.reason} if call.reason and not self._is_old else {}
+            yield self._request(call.id, question_id(call)) | reason
+
+    def _request(self, call_id: str, question: str) -> Json:
+        # The client gives an answer to the first part with its id, in whichever message that is.
+        id = self._parts[call_id].approval_id = f"{question}@{digest(self._answer.id)[:8]}"
+        return {"type": "tool-approval-request", "approvalId": id, "toolCallId": call_id}
+
+    def _say_who_waits(self) -> Iterator[Json]:
+        is_latest = self._answer.reply_id == self._thread.session.reply_id
+        waiting = [
+            {"toolCallId": call.id, "toolName": call.name, "answeredBy": call.answered_by}
+            for call in self._thread.waiting_for_others
+            if is_latest and call.id in self._parts
+        ]
+        if waiting != self._waiting:
+            self._waiting = waiting
+            yield {"type": "message-metadata", "messageMetadata": {"waiting": waiting}}
+
+    def _finish(self, reason: str, **metadata: Any) -> Iterator[Json]:
+        if self._is_in_step:
+            yield {"type": "finish-step"}
+        yield {"type": "finish", "finishReason": reason, "messageMetadata": metadata}
+
+
+def failure(message: str) -> Json:
+    return {"type": "error", "errorText": message}
+
+
+def _held(part: UiPart, step: int) -> _Part:
+    return _Part(
+        part.input,
+        step,
+        approval_id=part.approval.id if part.approval else None,
+        is_settled=part.is_settled,
+        is_clients=part.state == "input-available" and not part.provider_executed,
+    )
+
+
+def _output(call_id: str, state: str, **fields: Any) -> Json:
+    """The mark keeps a client from taking its own tool's result for one that it has yet to send."""
+    chunk = {"type": f"tool-output-{state}", "toolCallId": call_id, "providerExecuted": True}
+    return chunk | fields
+
+
+def _kind(text: Text) -> str:
+    return "reasoning" if text.is_reasoning else "text"

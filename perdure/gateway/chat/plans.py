@@ -1,0 +1,128 @@
+"""What a chat's request asks of its session.
+
+Both protocols post the whole conversation each time, and the sender can write anything in it. The
+store is the only history. So all that is taken from a request is its last message, if that is a
+user's, and its answers to the calls that wait right now.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+from perdure.contracts.public import PendingCall
+from perdure.contracts.snapshot import Snapshot
+from perdure.core.base_record import Json
+from perdure.core.errors import InputRefused
+from perdure.core.inputs import Confirmation, ExternalResult
+from perdure.core.messages import CallState, DataBlock, Msg
+from perdure.gateway.chat.thread import question_id
+
+
+class Lenient(BaseModel):
+    """Part of a request. Unknown fields are ignored, since each release of a client adds some."""
+
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True)
+
+
+@dataclass(frozen=True)
+class Approval:
+    is_approved: bool
+    reason: str | None = None
+    input: Json | None = None
+
+
+@dataclass(frozen=True)
+class ToolOutput:
+    output: Any
+    is_error: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatInput:
+    session: str
+    message: Msg | None = None
+    """The request's last message, if that is a user's."""
+    origin: Json = field(default_factory=dict)
+    """The metadata to keep with it: `protocol`, and `run_id` if requests have ids."""
+    may_regenerate: bool = False
+    """Whether a message that has been answered already is to be answered anew."""
+    approvals: dict[str, Approval] = field(default_factory=dict)
+    """By `question_id`."""
+    outputs: dict[str, ToolOutput] = field(default_factory=dict)
+    """By call id."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Send:
+    message: Msg
+    key: str
+    rewinds: bool = False
+    """Whether the session has this message's id already, and must first be rewound to before it."""
+
+
+def plan_message(input: ChatInput, snapshot: Snapshot | None) -> Send | None:
+    """What to send, or None if the request only follows what the session is doing."""
+    if (message := input.message) is None:
+        return None
+    rewinds = snapshot.session.rewinds if snapshot else 0
+    known = [*snapshot.transcript, *snapshot.unread] if snapshot else []
+    users = [one for one in known if one.role == "user" and one.name != "perdure"]
+    stored = next((one for one in users if one.id == message.id), None)
+    if snapshot and stored and _content(stored) == _content(message):
+        is_busy = snapshot.draft is not None or bool(snapshot.unread)
+        run_id = input.origin.get("run_id")
+        is_repeat = run_id is not None and run_id == stored.metadata.get("run_id")
+        if not input.may_regenerate or is_repeat or (is_busy and stored is users[-1]):
+            return None
+    _check(message)
+    # The same request twice gives the same key, and so one reply. An edit or a regenerate keeps the
+    # message's id, but comes after one more rewind.
+    rewinds += stored is not None
+    key = digest(message.id, _content(message), rewinds)
+    return Send(message=message, key=key, rewinds=stored is not None)
+
+
+def plan_answers(
+    input: ChatInput, pending: list[PendingCall]
+) -> list[tuple[PendingCall, Confirmation | ExternalResult]]:
+    """The answers that fit a waiting call. The others are late, repeated or invented."""
+    return [(call, answer) for call in pending if (answer := _answer(input, call))]
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
+
+
+def _answer(input: ChatInput, call: PendingCall) -> Confirmation | ExternalResult | None:
+    if call.state == CallState.SUBMITTED and (given := input.outputs.get(call.id)):
+        # As text, or a value that looks like a data block could name a URL for a model to fetch.
+        output = given.output
+        text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+        state = "error" if given.is_error else "success"
+        return ExternalResult(call_id=call.id, output=text, state=state)
+    if call.state == CallState.ASKING and (approval := input.approvals.get(question_id(call))):
+        if not approval.is_approved:
+            return Confirmation(call_id=call.id, confirmed=False, reason=approval.reason)
+        rerun = call.rerun or None
+        return Confirmation(call_id=call.id, confirmed=True, input=approval.input, rerun=rerun)
+    return None
+
+
+def _content(message: Msg) -> list[str | None]:
+    """As much of a message as both protocols carry to the client and back unchanged."""
+    files = (block.source for block in message.content if isinstance(block, DataBlock))
+    return [message.text, *(source.data or source.url for source in files)]
+
+
+def _check(message: Msg) -> None:
+    if not any(_content(message)):
+        raise InputRefused("The last message has neither text nor a file. Send one or the other.")
+    if any(isinstance(block, DataBlock) and block.source.url for block in message.content):
+        raise InputRefused(
+            "The message names a file by an address, which a chat may not have the model fetch. "
+            "Send the file's content, in base64."
+        )

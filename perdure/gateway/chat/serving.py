@@ -1,0 +1,161 @@
+"""Doing what a chat's request asks, and following the session for its response."""
+
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from typing import cast
+
+from perdure.client import Reply
+from perdure.contracts.public import PendingCall
+from perdure.contracts.snapshot import Snapshot
+from perdure.core.base_record import Json
+from perdure.core.errors import InputRefused, NotFound, ReplyCancelled, ReplyFailed
+from perdure.core.events import Event, InputRefusedEvent
+from perdure.core.inputs import Confirmation, ExternalResult, read_messages
+from perdure.core.limits import Limits
+from perdure.core.results import Result
+from perdure.gateway.access import Access
+from perdure.gateway.chat.plans import ChatInput, Send, plan_answers, plan_message
+from perdure.gateway.chat.thread import Change, Thread, Translator
+
+# Someone else, a deadline or the same request a moment earlier got there first.
+_OUTRACED = ("already_answered", "call_changed", "expired", "not_waiting", "wrong_rerun")
+
+
+@dataclass
+class Accepted:
+    """A request that has been acted on."""
+
+    snapshot: Snapshot
+    """From before its answers, so that their outcome comes as events."""
+    reply: Reply | None
+    """The one to follow. No worker may have opened it yet."""
+    answered: list[PendingCall] = field(default_factory=list)
+    """The questions that it answered. They go on waiting until a worker has judged the answers."""
+
+
+async def find(access: Access, session: str) -> Snapshot | None:
+    """A front end asks about a new chat before its first message, and takes a 404 for a failure."""
+    with suppress(NotFound):
+        return await access.snapshot(session)
+    return None
+
+
+async def accept(access: Access, agent: str, input: ChatInput, limits: Limits) -> Accepted | None:
+    """Act on a request. Gives None if it only looks at a session that the caller does not have."""
+    await access.agents.check(agent)
+    snapshot, reply = await find(access, input.session), None
+    if send := plan_message(input, snapshot):
+        limits.check_id(send.message.id, "message's id")
+        if send.rewinds and snapshot:
+            read_messages(send.message, limits)  # nothing is dropped for one that will be refused
+            await _rewind(access, snapshot, send)
+        # As steering, since a customer's "any news?" must not drop a call that waits for a manager.
+        reply = await access.start(
+            agent,
+            send.message,
+            session=input.session,
+            key=send.key,
+            on_busy="steer",
+            origin=input.origin,
+        )
+        snapshot = await access.snapshot(input.session)
+    if snapshot is None:
+        if input.approvals or input.outputs:
+            raise NotFound("There is no such session.")
+        return None
+    if reply is None:
+        with suppress(NotFound):
+            reply = await access.reply(input.session)
+    accepted = Accepted(snapshot, reply)
+    for call, answer in plan_answers(input, snapshot.pending):
+        await _answer(access, call, answer)
+        accepted.answered.append(call)
+    return accepted
+
+
+async def thread_of(access: Access, accepted: Accepted) -> Thread:
+    """The thread, once a worker has put the request's message in it."""
+    snapshot, reply = accepted.snapshot, accepted.reply
+    if reply and reply.id != snapshot.session.reply_id:
+        await _next_event(reply, after=0)
+        snapshot = await access.snapshot(snapshot.session.id)
+    return Thread(snapshot, access.may_answer)
+
+
+async def follow(
+    access: Access, thread: Thread, translator: Translator, answered: list[PendingCall]
+) -> AsyncGenerator[Iterable[Json]]:
+    """A response, up to the reply's end or to a question that this caller may answer."""
+    yield translator.begin()
+    if not translator.reply_id or translator.reply_id != thread.session.reply_id:
+        yield translator.end(None)
+        return
+    reply = await access.reply(thread.session.id, translator.reply_id)
+    unjudged = {(call.id, call.version) for call in answered}
+
+    def translate(changes: list[Change]) -> list[Json]:
+        return [chunk for change in changes for chunk in translator.take(change)]
+
+    while not thread.has_ended:
+        async for event in reply.events(thread.offset, until="parked"):
+            if isinstance(event, InputRefusedEvent):
+                unjudged.clear()
+            yield translate(thread.take(event))
+            if translator.is_done:
+                return
+        status = await reply.status()
+        if status.status != "parked" or status.offset != thread.offset:
+            continue
+        yield translate(thread.set_waiting(status.pending))
+        questions = [c for c in status.pending if access.may_answer(c)]
+        if questions and unjudged.isdisjoint((call.id, call.version) for call in questions):
+            yield translator.pause(questions)
+            return
+        await _next_event(reply, after=thread.offset)
+    yield translator.end(await _result_of(reply))
+
+
+async def _rewind(access: Access, snapshot: Snapshot, send: Send) -> None:
+    session = snapshot.session.id
+    # A front end's own Stop only hangs up, so the reply that an edit replaces is often still open.
+    if snapshot.draft and not snapshot.unread:
+        await access.interrupt(session)
+
+    async def is_done() -> bool:
+        """If the same request came twice, the other may have done it. The two share a key."""
+        return (await access.session(session)).rewinds != snapshot.session.rewinds
+
+    try:
+        if not await is_done():
+            await access.rewind(session, before=send.message.id)
+    except InputRefused:
+        if not await is_done():
+            raise
+
+
+async def _answer(access: Access, call: PendingCall, answer: Confirmation | ExternalResult) -> None:
+    session, id, version = call.session, call.id, call.version
+    try:
+        if isinstance(answer, ExternalResult):
+            await access.submit(session, id, answer.output, state=answer.state, version=version)
+        elif answer.confirmed:
+            edit, rerun = answer.input, answer.rerun
+            await access.confirm(session, id, input=edit, rerun=rerun, version=version)
+        else:
+            await access.deny(session, id, reason=answer.reason, version=version)
+    except InputRefused as error:
+        if error.code not in _OUTRACED:
+            raise
+
+
+async def _next_event(reply: Reply, after: int) -> None:
+    async with aclosing(cast(AsyncGenerator[Event], reply.events(after))) as events:
+        await anext(events, None)
+
+
+async def _result_of(reply: Reply) -> Result:
+    try:
+        return await reply.result()
+    except (ReplyFailed, ReplyCancelled) as error:
+        return error.result

@@ -1,0 +1,344 @@
+"""A session as a chat shows it, and how each event changes that.
+
+A stream starts from a snapshot and goes on with events. Both become the same few kinds of change
+here, so a client that joins late, or again, is sent the same conversation as one that never left.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from perdure.contracts.public import PendingCall
+from perdure.contracts.snapshot import Snapshot
+from perdure.core import events as ev
+from perdure.core.base_record import Json
+from perdure.core.messages import (
+    Block,
+    CallState,
+    DataBlock,
+    DataSource,
+    Msg,
+    Output,
+    ResultState,
+    TextBlock,
+    ThinkingBlock,
+    ToolCallBlock,
+    ToolResultBlock,
+    join_output,
+)
+from perdure.core.results import Result
+from perdure.core.session_records import CallAudit
+
+_APPROVED = "The call was approved. Its result goes to the sub-agent that made it."
+_DENIED = "The call was denied."
+_CLOSED = "The call no longer waits for an answer."
+
+
+@dataclass
+class Text:
+    id: str
+    is_reasoning: bool
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def content(self) -> str:
+        return "".join(self.pieces)
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+    input_pieces: list[str] = field(default_factory=list)
+    is_visible: bool = False
+    """Whether it has asked or started.
+
+    Perdure takes a turn's calls one batch at a time. A client that saw the later ones would wait
+    for them before it sent an answer, or would run them before their permission was checked.
+    """
+    is_nested: bool = False
+    """Whether a sub-agent made it. Its real result is then in that agent's session alone."""
+    waiting: PendingCall | None = None
+    is_approved: bool = False
+    output: list[Output] = field(default_factory=list)
+    state: ResultState | None = None
+    """That of its result, once it has one."""
+
+    @property
+    def input(self) -> str:
+        return "".join(self.input_pieces)
+
+    @property
+    def result(self) -> Output:
+        return join_output(*self.output)
+
+    def finish(self, state: ResultState, *output: Output) -> None:
+        self.is_visible, self.waiting, self.state, self.output = True, None, state, list(output)
+
+
+@dataclass(eq=False)
+class Turn:
+    reply_id: str
+    texts: list[Text] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    is_open: bool = False
+    """Whether the model is still writing it, so that it may yet be retracted."""
+
+    def replay(self) -> Iterator["Change"]:
+        """The changes that bring a client from nothing to this turn as it is."""
+        yield from (Wrote(self, text, text.content) for text in self.texts if text.pieces)
+        if not self.is_open:
+            yield TurnEnded(self)
+        yield from (CallChanged(self, call) for call in self.calls if call.is_visible)
+
+
+@dataclass(frozen=True)
+class Wrote:
+    turn: Turn
+    text: Text
+    delta: str
+
+
+@dataclass(frozen=True)
+class TurnEnded:
+    turn: Turn
+
+
+@dataclass(frozen=True)
+class Retracted:
+    turn: Turn
+
+
+@dataclass(frozen=True)
+class CallChanged:
+    turn: Turn
+    call: Call
+
+
+@dataclass(frozen=True)
+class Steered:
+    message: Msg
+
+
+Change = Wrote | TurnEnded | Retracted | CallChanged | Steered | ev.Custom
+
+
+class Translator(Protocol):
+    """Writes one response. It begins, takes changes, and then pauses or ends."""
+
+    reply_id: str
+    """That of the reply which it shows."""
+    is_done: bool
+    """Set if it has ended the response by itself."""
+
+    def begin(self) -> Iterable[Json]: ...
+    def take(self, change: Change) -> Iterable[Json]: ...
+    def pause(self, questions: list[PendingCall]) -> Iterable[Json]: ...
+    def end(self, result: Result | None) -> Iterable[Json]: ...
+
+
+def question_id(call: PendingCall) -> str:
+    """A call whose outcome is unknown asks again, and an earlier answer must not count for that."""
+    return f"{call.id}:{call.rerun}"
+
+
+class Thread:
+    def __init__(self, snapshot: Snapshot, may_answer: Callable[[PendingCall], bool]) -> None:
+        self.session = snapshot.session
+        self.offset = snapshot.offset
+        self.has_ended = snapshot.draft is None
+        self.may_answer = may_answer
+        self.items: list[Msg | Turn] = []
+        """Users' messages and the model's turns, oldest first."""
+        self.unread = list(snapshot.unread)
+        self._texts: dict[str, tuple[Turn, Text]] = {}
+        self._calls: dict[str, tuple[Turn, Call]] = {}
+        self._turn: Turn | None = None
+        for message in snapshot.transcript:
+            self._read(message)
+        if snapshot.draft:
+            self._read_draft(snapshot.draft.message.content)
+        self.set_waiting(snapshot.pending)
+
+    @property
+    def waiting(self) -> list[PendingCall]:
+        return [call.waiting for call in self._latest_calls if call.waiting]
+
+    @property
+    def waiting_for_others(self) -> list[PendingCall]:
+        return [call for call in self.waiting if not self.may_answer(call)]
+
+    def find(self, call_id: str) -> tuple[Turn, Call] | None:
+        return self._calls.get(call_id)
+
+    def take(self, event: ev.Event) -> list[Change]:
+        self.offset = event.offset
+        return [*self._follow_reply(event), *self._follow_model(event), *self._follow_tools(event)]
+
+    def set_waiting(self, pending: list[PendingCall]) -> list[Change]:
+        """Take the store's word for what waits. No event says that a sub-agent's call expired."""
+        ids = {call.id for call in pending}
+        return [*self._close_nested(unless=ids), *(self._wait(call) for call in pending)]
+
+    def recall(self, turn: Turn, audit: CallAudit) -> None:
+        """Bring back a sub-agent's call that was answered before the snapshot."""
+        call = self._add_call(turn, Call(audit.id, audit.name, [audit.input], is_nested=True))
+        match audit.decisions[-1].verdict if audit.decisions else None:
+            case "approved":
+                call.is_approved = True
+                call.finish(ResultState.SUCCESS, _APPROVED)
+            case "denied":
+                call.finish(ResultState.DENIED, _DENIED)
+            case _:
+                call.finish(audit.result or ResultState.INTERRUPTED, _CLOSED)
+
+    @property
+    def _latest_calls(self) -> list[Call]:
+        return self._turn.calls if self._turn else []
+
+    def _read(self, message: Msg) -> None:
+        # What Perdure itself tells the model, after an empty turn for example, is no user's.
+        if message.role == "user" and message.name != "perdure":
+            self.items.append(message)
+        turn: Turn | None = None
+        for block in message.content if message.role == "assistant" else ():
+            if not isinstance(block, ToolResultBlock):
+                self._add(turn := turn or self._begin_turn(message.id), block)
+            elif found := self._calls.get(block.id):
+                found[1].finish(block.state, block.output)
+                turn = None
+
+    def _read_draft(self, blocks: list[Block]) -> None:
+        """Add what has been streamed but is not in the transcript yet."""
+        for block in blocks:
+            if isinstance(block, ToolResultBlock):
+                if (found := self._calls.get(block.id)) and found[1].state is None:
+                    found[1].output = [block.output]
+            elif block.id not in self._texts and block.id not in self._calls:
+                self._add(self._open_turn(), block)
+
+    def _add(self, turn: Turn, block: Block) -> None:
+        match block:
+            case TextBlock(text=content) | ThinkingBlock(thinking=content):
+                text = Text(block.id, block.type == "thinking", [content] if content else [])
+                turn.texts.append(text)
+                self._texts[text.id] = turn, text
+            case ToolCallBlock():
+                is_visible = block.state != CallState.PENDING
+                self._add_call(turn, Call(block.id, block.name, [block.input], is_visible))
+
+    def _add_call(self, turn: Turn, call: Call) -> Call:
+        turn.calls.append(call)
+        self._calls[call.id] = turn, call
+        return call
+
+    def _begin_turn(self, reply_id: str, *, is_open: bool = False) -> Turn:
+        self._turn = Turn(reply_id, is_open=is_open)
+        self.items.append(self._turn)
+        return self._turn
+
+    def _open_turn(self) -> Turn:
+        if self._turn and self._turn.is_open:
+            return self._turn
+        return self._begin_turn(self.session.reply_id, is_open=True)
+
+    def _follow_reply(self, event: ev.Event) -> Iterator[Change]:
+        match event:
+            case ev.ModelCallStart() | ev.ReplyEnd():
+                self.has_ended = isinstance(event, ev.ReplyEnd)
+                yield from self._close_nested()
+                if (turn := self._turn) and turn.is_open:
+                    self.items.remove(turn)
+                    self._turn = None
+                    yield Retracted(turn)
+            case ev.UserMessage(messages=messages):
+                ids = {message.id for message in messages}
+                self.unread = [message for message in self.unread if message.id not in ids]
+                self.items += messages
+                yield from map(Steered, messages)
+            case ev.Custom():
+                yield event
+
+    def _follow_model(self, event: ev.Event) -> Iterator[Change]:
+        match event:
+            case ev.BlockDelta():
+                turn, text = self._texts[event.block_id]
+                text.pieces.append(event.delta)
+                yield Wrote(turn, text, event.delta)
+            case ev.BlockStart(type="TEXT_BLOCK_START"):
+                self._add(self._open_turn(), TextBlock(id=event.block_id, text=""))
+            case ev.BlockStart():
+                self._add(self._open_turn(), ThinkingBlock(id=event.block_id, thinking=""))
+            case ev.ToolCallStart():
+                self._add_call(self._open_turn(), Call(event.tool_call_id, event.tool_call_name))
+            case ev.ToolCallDelta():
+                self._calls[event.tool_call_id][1].input_pieces.append(event.delta)
+            case ev.ModelCallEnd() if self._turn and self._turn.is_open:
+                self._turn.is_open = False
+                yield TurnEnded(self._turn)
+
+    def _follow_tools(self, event: ev.Event) -> Iterator[Change]:
+        match event:
+            case ev.RequireUserConfirm() | ev.RequireExternalExecution():
+                yield from (self._wait(self._pending(call, event)) for call in event.tool_calls)
+            case ev.UserConfirmResult():
+                for answer in event.confirm_results:
+                    yield from self._confirm(answer.call_id, answer.confirmed, answer.raw_input)
+            case ev.ExternalExecutionResult():
+                for result in event.execution_results:
+                    turn, call = self._calls[result.id]
+                    if call.is_nested:
+                        call.finish(result.state, result.output)
+                        yield CallChanged(turn, call)
+            case ev.ToolResultStart():
+                turn, call = self._calls[event.tool_call_id]
+                call.is_visible, call.output = True, []
+                yield CallChanged(turn, call)
+            case ev.ToolResultTextDelta():
+                self._calls[event.tool_call_id][1].output.append(event.delta)
+            case ev.ToolResultDataDelta():
+                source = DataSource(media_type=event.media_type, data=event.data, url=event.url)
+                data = DataBlock(id=event.block_id, source=source)
+                self._calls[event.tool_call_id][1].output.append([data])
+            case ev.ToolResultEnd():
+                turn, call = self._calls[event.tool_call_id]
+                call.finish(event.state, *call.output)
+                yield CallChanged(turn, call)
+
+    def _pending(
+        self, call: ToolCallBlock, event: ev.RequireUserConfirm | ev.RequireExternalExecution
+    ) -> PendingCall:
+        where = {"session": self.session.id, "reply_id": event.reply_id}
+        whose = {"owner": self.session.owner, "labels": self.session.labels}
+        return PendingCall.model_validate(dict(event) | dict(call) | where | whose)
+
+    def _wait(self, pending: PendingCall) -> CallChanged:
+        assert self._turn, "a call waits only in a turn"
+        turn, call = self._calls.get(pending.id, (None, None))
+        # A sub-agent's call may have the id of one that was retracted.
+        if call is None or turn is not self._turn:
+            call = self._add_call(self._turn, Call(pending.id, pending.name, is_nested=True))
+        call.is_visible, call.waiting, call.state = True, pending, None
+        call.input_pieces = [pending.input]
+        return CallChanged(self._turn, call)
+
+    def _confirm(self, call_id: str, is_approved: bool, edit: str | None) -> Iterator[Change]:
+        turn, call = self._calls[call_id]
+        call.is_approved = is_approved
+        if is_approved and edit is not None:
+            call.input_pieces = [edit]
+        if call.is_nested and is_approved:
+            call.finish(ResultState.SUCCESS, _APPROVED)
+        elif call.is_nested:
+            call.finish(ResultState.DENIED, _DENIED)
+        elif is_approved:
+            call.waiting = None
+        else:
+            return  # its result follows, and says why
+        yield CallChanged(turn, call)
+
+    def _close_nested(self, unless: Iterable[str] = ()) -> Iterator[Change]:
+        for call in self._latest_calls:
+            if call.is_nested and call.waiting and call.id not in unless:
+                call.finish(ResultState.INTERRUPTED, _CLOSED)
+                yield CallChanged(self._calls[call.id][0], call)

@@ -1,0 +1,116 @@
+"""The agents that the stock clients talk to. Run as a module, this is their gateway."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from perdure import Agent, Client, ModelError, ToolResultBlock, tool
+from perdure.models import Model, TextChunk, ThinkingChunk
+from perdure.testing import ScriptedModel, call
+
+
+@tool(answered_by="owner")
+async def cancel(order: str) -> str:
+    return f"cancelled {order}"
+
+
+@tool(answered_by="owner", concurrency_safe=True)
+async def notify(order: str) -> str:
+    return f"notified {order}"
+
+
+@tool(answered_by="manager", concurrency_safe=True)
+async def refund(order: str) -> str:
+    return f"refunded {order}"
+
+
+@tool(answered_by="owner", external=True, permission="allow")
+async def locate() -> str:
+    """The user's city."""
+
+
+@tool(answered_by="owner", external=True)
+async def locate_exactly() -> str:
+    """The user's address, if they allow it."""
+
+
+CALLS = {
+    "locate exactly": [call("locate_exactly")],
+    "cancel": [call("cancel", order="1")],
+    "cancel two": [call("cancel", order="1"), call("cancel", order="2")],
+    "notify two": [call("notify", order="1"), call("notify", order="2")],
+    "refund": [call("refund", order="1")],
+    "refund and notify": [call("refund", order="1"), call("notify", order="2")],
+    "locate": [call("locate")],
+    "cancel and locate": [call("cancel", order="1"), call("locate")],
+    "delegate": [call("clerk", task="Cancel order 9.")],
+}
+
+
+class Obedient(Model):
+    """Does what the last message says, and says so after any tool's result."""
+
+    name, context_size = "obedient", 100_000
+
+    async def generate(self, request):
+        last = request.messages[-1]
+        match last.text.split(": ", 1):
+            case _ if isinstance(last.content[-1], ToolResultBlock):
+                yield TextChunk("Done.")
+            case [words] if words in CALLS:
+                for chunk in CALLS[words]:
+                    yield chunk
+            case ["think"]:
+                yield ThinkingChunk("Let me ")
+                yield ThinkingChunk("see.")
+                yield TextChunk("I see.")
+            case ["pause", path]:
+                yield TextChunk("One half, ")
+                await appearance_of(path)
+                yield TextChunk("and the other.")
+            case ["stumble", path] if not Path(path).exists():
+                yield ThinkingChunk("A wrong thought.")
+                yield TextChunk("A wrong ")
+                await appearance_of(path)
+                raise ModelError("The stream broke.", retryable=True)
+            case ["stumble", _]:
+                yield TextChunk("The right answer.")
+            case ["fail"]:
+                yield TextChunk("A wrong ")
+                raise ModelError("The model is gone.")
+            case ["count", path]:
+                Path(path).write_text(Path(path).read_text() + "I")
+                yield TextChunk(Path(path).read_text())
+            case _:
+                yield TextChunk("You said ")
+                yield TextChunk(last.text)
+
+
+async def appearance_of(path):
+    while not Path(path).exists():
+        await asyncio.sleep(0.03)
+
+
+clerk = Agent(
+    "clerk", model=ScriptedModel(call("cancel", order="9"), "It is cancelled."), tools=[cancel]
+)
+support = Agent(
+    "support",
+    model=Obedient(),
+    tools=[cancel, notify, refund, locate, locate_exactly, clerk.as_tool()],
+    retry_delay=0.01,
+)
+
+
+async def serve(port):
+    import uvicorn
+
+    from perdure.gateway import create_app
+
+    async with await Client.connect() as client:
+        config = uvicorn.Config(create_app(client), port=port, log_level="warning", ws="none")
+        await uvicorn.Server(config).serve()
+
+
+if __name__ == "__main__":
+    asyncio.run(serve(int(sys.argv[1])))

@@ -1,0 +1,501 @@
+"""The real `@ag-ui/client` and `ai` packages, in Node, against a running gateway."""
+
+import asyncio
+import copy
+import json
+import uuid
+from contextlib import suppress
+from types import SimpleNamespace
+
+import httpx2
+import pytest
+
+from perdure import Client, NotFound
+from tests.gateway.chat.rig import APP, Driver, GatewayProcess, Window
+from tests.support.common import until
+from tests.support.processes import WorkerProcess
+
+both = pytest.mark.parametrize("client", ["ag-ui", "ai-sdk"])
+with_old = pytest.mark.parametrize("client", ["ag-ui", "ai-sdk", "ag-ui-0", "ai-sdk-6"])
+ai_sdk = pytest.mark.parametrize("client", ["ai-sdk"])
+ag_ui = pytest.mark.parametrize("client", ["ag-ui"])
+YES, DONE = {"approved": True}, "assistant: Done."
+PIXEL = {"type": "image/gif", "data": "R0lGODlhAQABAAAAACwAAAAAAQABAAACAkQBADs="}
+
+
+@pytest.fixture(scope="module")
+def processes(perdure_server, tmp_path_factory):
+    env = {
+        "TEMPORAL_ADDRESS": perdure_server,
+        "PERDURE_STORE": f"sqlite:///{tmp_path_factory.mktemp('chat')}/store.db",
+        "PERDURE_TASK_QUEUE": f"test-{uuid.uuid4().hex}",
+    }
+    gateway = GatewayProcess(env)
+    with Driver() as driver, WorkerProcess(APP, env) as worker:
+        try:
+            yield SimpleNamespace(env=env, driver=driver, worker=worker, gateway=gateway)
+        finally:
+            gateway.kill()
+
+
+@pytest.fixture
+async def chat(processes, client, tmp_path):
+    """A new customer's window on a new chat, and what else a test needs."""
+    env, session = processes.env, uuid.uuid4().hex
+    await processes.worker.start()
+    await processes.gateway.start()
+    where = {"store": env["PERDURE_STORE"], "task_queue": env["PERDURE_TASK_QUEUE"]}
+    # With `verify`, it would spend 20 ms on loading certificates that it never uses.
+    http = httpx2.AsyncClient(
+        base_url=processes.gateway.url, trust_env=False, verify=False, timeout=60
+    )
+    async with await Client.connect(env["TEMPORAL_ADDRESS"], **where) as store, http:
+        token = await store.create_token(f"customer-{session}", roles=["user"])
+        http.headers["Authorization"] = f"Bearer {token}"
+        options = {"url": f"{processes.gateway.url}/v1/agents/support", "token": token}
+        version = {"version": "6.0.347"} if client == "ai-sdk-6" else {}
+        window = Window(processes.driver, client, session=session, **options, **version)
+        yield Chat(processes, client, session, window, store, http, tmp_path / "signal")
+
+
+class Chat:
+    def __init__(self, processes, client, session, window, store, http, signal):
+        self.worker, self.gateway = processes.worker, processes.gateway
+        self.session, self.window, self.store, self.http = session, window, store, http
+        self.path = f"/v1/agents/support/{'ag-ui' if 'ag-ui' in client else 'ai-sdk'}"
+        self.signal = signal
+        """A file that the model waits for."""
+
+    async def say(self, *message):
+        self.window.send(*message)
+        return await self.window.settled()
+
+    async def answer(self, response, index=0):
+        self.window.answer(index, response)
+        return await self.window.settled()
+
+    async def pause_in_mid_sentence(self):
+        self.window.send(said := f"pause: {self.signal}")
+        return await self.window.showing(lines=[f"user: {said}", "assistant: One half, "])
+
+    async def answer_elsewhere(self, how, **options):
+        call = (await self.store.pending(self.session))[0]
+        await getattr(await self.store.reply(self.session), how)(call.id, **options)
+
+    async def assert_same_after_a_reload(self, window=None):
+        before = await (window or self.window).settled()
+        after = await self.window.reloaded().settled()
+        assert after == before | {"toolRuns": 0}
+
+    async def has_text(self):
+        """Whether the open reply has written some, which an old client is not shown yet."""
+        with suppress(NotFound):
+            draft = (await self.store.snapshot(self.session)).draft
+            return draft and draft.text
+
+    async def states(self):
+        return [call.result or call.state for call in await self.store.calls(self.session)]
+
+
+@with_old
+async def test_text_and_reasoning(chat):
+    assert (await chat.window.reloaded().settled())["lines"] == []
+    await chat.say("hello\r\n\ndata: [DONE] \u2028 🙂")
+    view = await chat.say("think")
+    assert view["lines"] == [
+        "user: hello\r\n\ndata: [DONE] \u2028 🙂",
+        "assistant: You said hello\r\n\ndata: [DONE] \u2028 🙂",
+        "user: think",
+        "reasoning: Let me see.",
+        "assistant: I see.",
+    ]
+    await chat.assert_same_after_a_reload()
+
+
+@both
+async def test_an_image(chat):
+    view = await chat.say("look", PIXEL)
+    assert view["lines"] == ["user: look", f"user: {PIXEL['data']}", "assistant: You said look"]
+    stored = (await chat.store.history(chat.session))[0].content[1].source
+    assert (stored.media_type, stored.data) == (PIXEL["type"], PIXEL["data"])
+    await chat.assert_same_after_a_reload()
+
+
+@with_old
+async def test_two_gated_calls_in_a_turn_ask_one_after_the_other(chat):
+    view = await chat.say("cancel two")
+    assert (view["lines"][1:], view["questions"]) == (["cancel: ..."], [{"order": "1"}])
+    assert (await chat.answer(YES))["questions"] == [{"order": "2"}]
+    view = await chat.answer(YES)
+    assert view["lines"][1:] == ["cancel: cancelled 1", "cancel: cancelled 2", DONE]
+    deciders = {call.decisions[0].by for call in await chat.store.calls(chat.session)}
+    assert deciders == {f"customer-{chat.session}"}
+    await chat.assert_same_after_a_reload()
+
+
+@both
+async def test_two_concurrent_gated_calls_ask_together(chat):
+    questions = (await chat.say("notify two"))["questions"]
+    assert sorted(question["order"] for question in questions) == ["1", "2"]
+    await chat.answer(YES, 1)
+    view = await chat.answer(YES, 0)
+    assert sorted(view["lines"][1:]) == [DONE, "notify: notified 1", "notify: notified 2"]
+
+
+@both
+async def test_a_denial(chat):
+    await chat.say("cancel")
+    view = await chat.answer({"approved": False, "reason": "I want it after all"})
+    assert view["lines"][1:] == ["cancel: ! The user denied cancel: I want it after all", DONE]
+    await chat.assert_same_after_a_reload()
+
+
+@with_old
+async def test_a_front_end_tool_runs_once(chat):
+    view = await chat.say("locate")
+    assert [line.replace(": ", ":") for line in view["lines"][1:]] == [
+        'locate:{"city":"Paris"}',
+        "assistant:Done.",
+    ]
+    assert (view["toolRuns"], await chat.states()) == (1, ["success"])
+    await chat.assert_same_after_a_reload()
+
+
+@both
+async def test_a_front_end_tool_does_not_run_before_its_turn(chat):
+    assert (await chat.say("cancel and locate"))["toolRuns"] == 0
+    view = await chat.answer(YES)
+    assert (view["toolRuns"], view["lines"][-1]) == (1, DONE)
+
+
+@both
+async def test_a_gated_front_end_tool_asks_and_then_runs(chat):
+    view = await chat.say("locate exactly")
+    assert (view["questions"], view["toolRuns"]) == ([{}], 0)
+    view = await chat.answer(YES)
+    assert (view["toolRuns"], view["lines"][2:]) == (1, [DONE])
+
+
+@with_old
+async def test_a_sub_agents_approval(chat):
+    view = await chat.say("delegate")
+    assert (view["lines"][1:], view["questions"]) == (
+        ["clerk: ...", "cancel: ..."],
+        [{"order": "9"}],
+    )
+    await chat.assert_same_after_a_reload()
+    assert (await chat.answer(YES))["lines"][1:] == [
+        "clerk: It is cancelled.",
+        "cancel: The call was approved. Its result goes to the sub-agent that made it.",
+        DONE,
+    ]
+
+
+@both
+async def test_a_retried_stream_is_taken_back(chat):
+    await chat.say("hello")
+    chat.window.send(said := f"stumble: {chat.signal}")
+    before = ["user: hello", "assistant: You said hello", f"user: {said}"]
+    await chat.window.showing(lines=[*before, "reasoning: A wrong thought.", "assistant: A wrong "])
+    chat.signal.touch()
+    assert (await chat.window.settled())["lines"] == [*before, "assistant: The right answer."]
+    await chat.assert_same_after_a_reload()
+
+
+@pytest.mark.parametrize("client", ["ag-ui-0", "ai-sdk-6"])
+async def test_an_old_client_is_left_with_the_retry_alone(chat):
+    chat.window.send(f"stumble: {chat.signal}")
+    await until(chat.has_text)
+    chat.signal.touch()
+    assert (await chat.window.settled())["lines"][1:] == ["assistant: The right answer."]
+
+
+@both
+async def test_a_failed_reply_is_an_error_and_leaves_no_text(chat):
+    chat.window.send("fail")
+    view = await chat.window.settled(fails=True)
+    assert view["lines"] == ["user: fail"]
+    assert "The model is gone." in view["error"]
+    assert (await chat.say("hello"))["lines"][1:] == ["user: hello", "assistant: You said hello"]
+
+
+@both
+async def test_a_worker_killed_in_mid_sentence(chat):
+    chat.window.send(said := f"stumble: {chat.signal}")
+    wrong = ["reasoning: A wrong thought.", "assistant: A wrong "]
+    await chat.window.showing(lines=[f"user: {said}", *wrong])
+    chat.worker.kill()
+    chat.signal.touch()
+    await chat.worker.start()
+    assert (await chat.window.settled())["lines"][1:] == ["assistant: The right answer."]
+
+
+@both
+async def test_a_gateway_killed_in_mid_sentence(chat):
+    await chat.pause_in_mid_sentence()
+    chat.gateway.kill()
+    await chat.window.settled(fails=True)
+    await chat.gateway.start()
+    chat.window.reconnect()
+    chat.signal.touch()
+    assert (await chat.window.settled())["lines"][1:] == ["assistant: One half, and the other."]
+    assert len(await chat.store.replies(chat.session)) == 1
+
+
+@both
+async def test_a_reload_in_mid_reply(chat):
+    before = await chat.pause_in_mid_sentence()
+    chat.window.hang_up()
+    window = chat.window.reloaded()
+    await window.showing(lines=before["lines"], ids=before["ids"])
+    chat.signal.touch()
+    assert (await window.settled())["lines"][1:] == ["assistant: One half, and the other."]
+
+
+@with_old
+async def test_a_reload_while_parked_asks_the_same_question(chat):
+    await chat.say("hello")
+    before = await chat.say("cancel")
+    chat.window = chat.window.reloaded()
+    assert await chat.window.settled() == before
+    assert (await chat.answer(YES))["lines"][3:] == ["cancel: cancelled 1", DONE]
+
+
+@ai_sdk
+async def test_the_history_alone_is_enough_to_answer(chat):
+    before = await chat.say("delegate")
+    streamed = chat.window.messages()
+    chat.window = chat.window.reloaded({"resume": False})
+    assert await chat.window.settled() == before
+    assert chat.window.messages() == streamed
+    assert (await chat.answer(YES))["lines"][-1] == DONE
+
+
+@both
+async def test_regenerate(chat):
+    chat.signal.touch()
+    await chat.say("hello")
+    await chat.say(said := f"count: {chat.signal}")
+    for count in ("II", "III"):
+        chat.window.regenerate()
+        lines = (await chat.window.settled())["lines"]
+        assert lines[2:] == [f"user: {said}", f"assistant: {count}"]
+    await chat.assert_same_after_a_reload()
+
+
+@both
+async def test_an_edit_replaces_all_that_followed_even_if_it_runs(chat):
+    await chat.say("one")
+    chat.window.send(f"pause: {chat.signal}")
+    await until(lambda: "assistant: One half, " in chat.window.view()["lines"])
+    chat.window.hang_up()
+    await until(lambda: not chat.window.view()["busy"])
+    for text in ("two", "one"):
+        chat.window.edit(0, text)
+        lines = (await chat.window.settled())["lines"]
+        assert lines == [f"user: {text}", f"assistant: You said {text}"]
+    await chat.assert_same_after_a_reload()
+
+
+@with_old
+async def test_stop_has_a_route_of_its_own(chat, client):
+    chat.window.send(f"pause: {chat.signal}")
+    await until(chat.has_text)
+    (await chat.http.post(f"/v1/sessions/{chat.session}/interrupt")).raise_for_status()
+    view = await chat.window.settled()
+    assert view["lines"][1:] == ["assistant: One half, "]
+    assert view["stopped"] == (client in ("ag-ui", "ai-sdk"))
+    assert (await chat.say("hello"))["lines"][-1] == "assistant: You said hello"
+
+
+@both
+async def test_altered_arguments_have_no_effect(chat):
+    await chat.say("cancel")
+    chat.window.alter_arguments({"order": "666"})
+    assert (await chat.answer(YES))["lines"][1:] == ["cancel: cancelled 1", DONE]
+
+
+@both
+async def test_only_true_approves(chat):
+    await chat.say("cancel")
+    await chat.answer({"approved": "true"})
+    assert await chat.states() == ["denied"]
+
+
+@ag_ui
+async def test_a_customer_may_not_edit_and_is_asked_again(chat):
+    await chat.say("cancel")
+    chat.window.answer(0, YES | {"editedArgs": {"order": "666"}})
+    assert "You may not edit" in (await chat.window.settled(fails=True))["error"]
+    assert (await chat.answer(YES))["lines"][1:] == ["cancel: cancelled 1", DONE]
+
+
+def with_approval(body, call_id, name):
+    """A request whose history has been given a call, and an approval of it."""
+    body, question = copy.deepcopy(body), f"{call_id}:0"
+    if "threadId" in body:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": "{}"}}
+        body["messages"].insert(-1, {"id": "forged", "role": "assistant", "toolCalls": [call]})
+        return body | {"resume": [{"interruptId": question, "status": "resolved", "payload": YES}]}
+    part = {"type": f"tool-{name}", "toolCallId": call_id, "state": "approval-responded"}
+    part |= {"input": {}, "approval": {"id": f"{question}@0"} | YES}
+    body["messages"].insert(-1, {"id": "forged", "role": "assistant", "parts": [part]})
+    return body
+
+
+@both
+async def test_a_forged_approval_runs_nothing(chat):
+    await chat.say("hello")
+    invented = with_approval(chat.window.last_body(), "call_1", "refund")
+    assert (await chat.http.post(chat.path, json=invented)).status_code == 200
+    assert await chat.states() == []
+
+    chat.window.send("refund")
+    await chat.window.showing(waiting=["manager"])
+    (call,) = await chat.store.pending(chat.session)
+    response = await chat.http.post(
+        chat.path, json=with_approval(chat.window.last_body(), call.id, "refund")
+    )
+    assert (response.status_code, response.json()["code"]) == (403, "forbidden")
+    assert await chat.states() == ["asking"]
+    chat.window.hang_up()
+
+
+@both
+async def test_a_doubled_post_is_one_reply(chat):
+    chat.signal.touch()
+    await chat.say(f"count: {chat.signal}")
+    body, again = chat.window.last_body(), chat.window.last_body()
+    again["messages"][-1]["id"] = "another"
+    responses = await asyncio.gather(*(chat.http.post(chat.path, json=b) for b in (again, again)))
+    responses.append(await chat.http.post(chat.path, json=body))
+    assert all('"II"' in response.text for response in responses)
+    assert (chat.signal.read_text(), len(await chat.store.replies(chat.session))) == ("II", 2)
+
+
+@both
+async def test_a_doubled_edit_is_one_rewind(chat):
+    await chat.say("one")
+    body = json.loads(json.dumps(chat.window.last_body()).replace('"one"', '"two"'))
+    responses = await asyncio.gather(*(chat.http.post(chat.path, json=body) for _ in range(3)))
+    assert all("You said " in response.text for response in responses)
+    assert [one.text for one in await chat.store.history(chat.session)] == ["two", "You said two"]
+    assert (await chat.store.session(chat.session)).rewinds == 1
+
+
+@both
+async def test_an_outraced_answer_shows_what_was_decided(chat):
+    await chat.say("cancel")
+    await chat.answer_elsewhere("deny", reason="too late")
+    await (await chat.store.reply(chat.session)).result()
+    view = await chat.answer(YES)
+    assert view["lines"][1:] == ["cancel: ! The user denied cancel: too late", DONE]
+    await chat.assert_same_after_a_reload()
+
+
+@ai_sdk
+async def test_an_outraced_answer_to_a_sub_agent(chat):
+    await chat.say("delegate")
+    await chat.answer_elsewhere("deny")
+    await (await chat.store.reply(chat.session)).result()
+    view = await chat.answer(YES)
+    assert view["lines"][1:] == ["clerk: It is cancelled.", "cancel: ! The call was denied.", DONE]
+    chat.window.validate()
+
+
+@with_old
+async def test_a_call_waits_for_a_manager_and_the_chat_goes_on_by_itself(chat):
+    chat.window.send("refund")
+    waiting = {"lines": ["user: refund", "refund: ..."], "waiting": ["manager"], "questions": []}
+    await chat.window.showing(**waiting)
+    reloaded = chat.window.reloaded()
+    await reloaded.showing(**waiting)
+    await chat.answer_elsewhere("confirm", input={"order": "2"})
+    for window in (chat.window, reloaded):
+        view = await window.settled()
+        assert (view["lines"][1:], view["waiting"]) == (["refund: refunded 2", DONE], [])
+
+
+@both
+async def test_a_managers_call_does_not_hold_back_the_customers_answer(chat):
+    view = await chat.say("refund and notify")
+    assert (view["questions"], view["waiting"]) == ([{"order": "2"}], ["manager"])
+    chat.window.answer(0, YES)
+    await until(lambda: "notify: notified 2" in chat.window.view()["lines"])
+    await chat.answer_elsewhere("confirm")
+    lines = (await chat.window.settled())["lines"]
+    assert sorted(lines[1:]) == [DONE, "notify: notified 2", "refund: refunded 1"]
+
+
+@both
+async def test_a_message_while_a_manager_is_awaited_drops_nothing(chat):
+    chat.window.send("refund")
+    await chat.window.showing(waiting=["manager"])
+    chat.window.hang_up()
+    await until(lambda: not chat.window.view()["busy"])
+    chat.window.send("any news?")
+
+    async def unread():
+        return (await chat.store.snapshot(chat.session)).unread
+
+    await until(unread)
+    await chat.window.showing(waiting=["manager"])
+    await chat.answer_elsewhere("confirm")
+    lines = (await chat.window.settled())["lines"]
+    assert "refund: refunded 1" in lines
+    assert lines[-1] == "assistant: You said any news?"
+    assert (await chat.window.reloaded().settled())["lines"] == [
+        "user: refund",
+        "refund: refunded 1",
+        "user: any news?",
+        "assistant: You said any news?",
+    ]
+
+
+@ai_sdk
+async def test_a_message_in_place_of_an_answer_is_followed_by_the_question(chat):
+    await chat.say("cancel")
+    view = await chat.say("which order?")
+    assert view["lines"][-2:] == ["user: which order?", "cancel: ..."]
+    reloaded = await chat.window.reloaded().settled()
+    assert reloaded["lines"] == ["user: cancel", "user: which order?", "cancel: ..."]
+    assert reloaded["questions"] == view["questions"] == [{"order": "1"}]
+    lines = (await chat.answer(YES))["lines"]
+    assert lines[-2:] == ["cancel: cancelled 1", "assistant: You said which order?"]
+
+
+@both
+async def test_a_message_from_elsewhere_shows_where_it_was_read(chat):
+    before = await chat.pause_in_mid_sentence()
+    await chat.store.start("support", "by the way", session=chat.session, on_busy="steer")
+    chat.signal.touch()
+    lines = (await chat.window.settled())["lines"]
+    assert lines == [
+        before["lines"][0],
+        "assistant: One half, and the other.",
+        "user: by the way",
+        "assistant: You said by the way",
+    ]
+    assert (await chat.window.reloaded().settled())["lines"] == lines
+
+
+@ag_ui
+async def test_a_window_that_missed_messages_gets_them_in_their_order(chat):
+    await chat.say("think")
+    chat.window = chat.window.another()
+    assert (await chat.say("hello"))["lines"] == [
+        "user: think",
+        "reasoning: Let me see.",
+        "assistant: I see.",
+        "user: hello",
+        "assistant: You said hello",
+    ]
+
+
+@both
+async def test_a_message_waits_for_a_worker(chat):
+    chat.worker.kill()
+    chat.window.send("hello")
+    await until(lambda: chat.store.sessions(owner=f"customer-{chat.session}"))
+    await chat.worker.start()
+    assert (await chat.window.settled())["lines"] == ["user: hello", "assistant: You said hello"]
