@@ -44,6 +44,10 @@ class Access:
         self._require([Act.READ], await self._client.session(info.root) if info.root else info)
         return info
 
+    async def is_new(self, session: str) -> bool:
+        """Whether nobody has that id, which a start would tell the caller too."""
+        return await self._find(session) is None
+
     async def snapshot(self, session: str) -> Snapshot:
         await self.session(session)
         return await self._client.snapshot(session)

@@ -7,7 +7,9 @@ user's, and its answers to the calls that wait right now.
 
 import hashlib
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -50,6 +52,12 @@ class ChatInput:
     """The metadata to keep with it: `protocol`, and `run_id` if requests have ids."""
     may_regenerate: bool = False
     """Whether a message that has been answered already is to be answered anew."""
+    seen: Collection[str] | None = None
+    """The ids of the request's messages, if a new one replaces the user's messages that it lacks.
+
+    Some front ends give an edited message a new id. Their edit then looks like a message from a
+    window that is out of date, so it counts as one only where the application asks for that.
+    """
     approvals: dict[str, Approval] = field(default_factory=dict)
     """By `question_id`."""
     outputs: dict[str, ToolOutput] = field(default_factory=dict)
@@ -60,8 +68,8 @@ class ChatInput:
 class Send:
     message: Msg
     key: str
-    rewinds: bool = False
-    """Whether the session has this message's id already, and must first be rewound to before it."""
+    replaces: str | None = None
+    """The message that the session must first be rewound to before."""
 
 
 def plan_message(input: ChatInput, snapshot: Snapshot | None) -> Send | None:
@@ -79,11 +87,14 @@ def plan_message(input: ChatInput, snapshot: Snapshot | None) -> Send | None:
         if not input.may_regenerate or is_repeat or (is_busy and stored is users[-1]):
             return None
     _check(message)
+    if stored is None and (seen := input.seen) is not None:
+        missing = list(takewhile(lambda one: one.id not in seen, reversed(users)))
+        stored = missing[-1] if missing else None
     # The same request twice gives the same key, and so one reply. An edit or a regenerate keeps the
     # message's id, but comes after one more rewind.
     rewinds += stored is not None
     key = digest(message.id, _content(message), rewinds)
-    return Send(message=message, key=key, rewinds=stored is not None)
+    return Send(message=message, key=key, replaces=stored.id if stored else None)
 
 
 def plan_answers(

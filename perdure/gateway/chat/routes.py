@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Annotated, Any
 
-from fastapi import Header, Request, Response
+from fastapi import Header, Query, Request, Response
 
 from perdure.core.base_record import Json
 from perdure.core.errors import NotFound
@@ -36,12 +36,17 @@ SdkVersion = Annotated[
         description="That of the package `ai`. It is needed before 7.0.163.",
     ),
 ]
+Rewind = Annotated[
+    bool, Query(description="Let a new message replace the user's messages that its request lacks.")
+]
 
 
 @router.post("/ag-ui", **_STREAM)
-async def run_ag_ui(agent: str, body: AgUiRequest, request: Request, access: Caller) -> Response:
+async def run_ag_ui(
+    agent: str, body: AgUiRequest, request: Request, access: Caller, rewind: Rewind = False
+) -> Response:
     """An AG-UI run. With no new message and no answer, it shows the thread and follows it."""
-    accepted = await _accept(request, access, agent, ag_ui_input.read(body))
+    accepted = await _accept(request, access, agent, ag_ui_input.read(body, rewind=rewind))
 
     async def frames() -> AsyncGenerator[bytes]:
         if accepted is None:
@@ -64,11 +69,16 @@ async def run_ag_ui(agent: str, body: AgUiRequest, request: Request, access: Cal
 
 @router.post("/ai-sdk", **_STREAM)
 async def send_ai_sdk(
-    agent: str, body: AiSdkRequest, request: Request, access: Caller, version: SdkVersion = None
+    agent: str,
+    body: AiSdkRequest,
+    request: Request,
+    access: Caller,
+    version: SdkVersion = None,
+    rewind: Rewind = False,
 ) -> Response:
     """A message, an edit, a regenerate or answers, as `useChat` sends them."""
     continuation = ai_sdk_input.continuation(body)
-    accepted = await _accept(request, access, agent, ai_sdk_input.read(body))
+    accepted = await _accept(request, access, agent, ai_sdk_input.read(body, rewind=rewind))
     if accepted is None or accepted.reply is None:
         raise NotFound("There is no such session.")
     return _ai_sdk_stream(request, access, accepted, continuation, version)

@@ -15,7 +15,7 @@ from perdure.core.inputs import Confirmation, ExternalResult, read_messages
 from perdure.core.limits import Limits
 from perdure.core.results import Result
 from perdure.gateway.access import Access
-from perdure.gateway.chat.plans import ChatInput, Send, plan_answers, plan_message
+from perdure.gateway.chat.plans import ChatInput, plan_answers, plan_message
 from perdure.gateway.chat.thread import Change, Thread, Translator
 
 # Someone else, a deadline or the same request a moment earlier got there first.
@@ -36,20 +36,18 @@ class Accepted:
 
 async def find(access: Access, session: str) -> Snapshot | None:
     """A front end asks about a new chat before its first message, and takes a 404 for a failure."""
-    with suppress(NotFound):
-        return await access.snapshot(session)
-    return None
+    return None if await access.is_new(session) else await access.snapshot(session)
 
 
 async def accept(access: Access, agent: str, input: ChatInput, limits: Limits) -> Accepted | None:
-    """Act on a request. Gives None if it only looks at a session that the caller does not have."""
+    """Act on a request. Gives None if it only looks at a chat that has not begun."""
     await access.agents.check(agent)
     snapshot, reply = await find(access, input.session), None
     if send := plan_message(input, snapshot):
         limits.check_id(send.message.id, "message's id")
-        if send.rewinds and snapshot:
+        if send.replaces and snapshot:
             read_messages(send.message, limits)  # nothing is dropped for one that will be refused
-            await _rewind(access, snapshot, send)
+            await _rewind(access, snapshot, send.replaces)
         # As steering, since a customer's "any news?" must not drop a call that waits for a manager.
         reply = await access.start(
             agent,
@@ -61,8 +59,6 @@ async def accept(access: Access, agent: str, input: ChatInput, limits: Limits) -
         )
         snapshot = await access.snapshot(input.session)
     if snapshot is None:
-        if input.approvals or input.outputs:
-            raise NotFound("There is no such session.")
         return None
     if reply is None:
         with suppress(NotFound):
@@ -116,7 +112,7 @@ async def follow(
     yield translator.end(await _result_of(reply))
 
 
-async def _rewind(access: Access, snapshot: Snapshot, send: Send) -> None:
+async def _rewind(access: Access, snapshot: Snapshot, before: str) -> None:
     session = snapshot.session.id
     # A front end's own Stop only hangs up, so the reply that an edit replaces is often still open.
     if snapshot.draft and not snapshot.unread:
@@ -128,7 +124,7 @@ async def _rewind(access: Access, snapshot: Snapshot, send: Send) -> None:
 
     try:
         if not await is_done():
-            await access.rewind(session, before=send.message.id)
+            await access.rewind(session, before=before)
     except InputRefused:
         if not await is_done():
             raise

@@ -4,6 +4,8 @@ The models of `ag-ui-protocol` refuse a role or a part that they do not know, an
 history. These describe only what is read.
 """
 
+import json
+from contextlib import suppress
 from typing import Any
 
 from perdure.core.errors import InputRefused
@@ -55,7 +57,7 @@ class AgUiRequest(Lenient):
     resume: list[AgUiResume] | None = None
 
 
-def read(request: AgUiRequest) -> ChatInput:
+def read(request: AgUiRequest, *, rewind: bool = False) -> ChatInput:
     messages, message = request.messages, None
     if messages and messages[-1].role == "user":
         message = Msg(id=messages[-1].id, content=_blocks(messages[-1]))
@@ -68,6 +70,7 @@ def read(request: AgUiRequest) -> ChatInput:
         message=message,
         origin={"protocol": "ag-ui", "run_id": clip(request.run_id, 200)},
         may_regenerate=not request.resume and all(id in outputs for id in calls),
+        seen={one.id for one in request.messages} if rewind else None,
         approvals={entry.interrupt_id: _approval(entry) for entry in request.resume or ()},
         outputs=outputs,
     )
@@ -99,8 +102,12 @@ def _output(message: AgUiMessage) -> ToolOutput:
 
 
 def _approval(entry: AgUiResume) -> Approval:
-    is_resolved = entry.status == "resolved" and isinstance(entry.payload, dict)
-    payload = entry.payload if is_resolved else {}
+    payload = entry.payload
+    if isinstance(payload, str):  # as CopilotKit's `useHumanInTheLoop` sends it
+        with suppress(ValueError, RecursionError):
+            payload = json.loads(payload)
+    if entry.status != "resolved" or not isinstance(payload, dict):
+        return Approval(is_approved=False)
     reason, edit = payload.get("reason"), payload.get("editedArgs")
     if not isinstance(edit, dict | None):
         raise InputRefused("editedArgs is not an object. Send all of the call's arguments as one.")

@@ -68,7 +68,7 @@ class Continuation:
         return {part.tool_call_id for part in parts if part.tool_call_id and not part.is_settled}
 
 
-def read(request: AiSdkRequest) -> ChatInput:
+def read(request: AiSdkRequest, *, rewind: bool = False) -> ChatInput:
     message = None
     if request.messages and (last := _addressed(request)).role == "user":
         message = Msg(id=last.id, content=_blocks(last))
@@ -81,6 +81,7 @@ def read(request: AiSdkRequest) -> ChatInput:
         message=message,
         origin={"protocol": PROTOCOL},
         may_regenerate=request.trigger == "regenerate-message",
+        seen={one.id for one in request.messages} if rewind else None,
         approvals={
             part.approval.id.rpartition("@")[0]: Approval(
                 part.approval.approved is True, part.approval.reason
