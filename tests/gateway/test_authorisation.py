@@ -1,5 +1,6 @@
 """Every route against every kind of caller; and the pure function, for what those leave out."""
 
+import json
 from datetime import UTC, datetime
 
 import pytest
@@ -36,9 +37,21 @@ CALL = SESSION + "/calls/{call_id}"
 MESSAGE = {"agent": "shop", "input": "Hello"}
 STALE = {"version": -1}
 RULE = {"tool_name": "refund", "behavior": "allow"}
+CHAT = "/v1/agents/{agent}"
+RUN = {"threadId": "{session}", "runId": "r", "messages": []}
+EDIT = {"approved": True, "editedArgs": {"cents": "many"}}
+RUN_WITH_EDIT = RUN | {
+    "resume": [{"interruptId": "call_1:0", "status": "resolved", "payload": EDIT}]
+}
+SAID = {
+    "id": "{caller}",
+    "role": "user",
+    "content": "Hi",
+    "parts": [{"type": "text", "text": "Hi"}],
+}
 # Method, path, body, who is let through, and the status that they get. The session is parked and
 # the answers are stale, so most that are let through get a 409, and leave it as it is for the rest.
-# In a body, "{session}" stands for the session's id.
+# In a body, "{session}" stands for the session's id, and "{caller}" for the kind of caller.
 TABLE = [
     ("GET", "/healthz", None, PUBLIC, 200),
     ("GET", "/readyz", None, PUBLIC, 200),
@@ -52,6 +65,11 @@ TABLE = [
     ("GET", SESSION + "/messages", None, READERS, 200),
     ("GET", SESSION + "/replies/{reply_id}", None, READERS, 200),
     ("GET", SESSION + "/replies/{reply_id}/events", None, READERS, 200),
+    ("GET", CHAT + "/ai-sdk/{session}/messages", None, READERS, 200),
+    ("GET", CHAT + "/ai-sdk/{session}/stream", None, READERS, 200),
+    ("POST", CHAT + "/ai-sdk", {"id": "{session}", "messages": []}, READERS, 200),
+    ("POST", CHAT + "/ag-ui", RUN, READERS, 200),
+    ("POST", CHAT + "/ag-ui", RUN_WITH_EDIT, ANSWERERS, 422),
     ("PATCH", SESSION, {"title": "Mine"}, DRIVERS, 200),
     ("PATCH", SESSION, {"labels": {"tenant": "acme"}}, ADMINS, 200),
     ("POST", SESSION + "/messages", MESSAGE, DRIVERS, 409),
@@ -68,8 +86,16 @@ TABLE = [
     ("POST", CALL + "/deny", STALE, ANSWERERS, 409),
     ("POST", CALL + "/submit", STALE | {"output": "paid"}, ANSWERERS, 409),
     ("POST", CALL + "/submit", STALE | {"output": "paid", "metadata": {"a": 1}}, ADMINS, 409),
-    # These two change the session, and so come last.
+    # These change the session, and so come last.
     ("POST", SESSION + "/interrupt", None, DRIVERS, 204),
+    ("POST", CHAT + "/ag-ui", RUN | {"messages": [SAID]}, DRIVERS, 200),
+    (
+        "POST",
+        CHAT + "/ai-sdk",
+        {"id": "{session}", "messages": [SAID | {"id": "{caller}, again"}]},
+        DRIVERS,
+        200,
+    ),
     ("DELETE", SESSION, None, DRIVERS, 204),
 ]
 
@@ -96,7 +122,8 @@ async def test_every_route_against_every_kind_of_caller(gateway, world):
 
         async def ask(caller, method, path, body):
             headers = {"Authorization": f"Bearer {tokens[caller]}"} if tokens[caller] else {}
-            body = body and {k: world.session if v == "{session}" else v for k, v in body.items()}
+            text = json.dumps(body).replace("{session}", world.session)
+            body = json.loads(text.replace("{caller}", caller))
             url = path.format(**ids, agent="shop")
             async with http.stream(method, url, json=body, headers=headers) as response:
                 if response.headers.get("content-type", "").endswith("json"):
@@ -117,7 +144,7 @@ async def test_every_route_against_every_kind_of_caller(gateway, world):
                 elif path == "/v1/usage" and caller in CALLERS:
                     calls = sum(row["calls"] for row in response.json()["items"])
                     assert calls == (caller in DRIVERS), caller
-            if path.endswith("/interrupt"):
+            if path.endswith("/interrupt") or "{caller}" in str(body):
                 await (await g.client.reply(world.session)).wait()
         assert wrong == []
         assert await g.client.sessions() == []

@@ -47,6 +47,13 @@ async def test_the_document_describes_every_answer(gateway, world, tmp_path, mon
                 if method == "delete" or path.endswith("/interrupt"):  # the rest need those two
                     operation["parameters"][0]["schema"]["enum"] = [f"{world.session}-absent"]
         document["components"]["schemas"]["NewMessage"]["properties"]["agent"]["enum"] = ["shop"]
+        chats = {
+            name: one.get("properties") for name, one in document["components"]["schemas"].items()
+        }
+        chats["AgUiRequest"]["threadId"]["enum"] = known["session"]
+        chats["AiSdkRequest"]["id"]["enum"] = known["session"]
+        chats["AgUiMessage"]["role"]["enum"] = ["user", "assistant", "tool"]
+        chats["UiMessage"]["role"]["enum"] = ["user", "assistant"]
         (tmp_path / "openapi.json").write_text(json.dumps(document))
 
         options = {

@@ -27,7 +27,7 @@ from perdure.gateway.sse import EventStream, frame
 
 router = api_router("/v1/agents/{agent}")
 _DONE = b"data: [DONE]\n\n"
-_STREAM: dict[str, Any] = {"response_class": EventStream, "tags": ["chat"]}
+_CHUNKS = "Each event's data is a `UIMessageChunk`, and the last one's is `[DONE]`."
 SdkVersion = Annotated[
     str | None,
     Header(
@@ -41,7 +41,15 @@ Rewind = Annotated[
 ]
 
 
-@router.post("/ag-ui", **_STREAM)
+def _streams(description: str, others: dict[int, Json] | None = None) -> dict[str, Any]:
+    """A route's options, for the OpenAPI document. Each protocol has its own schema of events."""
+    event = {"type": "object", "properties": {"data": {"type": "string"}}}
+    stream = {"description": description, "content": {"text/event-stream": {"itemSchema": event}}}
+    responses = {200: stream, **(others or {})}
+    return {"response_class": EventStream, "responses": responses, "tags": ["chat"]}
+
+
+@router.post("/ag-ui", **_streams("Each event's data is an AG-UI 1.0 event."))
 async def run_ag_ui(
     agent: str, body: AgUiRequest, request: Request, access: Caller, rewind: Rewind = False
 ) -> Response:
@@ -67,7 +75,7 @@ async def run_ag_ui(
     )
 
 
-@router.post("/ai-sdk", **_STREAM)
+@router.post("/ai-sdk", **_streams(_CHUNKS))
 async def send_ai_sdk(
     agent: str,
     body: AiSdkRequest,
@@ -85,7 +93,7 @@ async def send_ai_sdk(
 
 
 @router.get(
-    "/ai-sdk/{session}/stream", responses={204: {"description": "It has no reply."}}, **_STREAM
+    "/ai-sdk/{session}/stream", **_streams(_CHUNKS, {204: {"description": "It has no reply."}})
 )
 async def resume_ai_sdk(
     agent: str, session: str, request: Request, access: Caller, version: SdkVersion = None

@@ -1,10 +1,9 @@
-"""The agents that the stock clients talk to. Run as a module, this is their gateway."""
+"""The agents that the stock clients talk to."""
 
 import asyncio
-import sys
 from pathlib import Path
 
-from perdure import Agent, Client, ModelError, ToolResultBlock, tool
+from perdure import Agent, ModelError, ToolResultBlock, tool
 from perdure.models import Model, TextChunk, ThinkingChunk
 from perdure.testing import ScriptedModel, call
 
@@ -24,12 +23,12 @@ async def refund(order: str) -> str:
     return f"refunded {order}"
 
 
-@tool(answered_by="owner", external=True, permission="allow")
+@tool(answered_by="owner", external=True)
 async def locate() -> str:
     """The user's city."""
 
 
-@tool(answered_by="owner", external=True)
+@tool(answered_by="owner", external=True, permission="ask")
 async def locate_exactly() -> str:
     """The user's address, if they allow it."""
 
@@ -100,17 +99,3 @@ support = Agent(
     tools=[cancel, notify, refund, locate, locate_exactly, clerk.as_tool()],
     retry_delay=0.01,
 )
-
-
-async def serve(port):
-    import uvicorn
-
-    from perdure.gateway import create_app
-
-    async with await Client.connect() as client:
-        config = uvicorn.Config(create_app(client), port=port, log_level="warning", ws="none")
-        await uvicorn.Server(config).serve()
-
-
-if __name__ == "__main__":
-    asyncio.run(serve(int(sys.argv[1])))

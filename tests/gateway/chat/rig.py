@@ -16,7 +16,7 @@ APP = "tests.gateway.chat.app"
 
 
 class GatewayProcess:
-    """It comes back on the same port."""
+    """`perdure serve`, which comes back on the same port."""
 
     def __init__(self, env):
         self._env, (self._port,), self._process = env, _free_ports(1), None
@@ -24,7 +24,8 @@ class GatewayProcess:
 
     async def start(self):
         if self._process is None:
-            arguments, env = ["-m", APP, str(self._port)], os.environ | self._env
+            arguments = ["-m", "perdure", "serve", "--port", str(self._port)]
+            env = os.environ | self._env
             self._process = start_python(arguments, cwd=ROOT, env=env, stdin=subprocess.DEVNULL)
             await until(self._is_listening)
 

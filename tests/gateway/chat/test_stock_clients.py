@@ -243,6 +243,14 @@ async def test_a_gateway_killed_in_mid_sentence(chat):
 
 
 @both
+async def test_a_stream_that_is_cut_short_does_not_pass_for_a_whole_one(chat):
+    await chat.pause_in_mid_sentence()
+    await chat.store.revoke_token(f"customer-{chat.session}")
+    assert "token" in (await chat.window.settled(fails=True))["error"]
+    chat.signal.touch()
+
+
+@both
 async def test_a_reload_in_mid_reply(chat):
     before = await chat.pause_in_mid_sentence()
     chat.window.hang_up()

@@ -81,7 +81,7 @@ export class AgUiWindow extends Window {
   // As CopilotKit does, it runs each call of its own tool that has no result, and then runs again.
   async #run(parameters) {
     await this.agent.runAgent(parameters);
-    const open = this.#calls().filter((c) => /^locate/.test(c.function.name) && !this.#result(c));
+    const open = this.#calls().filter((c) => c.function.name.startsWith("locate") && !this.#result(c));
     if (open.length === 0 || this.error || this.agent.pendingInterrupts.length > 0) return;
     for (const { id: toolCallId } of open) {
       const content = JSON.stringify(this.locate());
