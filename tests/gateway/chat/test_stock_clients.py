@@ -461,6 +461,24 @@ async def test_a_message_while_a_manager_is_awaited_drops_nothing(chat):
 
 
 @ai_sdk
+async def test_two_open_responses_do_not_show_the_answer_twice(chat):
+    chat.window.send("refund")
+    await chat.window.showing(waiting=["manager"])
+    chat.window.send("any news?")
+    await chat.window.showing(
+        lines=["user: refund", "refund: ...", "user: any news?", "refund: ..."]
+    )
+    await chat.answer_elsewhere("confirm")
+    lines = (await chat.window.settled())["lines"]
+    assert lines[1:] == [
+        "refund: refunded 1",
+        "user: any news?",
+        "refund: refunded 1",
+        "assistant: You said any news?",
+    ]
+
+
+@ai_sdk
 async def test_a_message_in_place_of_an_answer_is_followed_by_the_question(chat):
     await chat.say("cancel")
     view = await chat.say("which order?")
