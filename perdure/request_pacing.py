@@ -19,6 +19,7 @@ from typing import TypeVar
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure.fair_semaphore import FairSemaphore
 from perdure.store.per_event_loop import PerLoop
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ class Pacer:
 
     def __init__(self, temporal: Client, patience: float) -> None:
         self._temporal, self._patience = temporal, patience
-        self._places = PerLoop(lambda: asyncio.Semaphore(AT_ONCE))
+        self._places = PerLoop(lambda: FairSemaphore(AT_ONCE))
         self._successes = 0
         self._outage: RPCError | None = None
 
@@ -50,9 +51,10 @@ class Pacer:
     def is_full(self) -> bool:
         return self._places.current().locked()
 
-    async def send(self, request: Callable[[], Awaitable[T]]) -> T:
+    async def send(self, request: Callable[[], Awaitable[T]], owner: str | None = None) -> T:
+        """Owners take turns."""
         earlier_outage = self._outage
-        async with self._places.current():
+        async with self._places.current().place(owner):
             if (outage := self._outage) and outage is not earlier_outage:
                 raise RPCError(outage.message, outage.status, outage.raw_grpc_status)
             successes = self._successes

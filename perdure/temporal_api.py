@@ -82,9 +82,11 @@ def queue_id(session: str) -> str:
     return f"perdure-queue-{hashlib.sha256(session.encode()).hexdigest()[:32]}"
 
 
-def fairness_key(owner: str) -> str:
+def fairness_key(owner: str | None) -> str | None:
     """Temporal takes up to 64 bytes. A server that has no fairness ignores the key."""
-    return owner if len(owner.encode()) <= 64 else hashlib.sha256(owner.encode()).hexdigest()
+    if owner and len(owner.encode()) > 64:
+        return hashlib.sha256(owner.encode()).hexdigest()
+    return owner
 
 
 class TemporalApi:
@@ -135,7 +137,7 @@ class TemporalApi:
         with self.reaching(doubt):
             await check_id_length(self.temporal, session)
             with suppress(WorkflowAlreadyStartedError):
-                return await self._starts.send(attempt)
+                return await self._starts.send(attempt, owner)
             if attempts == 1:
                 return None
             if (run := await self.open_run(session)) and run.reply_id == start.reply_id:
@@ -165,7 +167,7 @@ class TemporalApi:
                 id=session,
                 task_queue=task_queue,
                 task_timeout=TASK_TIMEOUTS[local],
-                priority=Priority(fairness_key=owner and fairness_key(owner)),
+                priority=Priority(fairness_key=fairness_key(owner)),
                 static_summary=summary,
                 search_attributes=TypedSearchAttributes(pairs),
                 request_eager_start=may_start_eagerly(self.temporal),
@@ -338,6 +340,9 @@ class TemporalApi:
 
     async def wake_queue(self, session: str) -> None:
         """Have the session's queued messages started, one after another."""
+        owner = None
+        with suppress(StoreError):  # the queue works without its key
+            owner = await self.store.with_patience(0).read(sessions.owner_of, session)
         with self.reaching():
             await self.send(
                 lambda: self.temporal.start_workflow(
@@ -346,6 +351,7 @@ class TemporalApi:
                     id=queue_id(session),
                     task_queue=self.task_queue,
                     task_timeout=TASK_TIMEOUTS[False],
+                    priority=Priority(fairness_key=fairness_key(owner)),
                     start_signal=Signal.WAKE.value,
                     static_summary=f"Queued messages of {excerpt(session)}",
                     rpc_timeout=_RPC_TIMEOUT,

@@ -48,6 +48,7 @@ from perdure.store.interrupts import StopCause
 from perdure.store.lifecycle import Opening
 from perdure.store.message_queue import ReplyInput
 from perdure.store.transaction import StoredReply
+from perdure.temporal_api import fairness_key
 
 
 async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
@@ -73,8 +74,9 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
         return opened.but(error="The reply has already ended.")
     log().info("reply started", reply_id=reply.id, agent=reply.agent)
     await _start_trace(rt, reply, opening.parent)
+    _, details = await rt.fail_fast_store.read(queries.reply_and_details, reply.id)
     try:
-        prepared = await _prepare(rt, reply, is_interrupted=request.interrupted)
+        prepared = await _prepare(rt, reply, details, is_interrupted=request.interrupted)
     except (Interrupted, ReplyEnded):
         agent = rt.agents.served.get(reply.agent)
         return opened.but(
@@ -82,13 +84,15 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
         )
     if isinstance(prepared, Ending):
         return opened.but(error=prepared.error, error_type=prepared.error_type)
-    return opened.but(settings=_settings(rt, prepared))
+    settings = _settings(rt, prepared).but(fairness_key=fairness_key(details.owner))
+    return opened.but(settings=settings)
 
 
-async def _prepare(rt: Runtime, reply: StoredReply, *, is_interrupted: bool) -> Agent | Ending:
+async def _prepare(
+    rt: Runtime, reply: StoredReply, details: ReplyDetails, *, is_interrupted: bool
+) -> Agent | Ending:
     """Find a reply's agent and run its start hooks, or say how the reply must end."""
     store, progress = rt.fail_fast_store, reply.progress
-    _, details = await store.read(queries.reply_and_details, reply.id)
     if is_interrupted:  # quick code of the user's still finishes, and slow code is stopped
         await store.write(interrupts.request, reply.id)
     step = Step(id=StepId(reply.id, "configure"), what="configure", is_hook=True)

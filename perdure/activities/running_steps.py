@@ -17,7 +17,8 @@ from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.step_ownership import Patience, StepOwnership, WorkerStopping
 from perdure.core.errors import PerdureError, StoreError
 from perdure.core.results import Ending, FinishedReason
-from perdure.store import Store, interrupts, lifecycle
+from perdure.fair_semaphore import FairSemaphore
+from perdure.store import Store, interrupts, lifecycle, queries
 from perdure.store.attempts import StepId
 from perdure.store.documents import Interrupted, ReplyEnded
 from perdure.store.interrupts import StopCause
@@ -50,9 +51,7 @@ class Steps:
     def __init__(self, store: Store, worker_id: str, max_concurrent: int | None) -> None:
         self._store = store.with_patience(1)
         self._ownership = StepOwnership(store, worker_id)
-        self._slots: AbstractAsyncContextManager[Any] = (
-            asyncio.Semaphore(max_concurrent) if max_concurrent else nullcontext()
-        )
+        self._slots = FairSemaphore(max_concurrent) if max_concurrent else None
         self._running: dict[StepId, _Running] = {}
         self._has_steps = asyncio.Event()
         self._watchers: set[asyncio.Task[None]] = set()
@@ -113,7 +112,7 @@ class Steps:
     async def _perform(self, running: _Running, work: Callable[[], Awaitable[T]]) -> T:
         step = running.step
         async with (
-            nullcontext() if step.is_hook else self._slots,
+            await self._slot_for(step),
             self._ownership.owning(step.id, step.what, step.patience) as deaths,
         ):
             if deaths:  # it may kill this worker too, before the next check
@@ -122,6 +121,17 @@ class Steps:
             running.has_begun = True
             with as_ordinary_failures():
                 return await work()
+
+    async def _slot_for(self, step: Step) -> AbstractAsyncContextManager[None]:
+        """Local activities pass through no queue of Temporal's, so owners take turns here too."""
+        if step.is_hook or self._slots is None:
+            return nullcontext()
+        owner = None
+        if self._slots.locked():
+            with suppress(StoreError):  # the step itself waits for the store, or reports it
+                _, details = await self._store.read(queries.reply_and_details, step.id.reply_id)
+                owner = details.owner
+        return self._slots.place(owner)
 
     async def _await(self, running: _Running) -> None:
         """Wait for a step to end. If Temporal cancels this attempt, see whether it has to."""

@@ -25,6 +25,8 @@ class LoopSettings(Record):
     raise_cancelled: bool = False
     local: bool = False
     heartbeat_timeout: float = 0
+    fairness_key: str | None = None
+    """The owner's, for a run that was started without one."""
 
 
 class SubAgent(Record):

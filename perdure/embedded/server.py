@@ -38,6 +38,10 @@ _OPTIONS = (
     '--dynamic-config-value=history.timerProcessorMaxTimeShift="100ms"',
     # Otherwise a deleted session's histories linger for up to a minute.
     "--dynamic-config-value=history.transferProcessorEnsureCloseBeforeDelete=false",
+    # Owners take turns. Fair queues have a table of their own, and without the second setting the
+    # tasks that an earlier release left waiting would stay in the old one.
+    "--dynamic-config-value=matching.enableFairness=true",
+    "--dynamic-config-value=matching.enableMigration=true",
     f"--search-attribute={AGENT_ATTRIBUTE}=Keyword",
     f"--search-attribute={STATUS_ATTRIBUTE}=Keyword",
     "--ip=127.0.0.1",

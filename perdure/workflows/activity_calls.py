@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
+from temporalio.common import Priority, RetryPolicy
 from temporalio.exceptions import ApplicationError, FailureError
 
 with workflow.unsafe.imports_passed_through():
@@ -26,7 +26,14 @@ def work(name: Activity, request: Record, settings: LoopSettings, summary: str) 
     """A model call, a compression or a tool call. This is all that `execution` changes."""
     if settings.local:
         return _local(name, request, summary, _RETRY)
-    return remote(name, request, timedelta(seconds=settings.heartbeat_timeout), summary)
+    heartbeat_timeout = timedelta(seconds=settings.heartbeat_timeout)
+    return remote(name, request, heartbeat_timeout, summary, priority_of(settings))
+
+
+def priority_of(settings: LoopSettings) -> Priority:
+    """Whatever this leaves empty, an activity or a child takes from the run."""
+    has_key = workflow.info().priority.fairness_key
+    return Priority(fairness_key=None if has_key else settings.fairness_key)
 
 
 def bookkeeping(
@@ -36,7 +43,11 @@ def bookkeeping(
 
 
 def remote(
-    name: Activity, request: Record, heartbeat_timeout: timedelta, summary: str | None
+    name: Activity,
+    request: Record,
+    heartbeat_timeout: timedelta,
+    summary: str | None,
+    priority: Priority = Priority.default,
 ) -> Awaitable[Any]:
     return workflow.execute_activity(
         name.value,
@@ -46,6 +57,7 @@ def remote(
         retry_policy=_RETRY,
         cancellation_type=_WAIT,
         summary=summary,
+        priority=priority,
     )
 
 

@@ -99,6 +99,7 @@ class SubAgents:
             id=child.id,
             task_timeout=TASK_TIMEOUTS[child.local],
             parent_close_policy=policy,
+            priority=activity_calls.priority_of(self._live.state.settings),
             static_summary=f"{child.agent}: {excerpt(call.input)}",
         )
 
