@@ -5,12 +5,17 @@ import os
 import re
 import runpy
 import socket
+import sqlite3
 import subprocess
 import sys
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import httpx2
 import pytest
+import standardwebhooks
 
 from perdure import Agent, ConfigurationError
 from perdure.models.model_strings import EXAMPLE_MODEL
@@ -154,3 +159,50 @@ async def test_web(world):
     assert [answer.status_code for answer in answers] == [403, 200, 409]
     assert [event["offset"] for event in before + after] == list(range(1, len(before + after) + 1))
     assert "3999" in "".join(e["delta"] for e in after if e["type"] == "TEXT_BLOCK_DELTA")
+
+
+def test_tenants(world, tmp_path):
+    def turn(request):
+        if len(request.results) < 2:
+            return Answer(
+                calls=[Call("refund" if request.results else "find_order", {"order": "42"})]
+            )
+        return report(request)
+
+    class Receiver(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            posts.append(standardwebhooks.Webhook(secret).verify(body, dict(self.headers)))
+            self.send_response(204)
+            self.end_headers()
+
+    posts, secret = [], f"whsec_{'a' * 32}"
+    with FakeProvider(turn) as server, HTTPServer(("127.0.0.1", 0), Receiver) as receiver:
+        threading.Thread(target=receiver.serve_forever, args=(0.02,), daemon=True).start()
+        own = {
+            "ACME_OPENAI_KEY": "key-of-acme",
+            "GLOBEX_OPENAI_KEY": "key-of-globex",
+            "GLOBEX_MODEL": "small",
+            "WEBHOOK_URL": f"http://127.0.0.1:{receiver.server_port}",
+            "WEBHOOK_SECRET": secret,
+        }
+        done = run(f"{ROOT}/examples/tenants.py", env=server.env | world.env | own, cwd=tmp_path)
+        receiver.shutdown()
+
+    *conversation, acme, globex = done.stdout.splitlines()
+    assert conversation == [
+        "acme's manager approves refund for alice",
+        "alice: Refunded 3999 cents.",
+        "globex's manager approves refund for bob",
+        "bob: Refunded 450 cents.",
+    ]
+    assert acme.startswith("acme: 3 model calls")
+    assert globex == "globex: 3 model calls, no known price"
+    assert [(one.body["model"], one.headers["authorization"]) for one in server.requests] == [
+        *3 * [(EXAMPLE_MODEL.partition(":")[2], "Bearer key-of-acme")],
+        *3 * [("small", "Bearer key-of-globex")],
+    ]
+    with closing(sqlite3.connect(tmp_path / "shops.db")) as db:
+        assert db.execute("SELECT state FROM orders").fetchall() == 2 * [("refunded",)]
+    # The program does not wait for the last posts, which its next worker would send.
+    assert ("call.waiting", "alice") in [(post["type"], post["data"]["owner"]) for post in posts]
