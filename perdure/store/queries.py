@@ -15,6 +15,7 @@ from perdure.core.session_records import CallAudit, Context
 from perdure.core.status import finished_turns
 from perdure.store import judge_signals, listings, message_queue
 from perdure.store.documents import Entry, ReplyDetails
+from perdure.store.filters import IS_WAITING
 from perdure.store.lifecycle import result_of
 from perdure.store.schema import calls, decode, events, replies
 from perdure.store.transaction import StoredReply, Transaction
@@ -81,7 +82,7 @@ def group(entries: Iterable[Entry], messages: list[Msg]) -> list[Msg]:
 
 def count_waiting(tx: Transaction) -> tuple[int, float | None]:
     """How many calls wait for an answer, and since when the oldest has."""
-    these = select(func.count(), func.min(calls.c.waiting_since)).where(listings.IS_WAITING)
+    these = select(func.count(), func.min(calls.c.waiting_since)).where(IS_WAITING)
     count, since = tx.execute(these).one()
     return count, since
 

@@ -105,6 +105,7 @@ sessions = Table(
     Column("rewinds", Integer, nullable=False, server_default="0"),
     Index("perdure_sessions_recent", "root", "updated_at"),
     Index("perdure_sessions_agent", "agent", "updated_at"),
+    Index("perdure_sessions_hidden", "hidden", "updated_at"),
     _partial_index("perdure_sessions_owner", "owner", "updated_at", where="owner IS NOT NULL"),
 )
 
@@ -135,6 +136,7 @@ replies = Table(
     Column("result", Text),
     _flag("rewound"),  # whether it was dropped from its session's transcript
     _partial_index("perdure_replies_open", "created_at", where="ended_at IS NULL"),
+    _partial_index("perdure_replies_agent", "agent", where="ended_at IS NULL"),
     Index("perdure_replies_session", "session_id"),
     Index("perdure_replies_prunable", "pruned", "ended_at"),
 )
@@ -187,6 +189,7 @@ calls = Table(
     Column("answered_by", Text),  # set once it has waited
     Index("perdure_calls_turn", "reply_id", "turn"),
     _partial_index("perdure_calls_waiting", "root_session", where="waiting_since IS NOT NULL"),
+    _partial_index("perdure_calls_asked", "answered_by", where="answered_by IS NOT NULL"),
     _partial_index("perdure_calls_oldest", "waiting_since", where="waiting_since IS NOT NULL"),
     _partial_index(
         "perdure_calls_role", "root_session", "answered_by", where="answered_by IS NOT NULL"
