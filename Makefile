@@ -30,7 +30,7 @@ bench: .venv-bench/ready
 .venv-bench/ready: pyproject.toml constraints.txt benchmarks/requirements.txt
 	test -x .venv-bench/bin/pip || $(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet --constraint constraints.txt \
-		--requirement benchmarks/requirements.txt --editable .
+		--requirement benchmarks/requirements.txt --editable '.[postgres]'
 	touch $@
 
 .venv/ready: pyproject.toml constraints.txt

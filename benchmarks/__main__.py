@@ -9,7 +9,17 @@ from dataclasses import asdict
 from functools import partial
 
 from benchmarks import machine
-from benchmarks.measures import fan_out, long_reply, parked, race, recovery, startup, strain
+from benchmarks.measures import (
+    fairness,
+    fan_out,
+    large_store,
+    long_reply,
+    parked,
+    race,
+    recovery,
+    startup,
+    strain,
+)
 from benchmarks.options import RACES, Options, parse
 from benchmarks.processes import ChildFailed
 from benchmarks.report import Section, scoreboard
@@ -25,6 +35,9 @@ _SOLOS: dict[str, Measure] = {
     "recovery": recovery.measure,
     "startup": startup.measure,
     "strain": strain.measure,
+    "large-sqlite": partial(large_store.measure, database="SQLite"),
+    "large-postgres": partial(large_store.measure, database="Postgres"),
+    "fairness": fairness.measure,
     "parked": parked.measure,
 }
 

@@ -8,7 +8,18 @@ from benchmarks.contestants import CONTESTANTS, PERDURE, PERDURE_LOCAL
 from benchmarks.stage import LAYOUTS
 
 RACES = ("steps", "first-token", "throughput")
-MEASURES = (*RACES, "long-reply", "fan-out", "recovery", "startup", "strain", "parked")
+MEASURES = (
+    *RACES,
+    "long-reply",
+    "fan-out",
+    "recovery",
+    "startup",
+    "strain",
+    "large-sqlite",
+    "large-postgres",
+    "fairness",
+    "parked",
+)
 
 _COUNTS = {
     "rounds": (5, "rounds of steps, first-token and recovery, and runs of each startup command"),
@@ -18,6 +29,9 @@ _COUNTS = {
     "long-steps": (500, "the step of long-reply that is compared with step 10"),
     "streams": (100, "replies of fan-out"),
     "stream-seconds": (15, "how long each of them streams"),
+    "backlog": (500, "replies of the large owner in fairness"),
+    "slots": (8, "max_concurrent of the worker in fairness"),
+    "sessions": (100_000, "the size of a large store, which is compared with one a tenth of it"),
     "parked": (10_000, "replies to park"),
     "park-seconds": (600, "when to stop parking, and measure those that there are"),
     "wakes": (10, "how many of the oldest parked replies to wake, and of the newest"),
@@ -39,6 +53,9 @@ class Options:
     long_steps: int
     streams: int
     stream_seconds: int
+    backlog: int
+    slots: int
+    sessions: int
     parked: int
     park_seconds: int
     wakes: int
