@@ -7,6 +7,7 @@ from sqlalchemy import func, select
 
 from perdure.contracts.public import Status
 from perdure.contracts.snapshot import Snapshot
+from perdure.core.base_record import Json
 from perdure.core.calls import CallRecord
 from perdure.core.draft import Draft
 from perdure.core.events import EVENT
@@ -19,7 +20,7 @@ from perdure.store.filters import IS_WAITING
 from perdure.store.lifecycle import result_of
 from perdure.store.schema import calls, decode, events, replies
 from perdure.store.transaction import StoredReply, Transaction
-from perdure.store.turns import read_entries
+from perdure.store.turns import ENTRIES, read_entries
 
 _ENTRIES_AT_ONCE = 500
 
@@ -37,8 +38,26 @@ def locate(tx: Transaction, session: str, reply_id: str) -> tuple[StoredReply | 
 
 
 def history(tx: Transaction, session: str, limit: int | None = None, offset: int = 0) -> list[Msg]:
+    """Entries stay plain data until the page is known, which makes those before it cheap."""
     end = None if limit is None else offset + limit
-    return _completed(tx, session, _whole_replies(_stream_messages(tx, session), end)[offset:end])
+    messages: list[list[Json]] = []
+    answer: list[Json] = []
+    previous_id = None
+    for body in _stream_entries(tx, session):
+        head = body["head"]
+        if head["role"] != "assistant":
+            if body.get("opens") or head["id"] != previous_id:
+                messages.append([])
+            messages[-1].append(body)
+        # A steering message splits a reply in the context, but a reply is one message.
+        elif answer and answer[0]["head"]["id"] == head["id"]:
+            answer.append(body)
+        elif end is not None and len(messages) >= end:
+            break
+        else:
+            messages.append(answer := [body])
+        previous_id = head["id"]
+    return _completed(tx, session, list(map(_message_of, messages[offset:end])))
 
 
 def context(tx: Transaction, session: str) -> Context:
@@ -58,11 +77,11 @@ def snapshot(tx: Transaction, session: str) -> Snapshot | None:
         logged = select(events.c.body).where(events.c.reply_id == reply.id)
         for body in tx.execute(logged.order_by(events.c.position)).scalars():
             draft.add(EVENT.validate_python(decode(body)))
-    transcript = _completed(tx, session, list(_stream_messages(tx, session)))
+    transcript = group(map(Entry.model_validate, _stream_entries(tx, session)), [])
     return Snapshot(
         session=info,
-        history=_whole_replies(transcript),
-        transcript=transcript,
+        history=history(tx, session),
+        transcript=_completed(tx, session, transcript),
         draft=draft,
         pending=listings.pending(tx, session),
         unread=message_queue.unread(tx, session),
@@ -133,31 +152,16 @@ def audit(tx: Transaction, session: str) -> list[CallAudit]:
     ]
 
 
-def _stream_messages(tx: Transaction, session: str) -> Iterator[Msg]:
+def _stream_entries(tx: Transaction, session: str) -> Iterator[Json]:
     """Reads no further into the transcript than its caller does."""
     after = 0
-    unfinished: list[Msg] = []
-    while page := read_entries(tx, session, after, _ENTRIES_AT_ONCE):
-        *finished, last = group((entry for _, entry in page), unfinished)
-        yield from finished
-        after, unfinished = page[-1][0], [last]
-    yield from unfinished
+    while page := ENTRIES.rows(tx.connection, session=session, after=after, most=_ENTRIES_AT_ONCE):
+        yield from (decode(body) for _, body in page)
+        after = page[-1][0]
 
 
-def _whole_replies(transcript: Iterable[Msg], enough: int | None = None) -> list[Msg]:
-    """A steering message splits a reply in the transcript, but a reply is one message."""
-    messages: list[Msg] = []
-    latest_answer: Msg | None = None
-    for message in transcript:
-        if message.role != "assistant":
-            messages.append(message)
-        elif latest_answer and latest_answer.id == message.id:
-            latest_answer.content.extend(message.content)
-        elif enough is not None and len(messages) >= enough:
-            break
-        else:
-            messages.append(latest_answer := message.but(content=list(message.content)))
-    return messages
+def _message_of(bodies: list[Json]) -> Msg:
+    return Msg.model_validate(bodies[0]["head"] | {"content": [body["block"] for body in bodies]})
 
 
 def _completed(tx: Transaction, session: str, messages: list[Msg]) -> list[Msg]:

@@ -20,7 +20,7 @@ from perdure.store.schema import calls, decode, encode, entries
 from perdure.store.transaction import StoredReply, Transaction
 
 TURN = "turn"
-_ENTRIES = Prepared(
+ENTRIES = Prepared(
     select(entries.c.id, entries.c.body)
     .where(entries.c.session_id == bindparam("session"), entries.c.id > bindparam("after"))
     .order_by(entries.c.id)
@@ -181,7 +181,7 @@ def is_call_id_taken(tx: Transaction, session: str, call_id: str) -> bool:
 def read_entries(
     tx: Transaction, session: str, after: int, most: int = 2**31 - 1
 ) -> list[tuple[int, Entry]]:
-    rows = _ENTRIES.rows(tx.connection, session=session, after=after, most=most)
+    rows = ENTRIES.rows(tx.connection, session=session, after=after, most=most)
     return [(id, Entry.model_validate(decode(body))) for id, body in rows]
 
 
