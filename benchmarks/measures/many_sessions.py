@@ -25,6 +25,7 @@ from sqlalchemy import (
 from perdure import Agent, Client, Worker, tool
 from perdure.models import ModelRequest
 from perdure.store import schema
+from perdure.store.prepared_statements import driver_of
 from perdure.store.transaction import Transaction
 from perdure.testing import ScriptedModel, call
 
@@ -118,7 +119,13 @@ def _long_session(like: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _copy(tx: Transaction, mix: list[dict[str, Any]]) -> None:
     """Events are left out, and every transcript but one, since no list reads them."""
     _copies.create(tx.connection)
-    tx.execute(insert(_copies), mix)
+    if is_postgres := tx.connection.dialect.name == "postgresql":
+        tx.connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+        with driver_of(tx.connection).cursor().copy(f"COPY {_copies.name} FROM STDIN") as rows:
+            for row in mix:
+                rows.write_row([row[column.name] for column in _copies.c])
+    else:
+        tx.execute(insert(_copies), mix)
     new = _copies.c
 
     def copy(table: Table, key: str, *where: Any, **changes: Any) -> None:
@@ -147,5 +154,5 @@ def _copy(tx: Transaction, mix: list[dict[str, Any]]) -> None:
         rows = select(new.id, literal(name), new[name], new.at).where(is_latest)
         tx.execute(insert(schema.labels).from_select(list(schema.labels.c), rows))
     _copies.drop(tx.connection)
-    if tx.connection.dialect.name == "postgresql":  # as autovacuum would
+    if is_postgres:  # as autovacuum would
         tx.connection.exec_driver_sql("ANALYZE")

@@ -2,13 +2,14 @@
 
 Neither database chooses well. SQLite keeps no statistics here, and Postgres cannot tell that one
 tenant is large and another small. A wrong choice reads the whole store for a page of twenty rows.
-So the matches of each filter are counted, up to a bound. The narrowest filter's index is read, and
-the other filters are checked row by row, in a form for which the database can use no index.
+So a sample of each filter's matches is read first. The page then comes from the narrowest filter,
+and the others are checked row by row, in a form for which the database can use no index.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Select, and_, case, false, func, or_, select, true
 
@@ -22,18 +23,26 @@ IS_WAITING = calls.c.waiting_since.is_not(None)
 _calls, _labels, _replies, _sessions = (one.alias() for one in (calls, labels, replies, sessions))
 CALLER = select(_replies.c.agent).where(_replies.c.id == calls.c.reply_id).scalar_subquery()
 """The agent that made a call."""
-# Counting this far is enough to tell a rare value from a common one.
-_MANY = 300
+# This many matches are enough to tell a rare value from a common one.
+_SAMPLE = 200
+
+
+class Index(NamedTuple):
+    """How to read from an index the sessions for which a filter may hold."""
+
+    id: ColumnElement[Any]
+    condition: ColumnElement[bool]
+    newest: ColumnElement[Any] | None = None
+    """The column that has the sessions' order, if the index has one."""
 
 
 @dataclass(frozen=True)
 class Filter:
     holds: ColumnElement[bool]
     """For a row of `sessions`, or in a list of calls for that and the call."""
-    ids: Select[Any] | None = None
-    """From an index, the sessions for which it may hold."""
-    newest: ColumnElement[Any] | None = None
-    """If that index also has the sessions' order: its column."""
+    index: Index | None = None
+    is_scarce: bool = False
+    """Whether its sessions are few in any store, though they may be most of the newest."""
 
 
 def owned_by(owner: str) -> Filter:
@@ -52,43 +61,44 @@ def labelled(name: str, value: str) -> Filter:
     own = select(_labels.c.value).where(
         _labels.c.session_id == sessions.c.id, _labels.c.name == name
     )
-    ids = select(labels.c.session_id).where(labels.c.name == name, labels.c.value == value)
-    return Filter(own.scalar_subquery() == value, ids, labels.c.updated_at)
+    is_label = (labels.c.name == name) & (labels.c.value == value)
+    index = Index(labels.c.session_id, is_label, labels.c.updated_at)
+    return Filter(own.scalar_subquery() == value, index)
 
 
 def having_asked(roles: Collection[str]) -> Filter:
     """A call of the session waits for one of the roles, or has waited."""
     asks = _calls.c.answered_by.in_(roles)
-    ids = select(_calls.c.root_session).where(asks)
-    return Filter(_has_call(_calls.c.answered_by.is_not(None), _row_by_row(asks)), ids)
+    holds = _has_call(sessions.c.id, _calls.c.answered_by.is_not(None), _row_by_row(asks))
+    return Filter(holds, Index(_calls.c.root_session, asks))
 
 
 def open_and(*, is_parked: bool, running: Collection[str]) -> Filter:
     """A session with a waiting call counts as parked, unless it is among the `running`."""
-    parked = _has_call(_calls.c.waiting_since.is_not(None)) & sessions.c.id.not_in(running)
-    ids = select(replies.c.session_id).where(replies.c.ended_at.is_(None))
-    holds = (parked if is_parked else ~parked) & ~ENDED.holds
-    return Filter(holds, ids, replies.c.created_at)
+
+    def is_wanted(session: ColumnElement[Any]) -> ColumnElement[bool]:
+        parked = _has_call(session, _calls.c.waiting_since.is_not(None)) & session.not_in(running)
+        return parked if is_parked else ~parked
+
+    id = replies.c.session_id
+    index = Index(
+        id, replies.c.ended_at.is_(None) & _row_by_row(is_wanted(id)), replies.c.created_at
+    )
+    return Filter(is_wanted(sessions.c.id) & ~ENDED.holds, index, is_scarce=not is_parked)
 
 
 def called_by(agent: str) -> Filter:
     """The agent made the call, or it is the agent of the call's session."""
-    ids = (
-        select(
-            select(func.coalesce(_sessions.c.root, _sessions.c.id))
-            .where(_sessions.c.id == replies.c.session_id)
-            .scalar_subquery()
-        )
-        .select_from(replies)
-        .where(replies.c.agent == agent, replies.c.ended_at.is_(None))
-    )
-    return Filter((sessions.c.agent == agent) | (agent == CALLER), ids)
+    root = select(func.coalesce(_sessions.c.root, _sessions.c.id))
+    id = root.where(_sessions.c.id == replies.c.session_id).correlate(replies).scalar_subquery()
+    index = Index(id, (replies.c.agent == agent) & replies.c.ended_at.is_(None))
+    return Filter((sessions.c.agent == agent) | (agent == CALLER), index)
 
 
 def asking(roles: Collection[str]) -> Filter:
     # A worker of an earlier release leaves the column empty, and so its calls are in no index.
     holds = func.coalesce(calls.c.answered_by, APPROVER).in_(roles)
-    return Filter(holds, None if APPROVER in roles else having_asked(roles).ids)
+    return Filter(holds, None if APPROVER in roles else having_asked(roles).index)
 
 
 def matching(
@@ -124,24 +134,19 @@ ENDED = Filter(
 
 def newest_first(tx: Transaction, these: Select[Any], wanted: Sequence[Filter]) -> Select[Any]:
     """Those of `these` sessions that pass every filter, and that are not a sub-agent's."""
-    is_root = sessions.c.root.is_(None)
+    is_root, updated_at = sessions.c.root.is_(None), sessions.c.updated_at
     these = these.where(_row_by_row(is_root, *(one.holds for one in wanted)))
-    newest = (sessions.c.updated_at.desc(), sessions.c.id)
-    ordered = (one for one in wanted if one.newest is not None)
-    match _narrowest(tx, wanted) or next(ordered, None):
-        case Filter(ids=Select() as ids, newest=None):
+    match _narrowest(tx, wanted):
+        case list() as few:
             # Adding zero keeps the database from an index that has the order.
-            by_sorting = (sessions.c.updated_at + 0).desc()
-            return these.where(_is_among(tx, sessions.c.id, ids)).order_by(
-                by_sorting, sessions.c.id
-            )
-        case Filter(ids=Select() as ids, newest=ColumnElement() as at):
-            if (id := ids.selected_columns[0]) is not sessions.c.id:
-                these = these.where(id == sessions.c.id)
-            assert ids.whereclause is not None
-            return these.where(ids.whereclause).order_by(at.desc(), sessions.c.id)
-    # `root` is null in every row, but Postgres reads the index in order only if it is named.
-    return these.where(is_root).order_by(sessions.c.root.desc(), *newest)
+            these = these.where(sessions.c.id.in_(few)).order_by((updated_at + 0).desc())
+        case Index(id, condition, newest) if newest is not None:
+            joined = these if id is sessions.c.id else these.where(id == sessions.c.id)
+            these = joined.where(condition).order_by(newest.desc())
+        case _:
+            # `root` is always null here, but Postgres reads the index in order only if it is named.
+            these = these.where(is_root).order_by(sessions.c.root.desc(), updated_at.desc())
+    return these.order_by(sessions.c.id)
 
 
 def oldest_first(
@@ -149,30 +154,29 @@ def oldest_first(
 ) -> Select[Any]:
     """Those of `these` calls that wait, and that pass every filter."""
     these = these.where(IS_WAITING, _row_by_row(*(one.holds for one in wanted)))
-    # With few sessions to look in, sorting their calls beats reading all in order of age.
-    age: ColumnElement[Any] = calls.c.waiting_since + 0
-    if session is not None:
-        these = these.where(calls.c.root_session == session)
-    elif (narrowest := _narrowest(tx, wanted)) and narrowest.ids is not None:
-        these = these.where(_is_among(tx, calls.c.root_session, narrowest.ids))
-    else:
-        age = calls.c.waiting_since
+    age: ColumnElement[Any] = calls.c.waiting_since
+    if isinstance(few := _narrowest(tx, wanted) if session is None else [session], list):
+        these, age = these.where(calls.c.root_session.in_(few)), age + 0
     return these.order_by(age, calls.c.root_session, calls.c.id)
 
 
-def _narrowest(tx: Transaction, wanted: Sequence[Filter]) -> Filter | None:
-    """The filter with the fewest matches, unless all have many."""
-    narrowest, fewest = None, _MANY
+def _narrowest(tx: Transaction, wanted: Sequence[Filter]) -> list[str] | Index | None:
+    """The ids of a filter's sessions if they are few. Otherwise the best index to read in order.
+
+    That is the one whose sample reaches furthest back in time, since its sessions are the sparsest.
+    """
+    reach: list[tuple[float, Index]] = []
     for one in wanted:
-        if one.ids is not None:
-            count = select(func.count()).select_from(one.ids.limit(fewest).subquery())
-            if (matches := tx.execute(count).scalar_one()) < fewest:
-                narrowest, fewest = one, matches
-    return narrowest
-
-
-def _is_among(tx: Transaction, column: ColumnElement[Any], ids: Select[Any]) -> ColumnElement[bool]:
-    return column.in_(tx.execute(ids).scalars().all())
+        if (index := one.index) is None:
+            continue
+        sample: Select[*tuple[Any, ...]] = select(index.id).where(index.condition).limit(_SAMPLE)
+        if index.newest is not None:
+            sample = sample.add_columns(index.newest).order_by(index.newest.desc())
+        if len(rows := tx.execute(sample).all()) < _SAMPLE:
+            return [row[0] for row in rows]
+        if index.newest is not None:
+            reach.append((0 if one.is_scarce else rows[-1][1], index))
+    return min(reach, key=itemgetter(0))[1] if reach else None
 
 
 def _row_by_row(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
@@ -180,11 +184,10 @@ def _row_by_row(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
 
 
 def _on_sessions(condition: ColumnElement[bool]) -> Filter:
-    ids = select(sessions.c.id).where(condition)
-    return Filter(condition, ids, sessions.c.updated_at)
+    return Filter(condition, Index(sessions.c.id, condition, sessions.c.updated_at))
 
 
-def _has_call(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+def _has_call(session: ColumnElement[Any], *conditions: ColumnElement[bool]) -> ColumnElement[bool]:
     """Postgres may answer an EXISTS by reading every such call first, but not this."""
-    own = select(_calls.c.root_session).where(_calls.c.root_session == sessions.c.id, *conditions)
+    own = select(_calls.c.root_session).where(_calls.c.root_session == session, *conditions)
     return own.limit(1).scalar_subquery().is_not(None)

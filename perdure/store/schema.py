@@ -135,7 +135,7 @@ replies = Table(
     Column("metadata", Text, nullable=False),
     Column("result", Text),
     _flag("rewound"),  # whether it was dropped from its session's transcript
-    _partial_index("perdure_replies_open", "created_at", where="ended_at IS NULL"),
+    _partial_index("perdure_replies_open", "created_at", "session_id", where="ended_at IS NULL"),
     _partial_index("perdure_replies_agent", "agent", where="ended_at IS NULL"),
     Index("perdure_replies_session", "session_id"),
     Index("perdure_replies_prunable", "pruned", "ended_at"),
@@ -190,7 +190,9 @@ calls = Table(
     Index("perdure_calls_turn", "reply_id", "turn"),
     _partial_index("perdure_calls_waiting", "root_session", where="waiting_since IS NOT NULL"),
     _partial_index("perdure_calls_asked", "answered_by", where="answered_by IS NOT NULL"),
-    _partial_index("perdure_calls_oldest", "waiting_since", where="waiting_since IS NOT NULL"),
+    _partial_index(
+        "perdure_calls_oldest", "waiting_since", "root_session", where="waiting_since IS NOT NULL"
+    ),
     _partial_index(
         "perdure_calls_role", "root_session", "answered_by", where="answered_by IS NOT NULL"
     ),

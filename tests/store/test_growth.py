@@ -13,12 +13,12 @@ ROWS = 20_000
 CALL = '{"id": "c", "name": "pay", "state": "asking"}'
 OTHERS = {
     # The older half is pruned already, and has no events. One in ten is open.
-    "replies": "'r' || i, 's' || i, 'a' || i % 500, run_id, i, CASE WHEN i % 10 > 0 THEN i END, 1,"
+    "replies": "'r' || i, 's' || i, 'a' || (i % 500), run_id, i, CASE WHEN i % 10 > 0 THEN i END, 1,"
     " i <= :rows / 2, books, metadata, result, FALSE FROM n, perdure_replies",
-    "sessions": "'s' || i, NULL, 'r' || i, i, memory, 'a' || i % 500, 'o' || i % 5000,"
+    "sessions": "'s' || i, NULL, 'r' || i, i, memory, 'a' || (i % 500), 'o' || (i % 5000),"
     " NULL, NULL, NULL, NULL, FALSE, 0 FROM n, perdure_sessions",
     "labels": "'s' || i, 'plan', 'free', i FROM n"
-    " UNION ALL SELECT 's' || i, 'tenant', 't' || i % 1000, i FROM n",
+    " UNION ALL SELECT 's' || i, 'tenant', 't' || (i % 1000), i FROM n",
     "calls": "'s' || i, 'c', 'r' || i, 'r' || i, 1, 1, CASE WHEN i % 10 = 0 THEN i END,"
     f" '{CALL}', NULL, 'approver' FROM n",
     "entries": "1000 + i, 's' || i, NULL, '{}' FROM n",
@@ -26,8 +26,8 @@ OTHERS = {
 }
 
 
-def page(list, *arguments, status=None, **filters):
-    more = {"status": status} if status else {}
+def page(list, *arguments, **filters):
+    more = {name: filters.pop(name) for name in ("status", "hidden") if name in filters}
     return lambda tx: list(tx, *arguments, Query(limit=10, **filters), **more)
 
 
@@ -39,11 +39,20 @@ OPERATIONS = {
     "with a rare one too": page(listings.list_sessions, labels={"plan": "free", "tenant": "t7"}),
     "that wait": page(listings.list_sessions, status="waiting"),
     "that have ended": page(listings.list_sessions, status="ended"),
+    "a rare agent's, with a common label": page(
+        listings.list_sessions, agent="a7", labels={"plan": "free"}
+    ),
+    "that have asked a rare role": page(listings.list_sessions, answered_by=["manager"]),
+    "that have asked a common role": page(listings.list_sessions, answered_by=["approver"]),
+    "that are hidden": page(listings.list_sessions, hidden=True),
     "session": lambda tx: listings.find_session(tx, "s"),
     "replies": lambda tx: listings.list_replies(tx, "s"),
     "pending": page(listings.pending, None),
     "pending for an owner": page(listings.pending, None, owner="o10"),
     "pending with a label": page(listings.pending, None, labels={"plan": "free"}),
+    "pending with a rare label": page(listings.pending, None, labels={"tenant": "t10"}),
+    "pending for a rare agent": page(listings.pending, None, agent="a7"),
+    "pending for a rare role": page(listings.pending, None, answered_by=["manager"]),
     "pending in a session": page(listings.pending, "s"),
     "snapshot": lambda tx: queries.snapshot(tx, "s"),
     "calls": lambda tx: queries.audit(tx, "s"),
@@ -99,3 +108,28 @@ async def test_no_list_or_housekeeping_scans_a_table(large_store):
         for name, operation in OPERATIONS.items()
     }
     assert {name: rows for name, rows in visited.items() if rows > ROWS / 4} == {}
+
+
+@both_stores
+async def test_a_page_is_the_same_whichever_index_it_is_read_from(large_store, monkeypatch):
+    def pages(tx):
+        free, rare = {"plan": "free"}, {"tenant": "t10"}
+        sessions = [
+            page(listings.list_sessions, labels=free | rare, agent="a10", status="waiting"),
+            page(listings.list_sessions, labels=free, status="ended", hidden=False),
+            page(listings.list_sessions, labels=rare, answered_by=["approver"], offset=15),
+            page(listings.list_sessions, owner="o10", status="running"),
+        ]
+        calls = [page(listings.pending, None, agent="a10", labels=rare)]
+        return [
+            *([session.id for session in one(tx)] for one in sessions),
+            *([call.session for call in one(tx)] for one in calls),
+        ]
+
+    of_tenant = [f"s{i}" for i in range(10, ROWS, 1000)]
+    ended = [f"s{ROWS - i}" for i in (*range(1, 10), 11)]
+    expected = [of_tenant[::-1][:10], ended, of_tenant[::-1][15:], [], of_tenant[:10]]
+    for sample in (1, 15, 200):
+        monkeypatch.setattr("perdure.store.filters._SAMPLE", sample)
+        found = await large_store.bulk.read(pages)
+        assert found == expected

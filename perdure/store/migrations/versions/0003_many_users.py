@@ -46,11 +46,13 @@ def _extend_sessions() -> None:
 def _extend_replies_and_calls() -> None:
     op.add_column("perdure_agents", _flag("is_sub_agent"))
     op.add_column("perdure_replies", _flag("rewound"))
-    _partial_index("perdure_replies_open", ["created_at"], "ended_at IS NULL")
+    _partial_index("perdure_replies_open", ["created_at", "session_id"], "ended_at IS NULL")
     _partial_index("perdure_replies_agent", ["agent"], "ended_at IS NULL")
     op.add_column("perdure_calls", sa.Column("answered_by", sa.Text))
     op.execute("UPDATE perdure_calls SET answered_by = 'approver' WHERE waiting_since IS NOT NULL")
-    _partial_index("perdure_calls_oldest", ["waiting_since"], "waiting_since IS NOT NULL")
+    _partial_index(
+        "perdure_calls_oldest", ["waiting_since", "root_session"], "waiting_since IS NOT NULL"
+    )
     _partial_index("perdure_calls_asked", ["answered_by"], "answered_by IS NOT NULL")
     _partial_index("perdure_calls_role", ["root_session", "answered_by"], "answered_by IS NOT NULL")
 
