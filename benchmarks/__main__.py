@@ -12,6 +12,7 @@ from benchmarks import machine
 from benchmarks.measures import (
     fairness,
     fan_out,
+    gateway,
     large_store,
     long_reply,
     parked,
@@ -38,6 +39,7 @@ _SOLOS: dict[str, Measure] = {
     "large-sqlite": partial(large_store.measure, database="SQLite"),
     "large-postgres": partial(large_store.measure, database="Postgres"),
     "fairness": fairness.measure,
+    "gateway": gateway.measure,
     "parked": parked.measure,
 }
 

@@ -18,6 +18,7 @@ MEASURES = (
     "large-sqlite",
     "large-postgres",
     "fairness",
+    "gateway",
     "parked",
 )
 
@@ -32,6 +33,7 @@ _COUNTS = {
     "backlog": (500, "replies of the large owner in fairness"),
     "slots": (8, "max_concurrent of the worker in fairness"),
     "sessions": (100_000, "the size of a large store, which is compared with one a tenth of it"),
+    "idle-streams": (1000, "streams that the gateway holds open"),
     "parked": (10_000, "replies to park"),
     "park-seconds": (600, "when to stop parking, and measure those that there are"),
     "wakes": (10, "how many of the oldest parked replies to wake, and of the newest"),
@@ -56,6 +58,7 @@ class Options:
     backlog: int
     slots: int
     sessions: int
+    idle_streams: int
     parked: int
     park_seconds: int
     wakes: int
