@@ -32,7 +32,9 @@ _HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"
 
 def frame(data: Any, *, id: int | None = None, event: str | None = None) -> bytes:
     """One event, whose data is a value as JSON."""
-    return format_sse_event(data_str=to_json(data), id=None if id is None else str(id), event=event)
+    # The id goes first, for a reader that acts on each line of data as it comes.
+    head = b"" if id is None else b"id: %d\n" % id
+    return head + format_sse_event(data_str=to_json(data), event=event)
 
 
 def documented_stream(schema: str) -> dict[int | str, dict[str, Any]]:
