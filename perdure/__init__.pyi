@@ -61,6 +61,7 @@ from .core.results import Result as Result
 from .core.results import StopReason as StopReason
 from .core.session_details import Labels as Labels
 from .core.session_records import AgentInfo as AgentInfo
+from .core.session_records import AnsweredCall as AnsweredCall
 from .core.session_records import CallAudit as CallAudit
 from .core.session_records import Context as Context
 from .core.session_records import Match as Match

@@ -9,11 +9,13 @@ from typing import get_args
 from perdure.contracts.public import PendingCall
 from perdure.contracts.snapshot import Snapshot
 from perdure.core.errors import InputRefused, NotFound
+from perdure.core.events import Event
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg
 from perdure.core.session_details import Labels, has_labels, read_details
 from perdure.core.session_records import (
     AgentInfo,
+    AnsweredCall,
     CallAudit,
     Context,
     Match,
@@ -24,7 +26,7 @@ from perdure.core.session_records import (
     UsageRow,
     WorkerInfo,
 )
-from perdure.store import Store, agent_registry, listings, queries, usage, workers
+from perdure.store import Store, agent_registry, answered_calls, listings, queries, usage, workers
 from perdure.store.listings import Query
 from perdure.store.usage import GROUPS, UsageQuery
 
@@ -47,6 +49,24 @@ class StoreReader:
         self.limits.check_id(session, "session id")
         _check_page(limit, offset)
         return await self._store.bulk.read(queries.history, session, limit, offset)
+
+    async def latest_messages(self, session: str, *, blocks: int = 100) -> list[Msg]:
+        """The end of the transcript, with each steering message in its place inside its reply."""
+        self.limits.check_id(session, "session id")
+        _check_page(blocks, 0)
+        return await self._store.bulk.read(queries.latest_messages, session, blocks)
+
+    async def stored_events(
+        self, session: str, reply_id: str, *, before: int | None = None, limit: int = 1000
+    ) -> list[Event]:
+        """A reply's latest events, or the last before an offset. It waits for none."""
+        self.limits.check_id(session, "session id")
+        self.limits.check_id(reply_id, "reply_id")
+        _check_page(limit, 0 if before is None else before)
+        found = await self._store.bulk.read(queries.stored_events, session, reply_id, before, limit)
+        if found is None:
+            raise NotFound(f"Session {session!r} has no reply {reply_id!r}. See its replies.")
+        return found
 
     async def context(self, session: str) -> Context:
         """The summary and the messages that the model still sees."""
@@ -125,6 +145,37 @@ class StoreReader:
             self.limits.check_id(session, "session id")
         query = self._query(owner, labels, agent, answered_by, any_of, limit, offset)
         return await self._store.bulk.read(listings.pending, session, query)
+
+    async def count_pending(
+        self,
+        *,
+        owner: str | None = None,
+        labels: Labels | None = None,
+        agent: str | None = None,
+        answered_by: Collection[str] | None = None,
+        any_of: Sequence[Match] | None = None,
+    ) -> int:
+        """How many calls `pending` would list."""
+        query = self._query(owner, labels, agent, answered_by, any_of, None, 0)
+        return await self._store.bulk.read(listings.count_pending, query)
+
+    async def answered(
+        self,
+        session: str | None = None,
+        *,
+        limit: int | None = None,
+        offset: int = 0,
+        owner: str | None = None,
+        labels: Labels | None = None,
+        agent: str | None = None,
+        answered_by: Collection[str] | None = None,
+        any_of: Sequence[Match] | None = None,
+    ) -> list[AnsweredCall]:
+        """The calls whose wait has ended, latest first, with the filters of `pending`."""
+        if session is not None:
+            self.limits.check_id(session, "session id")
+        query = self._query(owner, labels, agent, answered_by, any_of, limit, offset)
+        return await self._store.bulk.read(answered_calls.latest_first, session, query)
 
     async def usage(
         self,

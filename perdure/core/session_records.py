@@ -118,6 +118,16 @@ class CallAudit(Record):
     """What the tool returned after the call had been given up on."""
 
 
+class AnsweredCall(CallAudit):
+    """A call whose wait has ended: by an answer, at its deadline, or with its reply."""
+
+    session: str
+    agent: str
+    owner: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    answered_at: Timestamp
+
+
 class AgentInfo(Record):
     name: str
     execution: Literal["activities", "local"]

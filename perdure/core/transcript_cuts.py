@@ -14,11 +14,11 @@ class EntryOutline(NamedTuple):
 
 
 def find_cut(entries: Sequence[EntryOutline], before: str) -> int | None:
-    """How many entries precede a message, or the turn that holds a call."""
+    """How many entries precede a message, or the turn that holds a call or another block."""
     for position, entry in enumerate(entries):
         if entry.message_id == before:
             return position
-        if entry.type == "tool_call" and entry.block_id == before:
+        if entry.block_id == before and entry.role == "assistant" and entry.type != "tool_result":
             return next(at for at in range(position, -1, -1) if _begins_turn(entries, at))
     return None
 

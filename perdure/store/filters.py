@@ -149,15 +149,20 @@ def newest_first(tx: Transaction, these: Select[Any], wanted: Sequence[Filter]) 
     return these.order_by(sessions.c.id)
 
 
-def oldest_first(
-    tx: Transaction, these: Select[Any], wanted: Sequence[Filter], session: str | None
+def calls_by_time(
+    tx: Transaction,
+    these: Select[Any],
+    wanted: Sequence[Filter],
+    session: str | None,
+    time: ColumnElement[Any],
+    *,
+    latest_first: bool = False,
 ) -> Select[Any]:
-    """Those of `these` calls that wait, and that pass every filter."""
-    these = these.where(IS_WAITING, _row_by_row(*(one.holds for one in wanted)))
-    age: ColumnElement[Any] = calls.c.waiting_since
+    """Those of `these` calls that have that time, and that pass every filter."""
+    these = these.where(time.is_not(None), _row_by_row(*(one.holds for one in wanted)))
     if isinstance(few := _narrowest(tx, wanted) if session is None else [session], list):
-        these, age = these.where(calls.c.root_session.in_(few)), age + 0
-    return these.order_by(age, calls.c.root_session, calls.c.id)
+        these, time = these.where(calls.c.root_session.in_(few)), time + 0
+    return these.order_by(time.desc() if latest_first else time, calls.c.root_session, calls.c.id)
 
 
 def _narrowest(tx: Transaction, wanted: Sequence[Filter]) -> list[str] | Index | None:

@@ -105,7 +105,8 @@ def list_sessions(
 
 def pending(tx: Transaction, session: str | None, query: Query | None = None) -> list[PendingCall]:
     query = query or Query()
-    these = filters.oldest_first(tx, _PENDING, filters_of_calls(query), session)
+    wanted = filters_of_calls(query)
+    these = filters.calls_by_time(tx, _PENDING, wanted, session, calls.c.waiting_since)
     return [
         PendingCall.of(
             CallRecord.model_validate(decode(row.record)),
@@ -118,6 +119,12 @@ def pending(tx: Transaction, session: str | None, query: Query | None = None) ->
         )
         for row in tx.execute(these.limit(query.limit).offset(query.offset))
     ]
+
+
+def count_pending(tx: Transaction, query: Query) -> int:
+    these = select(func.count()).join_from(calls, sessions, sessions.c.id == calls.c.root_session)
+    counted = filters.calls_by_time(tx, these, filters_of_calls(query), None, calls.c.waiting_since)
+    return tx.execute(counted.order_by(None)).scalar_one()
 
 
 def filters_of_calls(query: Query) -> list[Filter]:

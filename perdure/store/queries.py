@@ -10,7 +10,7 @@ from perdure.contracts.snapshot import Snapshot
 from perdure.core.base_record import Json
 from perdure.core.calls import CallRecord
 from perdure.core.draft import Draft
-from perdure.core.events import EVENT
+from perdure.core.events import EVENT, Event
 from perdure.core.messages import Msg, ToolCallBlock
 from perdure.core.session_records import CallAudit, Context
 from perdure.core.status import finished_turns
@@ -18,7 +18,7 @@ from perdure.store import judge_signals, listings, message_queue
 from perdure.store.documents import Entry, ReplyDetails
 from perdure.store.filters import IS_WAITING
 from perdure.store.lifecycle import result_of
-from perdure.store.schema import calls, decode, events, replies
+from perdure.store.schema import calls, decode, entries, events, replies
 from perdure.store.transaction import StoredReply, Transaction
 from perdure.store.turns import ENTRIES, read_entries
 
@@ -58,6 +58,25 @@ def history(tx: Transaction, session: str, limit: int | None = None, offset: int
             messages.append(answer := [body])
         previous_id = head["id"]
     return _completed(tx, session, list(map(_message_of, messages[offset:end])))
+
+
+def latest_messages(tx: Transaction, session: str, blocks: int) -> list[Msg]:
+    these = select(entries.c.body).where(entries.c.session_id == session)
+    bodies = tx.execute(these.order_by(entries.c.id.desc()).limit(blocks)).scalars().all()
+    return group((Entry.model_validate(decode(body)) for body in reversed(bodies)), [])
+
+
+def stored_events(
+    tx: Transaction, session: str, reply_id: str, before: int | None, limit: int
+) -> list[Event] | None:
+    if (reply := tx.find_reply(reply_id)) is None or reply.session != session:
+        return None
+    last = reply.last_offset if before is None else min(before - 1, reply.last_offset)
+    these = select(events.c.body).where(
+        events.c.reply_id == reply_id, events.c.position.between(last - limit + 1, last)
+    )
+    bodies = tx.execute(these.order_by(events.c.position)).scalars()
+    return [EVENT.validate_python(decode(body)) for body in bodies]
 
 
 def context(tx: Transaction, session: str) -> Context:

@@ -335,6 +335,8 @@ class StoredReply:
         row: Json = {"record": encode(call.compact()), "waiting_since": None}
         if call.is_waiting:
             row |= {"waiting_since": time.time(), "answered_by": call.answered_by}
+        if change.ends_wait:
+            row["answered_at"] = time.time()
         _SAVE_CALL.run(self._tx.connection, [{"root": self.root_session, "call": call.id} | row])
         self.emit(*change.events)
         if change.result:

@@ -48,6 +48,8 @@ def _extend_replies_and_calls() -> None:
     op.add_column("perdure_replies", _flag("rewound"))
     _partial_index("perdure_replies_open", ["created_at", "session_id"], "ended_at IS NULL")
     _partial_index("perdure_replies_agent", ["agent"], "ended_at IS NULL")
+    op.add_column("perdure_calls", sa.Column("answered_at", sa.Double))
+    _partial_index("perdure_calls_answered", ["answered_at"], "answered_at IS NOT NULL")
     op.add_column("perdure_calls", sa.Column("answered_by", sa.Text))
     op.execute("UPDATE perdure_calls SET answered_by = 'approver' WHERE waiting_since IS NOT NULL")
     _partial_index(
