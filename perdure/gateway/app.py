@@ -14,6 +14,7 @@ from perdure.client import Client
 from perdure.core.errors import PerdureError
 from perdure.core.events import EVENT
 from perdure.core.session_records import News
+from perdure.gateway import console
 from perdure.gateway.authentication import Authenticate, Tokens
 from perdure.gateway.chat import routes as chat
 from perdure.gateway.json_response import JsonResponse
@@ -33,6 +34,7 @@ ROUTERS = (
     replies.router,
     calls.router,
     chat.router,
+    *console.ROUTERS,
 )
 
 

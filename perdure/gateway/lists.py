@@ -35,7 +35,7 @@ class Lists:
         hidden: bool | None = None,
     ) -> list[SessionInfo]:
         """What a user has hidden is left out of that user's list, unless `hidden` is given."""
-        if (labels := self._within(labels)) is None:
+        if (labels := self.within(labels)) is None:
             return []
         return await self._client.sessions(
             limit=limit,
@@ -62,7 +62,7 @@ class Lists:
         answerable: bool = False,
     ) -> list[PendingCall]:
         """With `answerable`, only those that ask for the caller, as an inbox shows them."""
-        if (labels := self._within(labels)) is None:
+        if (labels := self.within(labels)) is None:
             return []
         any_of: list[Match] | None
         if answerable:
@@ -90,7 +90,7 @@ class Lists:
         labels: Labels | None = None,
     ) -> list[UsageRow]:
         """An admin's is that of its labels, and a user's its own. An approver has none."""
-        caller, labels = self._principal, self._within(labels)
+        caller, labels = self._principal, self.within(labels)
         is_own = USER in caller.roles and owner in (None, caller.id)
         if labels is None or not (is_own or ADMIN in caller.roles):
             return []
@@ -128,7 +128,7 @@ class Lists:
         except NotFound:
             return False
 
-    def _within(self, labels: Labels | None) -> Labels | None:
+    def within(self, labels: Labels | None) -> Labels | None:
         """The wanted labels together with the caller's, or None if no session can have both."""
         both = {**(labels or {}), **self._principal.labels}
         return both if (labels or {}).items() <= both.items() else None

@@ -32,7 +32,7 @@ _SLASH = "\uffff"
 
 def api_router(prefix: str = "") -> APIRouter:
     """A router for the gateway's app, whose routes are authenticated and limited like its own."""
-    return APIRouter(prefix=prefix, route_class=_GuardedRoute, responses=documented(_PROBLEMS))
+    return APIRouter(prefix=prefix, route_class=GuardedRoute, responses=documented(_PROBLEMS))
 
 
 async def access_of(request: Request) -> Access:
@@ -44,7 +44,7 @@ Caller = Annotated[Access, Depends(access_of)]
 """The type of a route's parameter that gives it the caller, and all that the caller can do."""
 
 
-class _GuardedRoute(APIRoute):
+class GuardedRoute(APIRoute):
     """FastAPI reads a body before it runs any dependency. A stranger's must not be read at all."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:

@@ -49,6 +49,15 @@ SAID = {
     "content": "Hi",
     "parts": [{"type": "text", "text": "Hi"}],
 }
+OF_SESSION = {"session": "{session}", "key": "key"}
+OF_CALL = {"session": "{session}", "call": "call_1"} | STALE
+FILE = {"type": "data", "id": "file", "source": {"media_type": "text/plain", "data": "aGk="}}
+
+
+def having(*roles):
+    return {kind for kind, (_, its, _) in CALLERS.items() if {*its} & {*roles}}
+
+
 # Method, path, body, who is let through, and the status that they get. The session is parked and
 # the answers are stale, so most that are let through get a 409, and leave it as it is for the rest.
 # In a body, "{session}" stands for the session's id, and "{caller}" for the kind of caller.
@@ -86,7 +95,35 @@ TABLE = [
     ("POST", CALL + "/deny", STALE, ANSWERERS, 409),
     ("POST", CALL + "/submit", STALE | {"output": "paid"}, ANSWERERS, 409),
     ("POST", CALL + "/submit", STALE | {"output": "paid", "metadata": {"a": 1}}, ADMINS, 409),
+    # The console's.
+    ("GET", "/sign-in", None, PUBLIC, 200),
+    ("GET", "/static/{name}", None, PUBLIC, 200),
+    ("POST", "/sign-in", {"token": "unknown"}, PUBLIC, 401),
+    ("POST", "/sign-out", {}, PUBLIC, 200),
+    ("GET", "/", None, CALLERS_ALL, 303),
+    ("GET", "/inbox", None, CALLERS_ALL, 200),
+    ("GET", "/decided", None, CALLERS_ALL, 200),
+    ("GET", "/chat", None, having("user", "admin"), 200),
+    ("GET", "/sessions", None, having("approver", "manager", "admin"), 200),
+    ("GET", "/overview", None, having("admin"), 200),
+    ("GET", "/call?session={session}&id={call_id}", None, READERS, 200),
+    ("GET", "/outcome?session={session}&id={call_id}", None, READERS, 200),
+    ("GET", "/chat?session={session}", None, DRIVERS, 200),
+    ("GET", "/attachment?session={session}&id=file", None, READERS, 200),
+    ("GET", "/session?id={session}", None, READERS - {"owner"}, 200),
+    ("POST", "/answer", OF_CALL | {"verdict": "approve"}, ANSWERERS, 409),
+    ("POST", "/answer", OF_CALL | {"verdict": "remember"}, ANSWERERS, 409),
+    ("POST", "/answer", OF_CALL | {"verdict": "deny"}, ANSWERERS, 409),
+    ("POST", "/answer", OF_CALL | {"verdict": "did"}, ANSWERERS, 409),
+    ("POST", "/approve-edited", OF_CALL | {"field0": "1"}, ANSWERERS, 409),
+    ("POST", "/reword", OF_SESSION | {"message": "gone", "text": "Hello"}, DRIVERS, 409),
+    ("POST", "/resume", OF_SESSION, DRIVERS, 409),
+    ("POST", "/regenerate", OF_SESSION, DRIVERS, 409),
+    ("POST", "/fork", OF_SESSION, DRIVERS, 409),
+    ("POST", "/rename", OF_SESSION | {"title": "Mine"}, DRIVERS, 200),
     # These change the session, and so come last.
+    ("POST", "/stop", OF_SESSION, DRIVERS, 200),
+    ("POST", "/send", OF_SESSION | {"agent": "shop", "text": "Hello"}, DRIVERS, 200),
     ("POST", SESSION + "/interrupt", None, DRIVERS, 204),
     ("POST", CHAT + "/ag-ui", RUN | {"messages": [SAID]}, DRIVERS, 200),
     (
@@ -96,13 +133,16 @@ TABLE = [
         DRIVERS,
         200,
     ),
+    ("POST", "/delete", OF_SESSION, DRIVERS, 200),
     ("DELETE", SESSION, None, DRIVERS, 204),
 ]
 
 
-def expected(caller, allowed, status):
+def expected(caller, path, allowed, status):
     if caller in allowed:
         return status
+    if caller in CALLERS and path in ("/chat", "/sessions", "/overview"):  # pages for some roles
+        return 403
     return 403 if caller in READERS else 404 if caller in CALLERS else 401
 
 
@@ -110,41 +150,45 @@ async def test_every_route_against_every_kind_of_caller(gateway, world):
     async with gateway(shop()) as g:
         routes = iter_route_contexts(g.app.routes)
         served = {(method, r.path) for r in routes for method in r.methods - {"HEAD"}}
-        assert served == {(method, path) for method, path, *_ in TABLE}
+        assert served == {(method, path.partition("?")[0]) for method, path, *_ in TABLE}
 
         http = await g.http()
         tokens = {"no token": None, "revoked token": await g.token("eve", "admin")}
         await g.client.revoke_token("eve")
         for kind, (name, roles, tenant) in CALLERS.items():
             tokens[kind] = await g.token(name, *roles, **{"tenant": tenant} if tenant else {})
-        parked = await say(await g.http(tokens["owner"]), world.session, "refund 5000")
+        owner = await g.http(tokens["owner"])
+        parked = await say(owner, world.session, ["refund 5000", FILE])
         ids = {"session": world.session, "reply_id": parked["reply_id"], "call_id": "call_1"}
 
         async def ask(caller, method, path, body):
             headers = {"Authorization": f"Bearer {tokens[caller]}"} if tokens[caller] else {}
+            headers["Sec-Fetch-Site"] = "same-origin"
             text = json.dumps(body).replace("{session}", world.session)
             body = json.loads(text.replace("{caller}", caller))
-            url = path.format(**ids, agent="shop")
+            url = path.format(**ids, agent="shop", name="console.css")
             async with http.stream(method, url, json=body, headers=headers) as response:
                 if response.headers.get("content-type", "").endswith("json"):
                     await response.aread()
+                if response.headers.get("location", "").startswith("sign-in"):
+                    response.status_code = 401  # as a page says it
                 return response
 
         wrong = []
         for method, path, body, allowed, status in TABLE:
             # Of the admins, the first erases the session, so it is the last to ask.
-            is_erasing = method == "DELETE"
-            callers = [*tokens.keys() - ADMINS, *sorted(ADMINS)[: 1 if is_erasing else 2]]
+            admins = 1 if method == "DELETE" else 0 if path == "/delete" else 2
+            callers = [*tokens.keys() - ADMINS, *sorted(ADMINS)[:admins]]
             for caller in callers:
                 response = await ask(caller, method, path, body)
-                if response.status_code != expected(caller, allowed, status):
+                if response.status_code != expected(caller, path, allowed, status):
                     wrong.append((method, path, body, caller, response.status_code))
                 elif path in ("/v1/sessions", "/v1/pending") and caller in CALLERS:
                     assert len(response.json()["items"]) == (caller in READERS), (path, caller)
                 elif path == "/v1/usage" and caller in CALLERS:
                     calls = sum(row["calls"] for row in response.json()["items"])
                     assert calls == (caller in DRIVERS), caller
-            if path.endswith("/interrupt") or "{caller}" in str(body):
+            if path.endswith(("/interrupt", "/stop")) or "{caller}" in str(body):
                 await (await g.client.reply(world.session)).wait()
         assert wrong == []
         assert await g.client.sessions() == []

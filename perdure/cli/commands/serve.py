@@ -4,8 +4,11 @@ import asyncio
 import signal
 import socket
 from collections.abc import Awaitable
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
+
+from fastapi import Request
 
 from perdure import settings
 from perdure.cli.commands.worker import run_worker
@@ -19,8 +22,11 @@ from perdure.cli.terminal.screen import out
 from perdure.client import Client
 from perdure.client.connection import temporal_settings
 from perdure.core.errors import ConfigurationError, PerdureError, ServerUnavailable
+from perdure.core.tokens import hash_of, new_token
 from perdure.embedded.server import embedded_server, is_running
-from perdure.gateway import Authenticate, JWTs, Tokens, create_app
+from perdure.gateway import Authenticate, JWTs, Principal, Tokens, create_app
+from perdure.gateway.authentication import bearer_token
+from perdure.gateway.console import sign_in_link
 from perdure.gateway.server import serving
 from perdure.in_process import connected
 from perdure.log import log
@@ -64,24 +70,35 @@ async def dev(app: App | None, grace: float, listener: socket.socket, origins: l
         out.say(("Web UI    ", "bold"), server.ui)
         out.say(("Agents    ", "bold"), ", ".join(app.agents) if app else "none, so no worker runs")
         out.say(("Gateway   ", "bold"), url_of(listener))
+        out.say(("Console   ", "bold"), sign_in_link(url_of(listener), token := new_token()))
         elsewhere = config.get("target_host")
         if elsewhere and elsewhere.replace("localhost", "127.0.0.1") != server.address:
             log().warning(f"Other commands use {elsewhere} until TEMPORAL_ADDRESS is unset.")
 
-        gateway = _run_beside(server.address, app, grace, listener, origins)
+        gateway = _run_beside(server.address, app, grace, listener, origins, token)
         jobs = [gateway] if app else [_until_told_to_stop(), _if_possible(gateway, listener)]
         await first(*jobs, _watch_server(home))
 
 
 async def _run_beside(
-    address: str, app: App | None, grace: float, listener: socket.socket, origins: list[str]
+    address: str,
+    app: App | None,
+    grace: float,
+    listener: socket.socket,
+    origins: list[str],
+    token: str,
 ) -> None:
     export_traces()
-    async with (
-        await Client.connect(address) as client,
-        serving(create_app(client, origins=origins), listener),
-    ):
-        await (run_worker(client, app, grace) if app else asyncio.Future())
+    async with await Client.connect(address) as client:
+        ways: list[Authenticate] = [partial(_developer, token), Tokens(client)]
+        async with serving(create_app(client, authenticate=ways, origins=origins), listener):
+            await (run_worker(client, app, grace) if app else asyncio.Future())
+
+
+async def _developer(token: str, request: Request) -> Principal | None:
+    """The link's token is never stored, so it ends with this process, and no other takes it."""
+    is_theirs = hash_of(bearer_token(request)) == hash_of(token)
+    return Principal(user_input.signature(None), ["admin"]) if is_theirs else None
 
 
 async def _if_possible(gateway: Awaitable[None], listener: socket.socket) -> None:

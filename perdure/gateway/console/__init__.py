@@ -1,0 +1,24 @@
+"""The console: pages for approving, chatting and inspecting, rendered on the server.
+
+A route reads through `access.py`, hands the records to a pure function of `views`, and renders a
+template. `live.py` sends the page again as it changes, and `static/morph.js` applies that.
+
+Every page and every act is at the top level, with ids in the query. So all links are relative, and
+work wherever the gateway is mounted.
+"""
+
+from perdure.gateway.console.rendering import Extra
+from perdure.gateway.console.routes import chat, inbox, overview, sessions, sign_in
+from perdure.gateway.console.routes.sign_in import sign_in_link
+from perdure.gateway.console.routing import Done, Visitor, console_router
+
+__all__ = ["ROUTERS", "Done", "Extra", "Visitor", "console_router", "sign_in_link"]
+
+ROUTERS = (
+    sign_in.public,
+    sign_in.router,
+    inbox.router,
+    chat.router,
+    sessions.router,
+    overview.router,
+)

@@ -1,0 +1,53 @@
+"""Numbers, times and names as the pages write them. The templates have these as filters."""
+
+import hashlib
+import re
+from datetime import UTC, datetime
+
+from markupsafe import Markup
+
+
+def time(moment: datetime | float, *, ago: bool = False) -> Markup:
+    """In UTC, until `static/times.js` has put it in the reader's zone."""
+    at = moment if isinstance(moment, datetime) else datetime.fromtimestamp(moment, UTC)
+    element = Markup('<time datetime="{:%Y-%m-%dT%H:%M:%SZ}"{}>{:%Y-%m-%d %H:%M} UTC</time>')
+    return element.format(at.astimezone(UTC), " data-ago" if ago else "", at.astimezone(UTC))
+
+
+def duration(seconds: float) -> str:
+    for unit, size, least in (("d", 86400, 2), ("h", 3600, 1), ("min", 60, 1), ("s", 1, 1)):
+        if seconds >= size * least:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds * 1000:.0f} ms"
+
+
+def count(number: float, noun: str = "") -> str:
+    """As in `1 call`, `9,999 calls` or `12.3k calls`."""
+    digits = f"{number:,.0f}"
+    for suffix, size, least in (("k", 1e3, 1e4), ("M", 1e6, 999_950), ("B", 1e9, 999_950_000)):
+        if number >= least:
+            digits = f"{number / size:,.1f}{suffix}"
+    return f"{digits} {noun}{'' if number == 1 else 's'}" if noun else digits
+
+
+def dollars(cost: float | None) -> str:
+    if cost is None:
+        return "No price"
+    return f"${cost:.4f}" if 0 < cost < 0.1 else f"${cost:,.2f}"
+
+
+def words(name: str) -> str:
+    """`find_order` becomes `Find order`. Any other kind of name stays as it is."""
+    is_snake_case = re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", name)
+    return name.replace("_", " ").capitalize() if is_snake_case else name
+
+
+def head(text: str, length: int) -> str:
+    if len(text) <= length:
+        return text
+    return f"{text[:length]}… ({len(text) - length:,} more characters)"
+
+
+def element_id(*parts: object) -> str:
+    """An id for the page, from ids that may hold any characters."""
+    return "e" + hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]

@@ -1,0 +1,65 @@
+"""Turning a template and its values into a page."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+from fastapi import Request
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from perdure.core.text import scrub
+from perdure.gateway.console import formats, text
+from perdure.gateway.console.views import calls, status
+from perdure.gateway.console.views.transcript import PICTURES
+
+Values = dict[str, Any]
+_FILTERS = ("agent", "owner", "label", "status")
+
+
+@dataclass(frozen=True)
+class Extra:
+    """A button on every page, which posts to `action`. The demo sets one as `app.state.extra`."""
+
+    label: str
+    action: str
+
+
+def link(page: str, /, **query: object) -> str:
+    """A relative URL, without the parameters that are empty."""
+    given = {name: scrub(str(value)) for name, value in query.items() if value}
+    return f"{page}?{urlencode(given)}" if given else page
+
+
+def here(request: Request) -> str:
+    """The page that was asked for, as a relative URL."""
+    page = request.url.path.rpartition("/")[2]
+    return f"{page}?{request.url.query}" if request.url.query else page
+
+
+def render(request: Request, template: str, values: Values) -> str:
+    common = {
+        "query": dict(request.query_params),
+        "here": here(request),
+        "extra": getattr(request.app.state, "extra", None),
+    }
+    return scrub(_TEMPLATES.get_template(template).render(common | values))
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals |= {"link": link, "element_id": formats.element_id, "pictures": PICTURES}
+_TEMPLATES.tests["filtering"] = lambda query: any(map(query.get, _FILTERS))
+_TEMPLATES.filters |= {
+    function.__name__: function
+    for function in (
+        *(formats.count, formats.dollars, formats.duration, formats.head, formats.time),
+        *(formats.words, text.markdown, text.spelled),
+        *(calls.arguments, calls.gist, status.badge, status.last_decision, status.verdict),
+    )
+}

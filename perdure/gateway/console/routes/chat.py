@@ -1,0 +1,238 @@
+"""The chat page, and all that can be done to a conversation."""
+
+import base64
+import binascii
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import Annotated, Any, Literal
+from urllib.parse import quote
+
+from fastapi import Query, Request, Response
+
+from perdure.contracts.snapshot import Snapshot
+from perdure.core import events as ev
+from perdure.core.base_record import Record
+from perdure.core.errors import InputRefused
+from perdure.core.messages import DataBlock, DataSource, TextBlock
+from perdure.core.session_records import News
+from perdure.core.text import clip, scrub
+from perdure.gateway.authorisation import Act
+from perdure.gateway.console.access import ConsoleAccess
+from perdure.gateway.console.live import batches, live_page, on_news
+from perdure.gateway.console.rendering import Values, link
+from perdure.gateway.console.routes.filters import Offset
+from perdure.gateway.console.routes.inbox import card_of
+from perdure.gateway.console.routing import Done, Visitor, console_router
+from perdure.gateway.console.views.transcript import PICTURES, files_of, parts_of
+from perdure.gateway.inputs import reply_id_for
+from perdure.gateway.service import service_of
+
+router = console_router()
+
+_PARTS, _CONVERSATIONS = 150, 40
+_SECONDS_A_FRAME = 0.05
+# These change more than the open reply's message, so they call for a new snapshot.
+_BEYOND_A_DRAFT = (
+    News,
+    ev.UserMessage,
+    ev.RequireUserConfirm,
+    ev.RequireExternalExecution,
+    ev.ReplyEnd,
+)
+
+
+class OfSession(Record):
+    session: str
+
+
+class Again(OfSession):
+    key: str
+
+
+class File(Record):
+    name: str
+    media_type: str
+    data: str
+
+
+class Message(Again):
+    """With no `session`, it starts a conversation."""
+
+    agent: str
+    text: str
+    files: tuple[File, ...] = ()
+    on_busy: Literal["steer", "queue"] = "steer"
+
+
+class Rewording(Again):
+    message: str
+    text: str
+
+
+class Title(OfSession):
+    title: str
+
+
+@router.get("/chat")
+async def chat(
+    request: Request,
+    access: Visitor,
+    session: str = "",
+    offset: Offset = 0,
+    shown: Annotated[int, Query(ge=1, le=100_000)] = _PARTS,
+) -> Response:
+    if session:
+        await access.session(session)
+    access.require_page("chat")
+    # Base64 makes three bytes into four.
+    most_bytes = service_of(request).client.limits.request_bytes * 3 // 4
+
+    async def around() -> Values:
+        page: Values = {"limit": _CONVERSATIONS + 1, "offset": offset, "hidden": False}
+        return {
+            "conversations": await access.lists.sessions(owner=access.principal.id, **page),
+            "agents": await access.agents.describe(live=False),
+            "offset": offset,
+            "size": _CONVERSATIONS,
+            "shown": shown,
+            "most_bytes": most_bytes,
+            "session": None,
+        }
+
+    async def conversation() -> AsyncGenerator[Values]:
+        while True:
+            news = access.lists.watch(session=session)
+            beside = await around() | {"waiting": await access.count_waiting()}
+            async with aclosing(_until_news(access, session, news)) as states:
+                async for values in states:
+                    yield beside | values
+
+    states = conversation() if session else on_news(access, around)
+    return await live_page(request, access, "chat.html", states)
+
+
+async def _until_news(
+    access: ConsoleAccess, session: str, news: AsyncIterator[News]
+) -> AsyncGenerator[Values]:
+    """One snapshot, again and again as the open reply's events extend it."""
+    snapshot = await access.snapshot(session)
+    info, draft = snapshot.session, snapshot.draft
+    cards = [card_of(access, call) for call in snapshot.pending]
+    answered = await access.answered_in(session)
+    values = await _standing(access, snapshot)
+    sources: list[AsyncIterator[Any]] = [news]
+    if draft:
+        sources.append((await access.reply(session, info.reply_id)).events(snapshot.offset))
+
+    async with aclosing(batches(*sources, rest=_SECONDS_A_FRAME)) as arrivals:
+        await anext(arrivals)
+        while True:
+            yield values | {"parts": parts_of(snapshot, cards, answered)}
+            batch = await anext(arrivals)
+            if not (draft and batch) or any(isinstance(one, _BEYOND_A_DRAFT) for one in batch):
+                return
+            for event in batch:
+                draft.add(event)
+            values["has_worker"] = True
+
+
+async def _standing(access: ConsoleAccess, snapshot: Snapshot) -> Values:
+    info = snapshot.session
+    replies = await access.replies(info.id) if info.finished_reason == "error" else []
+    return {
+        "session": info,
+        "may_drive": access.may(Act.DRIVE, info) and not info.root,
+        "may_erase": access.may(Act.ERASE, info),
+        "error": replies[-1].error if replies else None,
+        "has_worker": info.status == "ended" or bool(await access.agents.describe(live=True)),
+    }
+
+
+@router.get("/attachment")
+async def attachment(access: Visitor, session: str, id: str) -> Response:
+    file = next((one for one in files_of(await access.snapshot(session)) if one.id == id), None)
+    if file is None or file.source.data is None:
+        raise InputRefused("The session holds no such file.", code="no_such_message")
+    is_picture = file.source.media_type in PICTURES
+    disposition = "inline" if is_picture else "attachment"
+    name = quote(scrub(file.name or "attachment"), safe="")
+    headers = {
+        "Content-Disposition": f"{disposition}; filename*=UTF-8''{name}",
+        "Cache-Control": "private, max-age=300",
+    }
+    media_type = file.source.media_type if is_picture else "application/octet-stream"
+    try:
+        return Response(base64.b64decode(file.source.data), 200, headers, media_type)
+    except (binascii.Error, ValueError):
+        raise InputRefused("That file's data is not base64, so it cannot be opened.") from None
+
+
+@router.post("/send")
+async def send(access: Visitor, form: Message) -> Done:
+    files = [
+        DataBlock(name=file.name, source=DataSource(media_type=file.media_type, data=file.data))
+        for file in form.files
+    ]
+    # The key also names a new conversation, so that a repeat does not start a second.
+    session = form.session or str(reply_id_for("", access.principal.id, "chat", form.key))
+    title = clip(" ".join(form.text[:500].split()) or (files[0].name if files else "") or "", 80)
+    await access.start(
+        form.agent,
+        _input(form.text, files),
+        session=session,
+        key=form.key,
+        on_busy=form.on_busy,
+        title=title or None,
+    )
+    return Done(go=None if form.session else link("chat", session=session))
+
+
+@router.post("/reword")
+async def reword(access: Visitor, form: Rewording) -> Done:
+    """Go back to before a message, and send it again with another text."""
+    snapshot = await access.snapshot(form.session)
+    # It is gone already if an earlier try got as far as the rewind.
+    old = next((one for one in snapshot.history if one.id == form.message), None)
+    files = [block for block in old.content if block.type == "data"] if old else []
+    input, agent = _input(form.text, files), snapshot.session.agent
+    await access.agents.check(agent)
+    if old:
+        await access.rewind(form.session, before=old.id)
+    await access.start(agent, input, session=form.session, key=form.key)
+    return Done()
+
+
+@router.post("/stop")
+async def stop(access: Visitor, form: OfSession) -> Done:
+    await access.interrupt(form.session)
+    return Done()
+
+
+@router.post("/regenerate")
+async def regenerate(access: Visitor, form: Again) -> Done:
+    await access.regenerate(form.session, key=form.key)
+    return Done()
+
+
+@router.post("/resume")
+async def resume(access: Visitor, form: Again) -> Done:
+    await access.resume(form.session, key=form.key)
+    return Done()
+
+
+@router.post("/rename")
+async def rename(access: Visitor, form: Title) -> Done:
+    await access.update(form.session, title=form.title.strip())
+    return Done()
+
+
+@router.post("/delete")
+async def delete(access: Visitor, form: OfSession) -> Done:
+    await access.delete(form.session)
+    return Done(go="chat")
+
+
+def _input(text: str, files: list[DataBlock]) -> str | list[TextBlock | DataBlock]:
+    if not (text.strip() or files):
+        raise InputRefused("The message is empty. Write something, or attach a file.")
+    return [*([TextBlock(text=text)] if text.strip() else []), *files] if files else text

@@ -1,0 +1,133 @@
+"""The list of sessions, and one session's timeline."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from fastapi import Query, Request, Response
+
+from perdure.core.base_record import Record
+from perdure.core.errors import NotFound
+from perdure.core.events import Event
+from perdure.core.session_records import AnsweredCall, SessionStatus
+from perdure.gateway.authorisation import Act
+from perdure.gateway.console.access import ConsoleAccess
+from perdure.gateway.console.live import QUIET_SECONDS, live_page, on_news
+from perdure.gateway.console.rendering import Values, link
+from perdure.gateway.console.routes.filters import Filters, Offset
+from perdure.gateway.console.routing import Done, Visitor, console_router
+from perdure.gateway.console.views.timeline import Step, from_first_turn, prompts_of, steps_of
+
+router = console_router()
+
+_SESSIONS, _REPLIES, _SUB_AGENTS = 50, 10, 20
+# A reply shows its latest turns, as many as fit in this many events, and links to those before.
+_EVENTS = 500
+
+
+class Fork(Record):
+    session: str
+    before: str = ""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Those of one reply, with those of its sub-agents by their sessions."""
+
+    session: str
+    reply_id: str
+    steps: list[Step]
+    first_offset: int
+    children: dict[str, "Steps"]
+
+
+@router.get("/sessions")
+async def sessions(
+    request: Request,
+    access: Visitor,
+    filters: Filters,
+    status: SessionStatus | Literal[""] = "",
+    offset: Offset = 0,
+) -> Response:
+    access.require_page("sessions")
+
+    async def read() -> Values:
+        page: Values = {"limit": _SESSIONS + 1, "offset": offset, "status": status or None}
+        found = await access.lists.sessions(**page, **filters)
+        return {"sessions": found, "offset": offset, "size": _SESSIONS}
+
+    return await live_page(request, access, "sessions.html", on_news(access, read))
+
+
+@router.get("/session")
+async def one_session(
+    request: Request,
+    access: Visitor,
+    id: str,
+    offset: Offset = 0,
+    reply: str = "",
+    before: Annotated[int | None, Query(ge=1, lt=2**31)] = None,
+) -> Response:
+    """Its latest replies, less `offset` of them; or one `reply`, up to an event's offset."""
+    opened = await access.session(id)
+    access.require_page("sessions")
+
+    async def read() -> Values:
+        info, replies = await access.session(id), await access.replies(id)
+        end = max(len(replies) - offset, 0)
+        shown = [one for one in replies if one.id == reply] or replies[max(end - _REPLIES, 0) : end]
+        reader = _StepReader(access, await access.answered_in(id))
+        return {
+            "session": info,
+            "replies": replies,
+            "shown": [(one, await reader.read(id, one.id, before)) for one in shown],
+            "prompts": prompts_of(await access.history(id)),
+            "offset": offset,
+            "size": _REPLIES,
+            "may_fork": access.may(Act.DRIVE, info) and not info.root,
+            "temporal_ui": access.temporal_ui(),
+        }
+
+    # A step makes no news, so an open reply is looked at more often.
+    quiet = QUIET_SECONDS if opened.status == "ended" else 1
+    states = on_news(access, read, session=opened.root or id, quiet=quiet)
+    return await live_page(request, access, "session.html", states)
+
+
+@router.post("/fork")
+async def fork(access: Visitor, form: Fork) -> Done:
+    forked = await access.fork(form.session, before=form.before or None)
+    return Done(go=link("chat", session=forked.id))
+
+
+class _StepReader:
+    """Reads the steps of one page. Past a number of sub-agents, the rest are only linked to."""
+
+    def __init__(self, access: ConsoleAccess, answered: Mapping[str, AnsweredCall]) -> None:
+        self._access, self._answered = access, answered
+        self._sub_agents_left = _SUB_AGENTS
+
+    async def read(self, session: str, reply_id: str, before: int | None = None) -> Steps:
+        events = await self._whole_turns(session, reply_id, before)
+        steps = steps_of(events, self._answered, is_latest=before is None)
+        children = {}
+        for child in (step.child for step in steps):
+            if child and self._sub_agents_left:
+                self._sub_agents_left -= 1
+                children[child] = await self.read(child, child)
+        return Steps(session, reply_id, steps, events[0].offset if events else 0, children)
+
+    async def _whole_turns(
+        self, session: str, reply_id: str, before: int | None
+    ) -> Sequence[Event]:
+        limit = _EVENTS
+        while True:
+            try:
+                page = await self._access.stored_events(
+                    session, reply_id, before=before, limit=limit
+                )
+            except NotFound:  # a sub-agent that has not begun yet
+                return []
+            if (turns := from_first_turn(page)) or len(page) < limit:
+                return turns
+            limit *= 4  # one turn is longer than the page

@@ -1,0 +1,83 @@
+"""What every request to the console goes through, besides the gateway's own guard."""
+
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, RedirectResponse
+from fastapi.routing import APIRoute
+
+from perdure.core.base_record import Record
+from perdure.core.errors import PerdureError
+from perdure.gateway.console import cookie
+from perdure.gateway.console.access import ConsoleAccess
+from perdure.gateway.console.live import wants_changes
+from perdure.gateway.console.rendering import here, link, render
+from perdure.gateway.problems import Problem, problem_of
+from perdure.gateway.routing import Caller, GuardedRoute
+from perdure.gateway.service import service_of
+from perdure.gateway.sse import EventStream, frame
+
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "X-Frame-Options": "DENY",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class Done(Record):
+    """The answer to an act, for `static/forms.js`."""
+
+    go: str | None = None
+    say: str | None = None
+
+
+def console_router(*, public: bool = False) -> APIRouter:
+    return APIRouter(route_class=_PublicRoute if public else _Route, include_in_schema=False)
+
+
+async def _visitor(request: Request, caller: Caller) -> ConsoleAccess:
+    service = service_of(request)
+    return ConsoleAccess(service.client, service.agents, caller.principal)
+
+
+Visitor = Annotated[ConsoleAccess, Depends(_visitor)]
+
+
+class _PublicRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def for_browsers(request: Request) -> Response:
+            # CORS lets the API's `origins` read what they ask for, which is not meant for pages.
+            if request.method != "GET" or "origin" in request.headers:
+                cookie.check_same_origin(request)
+            try:
+                response = await handle(cookie.signed_in(request))
+            except (PerdureError, RequestValidationError) as error:
+                if request.method != "GET":
+                    raise
+                response = _in_place_of_page(request, problem_of(error))
+            for name, value in _HEADERS.items():
+                response.headers.setdefault(name, value)
+            return response
+
+        return for_browsers
+
+
+class _Route(_PublicRoute, GuardedRoute):
+    """The cookie becomes a token first, and then the gateway's guard judges that."""
+
+
+def _in_place_of_page(request: Request, problem: Problem) -> Response:
+    if wants_changes(request):  # an EventSource cannot read the body of an error
+        return Response(frame(problem, event="problem"), media_type=EventStream.media_type)
+    if problem.status == 401:
+        return RedirectResponse(link("sign-in", next=here(request)), 303)
+    return HTMLResponse(render(request, "problem.html", {"problem": problem}), problem.status)

@@ -1,0 +1,21 @@
+// What every page needs. The server renders all HTML; these modules only keep it current.
+
+import "./calls.js";
+import "./forms.js";
+import { connect } from "./live.js";
+import "./panels.js";
+import { localise } from "./times.js";
+
+localise(document);
+if (document.body.hasAttribute("data-live")) connect();
+
+// Until the next page arrives, this one shows that it is loading.
+const root = document.documentElement;
+addEventListener("beforeunload", () => root.classList.add("loading"));
+addEventListener("pageshow", () => root.classList.remove("loading"));
+
+// The next person at this browser must not find the drafts of the last.
+document.getElementById("sign-out")?.addEventListener("done", () => {
+  const drafts = Object.keys(localStorage).filter((key) => key.startsWith("perdure-draft:"));
+  for (const key of drafts) localStorage.removeItem(key);
+});

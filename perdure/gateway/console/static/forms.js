@@ -1,0 +1,60 @@
+// Posting forms as JSON, which no other site's page can make a browser send.
+//
+// The answer may name a page to `go` to, or something to `say`. A refusal has a `detail`, and may
+// have `errors` by field. A form then gets the event `done` or `refused`.
+
+import { refresh } from "./live.js";
+
+const NOTICE_MS = 8000;
+const UNREACHABLE = "The server did not answer. Nothing you typed is lost, so try again.";
+
+let noticeTimer;
+
+export function say(text) {
+  const notice = document.getElementById("notice");
+  notice.textContent = text;
+  clearTimeout(noticeTimer);
+  noticeTimer = setTimeout(() => notice.replaceChildren(), NOTICE_MS);
+}
+
+async function post(url, fields) {
+  const headers = { "Content-Type": "application/json" };
+  try {
+    const response = await fetch(url, { method: "POST", headers, body: JSON.stringify(fields) });
+    return { ok: response.ok, ...(await response.json()) };
+  } catch {
+    return { ok: false, detail: UNREACHABLE };
+  }
+}
+
+function showErrors(form, { ok, detail = "", errors = {} }) {
+  for (const field of form.querySelectorAll("[aria-errormessage]")) {
+    const error = errors[field.name] ?? "";
+    document.getElementById(field.getAttribute("aria-errormessage")).textContent = error;
+    field.setAttribute("aria-invalid", Boolean(error));
+  }
+  form.querySelector("[aria-invalid=true]")?.focus();
+  const place = form.querySelector(".form-error");
+  if (place) place.textContent = detail;
+  else if (!ok) say(detail);
+}
+
+export async function submit(form, fields) {
+  if (form.ariaBusy) return;
+  form.ariaBusy = "true";
+  const answer = await post(form.getAttribute("action"), fields);
+  form.ariaBusy = null;
+  showErrors(form, answer);
+  form.dispatchEvent(new CustomEvent(answer.ok ? "done" : "refused", { bubbles: true, detail: fields }));
+  if (answer.ok) form.closest("dialog")?.close();
+  if (answer.say) say(answer.say);
+  if (answer.go) location.assign(answer.go);
+  else refresh();
+}
+
+document.addEventListener("submit", (event) => {
+  const form = event.target;
+  if (form.getAttribute("method") !== "post" || event.defaultPrevented) return;
+  event.preventDefault();
+  submit(form, Object.fromEntries(new FormData(form, event.submitter)));
+});

@@ -1,0 +1,191 @@
+"""A reply's events as its steps. Unlike a `Draft`, this keeps what was abandoned."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+from perdure.core import events as ev
+from perdure.core.arguments import dump_json
+from perdure.core.calls import Decision
+from perdure.core.messages import Msg
+from perdure.core.session_records import AnsweredCall
+
+Kind = Literal["model", "tool", "pause", "message", "compression", "note", "error"]
+
+
+@dataclass
+class Step:
+    kind: Kind
+    name: str
+    offset: int
+    began: datetime
+    ended: datetime
+    """That of its latest event, for as long as it runs."""
+    state: str = "success"
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list["Call"] = field(default_factory=list)
+    """Those that a model wrote, or the one that a tool step or a pause is about."""
+    attempt: int = 1
+    spent: ev.ModelCallEnd | None = None
+    decision: Decision | None = None
+    child: str | None = None
+    """The session of the sub-agent that served it."""
+    fork_before: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return max((self.ended - self.began).total_seconds(), 0)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+
+@dataclass
+class Call:
+    name: str
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def input(self) -> str:
+        return "".join(self.pieces)
+
+
+def prompts_of(history: Sequence[Msg]) -> dict[str, Msg]:
+    """By a reply's id, what was said just before it. What has no answer yet is under `""`."""
+    ids = [*(message.id for message in history[1:]), ""]
+    return {id: said for id, said in zip(ids, history, strict=False) if said.role == "user"}
+
+
+def from_first_turn(events: Sequence[ev.Event]) -> Sequence[ev.Event]:
+    """A page of events, without those of a turn that began on an earlier page."""
+    starts = (
+        at for at, one in enumerate(events) if one.type in ("REPLY_START", "MODEL_CALL_START")
+    )
+    return events[next(starts, len(events)) :]
+
+
+def steps_of(
+    events: Sequence[ev.Event], answered: Mapping[str, AnsweredCall], *, is_latest: bool = True
+) -> list[Step]:
+    """Unless these are the reply's latest events, a model call comes next."""
+    timeline = _Timeline(answered)
+    for event in events:
+        timeline.follow_model(event)
+        timeline.follow_calls(event)
+        timeline.follow_the_rest(event)
+    if not is_latest:
+        timeline.abandon_turn()
+    return timeline.steps
+
+
+class _Timeline:
+    def __init__(self, answered: Mapping[str, AnsweredCall]) -> None:
+        self.steps: list[Step] = []
+        self._answered = answered
+        self._turn: Step | None = None
+        self._calls: dict[str, Call] = {}
+        self._runs: dict[str, Step] = {}
+        self._pauses: dict[str, Step] = {}
+        self._times_asked: Counter[str] = Counter()
+
+    def follow_model(self, event: ev.Event) -> None:
+        if isinstance(event, ev.ModelCallStart):
+            self.abandon_turn()
+            self._turn = self._add("model", event.model_name, event, state="running")
+            self._turn.attempt = event.attempt
+        if (turn := self._turn) is None:
+            return
+        match event:
+            case ev.BlockStart():
+                turn.fork_before = turn.fork_before or event.block_id
+            case ev.BlockDelta():
+                is_text = event.type == "TEXT_BLOCK_DELTA"
+                (turn.texts if is_text else turn.thoughts).append(event.delta)
+            case ev.ToolCallStart(tool_call_id=id):
+                self._calls[id] = Call(event.tool_call_name)
+                turn.calls.append(self._calls[id])
+                turn.fork_before = turn.fork_before or id
+            case ev.ToolCallDelta(tool_call_id=id) if id in self._calls:
+                self._calls[id].pieces.append(event.delta)
+            case ev.ModelCallEnd():
+                turn.state = "success" if event.finished_reason == "completed" else "interrupted"
+                turn.spent, self._turn = event, None
+            case _:
+                return
+        turn.ended = event.created_at
+
+    def abandon_turn(self) -> None:
+        if self._turn:
+            self._turn.state, self._turn.fork_before, self._turn = "abandoned", None, None
+
+    def follow_calls(self, event: ev.Event) -> None:
+        match event:
+            case ev.RequireUserConfirm() | ev.RequireExternalExecution():
+                for call in event.tool_calls:
+                    if call.id in self._calls:  # else it is a sub-agent's, whose steps have it
+                        self._pause(call.id, call.input, call.outcome_unknown, event)
+            case ev.ToolResultStart(tool_call_id=id) if id in self._calls:
+                if earlier := self._runs.get(id):
+                    earlier.state = "abandoned"
+                if id in self._answered:  # it may have been edited
+                    self._calls[id] = Call(event.tool_call_name, [self._answered[id].input])
+                self._runs[id] = self._add_for_call("tool", id, event, "running")
+            case ev.ToolResultTextDelta(tool_call_id=id) if id in self._runs:
+                self._runs[id].texts.append(event.delta)
+                self._runs[id].ended = event.created_at
+            case ev.ToolResultDataDelta(tool_call_id=id) if id in self._runs:
+                self._runs[id].texts.append(f"[{event.media_type}]")
+            case ev.ToolResultEnd(tool_call_id=id) if id in self._runs:
+                run = self._runs.pop(id)
+                run.state, run.ended = event.state, event.created_at
+                if (pause := self._pauses.pop(id, None)) and not pause.decision:
+                    pause.state, pause.ended = "withdrawn", event.created_at
+
+    def follow_the_rest(self, event: ev.Event) -> None:
+        match event:
+            case ev.Custom(name="subagent", value={"tool_call_id": str(id), "session": str(child)}):
+                if id in self._runs:
+                    self._runs[id].child = child
+            case ev.Custom():
+                self._add("note", event.name, event, dump_json(event.value))
+            case ev.UserMessage():
+                self._add("message", "Steered", event, "\n".join(m.text for m in event.messages))
+            case ev.ContextCompressed(tokens_before=before, tokens_after=after):
+                self._add("compression", "Compressed", event, f"{before:,} → {after:,} tokens")
+            case ev.InputRefusedEvent():
+                self._add("note", "Input refused", event, event.reason)
+            case ev.UserInterrupt():
+                self._add("note", "Stopped", event, "Someone interrupted the reply.")
+            case ev.ReplyEnd():
+                self.abandon_turn()
+                if event.error:
+                    self._add("error", "Error", event, event.error, state="error")
+
+    def _pause(self, id: str, input: str, is_unknown: bool, event: ev.Event) -> None:
+        if is_unknown and (run := self._runs.pop(id, None)):
+            run.state = "unknown"
+        self._calls[id] = Call(self._calls[id].name, [input])
+        pause = self._pauses[id] = self._add_for_call("pause", id, event, "waiting")
+        pause.texts = [getattr(event, "reason", None) or "It waits for a result from outside."]
+        # A call's decisions are in the order of its waits.
+        decisions = self._answered[id].decisions if id in self._answered else ()
+        if self._times_asked[id] < len(decisions):
+            pause.decision = decisions[self._times_asked[id]]
+            pause.state, pause.ended = "decided", pause.decision.at
+        self._times_asked[id] += 1
+
+    def _add_for_call(self, kind: Kind, id: str, event: ev.Event, state: str) -> Step:
+        step = self._add(kind, self._calls[id].name, event, state=state)
+        step.calls, step.fork_before = [self._calls[id]], id
+        return step
+
+    def _add(
+        self, kind: Kind, name: str, event: ev.Event, text: str = "", state: str = "success"
+    ) -> Step:
+        step = Step(kind, name, event.offset, event.created_at, event.created_at, state, [text])
+        self.steps.append(step)
+        return step

@@ -1,0 +1,64 @@
+"""A conversation as the parts of a chat window."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from perdure.contracts.snapshot import Snapshot
+from perdure.core.calls import Decision
+from perdure.core.messages import Block, DataBlock, Msg, ToolResultBlock, blocks_of
+from perdure.core.session_records import AnsweredCall
+from perdure.gateway.console.views.calls import Card
+from perdure.gateway.console.views.status import last_decision
+
+PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+"""A browser runs nothing that is in these. Any other file is only offered for download."""
+
+
+@dataclass(frozen=True)
+class Part:
+    kind: Literal["said", "unread", "note", "text", "thinking", "data", "tool_call", "card"]
+    id: str
+    content: Msg | Block | Card
+    result: ToolResultBlock | None = None
+    decision: Decision | None = None
+
+
+def parts_of(
+    snapshot: Snapshot, cards: Sequence[Card], answered: Mapping[str, AnsweredCall]
+) -> list[Part]:
+    """A waiting call's card stands in its place, or at the end if a sub-agent made it."""
+    messages = _messages_of(snapshot)
+    results = {b.id: b for message in messages for b in message.content if b.type == "tool_result"}
+    decisions = {id: last_decision(call) for id, call in answered.items()}
+    waiting = {card.call.id: Part("card", card.id, card) for card in cards}
+    parts = []
+    for message in messages:
+        if message.role != "assistant":
+            parts.append(Part("note" if message.name == "perdure" else "said", message.id, message))
+            continue
+        for block in message.content:
+            if block.type != "tool_result":
+                id = block.id
+                part = Part(block.type, id, block, results.get(id), decisions.get(id))
+                parts.append(waiting.pop(id, part))
+    unread = [Part("unread", message.id, message) for message in snapshot.unread]
+    return [*parts, *waiting.values(), *unread]
+
+
+def files_of(snapshot: Snapshot) -> Iterator[DataBlock]:
+    for message in (*_messages_of(snapshot), *snapshot.unread):
+        for block in message.content:
+            inner = blocks_of(block.output) if block.type == "tool_result" else [block]
+            yield from (one for one in inner if one.type == "data")
+
+
+def _messages_of(snapshot: Snapshot) -> list[Msg]:
+    """The transcript, and then whatever the open reply has streamed beyond it."""
+    if snapshot.draft is None:
+        return snapshot.transcript
+    draft = snapshot.draft.message
+    its = (message for message in snapshot.transcript if message.id == draft.id)
+    stored = {(block.type, block.id) for message in its for block in message.content}
+    further = [block for block in draft.content if (block.type, block.id) not in stored]
+    return [*snapshot.transcript, draft.but(content=further)]

@@ -1,0 +1,103 @@
+"""An agent that does as its latest message says, for a worker in a process of its own.
+
+`call NAME JSON` calls a tool, `hold PATH` stops in mid-sentence until that file is there, and
+`fail PATH` fails until it is. Anything else is said back.
+"""
+
+import asyncio
+import json
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from perdure import Agent, ModelError, OutcomeUnknown, Tool, Usage, tool
+from perdure.models import CallChunk, Model, Prices, TextChunk, ThinkingChunk
+
+
+async def until_there(path):
+    while not Path(path).exists():
+        await asyncio.sleep(0.03)
+
+
+class Obedient(Model):
+    name, prices = "obedient", Prices(input=10, output=100)
+
+    async def generate(self, request):
+        last = request.messages[-1]
+        if last.role == "assistant" and (block := last.content[-1]).type == "tool_result":
+            yield TextChunk(f"It ended as {block.state}: {block.text}")
+        else:
+            async for chunk in self._obey(next(m for m in request.messages[::-1] if is_order(m))):
+                yield chunk
+        yield Usage(input_tokens=100, output_tokens=20)
+
+    async def _obey(self, message):
+        match message.text.split(" ", 2):
+            case ["call", name, input]:
+                yield TextChunk("I will see to it.")
+                yield CallChunk(name=name, input=input)
+            case ["hold", path]:
+                yield TextChunk("The **first half** ")
+                await until_there(path)
+                yield TextChunk("and the second.")
+            case ["fail", path] if not Path(path).exists():
+                raise ModelError("The model is out of order.")
+            case _:
+                files = [block.name for block in message.content if block.type == "data"]
+                yield ThinkingChunk(f"I ponder {message.text}")
+                yield TextChunk(" ".join(["You said:", message.text, *files]))
+
+
+def is_order(message):
+    return message.role == "user" and message.name != "perdure"
+
+
+@tool(confirm_timeout=timedelta(hours=1))
+def refund(
+    order: str,
+    dollars: Annotated[float, Field(le=500)],
+    to: Literal["card", "credit"] = "card",
+) -> str:
+    """Pay an order back."""
+    return f"paid {dollars} to {to} for {order}"
+
+
+@tool(answered_by="owner")
+def note(text: str) -> str:
+    """Take a note."""
+    return text
+
+
+@tool(permission="allow", on_unknown="ask")
+def doubt(ledger: str) -> str:
+    """Lose track of its first run."""
+    if not Path(ledger).exists():
+        Path(ledger).touch()
+        raise OutcomeUnknown("the line went dead")
+    return "ran again"
+
+
+@tool(read_only=True)
+async def tail(path: str):
+    """Write a line, and another once a file is there."""
+    yield "line one\n"
+    await until_there(path)
+    yield "line two\n"
+
+
+def order(name, /, **input):
+    return f"call {name} {json.dumps(input)}"
+
+
+locate = Tool("locate", "Ask someone.", {"type": "object"}, external=True, permission="allow")
+_tools = [refund, note, doubt, tail, locate]
+shop = Agent(
+    "shop",
+    model=Obedient(),
+    tools=[*_tools, Agent("clerk", model=Obedient(), tools=_tools).as_tool()],
+    max_retries=0,
+    execution="local",
+)
+other = Agent("other", model=Obedient(), tools=_tools, execution="local")

@@ -1,0 +1,158 @@
+"""The chat, as a customer uses it."""
+
+import base64
+import re
+
+from playwright.async_api import expect
+
+from tests.gateway.console.app import order
+from tests.gateway.console.browser.steps import PHONE, button, in_the_shared_loop, press, send
+
+pytestmark = in_the_shared_loop
+PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
+
+
+def said(page):
+    """What the user and the agent have said, in order."""
+    return page.locator(".said > p, .markdown")
+
+
+async def test_a_conversation_from_its_start_to_its_deletion(console):
+    page = await console.open("alice", "user", "/")
+    await page.get_by_label("Agent").select_option("shop")
+    await page.get_by_label("Attach files").set_input_files(
+        [
+            {"name": "dot.gif", "mimeType": "image/gif", "buffer": PIXEL},
+            {"name": "page.html", "mimeType": "text/html", "buffer": b"<script>alert(1)</script>"},
+        ]
+    )
+    await page.get_by_label("Message", exact=True).fill("Look *here*")
+    await expect(button(page, "Remove page.html")).to_be_visible()
+    await page.reload()
+    await expect(button(page, "Remove page.html")).to_be_visible()
+    await page.get_by_label("Agent").select_option("shop")
+    await page.get_by_label("Message", exact=True).press("Enter")
+
+    await expect(said(page)).to_have_text(["Look *here*", "You said: Look here dot.gif page.html"])
+    await expect(page.get_by_alt_text("dot.gif")).to_have_js_property("naturalWidth", 1)
+    file = await page.request.get(
+        await page.get_by_role("link", name="page.html").get_attribute("href")
+    )
+    assert file.headers["content-type"] == "application/octet-stream"
+    await expect(page.get_by_text("I ponder")).to_be_hidden()
+    await page.get_by_text("Reasoning").click()
+    await expect(page.get_by_text("I ponder")).to_be_visible()
+
+    await send(page, order("note", text="milk"))
+    await press(page.get_by_role("article"), "Approve")
+    await expect(page.locator(".tool summary")).to_contain_text("Approved by alice")
+    await expect(said(page).last).to_have_text("It ended as success: milk")
+    await expect(page.get_by_text("I ponder")).to_be_visible()
+    await expect(button(page, "Regenerate")).to_be_visible()
+    await console.check_accessibility(page)
+
+    await button(page, "Edit").first.click()
+    await page.get_by_label("Edited message").fill("Look there")
+    await press(page, "Send again")
+    await expect(said(page)).to_have_text(["Look there", "You said: Look there dot.gif page.html"])
+    [before] = await console.client.sessions(labels=console.labels, hidden=False)
+    assert (before.agent, before.title) == ("shop", "Look *here*")
+    await press(page, "Regenerate")
+    await expect(page.locator("#regenerate [name=key]")).not_to_have_value(
+        await page.locator("#regenerate [name=key]").input_value()
+    )
+    assert (await console.client.session(before.id)).reply_id != before.reply_id
+    await expect(said(page)).to_have_count(2)
+
+    conversations = page.get_by_role("navigation", name="Conversations").get_by_role("listitem")
+    await press(page, "Rename")
+    await page.get_by_label("Title").fill("Pictures")
+    await press(page, "Save")
+    await expect(conversations).to_contain_text(["Pictures"])
+    await press(page, "Delete")
+    await press(page, "Delete it")
+    await expect(page).to_have_title("New chat · Perdure")
+    await expect(conversations).to_have_count(0)
+
+
+async def test_steer_queue_stop_and_resume(console, tmp_path):
+    session = (await console.start("Hello")).session
+    page = await console.open("alice", "user", f"chat?session={session}", **PHONE)
+    await send(page, hold := f"hold {tmp_path}/go")
+    await expect(page.locator(".markdown strong")).to_have_text("first half")
+    await send(page, "queued", how="Queue")
+    await expect(page.get_by_text("Not read yet")).to_have_count(1)
+    await send(page, "steering")
+    await expect(page.get_by_text("Not read yet")).to_have_count(2)
+    await console.check_accessibility(page)
+    (tmp_path / "go").touch()
+    await expect(said(page)).to_have_text(
+        [
+            *("Hello", "You said: Hello", hold, "The first half and the second."),
+            *("steering", "You said: steering", "queued", "You said: queued"),
+        ]
+    )
+
+    await expect(button(page, "Regenerate")).to_be_visible()
+    await send(page, order("tail", path=f"{tmp_path}/never"))
+    await expect(page.locator(".tool > pre")).to_have_text("line one")
+    await press(page, "Stop")
+    await expect(page.locator(".tool summary")).to_contain_text("Stopped")
+
+    await expect(button(page, "Resume")).to_be_visible()
+    await send(page, fail := f"fail {tmp_path}/mended")
+    await expect(page.get_by_role("main")).to_contain_text("The model is out of order.")
+    (tmp_path / "mended").touch()
+    await press(page, "Resume")
+    await expect(said(page).last).to_have_text(f"You said: {fail}")
+
+    await expect(button(page, "Regenerate")).to_be_visible()
+    await send(page, order("refund", order="42", dollars=1))
+    await expect(page.get_by_role("article")).to_contain_text("Someone else must answer")
+    await expect(button(page, "Approve")).to_have_count(0)
+    await press(page, "Conversations")
+    await expect(page.get_by_role("link", name="New chat")).to_be_visible()
+
+
+async def test_a_worker_and_a_gateway_are_killed_in_mid_reply(console, tmp_path):
+    session = (await console.start("Hello")).session
+    page = await console.open("adam", "admin", f"chat?session={session}")
+    message = page.get_by_label("Message", exact=True)
+    await send(page, hold := f"hold {tmp_path}/go")
+    await expect(said(page).last).to_have_text("The first half")
+
+    console.expect_errors("net::ERR_")
+    console.worker.kill()
+    console.gateway.kill()
+    await expect(page.get_by_text("Connection lost.")).to_be_visible()
+    await send(page, "unsent")
+    await expect(page.get_by_role("alert")).to_contain_text("Nothing you typed is lost")
+    await console.gateway.start()
+    await expect(page.get_by_text("No worker is running")).to_be_visible()
+    await expect(page.get_by_text("Connection lost.")).to_be_hidden()
+    await page.reload()
+    await expect(message).to_have_value("unsent")
+    await expect(said(page).last).to_have_text("The first half")
+
+    (tmp_path / "go").touch()
+    await console.worker.start()
+    whole = ["Hello", "You said: Hello", hold, "The first half and the second."]
+    await expect(said(page)).to_have_text(whole)
+    await expect(button(page, "Regenerate")).to_be_visible()
+
+    async def lose_the_answer(route):
+        await route.fetch(headers=route.request.headers | {"Origin": console.gateway.url})
+        await route.abort()
+
+    await page.route("**/send", lose_the_answer, times=1)
+    await press(page, "Send")
+    await expect(page.get_by_role("alert")).to_contain_text("Nothing you typed is lost")
+    await expect(said(page).last).to_have_text("You said: unsent")
+    await press(page, "Send")
+    await expect(message).to_have_value("")
+    assert len(await console.client.replies(session)) == 3
+    await expect(said(page)).to_have_text([*whole, "unsent", "You said: unsent"])
+
+    await page.get_by_role("link", name="Timeline").click()
+    await page.locator("summary", has_text="Abandoned").click()
+    await expect(page.locator(".abandoned pre")).to_have_text(re.compile(r"first half\*\* $"))

@@ -1,0 +1,145 @@
+"""The console over plain HTTP: its cookie, its guards, and its paging."""
+
+import html
+import re
+
+import pytest
+from fastapi import FastAPI
+
+from perdure.gateway import Principal
+from perdure.gateway.console.routes import inbox, sessions
+from perdure.testing import call
+from tests.gateway.conftest import frames_of, serving
+from tests.gateway.console.app import order, shop
+from tests.support.common import agent, recorder
+
+OWN = {"Sec-Fetch-Site": "same-origin"}
+REFUND = order("refund", order="42", dollars=24)
+
+
+async def signed_in(g, name, *roles, **labels):
+    http = await g.http()
+    form = {"token": await g.token(name, *roles, **labels)}
+    assert (await http.post("/sign-in", json=form, headers=OWN)).status_code == 200
+    return http
+
+
+def link_in(page, label):
+    found = re.search(rf'href="([^"]+)">(← )?{label}', page.text)
+    return found and html.unescape(found[1])
+
+
+async def test_the_cookie_serves_only_the_consoles_own_pages(gateway, world):
+    async with gateway(shop, origins=["https://shop.example"]) as g:
+        reply = await g.client.start("shop", REFUND, session=world.session)
+        [waiting] = (await reply.wait()).pending
+        http = await signed_in(g, "maria", "approver")
+        form = {"session": world.session, "call": waiting.id, "version": waiting.version}
+        form["verdict"] = "approve"
+        for headers in (
+            {},
+            {"Origin": "null"},
+            {"Origin": "http://127.0.0.1:9"},
+            {"Origin": g.url, "Sec-Fetch-Site": "same-site"},
+            {"Origin": "https://shop.example", "Sec-Fetch-Site": "cross-site"},
+        ):
+            for path in ("/answer", "/sign-in", "/sign-out"):
+                assert (await http.post(path, json=form, headers=headers)).status_code == 403
+        assert (await http.post("/answer", data=form, headers=OWN)).status_code == 415
+        assert (await http.get("/v1/pending")).status_code == 401
+        foreign = await http.get("/inbox", headers={"Origin": "https://shop.example"})
+        assert foreign.status_code == 403
+        assert await reply.status() == "parked"
+
+        for path in ("/inbox", "/sign-in", "/call?session=none&id=none"):
+            headers = (await http.get(path)).headers
+            assert "frame-ancestors 'none'" in headers["content-security-policy"]
+            assert "unsafe" not in headers["content-security-policy"]
+        assert (await http.post("/answer", json=form, headers={"Origin": g.url})).status_code == 200
+
+        async with http.stream("GET", "/inbox", headers={"Accept": "text/event-stream"}) as stream:
+            await anext(frames := frames_of(stream))
+            await g.client.revoke_token("maria")
+            assert [one async for one in frames][-1]["data"]["status"] == 401
+        assert (await http.get("/inbox?owner=a")).headers["location"] == (
+            "sign-in?next=inbox%3Fowner%3Da"
+        )
+
+
+async def test_signing_in_leads_only_to_the_console_and_refuses_what_is_no_token(gateway):
+    async with gateway(shop) as g:
+        http, token = await g.http(), await g.token("maria", "approver")
+        for next in ("//a.example", "https://a.example", "javascript:a", "\\\\a", "../a", "a/b"):
+            headers = OWN | {"Origin": "https://console.example"}
+            done = await http.post("/sign-in", json={"token": token, "next": next}, headers=headers)
+            assert done.json()["go"] == "./"
+        assert {"HttpOnly", "SameSite=lax", "Secure"} < {*done.headers["set-cookie"].split("; ")}
+        bodies = {"[": 400, "[]": 422, '{"token": ""}': 401, '{"token": "\\ud800\\n\\u00e9"}': 401}
+        for body, status in (bodies | {" " * 100_000: 413}).items():
+            assert (await http.post("/sign-in", content=body, headers=OWN)).status_code == status
+        assert (await http.get("/static/..%2Faccess.py")).status_code == 404
+
+
+async def test_mounted_in_an_app_with_its_own_sign_in(gateway):
+    def by_cookie(request):
+        return Principal(name, ["user"]) if (name := request.cookies.get("name")) else None
+
+    async with gateway(shop, authenticate=by_cookie) as g:
+        (app := FastAPI()).mount("/agents", g.app)
+        async with serving(app) as url:
+            http = await g.http()
+            http.cookies.set("name", "alice")
+            page = await http.get(f"{url}/agents/", follow_redirects=True)
+            assert page.url.path == "/agents/chat"
+            addresses = re.findall(r'(?:href|src)="([^"#]+)"', page.text)
+            assert len(addresses) > 5
+            for address in addresses:
+                assert (await http.get(page.url.join(address))).status_code == 200
+
+
+async def test_each_inbox_has_only_its_own_calls_a_page_at_a_time(gateway, monkeypatch):
+    monkeypatch.setattr(inbox, "_PAGE", 2)
+    async with gateway(shop) as g:
+        for number, (owner, tenant) in enumerate(zip("aamab", "xxxxy", strict=True)):
+            text = order("refund", order=f"no-{number}", dollars=1)
+            await (await g.client.start("shop", text, owner=owner, labels={"t": tenant})).wait()
+
+        async def orders(http, path):
+            page, further = await http.get(path), []
+            if next := link_in(page, "Next"):
+                further = await orders(http, next)
+            return [*dict.fromkeys(re.findall(r"no-(\d)", page.text)), *further]
+
+        maria = await signed_in(g, "m", "approver", t="x")
+        assert await orders(maria, "/inbox") == ["0", "1", "3"]
+        assert "<title>(3) Inbox" in (await maria.get("/inbox")).text
+        assert await orders(maria, "/inbox?label=t=y") == []
+        assert (await maria.get("/inbox?label=t")).status_code == 422
+        alice = await signed_in(g, "a", "user")
+        assert await orders(alice, "/inbox") == []
+
+        for waiting in await g.client.pending():
+            await (await g.client.reply(waiting.session)).deny(waiting.id)
+        assert await orders(maria, "/decided") == ["3", "1", "0"]
+        assert await orders(maria, "/decided?label=t=y") == await orders(alice, "/decided") == []
+
+
+@pytest.mark.parametrize("events", [3, 20])
+async def test_a_long_reply_has_each_step_on_one_page(gateway, world, monkeypatch, events):
+    monkeypatch.setattr(sessions, "_EVENTS", events)
+    turns = [call("pay", x=f"no-{number}") for number in range(6)]
+    payer = agent(*turns, "Done.", tools=[recorder(permission="allow")], execution="local")
+    async with gateway(payer) as g:
+        await (await g.client.start("helper", "Go", session=world.session)).result()
+        http, path, seen = await signed_in(g, "adam", "admin"), f"session?id={world.session}", []
+        while path:
+            page = await http.get(path)
+            assert "Abandoned" not in page.text
+            seen, path = (
+                re.findall(r"did no-(\d)", page.text) + seen,
+                link_in(page, "Earlier steps"),
+            )
+        assert seen == list("012345")
+
+        await g.client.prune(0)
+        assert "pruned" in (await http.get(f"session?id={world.session}")).text

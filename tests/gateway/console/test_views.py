@@ -1,0 +1,138 @@
+"""The pure parts of the console."""
+
+import json
+from datetime import UTC, date, datetime, timedelta
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from perdure import Limits, UsageRow
+from perdure.core import events as ev
+from perdure.core.arguments import dump_json
+from perdure.gateway.console.live import splice
+from perdure.gateway.console.text import markdown, spelled
+from perdure.gateway.console.views import charts
+from perdure.gateway.console.views.calls import arguments, parsed
+from perdure.gateway.console.views.input_form import fields_of, read_form
+from perdure.gateway.console.views.timeline import from_first_turn, steps_of
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "note": {"type": "string"},
+        "cents": {"type": "integer", "minimum": 1},
+        "speed": {"anyOf": [{"$ref": "#/$defs/Speed"}, {"type": "null"}]},
+        "is_gift": {"type": "boolean"},
+        "lines": {"type": "array", "items": {"type": "number"}},
+    },
+    "required": ["note", "cents"],
+    "$defs": {"Speed": {"enum": ["slow", "fast"]}},
+}
+RAW = '{"note": "a\\r\\nb", "cents": 5, "lines": [19.90, 0.123456789012345678901], "more": ""}'
+lines = st.lists(st.sampled_from("abc"), max_size=6)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(lines, lines)
+def test_a_splice_turns_the_old_lines_into_the_new(old, new):
+    start, removed, added = splice(old, new).values()
+    assert old[:start] + added + old[start + removed :] == new
+    assert (old == new) == (removed == 0 and added == [])
+
+
+@pytest.mark.parametrize(
+    "unseen", "\u202e\u2066\u200b\u00ad\u00a0\u3164\ufe0f\U000e0041\r\x1b\ud800", ids=ascii
+)
+def test_what_cannot_be_seen_is_spelled_out(unseen):
+    mark = f'<mark class="unseen">U+{ord(unseen):04X}</mark>'
+    assert spelled(f"<é{unseen}שלום\n") == f"&lt;é{mark}שלום\n"
+
+
+@pytest.mark.parametrize(
+    "url", ["javascript:a", "JaVa&#x53;cript:a", "data:image/png;a", "//a", "stop"]
+)
+def test_markdown_links_only_to_the_web_and_to_mail(url):
+    assert "<a" not in markdown(f"[a]({url}) ![b]({url}) <{url}>\n\n[c]: {url}\n[c]")
+    assert markdown("[a](https://a.example) ![b](mailto:b@b.example)").count("<a href") == 2
+
+
+def test_an_input_is_shown_with_every_digit_and_whole_if_it_is_not_json():
+    assert [one.text for one in arguments(RAW)][2:] == ["[19.90, 0.123456789012345678901]", '""']
+    assert [one.text for one in arguments('{"a": 1, "a": 2}')] == ['{"a": 1, "a": 2}']
+
+
+def test_a_form_has_the_schemas_fields_and_keeps_what_was_not_changed():
+    fields = fields_of(SCHEMA, parsed(RAW))
+    assert [one.kind for one in fields] == ["json", "number", "choice", "choice", "json", "text"]
+    typed = {one.name: one.text for one in fields}
+    edited, errors = read_form(SCHEMA, parsed(RAW), typed, Limits())
+    assert (dump_json(edited), errors) == (RAW, {})
+    typed |= {"field2": '"fast"', "field3": "false", "field4": ""}
+    edited, errors = read_form(SCHEMA, parsed(RAW), typed, Limits())
+    assert edited == {"note": "a\r\nb", "cents": 5, "more": "", "speed": "fast", "is_gift": False}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "error"),
+    [
+        ("field1", "", "required"),
+        ("field1", "NaN", "Enter a number"),
+        ("field1", "0", "minimum of 1"),
+        ("field1", "1.5", "integer"),
+        ("field4", "[1,", "not valid JSON"),
+        ("field4", '[1, "2"]', "At 1: "),
+    ],
+)
+def test_an_error_goes_beside_its_field(name, text, error):
+    _, errors = read_form(SCHEMA, parsed(RAW), {name: text}, Limits())
+    assert list(errors) == [name] and error in errors[name]
+
+
+def logged(*events):
+    """One a second."""
+    began = datetime(2026, 1, 1, tzinfo=UTC)
+    return [
+        event.but(offset=number, created_at=began + timedelta(seconds=number))
+        for number, event in enumerate(events, 1)
+    ]
+
+
+def test_a_timeline_keeps_what_was_abandoned():
+    call = {"tool_call_id": "c", "tool_call_name": "pay"}
+    events = logged(
+        ev.ReplyStart(session_id="s", name="a"),
+        ev.ModelCallStart(model_name="m", attempt=1),
+        ev.BlockDelta(type="TEXT_BLOCK_DELTA", block_id="b", delta="half"),
+        ev.ModelCallStart(model_name="m", attempt=2),
+        ev.ToolCallStart(**call),
+        ev.ToolCallDelta(tool_call_id="c", delta=json.dumps({"x": 1})),
+        ev.ModelCallEnd(input_tokens=1, output_tokens=2, finished_reason="completed"),
+        ev.ToolResultStart(**call),
+        ev.ToolResultTextDelta(tool_call_id="c", delta="lost"),
+        ev.ToolResultStart(**call),
+        ev.ToolResultEnd(tool_call_id="c", state="success"),
+        ev.ContextCompressed(tokens_before=9000, tokens_after=100),
+        ev.ModelCallStart(model_name="m", attempt=1),
+        ev.ReplyEnd(session_id="s", finished_reason="error", error="broken"),
+    )
+    assert [(s.kind, s.state, s.text, s.seconds, s.fork_before) for s in steps_of(events, {})] == [
+        ("model", "abandoned", "half", 1, None),
+        ("model", "success", "", 3, "c"),
+        ("tool", "abandoned", "lost", 1, "c"),
+        ("tool", "success", "", 1, "c"),
+        ("compression", "success", "9,000 → 100 tokens", 0, None),
+        ("model", "abandoned", "", 0, None),
+        ("error", "error", "broken", 0, None),
+    ]
+    assert from_first_turn(events[2:]) == events[3:]
+    assert [step.state for step in steps_of(events[:3], {})] == ["running"]
+    assert [step.state for step in steps_of(events[:3], {}, is_latest=False)] == ["abandoned"]
+
+
+def test_charts_have_every_day_and_lose_no_tokens():
+    rows = [UsageRow(day="2026-01-02", owner=f"o{n}", input_tokens=n, cost=n) for n in range(1, 9)]
+    days = charts.by_day(rows, date(2026, 1, 1), 3)
+    assert [(bar.tokens, bar.cost) for bar in days] == [(0, None), (36, 36), (0, None)]
+    bars = charts.largest(rows, "owner", most=3)
+    assert [(bar.label, bar.tokens) for bar in bars] == [("o8", 8), ("o7", 7), ("6 others", 21)]
