@@ -53,12 +53,17 @@ def demo(
             help="Such as openai-responses:NAME. Default: a scripted one.",
         ),
     ] = None,
+    web: Annotated[bool, Option("--web", help="Show it in the browser console.")] = False,
 ) -> None:
     """Watch a reply outlive its worker.
 
     An agent asks to pay a refund. Its worker is killed with SIGKILL, another takes the approval,
     and the refund is paid once. No account or API key is needed.
     """
+    if web:
+        from perdure.cli.commands.demo.web import run
+
+        execute(run(model))
     from perdure.cli.commands.demo import walkthrough
 
     execute(walkthrough.tell(model, yes))

@@ -1,1 +1,1 @@
-"""`perdure demo`: `walkthrough` runs it, and `agent` is the worker that it kills."""
+"""`perdure demo`: `walkthrough` kills the worker of `agent`, and `web` that of `shop`."""

@@ -6,14 +6,11 @@ from pathlib import Path
 
 from perdure.agent import Agent
 from perdure.cli.arguments.shared import execute
-from perdure.cli.process.trace_export import export_traces
-from perdure.cli.terminal.user_input import read_line
-from perdure.client import Client
+from perdure.cli.commands.demo.worker_process import serve
 from perdure.core.messages import ResultState, ToolResultBlock
 from perdure.models.base import ModelRequest
 from perdure.testing import ScriptedModel, call
 from perdure.tools.functions.function_tool import tool
-from perdure.worker import Worker
 
 
 def support(ledger: Path, model: str | None) -> Agent:
@@ -53,13 +50,5 @@ def _last_word(request: ModelRequest) -> str:
     return "The refund was not approved, so nothing was paid."
 
 
-async def serve(ledger: str, model: str | None = None) -> None:
-    agent = support(Path(ledger), model)
-    export_traces()
-    async with await Client.connect() as client, Worker(client, [agent], grace=0):
-        print("ready", flush=True)
-        await read_line()  # stdin ends when the demo does, even if that is killed
-
-
 if __name__ == "__main__":
-    execute(serve(*sys.argv[1:]))
+    execute(serve(support(Path(sys.argv[1]), sys.argv[2] if sys.argv[2:] else None)))

@@ -3,8 +3,7 @@
 import asyncio
 import os
 import shlex
-import sys
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import Process
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +12,7 @@ from platformdirs import user_data_path
 from temporalio.service import RPCError
 
 from perdure import settings
+from perdure.cli.commands.demo import worker_process
 from perdure.cli.process.exit_codes import Exit
 from perdure.cli.terminal import prompts
 from perdure.cli.terminal.approval_prompts import Decider
@@ -98,9 +98,7 @@ class Story:
                     await self._client.temporal.get_workflow_handle(self._session).terminate()
                     await reply.result()
         for worker in self._workers:
-            assert worker.stdin
-            worker.stdin.close()
-            await worker.wait()
+            await worker_process.stop(worker)
 
     async def _decide(self, reply: Reply, request: ToolCallBlock, view: View) -> bool:
         if len(self._workers) == 1:
@@ -114,21 +112,9 @@ class Story:
 
     async def _start_worker(self, title: str) -> None:
         self._step(title)
-        where = {
-            "TEMPORAL_ADDRESS": self._client.temporal.service_client.config.target_host,
-            "PERDURE_TASK_QUEUE": self._client.task_queue,
-        }
         arguments = [str(self._ledger), *([self._model] if self._model else [])]
-        worker = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "perdure.cli.commands.demo.agent", *arguments),
-            stdin=PIPE,
-            stdout=PIPE,
-            env=os.environ | where,
-            start_new_session=True,  # so that Ctrl-C is the demo's to handle
-        )
+        worker = await worker_process.start(self._client, "agent", *arguments)
         self._workers.append(worker)
-        if not (worker.stdout and await worker.stdout.readline()):
-            raise PerdureError("The demo's worker exited as it started.")
         out.say(f"Process {worker.pid} is serving the agent.")
 
     async def _kill_worker(self, reply: Reply) -> None:

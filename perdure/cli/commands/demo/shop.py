@@ -1,0 +1,159 @@
+"""The agent of `perdure demo --web`, and the process that serves it: `python -m ... [MODEL]`."""
+
+import asyncio
+import json
+import re
+import sys
+from collections.abc import AsyncIterator, Callable
+from datetime import timedelta
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from perdure.agent import Agent
+from perdure.cli.arguments.shared import execute
+from perdure.cli.commands.demo.worker_process import serve
+from perdure.core.base_record import new_id
+from perdure.core.chunks import CallChunk, ThinkingChunk
+from perdure.core.errors import ModelError, OutcomeUnknown
+from perdure.core.messages import ResultState, ToolResultBlock, Usage
+from perdure.models.base import ModelRequest
+from perdure.models.prices import Prices
+from perdure.testing import Part, ScriptedModel
+from perdure.tools.functions.function_tool import tool
+
+_ORDERS = {
+    "17": ("desk lamp", 59.0),
+    "23": ("wool blanket", 120.0),
+    "42": ("teapot", 24.0),
+    "58": ("coffee grinder", 86.5),
+}
+# The bank never answers about this one, so that the inbox has a call whose outcome is unknown.
+_UNANSWERED = "58"
+
+_TOUR = """I am a **scripted** model, but all else here is real. This answer is long on purpose: \
+press **Kill the worker** at the top while I write it.
+
+The process that runs me then gets `SIGKILL`. Another starts, finds this reply where it stood, and \
+writes the answer anew. Nothing is lost, and no refund is ever paid twice. Afterwards, the \
+**Timeline** shows the abandoned attempt with all that it had written.
+
+| Ask me | To see |
+|---|---|
+| Refund order 17 | A call that waits for your approval |
+| Where is order 23? | A sub-agent, and a tool's live output |
+| Refund order 58 | A call whose outcome nobody knows |
+| Please fail | An error, and how to resume |
+
+You can also reload this page in mid-sentence, or send a message while I work."""
+
+
+@tool(read_only=True)
+def find_order(order: str) -> dict[str, object]:
+    """Look an order up by its number."""
+    item, paid = _ORDERS.get(order, ("gift card", 10.0))
+    return {"order": order, "item": item, "paid": paid}
+
+
+@tool(on_unknown="ask", confirm_timeout=timedelta(days=2))
+def refund(
+    order: str,
+    dollars: Annotated[float, Field(gt=0, le=500)],
+    to: Literal["card", "store credit"] = "card",
+) -> str:
+    """Pay an order back.
+
+    Args:
+        dollars: Up to 500.
+    """
+    if order == _UNANSWERED:
+        raise OutcomeUnknown("the bank did not answer")
+    return f"Paid ${dollars:.2f} back to the customer's {to}."
+
+
+@tool(read_only=True)
+async def track_parcel(order: str) -> AsyncIterator[str]:
+    """Follow an order's parcel."""
+    for line in ("Mon: left the warehouse", "Tue: sorted at the depot", "Wed: out for delivery"):
+        yield f"{line}\n"
+        await asyncio.sleep(0.4)
+
+
+def shop(model: str | None) -> Agent:
+    courier = Agent(
+        "courier", model=model or _scripted(_courier_turn), tools=[track_parcel], max_iters=4
+    )
+    return Agent(
+        "support",
+        model=model or _scripted(_support_turn),
+        system_prompt="You work for a shop. Look an order up before you refund it, and ask the "
+        "courier about parcels. Be brief.",
+        tools=[find_order, refund, courier.as_tool(description="Find out where a parcel is.")],
+        max_iters=8,
+    )
+
+
+def _support_turn(request: ModelRequest) -> list[Part]:
+    asked = next(m.text for m in reversed(request.messages) if m.role == "user").lower()
+    order = _order_in(asked)
+    match request.messages[-1].content[-1]:
+        case ToolResultBlock(name="find_order", text=found):
+            item, paid = (json.loads(found)[key] for key in ("item", "paid"))
+            said = f"I am sorry about the {item}. I will ask for your ${paid:.2f} to be paid back."
+            return [said, _call("refund", order=order, dollars=paid, to="card")]
+        case ToolResultBlock(name="refund", state=ResultState.SUCCESS, text=paid):
+            return [
+                f"Your refund is on its way, and should show within **three days**.\n\n> {paid}"
+            ]
+        case ToolResultBlock(name="refund", text=why):
+            return [f"I could not pay that back.\n\n> {why}"]
+        case ToolResultBlock(text=answer):
+            return [answer]
+    if "refund" in asked:
+        thought = ThinkingChunk("A refund needs the amount that was paid, so I look that up first.")
+        return [thought, "Let me look the order up.", _call("find_order", order=order)]
+    if "where" in asked:
+        return ["I will ask the courier.", _call("courier", task=f"Track order {order}.")]
+    if "fail" in asked and not _has_failed(request.messages[-1].id):
+        return ["Let me see", ModelError("The scripted model failed, as you asked it to.")]
+    return [_TOUR]
+
+
+def _courier_turn(request: ModelRequest) -> list[Part]:
+    if isinstance(request.messages[-1].content[-1], ToolResultBlock):
+        return ["Your parcel is **out for delivery**, and arrives today."]
+    return [_call("track_parcel", order=_order_in(request.messages[-1].text))]
+
+
+_failures: set[str] = set()
+
+
+def _has_failed(message_id: str) -> bool:
+    """A message fails the first time only, so that resuming helps."""
+    has_failed = message_id in _failures
+    _failures.add(message_id)
+    return has_failed
+
+
+def _order_in(text: str) -> str:
+    found = re.search(r"\d+", text)
+    return found[0] if found else "42"
+
+
+def _call(name: str, **input: object) -> CallChunk:
+    return CallChunk(name=name, input=json.dumps(input), id=f"call_{new_id()[:12]}")
+
+
+def _scripted(turn: Callable[[ModelRequest], list[Part]]) -> ScriptedModel:
+    """It reports a token for every four characters, at made-up prices, for the charts."""
+
+    def with_usage(request: ModelRequest) -> list[Part]:
+        parts = turn(request)
+        read, written = len(str([request.messages, request.tools])), len(str(parts))
+        return [*parts, Usage(input_tokens=read // 4, output_tokens=written // 4)]
+
+    return ScriptedModel(with_usage, delay=0.06, prices=Prices(input=3, output=15))
+
+
+if __name__ == "__main__":
+    execute(serve(shop(sys.argv[1] if sys.argv[1:] else None)))

@@ -1,0 +1,128 @@
+"""`perdure demo --web`: the console, with some history and a button that kills the worker."""
+
+import asyncio
+import os
+import signal
+import webbrowser
+from asyncio.subprocess import Process
+from contextlib import suppress
+from tempfile import TemporaryDirectory
+from typing import NoReturn
+
+from fastapi import APIRouter
+from temporalio.service import RPCError
+
+from perdure.cli.commands.demo import worker_process
+from perdure.cli.process.async_helpers import catching, first
+from perdure.cli.process.listening import listen_near, url_of
+from perdure.cli.terminal import prompts
+from perdure.cli.terminal.screen import out
+from perdure.client import Client
+from perdure.core.base_record import new_id
+from perdure.gateway import create_app
+from perdure.gateway.console import Done, Extra, Visitor, console_router, sign_in_link
+from perdure.gateway.server import serving
+from perdure.in_process import connected
+from perdure.models.model_strings import resolve_model
+
+_PORT = 8000
+_STOP = (signal.SIGINT, signal.SIGTERM)
+# Who asked what, in which tenant, and whether the refund was approved. None leaves it waiting.
+_HISTORY = [
+    ("alice", "acme", "My teapot arrived broken. Please refund order 42.", None),
+    ("bob", "acme", "The lamp flickers, so I would like a refund of order 17.", True),
+    ("carol", "globex", "Refund order 23, please. I bought it two years ago.", False),
+    ("dave", "globex", "The grinder never came. Can you refund order 58?", True),
+    ("bob", "acme", "Where is order 23?", None),
+    ("carol", "globex", "Please fail, so that I can see an error.", None),
+]
+
+
+async def run(model: str | None) -> None:
+    if model:
+        resolve_model(model).check()
+    out.say(f"The model is {model}." if model else "The model is scripted; all else is real.")
+    # All that the demo stores goes with it, the token included.
+    with TemporaryDirectory(prefix="perdure-demo-") as home, catching(*_STOP) as told:
+        os.environ |= {"PERDURE_HOME": home, "PERDURE_STORE": f"sqlite:///{home}/store.db"}
+        async with connected(task_queue=f"demo-{new_id()[:8]}") as client:
+            worker = _Worker(client, model)
+            try:
+                await first(told.wait(), worker.keep_running(), _show(client, worker))
+            finally:
+                await _end_open_replies(client)
+
+
+async def _show(client: Client, worker: "_Worker") -> None:
+    out.say("Making some history, with a failure and an unknown outcome in it…")
+    await worker.is_up.wait()
+    await asyncio.gather(*(_play(client, *story) for story in _HISTORY))
+
+    app = create_app(client)
+    app.include_router(_kill_switch(worker))
+    app.state.extra = Extra("Kill the worker", action="kill-worker")
+    with listen_near("127.0.0.1", _PORT) as listener:
+        link = sign_in_link(url_of(listener), await client.create_token("you", roles=["admin"]))
+        async with serving(app, listener):
+            out.say(("Console  ", "bold"), (link, "cyan"))
+            out.say("A refund waits in the inbox. In the chat, say hello and then kill the worker.")
+            out.say("Ctrl-C ends the demo, and nothing is kept.")
+            if prompts.can_ask():
+                await asyncio.to_thread(webbrowser.open, link)
+            await asyncio.Future()
+
+
+async def _play(client: Client, owner: str, tenant: str, text: str, approve: bool | None) -> None:
+    labels = {"tenant": tenant}
+    reply = await client.start("support", text, owner=owner, labels=labels, title=text)
+    for call in (await reply.wait()).pending:
+        if approve:
+            await reply.confirm(call.id, by="maria")
+        elif approve is not None:
+            await reply.deny(call.id, by="maria", reason="We take returns for 90 days only.")
+    await reply.wait()
+
+
+class _Worker:
+    """Whenever it is killed, another takes its place."""
+
+    def __init__(self, client: Client, model: str | None) -> None:
+        self.is_up = asyncio.Event()
+        self._client, self._arguments = client, [model] if model else []
+        self._process: Process | None = None
+
+    async def keep_running(self) -> NoReturn:
+        while True:
+            self._process = await worker_process.start(self._client, "shop", *self._arguments)
+            self.is_up.set()
+            try:
+                await self._process.wait()
+            finally:
+                self.is_up.clear()
+                await worker_process.stop(self._process)
+
+    async def kill(self) -> str:
+        if not (self._process and self.is_up.is_set()):
+            return "The next worker is still starting. Try again in a moment."
+        self._process.kill()
+        await self._process.wait()
+        return f"Process {self._process.pid} got SIGKILL. Another worker is starting."
+
+
+def _kill_switch(worker: _Worker) -> APIRouter:
+    router = console_router()
+
+    @router.post("/kill-worker")
+    async def kill_worker(access: Visitor) -> Done:
+        access.require_page("overview")
+        return Done(say=await worker.kill())
+
+    return router
+
+
+async def _end_open_replies(client: Client) -> None:
+    """The server may be the user's own, and no worker will serve this queue again."""
+    for session in await client.sessions(limit=2**30):
+        if session.status != "ended":
+            with suppress(RPCError):
+                await client.temporal.get_workflow_handle(session.id).terminate()
