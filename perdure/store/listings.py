@@ -124,7 +124,7 @@ def pending(tx: Transaction, session: str | None, query: Query | None = None) ->
 def count_pending(tx: Transaction, query: Query) -> int:
     these = select(func.count()).join_from(calls, sessions, sessions.c.id == calls.c.root_session)
     counted = filters.calls_by_time(tx, these, filters_of_calls(query), None, calls.c.waiting_since)
-    return tx.execute(counted.order_by(None)).scalar_one()
+    return int(tx.execute(counted.order_by(None)).scalar_one())
 
 
 def filters_of_calls(query: Query) -> list[Filter]:

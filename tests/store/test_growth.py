@@ -13,8 +13,8 @@ ROWS = 20_000
 CALL = '{"id": "c", "name": "pay", "state": "asking"}'
 OTHERS = {
     # The older half is pruned already, and has no events. One in ten is open.
-    "replies": "'r' || i, 's' || i, 'a' || (i % 500), run_id, i, CASE WHEN i % 10 > 0 THEN i END, 1,"
-    " i <= :rows / 2, books, metadata, result, FALSE FROM n, perdure_replies",
+    "replies": "'r' || i, 's' || i, 'a' || (i % 500), run_id, i, CASE WHEN i % 10 > 0 THEN i END,"
+    " 1, i <= :rows / 2, books, metadata, result, FALSE FROM n, perdure_replies",
     "sessions": "'s' || i, NULL, 'r' || i, i, memory, 'a' || (i % 500), 'o' || (i % 5000),"
     " NULL, NULL, NULL, NULL, FALSE, 0 FROM n, perdure_sessions",
     "labels": "'s' || i, 'plan', 'free', i FROM n"

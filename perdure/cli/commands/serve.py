@@ -98,7 +98,7 @@ async def _run_beside(
 async def _developer(token: str, request: Request) -> Principal | None:
     """The link's token is never stored, so it ends with this process, and no other takes it."""
     is_theirs = hash_of(bearer_token(request)) == hash_of(token)
-    return Principal(user_input.signature(None), ["admin"]) if is_theirs else None
+    return Principal(user_input.signature(None) or "developer", ["admin"]) if is_theirs else None
 
 
 async def _if_possible(gateway: Awaitable[None], listener: socket.socket) -> None:

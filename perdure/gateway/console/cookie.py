@@ -39,7 +39,7 @@ def keep(request: Request, response: Response, token: str) -> None:
 
 
 def check_same_origin(request: Request) -> None:
-    """Refuse a request from any page but the console's own, even from one of the API's `origins`."""
+    """Refuse a request from any page but the console's own, even one of the API's `origins`."""
     headers = request.headers
     if site := headers.get("sec-fetch-site"):
         is_own = site == "same-origin"
