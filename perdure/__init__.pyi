@@ -6,9 +6,9 @@ from .agent import Configure as Configure
 from .agent import Deps as Deps
 from .client import Client as Client
 from .client import Reply as Reply
-from .client.client import Input as Input
 from .client.client_thread import SyncIterator as SyncIterator
 from .client.reply import Receipt as Receipt
+from .client.reply_starter import Input as Input
 from .client.sync_client import SyncClient as SyncClient
 from .client.sync_client import SyncReply as SyncReply
 from .contracts.public import OnBusy as OnBusy

@@ -10,7 +10,8 @@ from perdure.core.limits import fits_history
 from perdure.core.messages import preview
 from perdure.store import blobs, message_queue
 from perdure.store.message_queue import Submission, Survey
-from perdure.temporal_api import OpenRun, TemporalApi, id_taken
+from perdure.temporal_api import OpenRun, TemporalApi
+from perdure.temporal_errors import id_taken
 
 
 @dataclass(frozen=True)

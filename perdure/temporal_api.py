@@ -38,13 +38,12 @@ from perdure.contracts.public import (
     Signal,
     Start,
 )
-from perdure.core.errors import ConfigurationError, InputRefused, ServerUnavailable, StoreError
+from perdure.core.errors import ServerUnavailable, StoreError
 from perdure.core.markdown_escaping import excerpt, label
-from perdure.core.text import clip
 from perdure.id_length import check_id_length, id_refusal
-from perdure.redaction import redact
-from perdure.request_pacing import CheckBudget, Pacer, is_throttled, is_unanswered
+from perdure.request_pacing import CheckBudget, Pacer, is_unanswered
 from perdure.store import Store, interrupts, queries, sessions
+from perdure.temporal_errors import explain_fork, is_about_namespace, unreachable
 from perdure.worker_versioning import may_start_eagerly
 
 T = TypeVar("T")
@@ -382,7 +381,7 @@ class TemporalApi:
         try:
             yield
         except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND or _is_about_namespace(error):
+            if error.status != RPCStatusCode.NOT_FOUND or is_about_namespace(error):
                 raise
 
 
@@ -402,45 +401,3 @@ async def pollers(temporal: Client, task_queue: str, within: float) -> list[str]
         raise unreachable(address, temporal.namespace, error) from None
     since = time.time() - within
     return sorted(p.identity for p in found.pollers if p.last_access_time.seconds >= since)
-
-
-def id_taken(session: str) -> InputRefused:
-    return InputRefused(
-        f"Another workflow of this namespace has the id {session!r}. Choose another session id.",
-        code="id_taken",
-    )
-
-
-def unreachable(address: str, namespace: str, error: Exception) -> ServerUnavailable:
-    if isinstance(error, RPCError) and _is_about_namespace(error):
-        return ServerUnavailable(
-            f"The Temporal server at {address} has no namespace {namespace!r}. "
-            "Create it, or correct TEMPORAL_NAMESPACE."
-        )
-    if is_throttled(error):
-        return ServerUnavailable(
-            f"The Temporal server at {address} is overloaded ({clip(redact(str(error)), 300)}). "
-            f"Send less at once, or raise the limits of the namespace {namespace!r}."
-        )
-    cause = "connection refused" if "refused" in str(error).lower() else redact(str(error))
-    return ServerUnavailable(
-        f"Cannot use the Temporal server at {address} ({clip(cause, 300)}). Start one with "
-        "`perdure dev`, or correct TEMPORAL_ADDRESS and the TLS and API key settings."
-    )
-
-
-def forked() -> ConfigurationError:
-    return ConfigurationError(
-        "This process was forked from one that had connected, and neither Temporal's nor the "
-        "store's connections survive a fork. Connect only after forking: "
-        "SyncClient.connect(lazy=True) waits for its first use, so leave that to the child."
-    )
-
-
-def explain_fork(error: AssertionError) -> Exception:
-    """Temporal's SDK asserts that it is in the process that first connected."""
-    return forked() if "across forks" in str(error) else error
-
-
-def _is_about_namespace(error: RPCError) -> bool:
-    return any("NamespaceNotFound" in detail.type_url for detail in error.grpc_status.details)

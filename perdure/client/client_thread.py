@@ -10,7 +10,7 @@ from typing import Generic, Self, TypeVar
 
 from perdure.client.client import Client
 from perdure.core.errors import StoreError
-from perdure.temporal_api import forked
+from perdure.temporal_errors import forked
 
 T = TypeVar("T")
 _CLOSED = "This client has been closed. Connect a new one."

@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import partial
 
 from perdure.client import Client, Reply
-from perdure.client.client import Input
 from perdure.client.reply import Receipt
+from perdure.client.reply_starter import Input
 from perdure.contracts.public import OnBusy, PendingCall
 from perdure.contracts.snapshot import Snapshot
 from perdure.core.base_record import Json

@@ -24,7 +24,7 @@ from perdure.core.session_records import WorkerInfo
 from perdure.embedded.server import is_running
 from perdure.models.base import Model
 from perdure.redaction import redact
-from perdure.temporal_api import unreachable
+from perdure.temporal_errors import unreachable
 from perdure.worker import has_search_attributes
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
