@@ -10,6 +10,7 @@ from functools import partial
 
 from benchmarks import machine
 from benchmarks.measures import (
+    console,
     fairness,
     fan_out,
     gateway,
@@ -40,6 +41,7 @@ _SOLOS: dict[str, Measure] = {
     "large-postgres": partial(large_store.measure, database="Postgres"),
     "fairness": fairness.measure,
     "gateway": gateway.measure,
+    "console": console.measure,
     "parked": parked.measure,
 }
 

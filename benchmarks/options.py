@@ -19,6 +19,7 @@ MEASURES = (
     "large-postgres",
     "fairness",
     "gateway",
+    "console",
     "parked",
 )
 
@@ -34,6 +35,8 @@ _COUNTS = {
     "slots": (8, "max_concurrent of the worker in fairness"),
     "sessions": (100_000, "the size of a large store, which is compared with one a tenth of it"),
     "idle-streams": (1000, "streams that the gateway holds open"),
+    "inbox": (5000, "calls that wait in the console's inbox"),
+    "session-steps": (2000, "steps of the session that the console opens"),
     "parked": (10_000, "replies to park"),
     "park-seconds": (600, "when to stop parking, and measure those that there are"),
     "wakes": (10, "how many of the oldest parked replies to wake, and of the newest"),
@@ -59,6 +62,8 @@ class Options:
     slots: int
     sessions: int
     idle_streams: int
+    inbox: int
+    session_steps: int
     parked: int
     park_seconds: int
     wakes: int

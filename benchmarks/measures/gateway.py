@@ -2,21 +2,17 @@
 
 import asyncio
 import json
-import os
-import re
 import statistics
-import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from http.client import HTTPConnection
 
-import psutil
-
 from benchmarks.contestants.perdure import Perdure
+from benchmarks.gateway_process import admin_token, serve
 from benchmarks.measures.replies import play, warm_up
 from benchmarks.options import Options
 from benchmarks.report import Section, Target, number, summary
-from benchmarks.script import ANSWER, Cue, WrongOutcome, expect, now
+from benchmarks.script import ANSWER, Cue, expect, now
 from benchmarks.stage import Player, Stage
 
 _STREAMS_OF_A_CALLER, _STREAMS_OF_A_REPLY = 100, 10
@@ -24,9 +20,9 @@ _SETTLE_SECONDS, _IDLE_SECONDS = 20, 10
 
 
 async def measure(stage: Stage, options: Options) -> Section:
-    async with stage.player(options.soloist, layout=2) as player, _serve(player) as (gateway, port):
+    async with stage.player(options.soloist, layout=2) as player, serve(player) as (gateway, port):
         await warm_up([player], options)
-        caller = _Caller(port, await player.client.run(_token, "timed"))
+        caller = _Caller(port, await player.client.run(admin_token, "timed"))
         direct, through = [], []
         for _ in range(3 + options.rounds * options.replies):  # the first three warm it up
             [timing] = await play(player, [Cue()])
@@ -86,34 +82,12 @@ class _Caller:
 
 
 @asynccontextmanager
-async def _serve(player: Player) -> AsyncIterator[tuple[psutil.Process, int]]:
-    seat, log = player.seat, player.seat.database.with_suffix(".log")
-    settings = {
-        "TEMPORAL_ADDRESS": seat.temporal,
-        "PERDURE_STORE": f"sqlite:///{seat.database}",
-        "PERDURE_TASK_QUEUE": seat.task_queue,
-    }
-    with log.open("w") as stderr:
-        command = [sys.executable, "-m", "perdure", "serve", "--port=0"]
-        gateway = psutil.Popen(command, env=os.environ | settings, stderr=stderr)
-    try:
-        while not (found := re.search(r'"http://127.0.0.1:(\d+)"', log.read_text())):
-            if gateway.poll() is not None:
-                raise WrongOutcome(f"The gateway did not start. {log.read_text()}")
-            await asyncio.sleep(0.1)
-        yield gateway, int(found[1])
-    finally:
-        gateway.kill()
-        gateway.wait()
-
-
-@asynccontextmanager
 async def _idle_streams(player: Player, port: int, count: int) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
         readers = []
         for index in range(count):
             if index % _STREAMS_OF_A_CALLER == 0:
-                token = await player.client.run(_token, f"idle-{index}")
+                token = await player.client.run(admin_token, f"idle-{index}")
             if index % _STREAMS_OF_A_REPLY == 0:
                 path = await player.client.run(_park, Cue(steps=1))
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -128,10 +102,6 @@ async def _idle_streams(player: Player, port: int, count: int) -> AsyncIterator[
         for reader in readers:  # each must still be open, and have had its keep-alives
             expect("A problem in a stream", b"problem" in (rest := await reader.read(2**16)), False)
             expect("A keep-alive in a stream", b": ping" in rest, True)
-
-
-async def _token(perdure: Perdure, name: str) -> str:
-    return await perdure.client.create_token(name, roles=["admin"])
 
 
 async def _park(perdure: Perdure, cue: Cue) -> str:

@@ -21,7 +21,7 @@ async def measure(stage: Stage, options: Options) -> Section:
         before = _megabytes(player)
         note(f"Parking {options.parked:,} replies...")
         began, seconds = now(), options.park_seconds
-        cues = await player.client.run(_park_all, options.parked, seconds, patience=seconds + 120)
+        cues = await player.client.run(park_all, options.parked, seconds, patience=seconds + 120)
         rate = 1000 * len(cues) / (now() - began)
         await asyncio.sleep(_SETTLE_SECONDS)
         [cpu] = await idle_cpu([player.worker], _IDLE_SECONDS)
@@ -66,7 +66,7 @@ async def _time_wake(player: Player, cue: Cue) -> float:
     return started - confirmed
 
 
-async def _park_all(perdure: Perdure, count: int, seconds: int) -> list[Cue]:
+async def park_all(perdure: Perdure, count: int, seconds: int) -> list[Cue]:
     """Park as many as the time allows, and return them oldest first."""
     cues: list[Cue] = []
     deadline = now() + 1000 * seconds

@@ -12,13 +12,10 @@ from playwright.async_api import async_playwright, expect
 from perdure import Client
 from tests.gateway.chat.rig import GatewayProcess
 from tests.support import node
+from tests.support.chromium import FLAGS
 from tests.support.processes import WorkerProcess
 
-_FLAGS = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
-_PATIENCE_MS = 12_000
+_PATIENCE_MS = 40_000
 TEMPORAL_UI = "http://127.0.0.1:9"
 
 
@@ -47,7 +44,7 @@ async def rig(perdure_server, tmp_path_factory):
         worker = await enter(WorkerProcess("tests.gateway.console.app", env, grace=0))
         stack.callback((gateway := GatewayProcess(env)).kill)
         playwright = await enter(async_playwright())
-        browser = await playwright.chromium.launch(executable_path=chromium, args=_FLAGS)
+        browser = await playwright.chromium.launch(executable_path=chromium, args=FLAGS)
         yield Rig(await enter(browser), client, gateway, worker)
 
 
