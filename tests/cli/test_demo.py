@@ -10,10 +10,12 @@ import zipfile
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
+import httpx2
 import pytest
 
 from tests.cli.program import own_home
 from tests.models.servers import Answer, Call, FakeProvider
+from tests.support.common import until
 
 ROOT = Path(__file__).parents[2]
 
@@ -29,6 +31,34 @@ def assert_paid_once_by_the_second_worker(text):
     assert f"Process {first} got SIGKILL" in text
     assert re.findall(r"paid by process (\d+)", text) == [second] != [first]
     assert "The refund was paid once." in text
+
+
+async def assert_the_console_outlives_its_worker(demo):
+    [(url, token)] = await until(
+        lambda: re.findall(r"(http://\S+)/sign-in#token=(\S+)", demo.out) or demo.process.poll(),
+        timeout=120,
+    )
+    options = {"base_url": url, "headers": {"Origin": url}, "timeout": 90, "trust_env": False}
+    async with httpx2.AsyncClient(**options) as browser:
+        assert (await browser.post("/sign-in", json={"token": token})).is_success
+        inbox = (await browser.get("/inbox")).text
+        assert "teapot" in inbox and "This may already have happened" in inbox
+        for file in re.findall(r'(?:href|src)="(static/[^"]+)"', inbox):
+            assert (await browser.get(file)).is_success, file
+        assert "got SIGKILL" in (await browser.post("/kill-worker", json={})).json()["say"]
+
+        browser.headers["Authorization"] = f"Bearer {token}"
+        [call] = (await browser.get("/v1/pending?owner=alice")).json()["items"]
+        session = f"/v1/sessions/{call['session']}"
+        assert (await browser.post(f"{session}/calls/{call['id']}/confirm")).is_success
+
+        async def result():
+            state = await browser.get(f"{session}/replies/{call['reply_id']}")
+            return state.json().get("result")
+
+        assert "Paid $24.00" in (await until(result))["text"]
+    demo.process.terminate()
+    await demo.ended()
 
 
 @pytest.fixture
@@ -58,7 +88,10 @@ def install(requirement, perdure, folder):
 async def test_from_a_wheel_twice(perdure, source, tmp_path):
     sh(sys.executable, "-m", "pip", "wheel", "--no-deps", source, cwd=tmp_path)
     [wheel] = tmp_path.glob("*.whl")
-    assert "perdure/py.typed" in zipfile.ZipFile(wheel).namelist()
+    files = {
+        str(path.relative_to(source)) for path in source.glob("perdure/**/*") if path.is_file()
+    }
+    assert "perdure/py.typed" in files <= set(zipfile.ZipFile(wheel).namelist())
     install(wheel, perdure, tmp_path / "venv")
     perdure.env = own_home(tmp_path / ".perdure") | {"PERDURE_HOME": None}
     for options in (["--yes"], []):  # with no terminal, it asks nothing either way
@@ -73,6 +106,7 @@ async def test_from_a_git_url(perdure, source, tmp_path):
         sh(*git, *step, cwd=source)
     install(f"git+{source.as_uri()}", perdure, tmp_path / "venv")
     assert_paid_once_by_the_second_worker((await perdure("demo", "--yes")).out)
+    await assert_the_console_outlives_its_worker(perdure.start("demo", "--web"))
 
 
 async def test_a_denial_at_the_terminal_and_the_link(perdure, tmp_path):

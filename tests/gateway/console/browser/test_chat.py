@@ -57,10 +57,9 @@ async def test_a_conversation_from_its_start_to_its_deletion(console):
     await expect(said(page)).to_have_text(["Look there", "You said: Look there dot.gif page.html"])
     [before] = await console.client.sessions(labels=console.labels, hidden=False)
     assert (before.agent, before.title) == ("shop", "Look *here*")
+    old_key = await (key := page.locator("#regenerate [name=key]")).input_value()
     await press(page, "Regenerate")
-    await expect(page.locator("#regenerate [name=key]")).not_to_have_value(
-        await page.locator("#regenerate [name=key]").input_value()
-    )
+    await expect(key).not_to_have_value(old_key)
     assert (await console.client.session(before.id)).reply_id != before.reply_id
     await expect(said(page)).to_have_count(2)
 
