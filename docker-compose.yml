@@ -105,6 +105,7 @@ services:
       TEMPORAL_ADDRESS: temporal:7233
       PERDURE_STORE: postgresql://perdure@postgres/perdure
       PGPASSWORD: *password
+      PERDURE_TEMPORAL_UI: http://127.0.0.1:8233
       PERDURE_JWT_ISSUER:
       PERDURE_JWT_AUDIENCE:
       PERDURE_JWT_KEYS:
