@@ -7,11 +7,11 @@ import sys
 import anthropic
 import openai
 import pytest
-from perdure.models.context_sizes import known_window
 
 from perdure.core.errors import ConfigurationError
 from perdure.models import AnthropicModel, OpenAIChatModel, OpenAIResponsesModel
 from perdure.models.model_strings import resolve_model
+from perdure.models.prices import known_window
 from tests.models.servers import KEY, MODELS, HttpError
 from tests.models.support import ask, failure
 

@@ -76,7 +76,9 @@ async def test_edit_deny_and_remember(console):
     await first.get_by_role("combobox").select_option(label="credit")
     await press(first, "Approve with these changes")
     await expect(first).to_contain_text("Edited and approved by maria")
-    assert await text_of(edited) == "It ended as success: paid 12.5 to credit for 42"
+    result, note = (await text_of(edited)).split("\n", 1)
+    assert result == "It ended as success: paid 12.5 to credit for 42"
+    assert "A person changed the input" in note
 
     await press(second, "Deny…")
     await page.keyboard.type("Too late")
