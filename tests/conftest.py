@@ -16,6 +16,7 @@ from temporalio.client import Client as TemporalClient
 from perdure import Client, Worker
 from perdure.cli.process.garbage_collector import tune_garbage_collector
 from perdure.embedded import server as embedded
+from tests.support import migrated
 from tests.support.postgres import PostgresServer
 
 pytest_plugins = ["perdure.testing"]
@@ -126,6 +127,7 @@ class World:
     @asynccontextmanager
     async def connect(self, temporal=None, **options):
         options = {"store": self.store, "task_queue": self.queue} | options
+        migrated.create_unless_there(self.store)
         async with await Client.connect(temporal or self.address, **options) as client:
             yield client
 

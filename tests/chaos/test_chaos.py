@@ -15,11 +15,9 @@ pytestmark = pytest.mark.timeout(300)
 SHORT = {"kills": 6, "workers": 2, "users": 6, "seconds": 150, "freeze_seconds": 3}
 
 
-@pytest.mark.parametrize(
-    ("store", "execution"), [("sqlite", "activities"), ("postgres", "mixed"), ("sqlite", "local")]
-)
-async def test_no_guarantee_breaks(tmp_path, store, execution):
-    report = await run(Settings(store=store, execution=execution, **SHORT), tmp_path)
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+async def test_no_guarantee_breaks(tmp_path, store):
+    report = await run(Settings(store=store, execution="mixed", **SHORT), tmp_path)
 
     assert not report.breaches, str(report)
     assert len(report.kills) == SHORT["kills"]

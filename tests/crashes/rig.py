@@ -10,6 +10,7 @@ from tests.chaos.ledger import FOLDER, Ledger
 from tests.chaos.plans import write_plan
 from tests.chaos.traps import Traps
 from tests.chaos.watching import Watched
+from tests.support import migrated
 from tests.support.common import results_of, until
 from tests.support.processes import WorkerProcess
 
@@ -22,6 +23,7 @@ PATIENT = {"heartbeat_timeout": 60}
 async def open_rig(folder, address, store, execution):
     async with AsyncExitStack() as stack:
         name = f"crash-{uuid4().hex}"
+        migrated.create_unless_there(store)
         client = await Client.connect(address, store=store, task_queue=name)
         env = {"TEMPORAL_ADDRESS": address, "PERDURE_STORE": store, "PERDURE_TASK_QUEUE": name}
         yield Rig(stack, await stack.enter_async_context(client), folder, env, execution)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 
 import pytest
@@ -124,7 +125,10 @@ async def test_no_signal_is_lost_while_a_reply_continues_as_new(world):
 
 
 @pytest.mark.timeout(600)
-async def test_a_reply_of_5000_steps_finishes(world):
+async def test_a_reply_of_many_steps_finishes(world):
+    """The default continues as new three times. `PERDURE_STEPS=5000` takes some minutes."""
+    steps = int(os.environ.get("PERDURE_STEPS", 250))
+
     class Forgetful(ScriptedModel):
         async def generate(self, request):
             async for chunk in super().generate(request):
@@ -132,13 +136,15 @@ async def test_a_reply_of_5000_steps_finishes(world):
             self.requests.clear()
 
     look = recorder("look", read_only=True)
-    model = Forgetful(lambda request: call("look") if request.turn < 5000 else "Done.")
+    model = Forgetful(lambda request: call("look") if request.turn < steps else "Done.")
     async with world.serve(
-        agent(model=model, tools=[look], max_iters=5001, execution="local")
+        agent(model=model, tools=[look], max_iters=steps + 1, execution="local")
     ) as client:
         reply = await client.start("helper", "go", session=world.session)
         assert (await reply.result()).text == "Done."
-    assert len(look.runs) == 5000
+        last_run = await client.temporal.get_workflow_handle(world.session).describe()
+    assert len(look.runs) == steps
+    assert last_run.run_id != last_run.raw_info.first_run_id
 
 
 async def test_500_calls_in_a_turn_work_and_501_are_refused(world):
