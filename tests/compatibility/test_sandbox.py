@@ -55,9 +55,10 @@ def perdure_modules():
     return {module for name, module in sys.modules.items() if name.split(".")[0] == "perdure"}
 
 
-async def test_the_recorded_histories_replay(workflows):
+async def test_the_latest_recorded_histories_replay(workflows):
+    """Each takes a second here. test_recordings.py replays those of every format."""
     replayer = Replayer(workflows=workflows, workflow_runner=SandboxedWorkflowRunner())
-    for path in HISTORIES:
+    for path in HISTORIES[-1].parent.glob("*.json"):
         result = await replayer.replay_workflow(load(path), raise_on_replay_failure=False)
         assert result.replay_failure is None, path
 
