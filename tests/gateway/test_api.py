@@ -66,6 +66,8 @@ async def test_endings_are_results_and_any_text_is_json(gateway, world):
             for name in ("typed", "mute", "odd")
         ]
         assert odd["text"] == (await (await g.client.reply(world.session + "odd")).result()).text
+        chat = await alice.get(f"/v1/agents/typed/ai-sdk/{world.session}typed/stream")
+    assert '"output":{"day":"2030-01-02"}' in chat.text
     assert typed["output"] == {"day": "2030-01-02"}
     assert mute["finished_reason"] == "error"
 

@@ -9,14 +9,14 @@ from perdure.client import Reply
 from perdure.contracts.public import PendingCall
 from perdure.contracts.snapshot import Snapshot
 from perdure.core.base_record import Json
-from perdure.core.errors import InputRefused, NotFound, ReplyCancelled, ReplyFailed
+from perdure.core.errors import InputRefused, NotFound
 from perdure.core.events import Event, InputRefusedEvent
 from perdure.core.inputs import Confirmation, ExternalResult, read_messages
 from perdure.core.limits import Limits
-from perdure.core.results import Result
 from perdure.gateway.access import Access
 from perdure.gateway.chat.plans import ChatInput, plan_answers, plan_message
 from perdure.gateway.chat.thread import Change, Thread, Translator
+from perdure.gateway.results import result_of
 
 # Someone else, a deadline or the same request a moment earlier got there first.
 _OUTRACED = ("already_answered", "call_changed", "expired", "not_waiting", "wrong_rerun")
@@ -109,7 +109,7 @@ async def follow(
             yield translator.pause(questions)
             return
         await _next_event(reply, after=thread.offset)
-    yield translator.end(await _result_of(reply))
+    yield translator.end(await result_of(reply))
 
 
 async def _rewind(access: Access, snapshot: Snapshot, before: str) -> None:
@@ -148,10 +148,3 @@ async def _answer(access: Access, call: PendingCall, answer: Confirmation | Exte
 async def _next_event(reply: Reply, after: int) -> None:
     async with aclosing(cast(AsyncGenerator[Event], reply.events(after))) as events:
         await anext(events, None)
-
-
-async def _result_of(reply: Reply) -> Result:
-    try:
-        return await reply.result()
-    except (ReplyFailed, ReplyCancelled) as error:
-        return error.result

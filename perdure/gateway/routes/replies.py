@@ -6,11 +6,9 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Header, Query, Request, Response
 
-from perdure.client import Reply
-from perdure.core.errors import ReplyCancelled, ReplyFailed
-from perdure.core.results import Result
 from perdure.gateway.authentication import check_unchanged
 from perdure.gateway.json_response import JsonResponse
+from perdure.gateway.results import result_of
 from perdure.gateway.routes.models import ReplyState, waiting
 from perdure.gateway.routing import Caller, api_router
 from perdure.gateway.service import service_of
@@ -41,7 +39,7 @@ async def get_reply(
     status = await reply.status()
     more: dict[str, Any] = {
         "pending": waiting(caller, status.pending),
-        "result": await _result_of(reply) if status.status == "ended" else None,
+        "result": await result_of(reply) if status.status == "ended" else None,
     }
     return JsonResponse(ReplyState.model_construct(**dict(status) | more))
 
@@ -63,10 +61,3 @@ async def follow_reply(
     if after and (status := await reply.status()) == "ended" and after >= (status.offset or 0):
         return Response(status_code=204)
     return EventStream.of_reply(request, reply, after, until)
-
-
-async def _result_of(reply: Reply) -> Result:
-    try:
-        return await reply.result(Any)
-    except (ReplyFailed, ReplyCancelled) as ending:
-        return ending.result
