@@ -84,9 +84,13 @@ class KeepEncodedSlashes:
 
 
 def _check_origin(request: Request) -> None:
-    """A browser sends its cookies along with another site's form, and says so in this header."""
+    """A browser sends its cookies along with another site's form, and says where that was."""
     headers = request.headers
-    is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    if site := headers.get("sec-fetch-site"):
+        is_foreign = site in ("cross-site", "same-site")
+    else:  # over plain HTTP, a browser sends that header only to its own machine
+        origin = headers.get("origin")
+        is_foreign = origin is not None and origin.partition("://")[2] != headers.get("host")
     is_by_token = headers.get("authorization", "").lower().startswith("bearer ")
     if request.method == "GET" or is_by_token or not is_foreign:
         return

@@ -229,6 +229,12 @@ async def test_mounted_under_a_prefix_behind_a_cookie(gateway, world):
             assert allowed.status_code == 204
             assert allowed.headers["access-control-allow-origin"] == shop_site
 
+            # Over plain HTTP, a browser names only the origin.
+            origins = {"http://other.example": 403, "null": 403, url: 204, shop_site: 204}
+            for origin, status in origins.items():
+                answer = await http.post(f"{path}/interrupt", headers={"Origin": origin})
+                assert answer.status_code == status, origin
+
 
 async def test_with_no_worker_up_an_answer_waits(world):
     async with world.connect() as client, gateway_on(client) as g:
