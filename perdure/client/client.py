@@ -190,6 +190,12 @@ class Client(ReplyStarter):
         name = self._agent_to_go_on(session, origin, agent)
         return await self.start(name, session=session, reply_id=reply_id, metadata=origin.metadata)
 
+    async def agent_to_resume(self, session: str) -> str | None:
+        """The one that `resume` takes by default. After a cut, it may not be the session's own."""
+        self.limits.check_id(session, "session id")
+        origin, _ = await self._store.read(forks.what_to_start, session)
+        return origin.agent or None
+
     async def import_history(
         self,
         session: str,

@@ -119,6 +119,7 @@ class SyncClient:
     resume = _replying(Client.resume)
     watch = _iterating(Client.watch)
 
+    agent_to_resume = _blocking(Client.agent_to_resume)
     agents = _blocking(Client.agents)
     answered = _blocking(Client.answered)
     calls = _blocking(Client.calls)

@@ -134,14 +134,14 @@ class Access:
     async def resume(
         self, session: str, *, agent: str | None = None, key: str | None = None
     ) -> Reply:
-        await self._check_may_go_on(session, agent)
+        agent = await self._agent_to_go_on(session, agent)
         reply_id = self._reply_id(session, "resume", key)
         return await self._client.resume(session, agent=agent, reply_id=reply_id)
 
     async def regenerate(
         self, session: str, *, agent: str | None = None, key: str | None = None
     ) -> Reply:
-        await self._check_may_go_on(session, agent)
+        agent = await self._agent_to_go_on(session, agent)
         reply_id = self._reply_id(session, "regenerate", key)
         return await self._client.regenerate(session, agent=agent, reply_id=reply_id)
 
@@ -277,11 +277,14 @@ class Access:
         _check_is_root(info)
         return info
 
-    async def _check_may_go_on(self, session: str, agent: str | None) -> None:
-        """With no agent named, the client takes one that has served this conversation."""
-        info = await self._to_drive(session)
-        if name := info.agent if agent is None else agent:
-            await self.agents.check(name)
+    async def _agent_to_go_on(self, session: str, agent: str | None) -> str | None:
+        """A fork or a rewind can make any earlier reply's agent the default, offered or not."""
+        await self._to_drive(session)
+        if agent is None:
+            agent = await self._client.agent_to_resume(session)
+        if agent is not None:
+            await self.agents.check(agent)
+        return agent
 
     async def _check_not_reserved(self, session: str) -> None:
         if session.startswith("perdure-") or (

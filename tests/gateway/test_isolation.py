@@ -8,7 +8,7 @@ import pytest
 
 from perdure import InputRefused, NotFound
 from tests.gateway.shop import outcome, say, shop
-from tests.support.common import until
+from tests.support.common import agent, until
 
 HELLO = {"agent": "shop", "input": "Hello"}
 
@@ -82,6 +82,19 @@ async def test_what_a_user_may_not_put_in_a_message(gateway, world):
         assert await send("Hi", "clerk") == await send("Hi", "absent") == (404, "unknown_agent")
         assert await g.client.sessions() == []
         assert await send(image(data="AAAA") + image(url="data:image/png;base64,AAAA")) == 202
+
+
+async def test_a_fork_does_not_bring_back_an_agent_that_is_not_offered(gateway, world):
+    async with gateway(shop(), agent("Checked.", name="auditor"), agents=["shop"]) as g:
+        alice = await g.caller("alice", "user")
+        audit = await g.client.start("auditor", "Check", session=world.session, owner="alice")
+        await audit.result()
+        await say(alice, world.session, "Hi")
+        fork = await alice.post(f"/v1/sessions/{world.session}/fork", json={"before": audit.id})
+        path = f"/v1/sessions/{fork.json()['id']}"
+        for act in ("resume", "regenerate"):
+            assert outcome(await alice.post(f"{path}/{act}")) == (404, "unknown_agent")
+        assert outcome(await alice.post(f"{path}/resume", json={"agent": "shop"})) == 202
 
 
 async def test_a_foreign_workflow_is_never_signalled_revealed_or_deleted(gateway, world):
