@@ -111,8 +111,10 @@ def snapshot(tx: Transaction, session: str) -> Snapshot | None:
 def group(entries: Iterable[Entry], messages: list[Msg]) -> list[Msg]:
     """Add entries to `messages` in place, and return that."""
     for entry in entries:
-        if entry.opens or not messages or messages[-1].id != entry.head.id:
-            messages.append(entry.head.but(content=[entry.block]))
+        head, last = entry.head, messages[-1] if messages else None
+        # A sender chooses a message's id, and may choose that of the reply which follows it.
+        if entry.opens or last is None or last.id != head.id or last.role != head.role:
+            messages.append(head.but(content=[entry.block]))
         else:
             messages[-1].content.append(entry.block)
     return messages

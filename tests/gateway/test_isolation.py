@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 from perdure import InputRefused, NotFound
+from perdure.gateway.inputs import reply_id_for
 from tests.gateway.shop import outcome, say, shop
 from tests.support.common import agent, until
 
@@ -38,6 +39,17 @@ async def test_ids_of_anothers_session(gateway, world):
             started = await bob.post(f"/v1/sessions/{id}/messages", json=HELLO)
             forked = await bob.post(fork, json={"to": id})
             assert outcome(started) == outcome(forked) == (422, "reserved_id")
+
+
+async def test_a_message_with_its_replys_id_does_not_swallow_the_reply(gateway, world):
+    async with gateway(shop()) as g:
+        alice = await g.caller("alice", "user")
+        alice.headers["Idempotency-Key"] = "1"
+        id = reply_id_for(world.session, "alice", "start", "1")
+        assert (await say(alice, world.session, {"id": id, "content": "Hi"}))["reply_id"] == id
+        chat = await alice.get(f"/v1/agents/shop/ai-sdk/{world.session}/messages")
+    shown = [(message["role"], message["parts"][-1]["text"]) for message in chat.json()]
+    assert shown == [("user", "Hi"), ("assistant", "Done.")]
 
 
 async def test_of_users_who_race_for_an_id_one_gets_it(gateway, world):
