@@ -247,17 +247,23 @@ class Thread:
             case ev.ModelCallStart() | ev.ReplyEnd():
                 self.has_ended = isinstance(event, ev.ReplyEnd)
                 yield from self._close_nested()
-                if (turn := self._turn) and turn.is_open:
-                    self.items.remove(turn)
-                    self._turn = None
-                    yield Retracted(turn)
+                yield from self._retract()
             case ev.UserMessage(messages=messages):
+                # An attempt reads steering before it starts, so an open turn is an abandoned one.
+                # It must go first, since a response may end at this message.
+                yield from self._retract()
                 ids = {message.id for message in messages}
                 self.unread = [message for message in self.unread if message.id not in ids]
                 self.items += messages
                 yield from map(Steered, messages)
             case ev.Custom():
                 yield event
+
+    def _retract(self) -> Iterator[Change]:
+        if (turn := self._turn) and turn.is_open:
+            self.items.remove(turn)
+            self._turn = None
+            yield Retracted(turn)
 
     def _follow_model(self, event: ev.Event) -> Iterator[Change]:
         match event:

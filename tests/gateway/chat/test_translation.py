@@ -125,6 +125,46 @@ def test_whenever_a_client_joins_it_ends_with_the_same_thread(seed):
         assert starts == [e["messageId"] for e in sent if e["type"].endswith("MESSAGE_END")]
 
 
+def writing(block, text):
+    yield ev.ModelCallStart(model_name="m", attempt=1)
+    yield ev.BlockStart(type="TEXT_BLOCK_START", block_id=block)
+    yield ev.BlockDelta(type="TEXT_BLOCK_DELTA", block_id=block, delta=text)
+
+
+def translated(open_thread, translator, *events):
+    sent = list(translator.begin())
+    for change in (change for event in events for change in open_thread.take(event)):
+        sent += () if translator.is_done else translator.take(change)
+    return sent
+
+
+@pytest.mark.parametrize(
+    ("metadata", "then"),
+    [
+        ({"protocol": "ai-sdk"}, ["finish-step", "finish"]),
+        ({}, ["steering-message", "start-step", "text-start", "text-delta"]),
+    ],
+)
+def test_abandoned_text_is_taken_back_before_the_steering_that_its_retry_reads(metadata, then):
+    steering = Msg(id="m2", content="And?", metadata=metadata)
+    read = ev.UserMessage(message_id="1", messages=[steering])
+    running = thread(HELLO, draft=Draft())
+    translator = ai_sdk.AiSdkTranslator(running, ai_sdk.last_answer(running))
+    sent = translated(running, translator, *writing("a", "Wrong"), read, *writing("b", "Right"))
+    assert [chunk["type"] for chunk in sent[3:]] == ["text-delta", "reset-step", *then]
+
+
+def test_a_steering_message_moves_below_the_text_that_was_written_before_it_was_read():
+    steering = Msg(id="m2", content="And?")
+    running = thread(HELLO, draft=Draft(), unread=[steering])
+    translator = ag_ui.AgUiTranslator(run_input(user(), user("m2", "And?")), running)
+    ended = ev.ModelCallEnd(input_tokens=0, output_tokens=0, finished_reason="completed")
+    read = ev.UserMessage(message_id="1", messages=[steering])
+    sent = translated(running, translator, *writing("a", "Hi"), ended, read)
+    snapshots = [[one["id"] for one in event["messages"]] for event in sent if "messages" in event]
+    assert snapshots == [["m1", "m2"], ["m1"], ["m1", "a", "m2"]]
+
+
 def test_a_message_is_sent_once_under_a_key_that_an_edit_or_a_rewind_changes():
     def key(message=HELLO, **more):
         return plan_message(ChatInput(session="s", message=message), snapshot(**more)).key
@@ -166,6 +206,16 @@ def test_a_message_with_a_new_id_is_an_edit_only_on_request(rewind, replaces):
     session = snapshot(HELLO, HI, Msg(id="m2", content="Two"), Msg(id="m3", content="Three"))
     input = ag_ui_input.read(run_input(user(), user("m4", "Four")), rewind=rewind)
     assert plan_message(input, session).replaces == replaces
+
+
+def test_steering_that_the_client_holds_inside_an_answer_is_not_replaced():
+    def said(id):
+        return {"id": id, "role": "user", "parts": [{"type": "text", "text": "Hello"}]}
+
+    answer = {"id": "a", "role": "assistant", "parts": [{"type": "steering-message", "id": "m2"}]}
+    input = ai_sdk_input.read(chat_request(said("m1"), answer, said("m3")), rewind=True)
+    session = snapshot(HELLO, HI, Msg(id="m2", content="By the way"), HI)
+    assert plan_message(input, session).replaces is None
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ class AgUiTranslator:
                 yield from self._snapshot()
             case CallChanged(turn=turn, call=call):
                 yield from self._update(turn, call)
-            case Steered(message=message) if message.id not in self._roles:
+            case Steered():  # its sender has it already, but perhaps above text that it follows
                 yield from self._snapshot()
             case Custom(name=name, value=value):
                 yield {"type": "CUSTOM", "name": name, "value": value}

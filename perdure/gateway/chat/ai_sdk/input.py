@@ -20,6 +20,7 @@ class UiApproval(Lenient):
 
 class UiPart(Lenient):
     type: str
+    id: str | None = None
     text: str | None = None
     state: str | None = None
     media_type: str | None = None
@@ -81,7 +82,7 @@ def read(request: AiSdkRequest, *, rewind: bool = False) -> ChatInput:
         message=message,
         origin={"protocol": PROTOCOL},
         may_regenerate=request.trigger == "regenerate-message",
-        seen={one.id for one in request.messages} if rewind else None,
+        seen=_message_ids(request) if rewind else None,
         approvals={
             part.approval.id.rpartition("@")[0]: Approval(
                 part.approval.approved is True, part.approval.reason
@@ -123,6 +124,13 @@ def cannot_continue() -> InputRefused:
 def _addressed(request: AiSdkRequest) -> UiMessage:
     named = (message for message in request.messages if message.id == request.message_id)
     return next(named, request.messages[-1])
+
+
+def _message_ids(request: AiSdkRequest) -> set[str]:
+    """A message that came from elsewhere in mid-reply is held as a part of the answer."""
+    parts = (part for message in request.messages for part in message.parts)
+    steering = (part.id for part in parts if part.id and part.type == "steering-message")
+    return {*(message.id for message in request.messages), *steering}
 
 
 def _blocks(message: UiMessage) -> list[Block]:
