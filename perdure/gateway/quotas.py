@@ -31,10 +31,13 @@ class Quotas:
             wait = (1 - left) * _MINUTE / most
             raise self._too_many("requests_per_minute", "This request", wait)
 
-    @contextmanager
-    def stream(self, caller: Principal) -> Iterator[None]:
+    def check_room_for_stream(self, caller: Principal) -> None:
         if self._streams[caller] >= self._limits.open_streams:
             raise self._too_many("open_streams", "One more stream", wait=1)
+
+    @contextmanager
+    def stream(self, caller: Principal) -> Iterator[None]:
+        self.check_room_for_stream(caller)
         self._streams[caller] += 1
         try:
             yield

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from perdure.gateway.access import Access
@@ -105,8 +106,13 @@ async def _check_body(request: Request) -> None:
         > service_of(request).client.limits.request_bytes
     ):
         raise _too_large(request)
+    try:
+        body = await request.body()
+    except ClientDisconnect:
+        detail = "The connection closed before the body ended."
+        raise HttpError(400, "bad_request", detail) from None
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if await request.body() and media_type != "application/json":
+    if body and media_type != "application/json":
         detail = "Send the body as JSON, with the header `Content-Type: application/json`."
         raise HttpError(415, "unsupported_media_type", detail)
 
@@ -117,8 +123,6 @@ def _with_bounded_body(request: Request) -> Request:
     async def receive() -> Message:
         nonlocal left
         message = await request.receive()
-        if message["type"] == "http.disconnect":
-            raise HttpError(400, "bad_request", "The connection closed before the body ended.")
         if (left := left - len(message.get("body", b""))) < 0:
             raise _too_large(request)
         return message

@@ -25,7 +25,7 @@ class Service:
         self.quotas = Quotas(client.limits)
         self.outages = Outages(client)
         self.stopping = asyncio.Event()
-        """Set to end every stream, which a server that shuts down would otherwise wait for."""
+        """Set to end every stream and wait, which would otherwise hold up a shutdown."""
 
 
 def service_of(request: Request) -> Service:

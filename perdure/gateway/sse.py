@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from fastapi import Request, Response
 from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
+from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from perdure.client import Reply
@@ -20,6 +21,7 @@ from perdure.core.errors import PerdureError, StoreUnavailable
 from perdure.gateway.authentication import check_unchanged
 from perdure.gateway.json_response import to_json
 from perdure.gateway.problems import HttpError, Problem, problem_of
+from perdure.gateway.racing import first_of, hang_up
 from perdure.gateway.routing import access_of
 from perdure.gateway.service import service_of
 
@@ -95,22 +97,28 @@ class EventStream(Response):
             await send({"type": "http.response.body", "body": body, "more_body": more})
             self._sent_at = time.monotonic()
 
+        async def end(frames: Iterable[bytes]) -> None:
+            with suppress(TimeoutError):  # the reader has stopped reading
+                async with asyncio.timeout(_LAST_FRAME_SECONDS):
+                    await write(b"".join(frames), more=False)
+
         with self._service.quotas.stream((await access_of(self._request)).principal):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            last = b""
             try:
-                await _first_of(
+                await first_of(
                     self._send_frames(write),
                     self._keep_alive(write),
                     self._check_caller(),
                     self._fail_on_shutdown(),
-                    _hang_up(receive),
+                    hang_up(receive),
                 )
-            except PerdureError as error:
-                last = b"".join(self._on_problem(problem_of(error)))
-            with suppress(TimeoutError):  # the reader has stopped reading
-                async with asyncio.timeout(_LAST_FRAME_SECONDS):
-                    await write(last, more=False)
+            except Exception as error:
+                await end(self._on_problem(problem_of(error)))
+                # An application's own `authenticate` may refuse with an `HTTPException`.
+                if not isinstance(error, PerdureError | HTTPException):
+                    raise  # for the server to log
+            else:
+                await end(())
 
     async def _send_frames(self, write: Callable[[bytes], Any]) -> None:
         async with aclosing(self._frames):
@@ -137,20 +145,3 @@ class EventStream(Response):
     async def _fail_on_shutdown(self) -> None:
         await self._service.stopping.wait()
         raise HttpError(503, "shutting_down", "This gateway is shutting down. Connect again.")
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-async def _first_of(*work: Any) -> None:
-    """Run coroutines until one of them ends, and raise what it raised."""
-    tasks = [asyncio.create_task(one) for one in work]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    next(task for task in tasks if task in done).result()

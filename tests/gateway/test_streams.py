@@ -6,10 +6,10 @@ from datetime import timedelta
 from urllib.parse import urlsplit
 
 import pytest
-from fastapi import Request
+from fastapi import HTTPException, Request
 
-from perdure import Limits
-from perdure.gateway import EventStream, api_router, sse
+from perdure import Limits, Reply
+from perdure.gateway import EventStream, Principal, api_router, sse
 from tests.gateway.conftest import frames_of, gateway_on
 from tests.gateway.shop import outcome, say, shop
 from tests.support.common import until
@@ -109,6 +109,44 @@ async def test_a_stream_ends_with_its_callers_rights(gateway, world):
         assert '"status":401' in (await (await g.http(brief)).get("/v1/watch")).text
 
 
+@pytest.mark.parametrize(("error", "status"), [(HTTPException(401), 401), (KeyError("hush"), 500)])
+async def test_a_stream_says_why_it_ends_whatever_is_raised(world, error, status):
+    callers = [Principal("alice", ["user"])]
+
+    async def authenticate(request):
+        if not callers:
+            raise error
+        return callers.pop()
+
+    async with world.connect() as client, gateway_on(client, authenticate=authenticate) as g:
+        stream = await (await g.http()).get("/v1/watch")
+    [last] = [frame async for frame in frames_of(stream)]
+    assert (last["event"], last["data"]["status"]) == ("problem", status)
+    assert "hush" not in stream.text
+
+
+async def test_a_wait_ends_when_its_caller_leaves_or_the_gateway_stops(gateway, world, monkeypatch):
+    waits = []
+
+    async def for_ever(reply):
+        waits.append(reply)
+        try:
+            await asyncio.Future()
+        finally:
+            waits.remove(reply)
+
+    async with gateway(shop()) as g:
+        alice = await g.caller("alice", "user")
+        path = (await parked(alice, world.session)).removesuffix("/events") + "?wait=300"
+        monkeypatch.setattr(Reply, "wait", for_ever)
+        leaving, staying = (asyncio.create_task(alice.get(path)) for _ in "12")
+        await until(lambda: len(waits) == 2)
+        leaving.cancel()
+        await until(lambda: len(waits) == 1)
+        g.app.state.service.stopping.set()
+        assert (await staying).json()["status"] == "parked"
+
+
 async def test_a_reader_that_stalls_holds_up_its_frames_and_one_that_leaves_closes_them(world):
     made, closed, routes = 0, asyncio.Event(), api_router()
 
@@ -138,7 +176,7 @@ async def test_a_reader_that_stalls_holds_up_its_frames_and_one_that_leaves_clos
 
 async def test_limits_hold_for_each_caller(world):
     limits = Limits(open_streams=1, requests_per_minute=20, request_bytes=1000)
-    async with world.connect(limits=limits) as client, gateway_on(client) as g:
+    async with world.connect(limits=limits) as client, gateway_on(client, agents=["shop"]) as g:
         alice, bob = await g.caller("alice", "user"), await g.caller("bob", "user")
 
         async def opens(http):
@@ -147,6 +185,10 @@ async def test_limits_hold_for_each_caller(world):
 
         async with alice.stream("GET", "/v1/watch"):
             assert (await opens(alice), await opens(bob)) == (429, 200)
+            said = {"id": "m", "role": "user", "content": "Hi"}
+            run = {"threadId": world.session, "runId": "r", "messages": [said]}
+            assert (await alice.post("/v1/agents/shop/ag-ui", json=run)).status_code == 429
+            assert await client.sessions() == []
 
         async def opens_again():
             return await opens(alice) == 200

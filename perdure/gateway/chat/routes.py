@@ -126,7 +126,10 @@ async def list_ai_sdk_messages(
 async def _accept(
     request: Request, access: Access, agent: str, input: ChatInput
 ) -> Accepted | None:
-    return await serving.accept(access, agent, input, service_of(request).client.limits)
+    service = service_of(request)
+    # Otherwise a message would be sent, or a call approved, and its caller be told 429.
+    service.quotas.check_room_for_stream(access.principal)
+    return await serving.accept(access, agent, input, service.client.limits)
 
 
 def _ai_sdk_stream(

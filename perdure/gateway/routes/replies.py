@@ -1,13 +1,13 @@
 """One reply: where it stands, and its events."""
 
 import asyncio
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from fastapi import Header, Query, Request, Response
 
 from perdure.gateway.authentication import check_unchanged
 from perdure.gateway.json_response import JsonResponse
+from perdure.gateway.racing import first_of, hang_up
 from perdure.gateway.results import result_of
 from perdure.gateway.routes.models import ReplyState, waiting
 from perdure.gateway.routing import Caller, api_router
@@ -31,9 +31,10 @@ async def get_reply(
     """A reply's status, and its result once it has ended."""
     reply, service = await caller.reply(session, reply_id), service_of(request)
     if wait:
-        with service.quotas.stream(caller.principal), suppress(TimeoutError):
-            async with asyncio.timeout(wait):
-                await reply.wait()
+        with service.quotas.stream(caller.principal):
+            await first_of(
+                reply.wait(), asyncio.sleep(wait), hang_up(request.receive), service.stopping.wait()
+            )
         await check_unchanged(request, service.authenticate, caller.principal)
         await caller.session(session)
     status = await reply.status()
