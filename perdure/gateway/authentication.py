@@ -38,18 +38,15 @@ def unauthenticated(detail: str) -> HttpError:
 
 async def identify(request: Request, ways: Sequence[Authenticate]) -> Principal:
     """The caller according to the first way that knows it."""
+    refusals = []
     for way in ways:
-        is_async = inspect.iscoroutinefunction(way) or inspect.iscoroutinefunction(
-            type(way).__call__
-        )
-        found = way(request) if is_async else await run_in_threadpool(way, request)
-        caller = await found if inspect.isawaitable(found) else found
-        if isinstance(caller, Principal):
-            return caller
-        if caller is not None:
-            raise ConfigurationError(
-                f"authenticate returned a {type(caller).__name__}. Return a Principal, or None."
-            )
+        try:
+            if caller := await _ask(way, request):
+                return caller
+        except HttpError as refusal:  # a JWT that one way refuses may be another issuer's
+            refusals.append(refusal)
+    if refusals:  # a way that is down goes first, since it might have known the caller
+        raise max(refusals, key=lambda refusal: refusal.status)
     if "authorization" in request.headers:
         raise unauthenticated("The token is unknown, revoked or expired. Get a new one.")
     raise unauthenticated("Say who you are, with the header `Authorization: Bearer TOKEN`.")
@@ -59,3 +56,14 @@ async def check_unchanged(request: Request, ways: Sequence[Authenticate], was: P
     """For a request that lasts, and so may outlive its caller's rights."""
     if await identify(request, ways) != was:
         raise unauthenticated("Your roles or labels have changed. Connect again.")
+
+
+async def _ask(way: Authenticate, request: Request) -> Principal | None:
+    is_async = inspect.iscoroutinefunction(way) or inspect.iscoroutinefunction(type(way).__call__)
+    found = way(request) if is_async else await run_in_threadpool(way, request)
+    caller = await found if inspect.isawaitable(found) else found
+    if not isinstance(caller, Principal | None):
+        raise ConfigurationError(
+            f"authenticate returned a {type(caller).__name__}. Return a Principal, or None."
+        )
+    return caller

@@ -1,6 +1,7 @@
 """Callers whom an identity provider vouches for."""
 
 import json
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from perdure.redaction import keep_secret
 
 _SHORTEST_SECRET = 32
 _FETCH_SECONDS = 3
+_PAUSE_SECONDS = 5
 # The kind of key decides the algorithm. If the token did, a public key could pass for a secret.
 _ALGORITHMS = (
     (rsa.RSAPublicKey, ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512"]),
@@ -78,14 +80,7 @@ class JWTs:
         if isinstance(self._keys, jwt.PyJWKSet):
             only, *others = self._keys.keys
             return only if id is None and not others else self._keys[id]
-        if not isinstance(self._keys, jwt.PyJWKClient):
-            return self._keys
-        try:
-            return self._keys.get_signing_key(id)
-        except (jwt.PyJWKClientConnectionError, jwt.PyJWKSetError, OSError, ValueError) as error:
-            log().warning(f"The keys for JWTs cannot be fetched ({error}). Check their URL.")
-            detail = "The gateway cannot fetch the keys for JWTs just now. Try again."
-            raise HttpError(503, "keys_unavailable", detail) from None
+        return self._keys.get_signing_key(id) if isinstance(self._keys, _KeysAtUrl) else self._keys
 
     def _principal(self, claims: Mapping[str, Any]) -> Principal:
         roles = claims.get("roles", [])
@@ -106,11 +101,31 @@ class JWTs:
         )
 
 
+class _KeysAtUrl(jwt.PyJWKClient):
+    """Keys that are fetched, where one failure stands for a while.
+
+    PyJWT fetches under a lock. If the URL does not answer, each request would take its turn to find
+    that out, and the last would wait for minutes.
+    """
+
+    _paused_until = 0.0
+
+    def fetch_data(self) -> Any:
+        if time.monotonic() >= self._paused_until:
+            try:
+                return super().fetch_data()
+            except (jwt.PyJWTError, OSError, ValueError) as error:
+                log().warning(f"The keys for JWTs cannot be fetched ({error}). Check their URL.")
+                self._paused_until = time.monotonic() + _PAUSE_SECONDS
+        detail = "The gateway cannot fetch the keys for JWTs just now. Try again."
+        raise HttpError(503, "keys_unavailable", detail)
+
+
 def _read_keys(keys: str | Mapping[str, Any]) -> Any:
     if not isinstance(keys, str):
         return jwt.PyJWKSet.from_dict(dict(keys))
     if (text := keys.strip()).startswith(("https://", "http://")):
-        return jwt.PyJWKClient(text, timeout=_FETCH_SECONDS)
+        return _KeysAtUrl(text, timeout=_FETCH_SECONDS)
     if text.startswith("{"):
         return jwt.PyJWKSet.from_dict(json.loads(text))
     if "-----BEGIN" in text:

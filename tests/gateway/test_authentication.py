@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from fastapi import FastAPI, Request
 
 from perdure import ConfigurationError, InputRefused, Limits, NotFound
-from perdure.gateway import JWTs, Principal, Tokens
+from perdure.gateway import JWTs, Principal, Tokens, jwts
+from perdure.gateway.authentication import identify
 from perdure.gateway.problems import HttpError
 from perdure.gateway.quotas import Quotas
 from tests.gateway.conftest import gateway_on, serving
@@ -74,6 +75,30 @@ def test_keys_that_cannot_work_are_refused_without_being_quoted(keys):
     with pytest.raises(ConfigurationError, match="cannot be read") as refusal:
         JWTs(**TRUST, keys=keys)
     assert "hush" not in str(refusal.value)
+
+
+async def test_a_jwt_that_one_issuers_keys_refuse_is_tried_with_the_next():
+    ways = [JWTs(**TRUST | {"issuer": "https://other.example"}, keys=PEM), JWTs(**TRUST, keys=PEM)]
+    assert await identify(bearing(signed()), ways) == ALICE
+    with pytest.raises(HttpError, match="The JWT is refused"):
+        await identify(bearing(signed(OTHER_KEY)), ways)
+
+
+def test_requests_do_not_take_turns_to_find_that_the_keys_are_away(monkeypatch):
+    fetches = []
+
+    def time_out(keys):
+        fetches.append(keys)
+        raise jwt.PyJWKClientConnectionError("timed out")
+
+    monkeypatch.setattr(jwt.PyJWKClient, "fetch_data", time_out)
+    monkeypatch.setattr(jwts, "_PAUSE_SECONDS", 3600)
+    verify = JWTs(**TRUST, keys="http://127.0.0.1/keys")
+    for _ in range(3):
+        with pytest.raises(HttpError) as refusal:
+            verify(bearing(signed()))
+        assert refusal.value.code == "keys_unavailable"
+    assert len(fetches) == 1
 
 
 async def test_tokens_beside_jwts_whose_keys_are_fetched(world):
