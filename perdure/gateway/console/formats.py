@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 from markupsafe import Markup
 
@@ -12,6 +12,10 @@ def time(moment: datetime | float, *, ago: bool = False) -> Markup:
     at = moment if isinstance(moment, datetime) else datetime.fromtimestamp(moment, UTC)
     element = Markup('<time datetime="{:%Y-%m-%dT%H:%M:%SZ}"{}>{:%Y-%m-%d %H:%M} UTC</time>')
     return element.format(at.astimezone(UTC), " data-ago" if ago else "", at.astimezone(UTC))
+
+
+def weekday(day: str) -> str:
+    return f"{date.fromisoformat(day):%a}"
 
 
 def duration(seconds: float) -> str:

@@ -18,7 +18,7 @@ _FILTERS = ("agent", "owner", "label", "status")
 
 @dataclass(frozen=True)
 class Extra:
-    """A button on every page, which posts to `action`. The demo sets one as `app.state.extra`."""
+    """A button for admins, which posts to `action`. The demo sets one as `app.state.extra`."""
 
     label: str
     action: str
@@ -59,7 +59,8 @@ _TEMPLATES.filters |= {
     function.__name__: function
     for function in (
         *(formats.count, formats.dollars, formats.duration, formats.head, formats.time),
-        *(formats.words, text.markdown, text.spelled),
-        *(calls.arguments, calls.gist, status.badge, status.last_decision, status.verdict),
+        *(formats.weekday, formats.words, text.markdown, text.spelled),
+        *(calls.arguments, calls.gist, calls.why),
+        *(status.badge, status.last_decision, status.verdict),
     )
 }

@@ -105,7 +105,8 @@ async def outcome(
         return Response(status_code=204)
     answered = (await access.answered_in(session)).get(id)
     decision = answered and last_decision(answered)
-    return HTMLResponse(render(request, "parts/outcome.html", {"decision": decision}))
+    values = {"decision": decision, "call": answered}
+    return HTMLResponse(render(request, "parts/outcome.html", values))
 
 
 @router.post("/answer")

@@ -1,32 +1,29 @@
-// The composer and its draft, editing a message, and following a reply down the page.
+// The composer, editing a message, and following a reply down the page.
 
-import { say, submit } from "./forms.js";
+import { Draft, newKey } from "./draft.js";
+import { submit } from "./forms.js";
+import { say } from "./notice.js";
 
 const composer = document.getElementById("composer");
-const { text: textBox, session, agent } = composer.elements;
+const textBox = composer.elements.text;
 const picker = document.getElementById("file-picker");
-const fileList = document.getElementById("files");
-const storageKey = `perdure-draft:${composer.dataset.draft}`;
-
-// A draft has an idempotency key, which changes with it. So sending one again doubles nothing.
-const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
-let draft = JSON.parse(localStorage.getItem(storageKey)) ?? { text: "", files: [], key: newKey() };
+const draft = new Draft(composer.dataset.writer, composer.elements.session.value);
+let isSending = false;
 
 function change(changes) {
-  draft = { text: draft.text, files: draft.files, key: newKey(), ...changes };
-  try {
-    localStorage.setItem(storageKey, JSON.stringify(draft));
-  } catch {
-    localStorage.setItem(storageKey, JSON.stringify({ text: draft.text, files: [], key: newKey() }));
-    if (changes.files) say("The files are too large to keep in the draft. Send them before you leave.");
-  }
-  if (!(draft.text || draft.files.length)) localStorage.removeItem(storageKey);
+  draft.write(changes);
   showDraft();
 }
 
 function showDraft() {
   if (textBox.value !== draft.text) textBox.value = draft.text;
-  fileList.replaceChildren(...draft.files.map(removeButton));
+  document.getElementById("files").replaceChildren(...draft.files.map(removeButton));
+  document.getElementById("outbox").replaceChildren(...draft.outbox.map(outboxLine));
+}
+
+function outboxLine({ text, files }) {
+  const textContent = `${isSending ? "Sending" : "Press Send to try again"}: ${text || files[0].name}`;
+  return Object.assign(document.createElement("li"), { className: "one-line", textContent });
 }
 
 function removeButton(file) {
@@ -55,25 +52,31 @@ async function attach(files) {
   if (added) change({ files: [...draft.files, ...added] });
 }
 
-function send(onBusy) {
-  if (!(draft.text.trim() || draft.files.length)) return;
-  const { text, files, key } = draft;
-  const to = draft.sentTo ?? { session: session.value, agent: agent.value, on_busy: onBusy };
-  change({ key, sentTo: to });
-  submit(composer, { text, files, key, ...to });
+/** One message at a time, so that they arrive in the order in which they were written. */
+async function sendOutbox() {
+  isSending = true;
+  while (draft.outbox.length) {
+    showDraft();
+    const { ok, go, status } = await submit(composer, { ...draft.outbox[0], session: draft.session });
+    if (!ok) {
+      draft.takeBack({ mayHaveArrived: !(status < 500) });
+      break;
+    }
+    draft.delivered(go ? new URL(go, location.href).searchParams.get("session") : draft.session);
+    if (go) return; // the new conversation's own page sends the rest
+    scrollToEnd();
+  }
+  isSending = false;
+  showDraft();
 }
 
 composer.addEventListener("submit", (event) => {
   event.preventDefault();
-  send(event.submitter?.value || "steer");
+  const how = { agent: composer.elements.agent.value, on_busy: event.submitter?.value || "steer" };
+  if (!draft.isBlank) draft.post(how);
+  if (isSending) showDraft();
+  else sendOutbox();
 });
-composer.addEventListener("done", ({ detail: sent }) => {
-  // Its writer may have gone on typing while it was on its way.
-  const rest = draft.text.startsWith(sent.text) ? draft.text.slice(sent.text.length) : draft.text;
-  change({ text: rest, files: draft.files.filter((file) => !sent.files.includes(file)) });
-  scrollToEnd();
-});
-composer.addEventListener("refused", () => change({ key: draft.key }));
 textBox.addEventListener("input", () => change({ text: textBox.value }));
 textBox.addEventListener("keydown", (event) => {
   const hasKeyboard = matchMedia("(hover: hover)").matches;
@@ -99,6 +102,12 @@ let wasAtEnd;
 document.addEventListener("updating", () => (wasAtEnd = page.scrollHeight - scrollY - innerHeight < 60));
 document.addEventListener("updated", () => wasAtEnd && scrollToEnd());
 
-showDraft();
+// A page that the Back button brings back from memory holds a draft that is out of date.
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+
+const choice = document.getElementById("agent");
+choice?.addEventListener("change", () => change({ agent: choice.value }));
+for (const option of choice?.options ?? []) if (option.value === draft.agent) option.selected = true;
+
+sendOutbox(); // the page may have been left before the server had answered
 scrollToEnd();
-if (draft.sentTo) send(); // the page was left before the server had answered

@@ -4,18 +4,9 @@
 // have `errors` by field. A form then gets the event `done` or `refused`.
 
 import { refresh } from "./live.js";
+import { say } from "./notice.js";
 
-const NOTICE_MS = 8000;
 const UNREACHABLE = "The server did not answer. Nothing you typed is lost, so try again.";
-
-let noticeTimer;
-
-export function say(text) {
-  const notice = document.getElementById("notice");
-  notice.textContent = text;
-  clearTimeout(noticeTimer);
-  noticeTimer = setTimeout(() => notice.replaceChildren(), NOTICE_MS);
-}
 
 async function post(url, fields) {
   const headers = { "Content-Type": "application/json" };
@@ -40,21 +31,21 @@ function showErrors(form, { ok, detail = "", errors = {} }) {
 }
 
 export async function submit(form, fields) {
-  if (form.ariaBusy) return;
   form.ariaBusy = "true";
   const answer = await post(form.getAttribute("action"), fields);
   form.ariaBusy = null;
   showErrors(form, answer);
-  form.dispatchEvent(new CustomEvent(answer.ok ? "done" : "refused", { bubbles: true, detail: fields }));
+  form.dispatchEvent(new Event(answer.ok ? "done" : "refused", { bubbles: true }));
   if (answer.ok) form.closest("dialog")?.close();
   if (answer.say) say(answer.say);
   if (answer.go) location.assign(answer.go);
   else refresh();
+  return answer;
 }
 
 document.addEventListener("submit", (event) => {
   const form = event.target;
   if (form.getAttribute("method") !== "post" || event.defaultPrevented) return;
   event.preventDefault();
-  submit(form, Object.fromEntries(new FormData(form, event.submitter)));
+  if (!form.ariaBusy) submit(form, Object.fromEntries(new FormData(form, event.submitter)));
 });

@@ -64,6 +64,8 @@ function report(trouble) {
 
 function show(html) {
   const next = new DOMParser().parseFromString(html, "text/html");
+  // The page that an error stood in for may need scripts of its own, which only loading it runs.
+  if (document.getElementById("problem") && !next.getElementById("problem")) return location.reload();
   localise(next);
   document.title = next.title;
   holdingStill(() => {

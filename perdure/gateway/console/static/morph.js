@@ -4,6 +4,8 @@
 //   data-keep         Its content belongs to the reader, so it is left alone.
 //   data-append-only  Its children stay where they are, and new ones go to the end.
 
+const SET_IN_THE_BROWSER = new Set(["open", "aria-busy"]);
+
 // A form's `id` property would give its field of that name.
 const idOf = (node) => node?.getAttribute?.("id");
 
@@ -21,7 +23,7 @@ export function morph(current, next) {
 
 function morphAttributes(current, next) {
   for (const name of current.getAttributeNames()) {
-    if (!next.hasAttribute(name) && name !== "open") current.removeAttribute(name);
+    if (!next.hasAttribute(name) && !SET_IN_THE_BROWSER.has(name)) current.removeAttribute(name);
   }
   for (const { name, value } of next.attributes) {
     if (current.getAttribute(name) !== value) current.setAttribute(name, value);

@@ -9,7 +9,10 @@ function toggle(button, panel) {
   }
   // Someone who is editing must not approve the call as it was, by a slip.
   for (const direct of button.parentElement.querySelectorAll("[form]")) direct.disabled = opens;
-  if (opens) panel.querySelector("textarea, select, input:not([type=hidden]), button")?.focus();
+  if (!opens) return;
+  // Focus alone would leave the panel's button below the screen, or behind the chat's composer.
+  panel.scrollIntoView({ block: "nearest" });
+  panel.querySelector("textarea, select, input:not([type=hidden]), button")?.focus();
 }
 
 document.addEventListener("click", ({ target }) => {
@@ -18,6 +21,15 @@ document.addEventListener("click", ({ target }) => {
   const opened = button && document.getElementById(button.dataset.opens);
   if (opened instanceof HTMLDialogElement) opened.showModal();
   else if (opened) toggle(button, opened);
+});
+
+// A panel may open right under the pointer or the focus. The rest of a double click, or a key that
+// is still held down, must not go on to give its answer.
+document.addEventListener("click", (event) => {
+  if (event.detail > 1 && event.target.closest(".panel button")) event.preventDefault();
+});
+document.addEventListener("keydown", (event) => {
+  if (event.repeat && event.key === "Enter" && event.target.closest(".panel")) event.preventDefault();
 });
 
 document.addEventListener("keydown", ({ key, target }) => {

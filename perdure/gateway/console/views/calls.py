@@ -1,6 +1,7 @@
 """A call as the person who must answer it sees it."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -15,6 +16,9 @@ from perdure.gateway.console.formats import element_id, words
 from perdure.gateway.console.views.input_form import Field, fields_of
 
 _GIST_LENGTH = 120
+_UNKNOWN = re.compile(
+    r"Its outcome is unknown: (?:OutcomeUnknown: )?(.+)\. It may already have happened\.", re.DOTALL
+)
 
 
 class Argument(NamedTuple):
@@ -74,6 +78,12 @@ def gist(raw: str) -> str:
     pairs = (f"{one.label}: {one.text[:_GIST_LENGTH]}" for one in arguments(raw))
     text = " ".join(", ".join(pairs).split())
     return text if len(text) <= _GIST_LENGTH else f"{text[:_GIST_LENGTH]}…"
+
+
+def why(reason: str) -> str:
+    """Why a call asks, without a class's name or the warning that its card gives anyway."""
+    unknown = _UNKNOWN.fullmatch(reason)
+    return f"Its outcome is unknown: {unknown[1].removesuffix('.')}." if unknown else reason
 
 
 def said_before(latest: Sequence[Msg]) -> list[Msg]:

@@ -43,7 +43,7 @@ def last_decision(call: CallAudit) -> Decision | None:
     return call.decisions[-1] if call.decisions and not is_withdrawn else None
 
 
-def verdict(decision: Decision | None) -> Badge:
+def verdict(decision: Decision | None, call: CallAudit | None) -> Badge:
     """None stands for a wait that ended with its reply."""
     if decision is None:
         return Badge("Withdrawn, as its reply ended", "plain")
@@ -52,6 +52,16 @@ def verdict(decision: Decision | None) -> Badge:
     return {
         "approved": Badge(approved + by, "good"),
         "denied": Badge(f"Denied{by}", "bad"),
-        "submitted": Badge(f"Result given{by}", "good"),
+        "submitted": _result_given(by, call),
         "expired": Badge("Expired with no answer", "warn"),
     }[decision.verdict]
+
+
+def _result_given(by: str, call: CallAudit | None) -> Badge:
+    """Only the call records which result it was, and whether its outcome had been unknown."""
+    has_failed = call is not None and call.result == ResultState.ERROR
+    if call and call.outcome_unknown:
+        what = "Did not happen, checked" if has_failed else "Happened, checked"
+    else:
+        what = "Failure reported" if has_failed else "Result given"
+    return Badge(what + by, "bad" if has_failed else "good")

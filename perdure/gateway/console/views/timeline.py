@@ -31,6 +31,7 @@ class Step:
     attempt: int = 1
     spent: ev.ModelCallEnd | None = None
     decision: Decision | None = None
+    audit: AnsweredCall | None = None
     child: str | None = None
     """The session of the sub-agent that served it."""
     fork_before: str | None = None
@@ -172,7 +173,8 @@ class _Timeline:
         pause = self._pauses[id] = self._add_for_call("pause", id, event, "waiting")
         pause.texts = [getattr(event, "reason", None) or "It waits for a result from outside."]
         # A call's decisions are in the order of its waits.
-        decisions = self._answered[id].decisions if id in self._answered else ()
+        pause.audit = self._answered.get(id)
+        decisions = pause.audit.decisions if pause.audit else ()
         if self._times_asked[id] < len(decisions):
             pause.decision = decisions[self._times_asked[id]]
             pause.state, pause.ended = "decided", pause.decision.at

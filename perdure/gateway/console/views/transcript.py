@@ -21,7 +21,11 @@ class Part:
     id: str
     content: Msg | Block | Card
     result: ToolResultBlock | None = None
-    decision: Decision | None = None
+    audit: AnsweredCall | None = None
+
+    @property
+    def decision(self) -> Decision | None:
+        return last_decision(self.audit) if self.audit else None
 
 
 def parts_of(
@@ -30,7 +34,6 @@ def parts_of(
     """A waiting call's card stands in its place, or at the end if a sub-agent made it."""
     messages = _messages_of(snapshot)
     results = {b.id: b for message in messages for b in message.content if b.type == "tool_result"}
-    decisions = {id: last_decision(call) for id, call in answered.items()}
     waiting = {card.call.id: Part("card", card.id, card) for card in cards}
     parts = []
     for message in messages:
@@ -40,7 +43,7 @@ def parts_of(
         for block in message.content:
             if block.type != "tool_result":
                 id = block.id
-                part = Part(block.type, id, block, results.get(id), decisions.get(id))
+                part = Part(block.type, id, block, results.get(id), answered.get(id))
                 parts.append(waiting.pop(id, part))
     unread = [Part("unread", message.id, message) for message in snapshot.unread]
     return [*parts, *waiting.values(), *unread]

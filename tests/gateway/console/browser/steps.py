@@ -1,7 +1,6 @@
 """What people do on several pages."""
 
 import pytest
-from playwright.async_api import expect
 
 in_the_shared_loop = pytest.mark.asyncio(loop_scope="session")
 PHONE = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
@@ -17,9 +16,7 @@ async def press(within, name):
 
 
 async def send(page, text, how="Send"):
-    box = page.get_by_label("Message", exact=True)
-    await expect(box).to_have_value("")  # until the message before is taken, Send does nothing
-    await box.fill(text)
+    await page.get_by_label("Message", exact=True).fill(text)
     await press(page, how)
 
 

@@ -1,7 +1,9 @@
 """The chat, as a customer uses it."""
 
+import asyncio
 import base64
 import re
+import time
 
 from playwright.async_api import expect
 
@@ -30,7 +32,7 @@ async def test_a_conversation_from_its_start_to_its_deletion(console):
     await expect(button(page, "Remove page.html")).to_be_visible()
     await page.reload()
     await expect(button(page, "Remove page.html")).to_be_visible()
-    await page.get_by_label("Agent").select_option("shop")
+    await expect(page.get_by_label("Agent")).to_have_value("shop")
     await page.get_by_label("Message", exact=True).press("Enter")
 
     await expect(said(page)).to_have_text(["Look *here*", "You said: Look here dot.gif page.html"])
@@ -113,6 +115,55 @@ async def test_steer_queue_stop_and_resume(console, tmp_path):
     await expect(page.get_by_role("link", name="New chat")).to_be_visible()
 
 
+async def test_messages_sent_in_a_rush_arrive_once_and_in_order(console):
+    page = await console.open("alice", "user", "chat")
+    message, outbox = page.get_by_label("Message", exact=True), page.locator("#outbox li")
+    console.expect_errors("net::ERR_")
+    written = asyncio.Event()
+
+    async def lose_the_answer(route):
+        await written.wait()
+        await route.fetch(headers=route.request.headers | {"Origin": console.gateway.url})
+        await route.abort()
+
+    await page.route("**/send", lose_the_answer, times=1)
+    await send(page, "one")
+    await send(page, "two")
+    await expect(outbox).to_have_text(["Sending: one", "Sending: two"])
+    await message.fill("three")
+    written.set()
+    await expect(outbox).to_contain_text(["try again: one", "try again: two"])
+
+    await page.reload(wait_until="commit")
+    await expect(page.locator(".said:not(.unread) > p")).to_have_text(["one", "two"])
+    await expect(outbox).to_have_count(0)
+    await expect(message).to_have_value("three")
+    assert len(await console.client.sessions(labels=console.labels)) == 1
+
+
+async def test_a_card_in_the_chat_keeps_what_is_typed_and_takes_no_stray_tap(console):
+    first = await console.start(order("note", text="milk"))
+    page = await console.open("alice", "user", f"chat?session={first.session}", has_touch=True)
+    await page.clock.set_fixed_time(time.time())
+    old, new = (page.get_by_role("article").filter(has_text=text) for text in ("milk", "eggs"))
+    await press(old, "Deny…")
+    await page.keyboard.type("I was about to")
+    [call] = await console.client.pending(first.session)
+    await first.confirm(call.id, by="nadia")
+    await first.result()
+    await expect(old).to_contain_text("Approved by nadia")
+    await expect(old.get_by_label("Why not?")).to_have_value("I was about to")
+    await expect(old.get_by_label("Why not?")).to_be_focused()
+
+    # The page's clock stands still, so this card has only just come however long the tap takes.
+    second = await console.start(order("note", text="eggs"), session=first.session)
+    await button(new, "Approve").tap()
+    await expect(page.get_by_text("so nothing was done")).to_be_visible()
+    assert len(await console.client.pending(first.session)) == 1
+    await press(new, "Approve")
+    assert (await second.result()).text == "It ended as success: eggs"
+
+
 async def test_a_worker_and_a_gateway_are_killed_in_mid_reply(console, tmp_path):
     session = (await console.start("Hello")).session
     page = await console.open("adam", "admin", f"chat?session={session}")
@@ -149,6 +200,7 @@ async def test_a_worker_and_a_gateway_are_killed_in_mid_reply(console, tmp_path)
     await expect(said(page).last).to_have_text("You said: unsent")
     await press(page, "Send")
     await expect(message).to_have_value("")
+    await expect(page.locator("#outbox li")).to_have_count(0)
     assert len(await console.client.replies(session)) == 3
     await expect(said(page)).to_have_text([*whole, "unsent", "You said: unsent"])
 

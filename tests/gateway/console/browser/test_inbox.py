@@ -51,6 +51,11 @@ async def test_a_link_survives_signing_in_and_the_decision_can_be_looked_up(cons
     await page.wait_for_url("**/sign-in")
     await page.goto("inbox")
     await expect(page).to_have_title("Sign in · Perdure")
+    await page.goto("sign-in")
+    await page.evaluate(
+        "t => location.hash = `token=${t}`", await console.token("nadia", "approver")
+    )
+    await expect(button(page, "Sign out nadia")).to_be_visible()
 
 
 async def test_edit_deny_and_remember(console):
@@ -85,7 +90,12 @@ async def test_edit_deny_and_remember(console):
     await press(second, "Deny this call")
     assert await text_of(denied) == "It ended as denied: The user denied refund: Too late"
 
-    await press(third, "Always allow…")
+    await button(third, "Always allow…").focus()
+    for _ in range(2):  # the second is the key's repeat, which must not add the rule unread
+        await page.keyboard.down("Enter")
+    await page.keyboard.up("Enter")
+    await expect(third.locator("form[aria-busy], .outcome > *")).to_have_count(0)
+    assert len(await console.client.pending(remembered.session)) == 1
     await expect(third.get_by_text("allow refund, with any input")).to_be_visible()
     await press(third, "Approve and add the rule")
     await remembered.result()
@@ -119,10 +129,14 @@ async def test_external_results_and_unknown_outcomes(console, tmp_path):
     ]
     for card, reply, (opener, answer, told) in zip(unknown, doubts, answers, strict=True):
         await expect(card).to_contain_text("This may already have happened.")
+        await expect(card).to_contain_text("Its outcome is unknown: the line went dead.")
         await expect(button(card, "Approve")).to_have_count(0)
         await press(card, opener)
         await press(card, answer)
         assert told in await text_of(reply)
+    await expect(page.locator(".outcome")).to_contain_text(
+        ["Result given by", "Happened, checked by", "Did not happen, checked by", "Approved by"]
+    )
 
 
 async def test_two_approvers_race_and_nothing_moves_or_is_wiped(console):
