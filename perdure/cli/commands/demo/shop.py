@@ -20,6 +20,7 @@ from perdure.core.messages import ResultState, ToolResultBlock, Usage
 from perdure.models.base import ModelRequest
 from perdure.models.prices import Prices
 from perdure.testing import Part, ScriptedModel
+from perdure.tools.base import Tool
 from perdure.tools.functions.function_tool import tool
 
 _ORDERS = {
@@ -32,7 +33,7 @@ _ORDERS = {
 _UNANSWERED = "58"
 
 _TOUR = """I am a **scripted** model, but all else here is real. This answer is long on purpose: \
-press **Kill the worker** at the top while I write it.
+while I write it, press the red button at the top, **Kill the worker**.
 
 The process that runs me then gets `SIGKILL`. Another starts, finds this reply where it stood, and \
 writes the answer anew. Nothing is lost, and no refund is ever paid twice. Afterwards, the \
@@ -43,6 +44,7 @@ writes the answer anew. Nothing is lost, and no refund is ever paid twice. After
 | Refund order 17 | A call that waits for your approval |
 | Where is order 23? | A sub-agent, and a tool's live output |
 | Refund order 58 | A call whose outcome nobody knows |
+| Is the lamp in stock? | A call whose result a person gives |
 | Please fail | An error, and how to resume |
 
 You can also reload this page in mid-sentence, or send a message while I work."""
@@ -79,6 +81,15 @@ async def track_parcel(order: str) -> AsyncIterator[str]:
         await asyncio.sleep(0.4)
 
 
+check_stock = Tool(
+    "check_stock",
+    "Have someone in the warehouse look at the shelf.",
+    {"type": "object", "properties": {"item": {"type": "string"}}, "required": ["item"]},
+    external=True,
+    permission="allow",
+)
+
+
 def shop(model: str | None) -> Agent:
     courier = Agent(
         "courier", model=model or _scripted(_courier_turn), tools=[track_parcel], max_iters=4
@@ -88,7 +99,12 @@ def shop(model: str | None) -> Agent:
         model=model or _scripted(_support_turn),
         system_prompt="You work for a shop. Look an order up before you refund it, and ask the "
         "courier about parcels. Be brief.",
-        tools=[find_order, refund, courier.as_tool(description="Find out where a parcel is.")],
+        tools=[
+            find_order,
+            refund,
+            check_stock,
+            courier.as_tool(description="Find out where a parcel is."),
+        ],
         max_iters=8,
     )
 
@@ -107,6 +123,8 @@ def _support_turn(request: ModelRequest) -> list[Part]:
             ]
         case ToolResultBlock(name="refund", text=why):
             return [f"I could not pay that back.\n\n> {why}"]
+        case ToolResultBlock(name="check_stock", text=seen):
+            return [f"The warehouse says:\n\n> {seen}"]
         case ToolResultBlock(text=answer):
             return [answer]
     if "refund" in asked:
@@ -114,6 +132,9 @@ def _support_turn(request: ModelRequest) -> list[Part]:
         return [thought, "Let me look the order up.", _call("find_order", order=order)]
     if "where" in asked:
         return ["I will ask the courier.", _call("courier", task=f"Track order {order}.")]
+    if "stock" in asked:
+        item = next((item for item, _ in _ORDERS.values() if item.split()[-1] in asked), "teapot")
+        return ["I will have someone look.", _call("check_stock", item=item)]
     if "fail" in asked and not _has_failed(request.messages[-1].id):
         return ["Let me see", ModelError("The scripted model failed, as you asked it to.")]
     return [_TOUR]
