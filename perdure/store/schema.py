@@ -186,8 +186,8 @@ calls = Table(
     Column("waiting_since", Double),
     Column("record", Text, nullable=False),
     Column("late_result", Text),
-    Column("answered_by", Text),  # set once it has waited
     Column("answered_at", Double),  # when its latest wait ended
+    Column("answered_by", Text),  # set once it has waited
     Index("perdure_calls_turn", "reply_id", "turn"),
     _partial_index("perdure_calls_answered", "answered_at", where="answered_at IS NOT NULL"),
     _partial_index("perdure_calls_waiting", "root_session", where="waiting_since IS NOT NULL"),

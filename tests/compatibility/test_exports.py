@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 # Users get these objects from Perdure, and never make them.
 MADE_BY_PERDURE = {
     "Access.__init__",
-    "Client.__init__",
+    "ReplyStarter.__init__",
     "Reply.__init__",
     "PendingCall.of",
     "SyncClient.__init__",

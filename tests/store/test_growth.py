@@ -20,7 +20,7 @@ OTHERS = {
     "labels": "'s' || i, 'plan', 'free', i FROM n"
     " UNION ALL SELECT 's' || i, 'tenant', 't' || (i % 1000), i FROM n",
     "calls": "'s' || i, 'c', 'r' || i, 'r' || i, 1, 1, CASE WHEN i % 10 = 0 THEN i END,"
-    f" '{CALL}', NULL, 'approver', CASE WHEN i % 10 > 0 THEN i END FROM n",
+    f" '{CALL}', NULL, CASE WHEN i % 10 > 0 THEN i END, 'approver' FROM n",
     "entries": "1000 + i, 's' || i, NULL, '{}' FROM n",
     "events": f"'r' || i, 1, '{'x' * 400}' FROM n WHERE i > :rows / 2",
 }
