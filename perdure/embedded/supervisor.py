@@ -45,7 +45,7 @@ def keep(home: Path, port: int, ui_port: int, command: list[str]) -> None:
         server = subprocess.Popen(command, preexec_fn=_die_with_parent if _IS_LINUX else None)
         write_record(home, ServerRecord(port, ui_port, server.pid))
         while server.poll() is None and home.exists() and not _stop_if_unwanted(home, server):
-            time.sleep(0.1)  # `server.wait(0.1)` would wake eight times
+            time.sleep(0.25)  # `server.wait(0.25)` would wake ten times
         server.kill()
 
 
