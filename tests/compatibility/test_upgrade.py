@@ -1,6 +1,7 @@
 """A release's real processes beside today's, on one Temporal server and one store."""
 
 import asyncio
+import compileall
 import json
 import os
 import subprocess
@@ -89,7 +90,9 @@ class Release:
 
 @pytest.fixture(scope="session", params=RELEASES)
 def released_tree(request, tmp_path_factory):
-    return export(request.param, tmp_path_factory.mktemp(request.param))
+    tree = export(request.param, tmp_path_factory.mktemp(request.param))
+    assert compileall.compile_dir(tree, quiet=1)  # once, and not in each process
+    return tree
 
 
 @pytest.fixture
