@@ -16,6 +16,7 @@ from .contracts.public import PendingCall as PendingCall
 from .contracts.public import Status as Status
 from .contracts.snapshot import Snapshot as Snapshot
 from .core.base_record import Json as Json
+from .core.bearer_tokens import TokenInfo as TokenInfo
 from .core.calls import Decision as Decision
 from .core.chunks import ToolChunk as ToolChunk
 from .core.draft import Draft as Draft
@@ -72,7 +73,6 @@ from .core.session_records import SessionStatus as SessionStatus
 from .core.session_records import UsageRow as UsageRow
 from .core.session_records import WorkerInfo as WorkerInfo
 from .core.status import ReplyStatus as ReplyStatus
-from .core.tokens import TokenInfo as TokenInfo
 from .importing import HistoryFormat as HistoryFormat
 from .in_process import local as local
 from .middleware import CompressionRequest as CompressionRequest

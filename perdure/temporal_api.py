@@ -41,9 +41,9 @@ from perdure.contracts.public import (
 from perdure.core.errors import ServerUnavailable, StoreError
 from perdure.core.markdown_escaping import excerpt, label
 from perdure.id_length import check_id_length, id_refusal
-from perdure.request_pacing import CheckBudget, Pacer, is_unanswered
 from perdure.store import Store, interrupts, queries, sessions
 from perdure.temporal_errors import explain_fork, is_about_namespace, unreachable
+from perdure.temporal_pacing import CheckBudget, Pacer, is_unanswered
 from perdure.worker_versioning import may_start_eagerly
 
 T = TypeVar("T")

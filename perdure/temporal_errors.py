@@ -5,7 +5,7 @@ from temporalio.service import RPCError
 from perdure.core.errors import ConfigurationError, InputRefused, ServerUnavailable
 from perdure.core.text import clip
 from perdure.redaction import redact
-from perdure.request_pacing import is_throttled
+from perdure.temporal_pacing import is_throttled
 
 
 def id_taken(session: str) -> InputRefused:

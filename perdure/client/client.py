@@ -27,7 +27,6 @@ from perdure.core.messages import Msg
 from perdure.core.session_details import Labels, read_details
 from perdure.core.session_records import SessionInfo
 from perdure.importing import HistoryFormat, read_history
-from perdure.request_pacing import is_up
 from perdure.store import (
     Store,
     cleanup,
@@ -40,6 +39,7 @@ from perdure.store.documents import Origin
 from perdure.store.sessions import busy
 from perdure.temporal_api import TemporalApi
 from perdure.temporal_errors import unreachable
+from perdure.temporal_pacing import is_up
 
 if TYPE_CHECKING:
     from perdure.agent import Agent

@@ -22,7 +22,6 @@ from perdure.core.results import OutputT
 from perdure.core.session_details import Labels, SessionDetails, read_details
 from perdure.large_work import MANY_PARTS, off_loop_if
 from perdure.log import log
-from perdure.request_pacing import is_up
 from perdure.store import (
     queries,
     sessions,
@@ -32,6 +31,7 @@ from perdure.store.sessions import busy
 from perdure.submit import submit
 from perdure.temporal_api import OpenRun, TemporalApi
 from perdure.temporal_errors import id_taken
+from perdure.temporal_pacing import is_up
 
 if TYPE_CHECKING:
     from perdure.agent import Agent

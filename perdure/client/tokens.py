@@ -5,10 +5,10 @@ from datetime import timedelta
 
 from perdure.client.store_reader import StoreReader
 from perdure.core.base_record import new_id, now
+from perdure.core.bearer_tokens import TOKEN_PREFIX, TokenInfo, hash_of, new_token
 from perdure.core.errors import InputRefused, NotFound
 from perdure.core.permissions import is_role
 from perdure.core.session_details import Labels, read_details
-from perdure.core.tokens import TOKEN_PREFIX, TokenInfo, hash_of, new_token
 from perdure.store import tokens
 
 _LONGEST_LIFE = timedelta(days=36_500)

@@ -2,7 +2,7 @@
 
 from sqlalchemy import bindparam, delete, select
 
-from perdure.core.tokens import TokenInfo
+from perdure.core.bearer_tokens import TokenInfo
 from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import decode, encode, tokens
 from perdure.store.transaction import Transaction

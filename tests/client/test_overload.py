@@ -8,7 +8,7 @@ import pytest
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
 from perdure import ServerUnavailable
-from perdure.request_pacing import AT_ONCE, CheckBudget
+from perdure.temporal_pacing import AT_ONCE, CheckBudget
 from perdure.testing import call
 from tests.support.common import agent, events_of, recorder, until
 from tests.support.temporal_server import TemporalServer
@@ -130,7 +130,7 @@ async def test_a_burst_learns_that_the_server_is_down_from_its_first_requests(
     world, monkeypatch, fate
 ):
     monkeypatch.setattr("perdure.temporal_api._RPC_TIMEOUT", timedelta(seconds=0.3))
-    monkeypatch.setattr("perdure.request_pacing._HEALTH_TIMEOUT", timedelta(seconds=0.3))
+    monkeypatch.setattr("perdure.temporal_pacing._HEALTH_TIMEOUT", timedelta(seconds=0.3))
     async with TemporalServer() as server:
         temporal = await server.connect(retry_config=RetryConfig(max_retries=1))
         start, sent = temporal.workflow_service.start_workflow_execution, []

@@ -19,7 +19,7 @@ from perdure.core.think_tags import ThinkTags
 from perdure.models import TextChunk
 from perdure.models.http.errors import Rejection
 from perdure.tools.inputs import read_input
-from perdure.tools.validation import dialects, patterns
+from perdure.tools.validation import patterns, regex_dialects
 from perdure.tools.validation.json_schema import JsonSchema
 from perdure.tools.validation.time_limit import run_check
 from perdure.tools.workspace.globs import expand
@@ -182,7 +182,7 @@ SYNTAX = [
 )
 def test_the_linear_engine_stands_in_only_where_it_agrees_with_re(pattern, texts):
     for text in texts:
-        if matcher := dialects.linear_matcher(pattern, text):
+        if matcher := regex_dialects.linear_matcher(pattern, text):
             assert bool(matcher(text)) == bool(re.search(pattern, text))
 
 

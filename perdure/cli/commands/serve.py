@@ -21,8 +21,8 @@ from perdure.cli.terminal import user_input
 from perdure.cli.terminal.screen import out
 from perdure.client import Client
 from perdure.client.connection import temporal_settings
+from perdure.core.bearer_tokens import hash_of, new_token
 from perdure.core.errors import ConfigurationError, PerdureError, ServerUnavailable
-from perdure.core.tokens import hash_of, new_token
 from perdure.embedded.server import embedded_server, is_running
 from perdure.gateway import Authenticate, JWTs, Principal, Tokens, create_app
 from perdure.gateway.authentication import bearer_token

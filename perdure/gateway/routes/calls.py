@@ -4,7 +4,7 @@ from fastapi import Response
 
 from perdure.client.reply import Receipt
 from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.routes.models import Answered, Confirm, Deny, Submit
+from perdure.gateway.routes.bodies import Answered, Confirm, Deny, Submit
 from perdure.gateway.routing import Caller, api_router
 
 router = api_router("/v1/sessions/{session}/calls/{call_id}")

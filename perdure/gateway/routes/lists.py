@@ -11,7 +11,7 @@ from pydantic import Field
 from perdure.core.inputs import Input
 from perdure.core.session_records import AgentInfo, SessionInfo, SessionStatus, UsageRow
 from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.routes.models import Page, WaitingCall, page, waiting
+from perdure.gateway.routes.bodies import Page, WaitingCall, page, waiting
 from perdure.gateway.routing import Caller, api_router
 from perdure.gateway.sse import EventStream, documented_stream, frame
 

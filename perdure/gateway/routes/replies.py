@@ -9,7 +9,7 @@ from perdure.gateway.authentication import check_unchanged
 from perdure.gateway.json_response import JsonResponse
 from perdure.gateway.racing import first_of, hang_up
 from perdure.gateway.results import result_of
-from perdure.gateway.routes.models import ReplyState, waiting
+from perdure.gateway.routes.bodies import ReplyState, waiting
 from perdure.gateway.routing import Caller, api_router
 from perdure.gateway.service import service_of
 from perdure.gateway.sse import EventStream, documented_stream

@@ -9,9 +9,9 @@ from perdure.client import Reply
 from perdure.core.messages import Msg
 from perdure.core.session_records import SessionInfo
 from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.routes import models
+from perdure.gateway.routes import bodies
+from perdure.gateway.routes.bodies import IdempotencyKey, Page, SessionSnapshot, Started
 from perdure.gateway.routes.lists import Paging
-from perdure.gateway.routes.models import IdempotencyKey, Page, SessionSnapshot, Started
 from perdure.gateway.routing import Caller, api_router
 
 router = api_router("/v1/sessions/{session}")
@@ -23,13 +23,13 @@ async def get_session(caller: Caller, session: str) -> Response:
     found = await caller.snapshot(session)
     shown = {
         "draft": found.draft.message if found.draft else None,
-        "pending": models.waiting(caller, found.pending),
+        "pending": bodies.waiting(caller, found.pending),
     }
     return JsonResponse(SessionSnapshot(**vars(found) | shown))
 
 
 @router.patch("", response_model=SessionInfo)
-async def update_session(caller: Caller, session: str, body: models.SessionChange) -> Response:
+async def update_session(caller: Caller, session: str, body: bodies.SessionChange) -> Response:
     """Set whichever is given."""
     return JsonResponse(await caller.update(session, **dict(body)))
 
@@ -46,7 +46,7 @@ async def list_messages(
 ) -> Response:
     """A page of the transcript, oldest first."""
     found = await caller.history(session, limit=paging.limit + 1, offset=paging.offset)
-    return JsonResponse(models.page(found, paging.limit, paging.offset))
+    return JsonResponse(bodies.page(found, paging.limit, paging.offset))
 
 
 @router.post("/messages", status_code=202, response_model=Started)
@@ -54,7 +54,7 @@ async def send_message(
     request: Request,
     caller: Caller,
     session: str,
-    body: models.NewMessage,
+    body: bodies.NewMessage,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
     """Start a reply, or do as `on_busy` says. A session that is new becomes the caller's."""
@@ -72,7 +72,7 @@ async def resume(
     request: Request,
     caller: Caller,
     session: str,
-    body: models.GoOn | None = None,
+    body: bodies.GoOn | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
     """Carry the work on after an error, an interrupt or a limit, or from a fork or a rewind."""
@@ -84,7 +84,7 @@ async def regenerate(
     request: Request,
     caller: Caller,
     session: str,
-    body: models.GoOn | None = None,
+    body: bodies.GoOn | None = None,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
     """Drop the last reply, and do it again from the same input."""
@@ -93,13 +93,13 @@ async def regenerate(
 
 
 @router.post("/fork", status_code=201, response_model=SessionInfo)
-async def fork(caller: Caller, session: str, body: models.Fork | None = None) -> Response:
+async def fork(caller: Caller, session: str, body: bodies.Fork | None = None) -> Response:
     """A new session with the conversation as it was, and the same owner and labels."""
     return JsonResponse(await caller.fork(session, **dict(body or {})), 201)
 
 
 @router.post("/rewind", response_model=SessionInfo)
-async def rewind(caller: Caller, session: str, body: models.Rewind) -> Response:
+async def rewind(caller: Caller, session: str, body: bodies.Rewind) -> Response:
     """Like a fork, in place. Returns a hidden session that keeps the conversation as it was."""
     return JsonResponse(await caller.rewind(session, before=body.before))
 

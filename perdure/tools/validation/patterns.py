@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 
 from perdure.core.errors import PerdureError
-from perdure.tools.validation import dialects
+from perdure.tools.validation import regex_dialects
 from perdure.tools.validation.time_limit import Budget, OutOfTime, checkpoint, with_budget
 
 # Even a linear match holds the GIL, for as long as the text's length times the pattern's.
@@ -34,10 +34,12 @@ _idle: list["_MatchingProcess"] = []
 
 def matches(pattern: str, text: str) -> bool:
     """Whether `pattern` is found anywhere in `text`."""
-    if not dialects.is_pattern(pattern):
+    if not regex_dialects.is_pattern(pattern):
         raise ValueError(f"{pattern!r} is not a regular expression")
     checkpoint()
-    if len(text) <= _LONGEST_TEXT_IN_PROCESS and (match := dialects.linear_matcher(pattern, text)):
+    if len(text) <= _LONGEST_TEXT_IN_PROCESS and (
+        match := regex_dialects.linear_matcher(pattern, text)
+    ):
         return bool(match(text))
     return with_budget(partial(_match_elsewhere, pattern, text))
 
@@ -62,7 +64,7 @@ class _MatchingProcess:
     def __init__(self) -> None:
         python = [sys.executable, "-I", "-S", "-W", "ignore"]
         self._process = subprocess.Popen(
-            [*python, "-c", _LAUNCHER, dialects.__file__, *filter(os.path.isabs, sys.path)],
+            [*python, "-c", _LAUNCHER, regex_dialects.__file__, *filter(os.path.isabs, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the worker, which may go on for its grace

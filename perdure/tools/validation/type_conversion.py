@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from pydantic_core import PydanticCustomError, SchemaValidator, ValidationError, core_schema
 
 from perdure.core.arguments import decimal_of, with_plain_floats
-from perdure.tools.validation.dialects import suits_pydantic
 from perdure.tools.validation.patterns import matches
+from perdure.tools.validation.regex_dialects import suits_pydantic
 from perdure.tools.validation.schema_keywords import is_multiple
 from perdure.tools.validation.time_limit import checkpoint, passing_checkpoint
 
