@@ -8,7 +8,7 @@ demo: .venv/ready
 
 test: .venv/ready
 	@$(BIN)/python -m compileall -q perdure # the tests start it hundreds of times
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

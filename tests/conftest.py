@@ -17,9 +17,15 @@ from perdure import Client, Worker
 from perdure.cli.process.garbage_collector import tune_garbage_collector
 from perdure.embedded import server as embedded
 from tests.support import migrated
+from tests.support.common import both_executions, both_stores
 from tests.support.postgres import PostgresServer
 
 pytest_plugins = ["perdure.testing"]
+
+
+def pytest_addoption(parser):
+    help = "run each execution and each seed of a test on both stores, and not on one of them"
+    parser.addoption("--every-combination", action="store_true", help=help)
 
 
 def pytest_configure():
@@ -47,6 +53,10 @@ def pytest_collection_modifyitems(config, items):
 
         return run
 
+    if not config.getoption("every_combination"):
+        config.hook.pytest_deselected(items=list(filter(_is_extra_combination, items)))
+        items[:] = [item for item in items if not _is_extra_combination(item)]
+
     default = config.getoption("timeout") or float(config.getini("timeout"))
 
     def timeout_of(item):
@@ -58,6 +68,20 @@ def pytest_collection_modifyitems(config, items):
             item.obj = bounded(item.obj, 0.8 * timeout_of(item))
     # The longest go first. One that began last would keep the whole run waiting for it alone.
     items.sort(key=timeout_of, reverse=True)
+
+
+def _is_extra_combination(item):
+    """A test's executions or seeds take turns at the stores, so it still runs on both."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    if both_stores.mark not in item.own_markers:
+        return False
+    if both_executions.mark in item.own_markers:
+        is_odd = given["execution"] == "local"
+    elif "seed" in given:
+        is_odd = given["seed"] % 2 == 1
+    else:
+        return False
+    return is_odd == (given["store_url"] == "postgres")
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import pytest
 from tests.chaos.plans import use
 from tests.chaos.traps import KILL
 from tests.crashes.rig import is_unknown, open_rig
-from tests.support.common import both_executions
+from tests.support.common import both_executions, both_stores
 
 # The padding fills the context, so that it is compressed before the answer.
 PLAN = [use("pay"), use("sign")], [use("look", padding=9000)]
@@ -81,13 +81,13 @@ async def crash_at(point, rig):
 
 
 @pytest.mark.parametrize("share", range(3))
-@pytest.mark.parametrize(
-    ("store", "execution"),
-    [("sqlite", "activities"), ("sqlite", "local"), ("postgres", "activities")],
-)
-async def test_a_crash_at_each_commit(request, tmp_path, perdure_server, store, execution, share):
-    """Most of a case is the wait for a timeout, so they run side by side."""
-    postgres = request.getfixturevalue("postgres") if store == "postgres" else None
+@both_stores
+@both_executions
+async def test_a_crash_at_each_commit(
+    request, tmp_path, perdure_server, store_url, execution, share
+):
+    """Most of a case is the wait for a timeout, so they run side by side, each in its own store."""
+    postgres = None if store_url.startswith("sqlite") else request.getfixturevalue("postgres")
 
     async def case(point):
         (folder := tmp_path / point.replace(" ", "-")).mkdir()
