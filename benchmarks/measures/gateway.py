@@ -16,7 +16,7 @@ from benchmarks.script import ANSWER, Cue, expect, now
 from benchmarks.stage import Player, Stage
 
 _STREAMS_OF_A_CALLER, _STREAMS_OF_A_REPLY = 100, 10
-_SETTLE_SECONDS, _IDLE_SECONDS = 20, 10
+_SETTLE_SECONDS, _IDLE_SECONDS = 40, 10
 
 
 async def measure(stage: Stage, options: Options) -> Section:

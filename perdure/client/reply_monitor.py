@@ -12,6 +12,8 @@ from perdure.store import lifecycle, queries, workers
 from perdure.temporal_api import Run, TemporalApi, pollers, queue_id
 
 _FIRST_CHECK, _LONGEST_QUIET = 0.5, 5.0
+# A gateway may hold thousands of idle streams, and each check counts against Temporal's quota.
+_IDLE_CHECKS_A_SECOND = 20
 _HINT_INTERVAL = 30.0
 _hinted: dict[str, float] = {}
 
@@ -26,10 +28,10 @@ class ReplyMonitor:
         self._unclaimed: float | None = None
 
     async def follow(
-        self, after: int, longest_quiet: float = _LONGEST_QUIET
+        self, after: int, longest_quiet: float | None = None
     ) -> AsyncGenerator[Event | None]:
         """The reply's events, and None after each check that a silence has prompted."""
-        with self._store.feed.follow(self._reply_id, after) as reader:
+        with (feed := self._store.feed).follow(self._reply_id, after) as reader:
             quiet = _FIRST_CHECK
             while not reader.at_end:
                 # Readers that began together drift apart, or the same few would always be checked.
@@ -38,7 +40,8 @@ class ReplyMonitor:
                     yield event
                 elif not reader.at_end:
                     await self._api.unless_busy(self.check)
-                    quiet = min(quiet * 2, longest_quiet)
+                    usual = max(_LONGEST_QUIET, feed.reader_count / _IDLE_CHECKS_A_SECOND)
+                    quiet = min(quiet * 2, longest_quiet or usual)
                     yield None
 
     async def end_if_lost(self) -> None:

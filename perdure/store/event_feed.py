@@ -100,6 +100,7 @@ class Feed:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._readers: dict[str, set[Reader]] = {}
+        self.reader_count = 0
         self._wants_fetch = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
         self._last_joined = self._last_news = 0.0
@@ -111,6 +112,7 @@ class Feed:
         """Read a log from just past an offset. The reply need not exist yet."""
         reader = Reader(reply_id, after, self._wants_fetch)
         self._readers.setdefault(reply_id, set()).add(reader)
+        self.reader_count += 1
         self._last_joined, self._is_fed_here = time.monotonic(), False
         self._wants_fetch.set()
         if not self._tasks:
@@ -119,6 +121,7 @@ class Feed:
         try:
             yield reader
         finally:
+            self.reader_count -= 1
             self._readers[reply_id].remove(reader)
             if not self._readers[reply_id]:
                 del self._readers[reply_id]

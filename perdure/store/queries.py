@@ -40,24 +40,8 @@ def locate(tx: Transaction, session: str, reply_id: str) -> tuple[StoredReply | 
 def history(tx: Transaction, session: str, limit: int | None = None, offset: int = 0) -> list[Msg]:
     """Entries stay plain data until the page is known, which makes those before it cheap."""
     end = None if limit is None else offset + limit
-    messages: list[list[Json]] = []
-    answer: list[Json] = []
-    previous_id = None
-    for body in _stream_entries(tx, session):
-        head = body["head"]
-        if head["role"] != "assistant":
-            if body.get("opens") or head["id"] != previous_id:
-                messages.append([])
-            messages[-1].append(body)
-        # A steering message splits a reply in the context, but a reply is one message.
-        elif answer and answer[0]["head"]["id"] == head["id"]:
-            answer.append(body)
-        elif end is not None and len(messages) >= end:
-            break
-        else:
-            messages.append(answer := [body])
-        previous_id = head["id"]
-    return _completed(tx, session, list(map(_message_of, messages[offset:end])))
+    page = _whole_replies(_stream_messages(tx, session), end)[offset:end]
+    return _completed(tx, session, list(map(_message_of, page)))
 
 
 def latest_messages(tx: Transaction, session: str, blocks: int) -> list[Msg]:
@@ -96,11 +80,14 @@ def snapshot(tx: Transaction, session: str) -> Snapshot | None:
         logged = select(events.c.body).where(events.c.reply_id == reply.id)
         for body in tx.execute(logged.order_by(events.c.position)).scalars():
             draft.add(EVENT.validate_python(decode(body)))
-    transcript = group(map(Entry.model_validate, _stream_entries(tx, session)), [])
+    split = list(_stream_messages(tx, session))
+    transcript = whole = _completed(tx, session, list(map(_message_of, split)))
+    if len(joined := _whole_replies(split)) < len(split):
+        whole = _completed(tx, session, list(map(_message_of, joined)))
     return Snapshot(
         session=info,
-        history=history(tx, session),
-        transcript=_completed(tx, session, transcript),
+        history=list(whole),
+        transcript=transcript,
         draft=draft,
         pending=listings.pending(tx, session),
         unread=message_queue.unread(tx, session),
@@ -173,12 +160,37 @@ def audit(tx: Transaction, session: str) -> list[CallAudit]:
     ]
 
 
-def _stream_entries(tx: Transaction, session: str) -> Iterator[Json]:
-    """Reads no further into the transcript than its caller does."""
-    after = 0
+def _stream_messages(tx: Transaction, session: str) -> Iterator[list[Json]]:
+    """The entries of each message, as `group` has them. It reads no further than its caller."""
+    after, last = 0, None
+    message: list[Json] = []
     while page := ENTRIES.rows(tx.connection, session=session, after=after, most=_ENTRIES_AT_ONCE):
-        yield from (decode(body) for _, body in page)
+        for body in (decode(text) for _, text in page):
+            key = body["head"]["id"], body["head"]["role"]
+            if message and (body.get("opens") or key != last):
+                yield message
+                message = []
+            message.append(body)
+            last = key
         after = page[-1][0]
+    if message:
+        yield message
+
+
+def _whole_replies(split: Iterable[list[Json]], enough: int | None = None) -> list[list[Json]]:
+    """A steering message splits a reply in the transcript, but a reply is one message."""
+    messages: list[list[Json]] = []
+    answer: list[Json] = []
+    for bodies in split:
+        if (head := bodies[0]["head"])["role"] != "assistant":
+            messages.append(bodies)
+        elif answer and answer[0]["head"]["id"] == head["id"]:
+            answer += bodies
+        elif enough is not None and len(messages) >= enough:
+            break
+        else:
+            messages.append(answer := list(bodies))
+    return messages
 
 
 def _message_of(bodies: list[Json]) -> Msg:
