@@ -1,6 +1,8 @@
 """For testing agents: a scripted model, and the pytest fixture `perdure_local`.
 
 To use the fixture, put `pytest_plugins = ["perdure.testing"]` in your top conftest.py.
+
+PYTEST_DONT_REWRITE: without that word, pytest warns if the conftest.py also imports this module.
 """
 
 import asyncio
