@@ -14,6 +14,10 @@ class PerdureError(Exception):
     code: str = "error"
     """A stable word for the cause, for programs to act on."""
 
+    def __init__(self, *args: object, code: str | None = None) -> None:
+        super().__init__(*args)
+        self.code = code or self.code
+
 
 class ConfigurationError(PerdureError):
     """An agent, tool, model or setting cannot work as given."""
@@ -25,10 +29,6 @@ class InputRefused(PerdureError):
     """An input was refused whole, and nothing changed. docs/replies.md lists the codes."""
 
     code = "invalid_input"
-
-    def __init__(self, *args: object, code: str | None = None) -> None:
-        super().__init__(*args)
-        self.code = code or self.code
 
 
 class SessionBusy(InputRefused):

@@ -78,6 +78,8 @@ def problem_of(error: Exception) -> Problem:
             log().warning(str(error))
             part = "its store" if isinstance(error, StoreError) else "Temporal"
             return _problem(503, error.code, _UNAVAILABLE.format(part))
+        case PerdureError(code="fell_behind"):
+            return _problem(503, error.code, str(error))
         case RequestValidationError():
             return _problem(422, InputRefused.code, _explain(error))
         case HTTPException(status_code=status):

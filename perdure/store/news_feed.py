@@ -51,8 +51,9 @@ class NewsFeed:
             while True:
                 if (behind := self._count - position) > len(self._recent):
                     raise PerdureError(
-                        f"This watcher has fallen more than {_MOST_KEPT} items behind. "
-                        "Read what you need anew, and watch again."
+                        f"This watcher has fallen more than {_MOST_KEPT:,} items behind. "
+                        "Watch again, from the last offset that you saw.",
+                        code="fell_behind",
                     )
                 if behind:
                     position += 1

@@ -10,6 +10,8 @@ from fastapi import HTTPException, Request
 
 from perdure import Limits, Reply
 from perdure.gateway import EventStream, Principal, api_router, sse
+from perdure.gateway.lists import Lists
+from perdure.store import news_feed
 from tests.gateway.conftest import frames_of, gateway_on
 from tests.gateway.shop import outcome, say, shop
 from tests.support.common import until
@@ -78,6 +80,27 @@ async def test_news_is_only_of_what_the_caller_may_see_and_resumes(gateway, worl
         async with alice.stream("GET", "/v1/watch", headers={"Last-Event-ID": own[-1]["id"]}) as s:
             await say(alice, f"{world.session}c", "Hi")
             assert told(await take(frames_of(s), 3)) == [*ending, ("c", "reply.started")]
+
+
+async def test_a_watcher_that_falls_behind_is_told_and_can_resume(gateway, world, monkeypatch):
+    has_fallen_behind = asyncio.Event()
+    monkeypatch.setattr(news_feed, "_MOST_KEPT", 2)
+    monkeypatch.setattr(Lists, "_may_see", lambda *_: has_fallen_behind.wait())
+
+    async with gateway(shop()) as g:
+        alice = await g.caller("alice", "user")
+        async with alice.stream("GET", "/v1/watch") as stream:
+            for name in "ab":
+                await (await g.client.start("shop", "Hi", session=world.session + name)).result()
+            await until(lambda: g.client._store.news._count == 4)
+            has_fallen_behind.set()
+            *seen, last = [frame async for frame in frames_of(stream)]
+        assert (last["data"]["status"], last["data"]["code"]) == (503, "fell_behind")
+
+        resume = {"Last-Event-ID": seen[-1]["id"] if seen else "0"}
+        async with alice.stream("GET", "/v1/watch", headers=resume) as stream:
+            seen += await take(frames_of(stream), 4 - len(seen))
+    assert [frame["data"]["type"] for frame in seen] == ["reply.started", "reply.ended"] * 2
 
 
 async def test_a_stream_ends_with_its_callers_rights(gateway, world):
