@@ -1,5 +1,6 @@
 """Lists of sessions, of their replies and of waiting calls, a page at a time."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -10,7 +11,6 @@ from sqlalchemy import bindparam, func, select
 from perdure.contracts.public import PendingCall
 from perdure.core.calls import CallRecord
 from perdure.core.session_records import Match, ReplyInfo, SessionInfo, SessionStatus
-from perdure.core.state import SubAgent
 from perdure.core.status import ReplyStatus, reply_status
 from perdure.store import filters, usage
 from perdure.store.documents import lost
@@ -33,6 +33,15 @@ _PENDING = (
 )
 _RESULTS = Prepared(
     select(replies.c.id, replies.c.result).where(IsAmong(replies.c.id, bindparam("ids")))
+)
+_same_reply = calls.alias()
+_LAST_TURN = select(func.max(_same_reply.c.turn)).where(_same_reply.c.reply_id == replies.c.id)
+# Those of each reply's last turn that has any. If a later turn has none, these are all finished.
+_LAST_CALLS = Prepared(
+    select(calls.c.reply_id, calls.c.record)
+    .join_from(replies, calls, calls.c.reply_id == replies.c.id)
+    .where(IsAmong(replies.c.id, bindparam("ids")), calls.c.turn == _LAST_TURN.scalar_subquery())
+    .order_by(calls.c.position)
 )
 _ROLES = Prepared(
     select(calls.c.root_session, calls.c.answered_by)
@@ -128,11 +137,11 @@ def count_pending(tx: Transaction, query: Query) -> int:
 
 
 def filters_of_calls(query: Query) -> list[Filter]:
-    wanted = _owner_and_labels(query) + filters.matching(query.any_of, filters.asking)
+    """The role goes first, since checking it needs no look-up."""
+    wanted = [] if query.answered_by is None else [filters.asking(query.answered_by)]
+    wanted += _owner_and_labels(query) + filters.matching(query.any_of, filters.asking)
     if query.agent is not None:
         wanted.append(filters.called_by(query.agent))
-    if query.answered_by is not None:
-        wanted.append(filters.asking(query.answered_by))
     return wanted
 
 
@@ -158,14 +167,26 @@ def list_replies(tx: Transaction, session: str) -> list[ReplyInfo]:
 
 
 def status_of(tx: Transaction, reply: StoredReply) -> ReplyStatus:
-    def child_is_parked(call_id: str, child: SubAgent) -> bool:
-        return any(status_of(tx, its) == "parked" for its in tx.peek_replies([child.id]))
+    return _statuses(tx, [reply])[reply.id]
 
-    has_ended = reply.ended_at is not None
-    latest = [] if has_ended else reply.calls()
-    return reply_status(
-        latest, child_is_parked, is_stopping=reply.progress.stopping, has_ended=has_ended
-    )
+
+def _statuses(tx: Transaction, stored: Collection[StoredReply]) -> dict[str, ReplyStatus]:
+    """By reply id. The calls of all the replies are read at once, and then their sub-agents."""
+    latest: defaultdict[str, list[CallRecord]] = defaultdict(list)
+    if open_ids := [reply.id for reply in stored if reply.ended_at is None]:
+        for id, record in _LAST_CALLS.rows(tx.connection, ids=IsAmong.pack(open_ids)):
+            latest[id].append(CallRecord.model_validate(decode(record)))
+    children = [call.child.id for own in latest.values() for call in own if call.child]
+    below = _statuses(tx, tx.peek_replies(children)) if children else {}
+    return {
+        reply.id: reply_status(
+            latest[reply.id],
+            lambda _, child: below.get(child.id) == "parked",
+            is_stopping=reply.progress.stopping,
+            has_ended=reply.ended_at is not None,
+        )
+        for reply in stored
+    }
 
 
 def _owner_and_labels(query: Query) -> list[Filter]:
@@ -179,7 +200,8 @@ def _with_status(tx: Transaction, status: SessionStatus) -> Filter:
         return filters.ENDED
     # Only a session with a step under way can be running beside a wait, and those are few.
     roots = tx.peek_replies(id for (id,) in _WAITING_BESIDE_A_STEP.rows(tx.connection) if id)
-    running = [root.session for root in roots if status_of(tx, root) == "running"]
+    statuses = _statuses(tx, roots)
+    running = [root.session for root in roots if statuses[root.id] == "running"]
     return filters.open_and(is_parked=status == "waiting", running=running)
 
 
@@ -187,6 +209,7 @@ def _describe(tx: Transaction, found: Iterable[Any]) -> list[SessionInfo]:
     rows = list(found)
     stored = {reply.id: reply for reply in tx.peek_replies(r.reply_id for r in rows if r.reply_id)}
     results = dict(_RESULTS.rows(tx.connection, ids=IsAmong.pack(stored)))
+    statuses = _statuses(tx, stored.values())
     roles: dict[str, list[str]] = {}
     for session, role in _ROLES.rows(tx.connection, ids=IsAmong.pack(row.id for row in rows)):
         roles.setdefault(session, []).append(role)
@@ -198,7 +221,7 @@ def _describe(tx: Transaction, found: Iterable[Any]) -> list[SessionInfo]:
             "labels": decode(row.labels or "{}"),
             "agent": reply.agent if reply else row.agent or "",
             "reply_id": row.reply_id or "",
-            "status": _AS_A_SESSIONS[status_of(tx, reply)] if reply else "ended",
+            "status": _AS_A_SESSIONS[statuses[reply.id]] if reply else "ended",
             "finished_reason": result and decode(result)["finished_reason"],
             "updated_at": _time(row.updated_at),
             "answered_by": sorted(roles.get(row.id, ())),
