@@ -87,19 +87,21 @@ async def test_a_watcher_that_falls_behind_is_told_and_can_resume(gateway, world
     monkeypatch.setattr(news_feed, "_MOST_KEPT", 2)
     monkeypatch.setattr(Lists, "_may_see", lambda *_: has_fallen_behind.wait())
 
+    async def make_news(client, total):
+        await (await client.start("shop", "Hi")).result()
+        await until(lambda: client._store.news._count == total)
+
     async with gateway(shop()) as g:
         alice = await g.caller("alice", "user")
         async with alice.stream("GET", "/v1/watch") as stream:
-            for name in "ab":
-                await (await g.client.start("shop", "Hi", session=world.session + name)).result()
-            await until(lambda: g.client._store.news._count == 4)
+            await make_news(g.client, total=2)  # the watcher takes the first item, and stalls
+            await make_news(g.client, total=4)
             has_fallen_behind.set()
-            *seen, last = [frame async for frame in frames_of(stream)]
+            first, last = [frame async for frame in frames_of(stream)]
         assert (last["data"]["status"], last["data"]["code"]) == (503, "fell_behind")
 
-        resume = {"Last-Event-ID": seen[-1]["id"] if seen else "0"}
-        async with alice.stream("GET", "/v1/watch", headers=resume) as stream:
-            seen += await take(frames_of(stream), 4 - len(seen))
+        async with alice.stream("GET", "/v1/watch", headers={"Last-Event-ID": first["id"]}) as rest:
+            seen = [first, *await take(frames_of(rest), 3)]
     assert [frame["data"]["type"] for frame in seen] == ["reply.started", "reply.ended"] * 2
 
 
