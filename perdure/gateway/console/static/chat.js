@@ -109,5 +109,10 @@ const choice = document.getElementById("agent");
 choice?.addEventListener("change", () => change({ agent: choice.value }));
 for (const option of choice?.options ?? []) if (option.value === draft.agent) option.selected = true;
 
+// The box can be typed in before this module has arrived.
+if (textBox.value && textBox.value !== draft.text) {
+  draft.write({ text: [draft.text, textBox.value].filter(Boolean).join("\n\n") });
+}
+
 sendOutbox(); // the page may have been left before the server had answered
 scrollToEnd();

@@ -207,3 +207,19 @@ async def test_a_worker_and_a_gateway_are_killed_in_mid_reply(console, tmp_path)
     await page.get_by_role("link", name="Timeline").click()
     await page.locator("summary", has_text="Abandoned").click()
     await expect(page.locator(".abandoned pre")).to_have_text(re.compile(r"first half\*\* $"))
+
+
+async def test_what_is_typed_and_pressed_before_the_scripts_arrive_is_not_lost(console):
+    page, arrived = await console.open("alice", "user", "chat"), asyncio.Event()
+
+    async def hold(route):
+        await arrived.wait()
+        await route.continue_()
+
+    await page.route("**/static/forms.js", hold)
+    await page.reload(wait_until="commit")
+    await send(page, "Typed early")
+    arrived.set()
+    await page.wait_for_url("**/chat?session=*")
+    [session] = await console.client.sessions(labels=console.labels)
+    assert (await console.client.history(session.id))[0].text == "Typed early"
