@@ -1,6 +1,6 @@
 """An agent: a model, tools, and the settings of their loop."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from datetime import timedelta
 from os import PathLike
 from pathlib import Path
@@ -14,6 +14,7 @@ from perdure.core.base_record import Json, explain
 from perdure.core.context_window import READ_OFFLOADED
 from perdure.core.errors import ConfigurationError
 from perdure.core.permissions import Mode, PermissionRule, check_role
+from perdure.core.rate_limits import adopt
 from perdure.core.reply_context import ReplyContext
 from perdure.core.results import INTERRUPTION_MESSAGE, OutputT
 from perdure.core.summary import COMPRESSION_PROMPT, SUMMARY_TEMPLATE, Summary
@@ -23,6 +24,7 @@ from perdure.models.model_strings import resolve_model
 from perdure.tools.base import PORTABLE_NAME, StepKind, Tool, ToolOptions, Toolset, seconds
 from perdure.tools.functions.callables import label
 from perdure.tools.functions.function_tool import FunctionTool
+from perdure.tools.handoff import PREFIX, HandoffTool
 from perdure.tools.structured_output import StructuredTool
 
 FINAL_ANSWER = "final_answer"
@@ -60,6 +62,8 @@ class AgentOptions(TypedDict, total=False):
     configure: Configure | None
     deps: Deps | None
     answered_by: str | None
+    handoffs: Iterable["Agent[Any] | str"]
+    affinity: Literal["session"] | None
 
 
 _ARGUMENTS = {"name", "model", "output_type", *AgentOptions.__optional_keys__}
@@ -123,6 +127,8 @@ class Agent(Generic[OutputT]):
         configure: Configure | None = None,
         deps: Deps | None = None,
         answered_by: str | None = None,
+        handoffs: Iterable["Agent[Any] | str"] = (),
+        affinity: Literal["session"] | None = None,
     ) -> None:
         self.name = name
         self.model = resolve_model(model)
@@ -157,6 +163,9 @@ class Agent(Generic[OutputT]):
         self.configure = configure
         self.deps = deps
         self.answered_by = answered_by
+        self.handoffs: Sequence[Agent[Any] | str] = self._listed("handoffs", handoffs)
+        self.affinity = affinity
+        self._handoff_tools = tuple(map(self._handoff_tool, self.handoffs))
         self.output_tool = (
             None if output_type is None else StructuredTool(FINAL_ANSWER, _FINAL, output_type)
         )
@@ -168,6 +177,11 @@ class Agent(Generic[OutputT]):
 
     def __repr__(self) -> str:
         return f"<Agent {self.name}>"
+
+    @property
+    def all_tools(self) -> Sequence[Tool | Toolset]:
+        """Its `tools`, and those that its `handoffs` stand for."""
+        return (*self.tools, *self._handoff_tools)
 
     def replace(self, **settings: Any) -> "Agent[OutputT]":
         """A copy with some of the constructor's arguments replaced, and checked as they are."""
@@ -210,6 +224,7 @@ class Agent(Generic[OutputT]):
         self._require(valid_name, "name", "up to 64 of A-Z, a-z, 0-9, _ and -")
         self._require(self.mode in get_args(Mode), "mode", f"one of {', '.join(get_args(Mode))}")
         self._require(self.execution in ("activities", "local"), "execution", "activities or local")
+        self._require(self.affinity in ("session", None), "affinity", "'session' or None")
         for text in ("system_prompt", "interruption_message", "compression_prompt"):
             self._require(isinstance(getattr(self, text), str), text, "a string")
         counts = {"max_iters": 1, "max_retries": 0, "tool_result_limit": 1}
@@ -238,9 +253,11 @@ class Agent(Generic[OutputT]):
         self._require(is_offloader, "offloader", "'store', None or an Offloader")
         are_middleware = all(isinstance(layer, Middleware) for layer in self.middleware)
         self._require(are_middleware, "middleware", "instances of Middleware subclasses")
+        for model in filter(None, (self.model, self.fallback_model)):
+            adopt(model.rate_limit, f"Model {model.name}")
         taken = {READ_OFFLOADED} if self.offloader == "store" else set()
         taken |= {FINAL_ANSWER} if self.output_tool else set()
-        for tool in self.tools:
+        for tool in self.all_tools:
             if not isinstance(tool, Tool | Toolset):
                 raise ConfigurationError(
                     f"Agent {self.name!r}: {label(tool)} is not a tool. "
@@ -266,6 +283,15 @@ class Agent(Generic[OutputT]):
                 f"Agent {self.name!r}: {setting} is {label(values)}. Give a list."
             )
         return tuple(values)
+
+    def _handoff_tool(self, target: "Agent[Any] | str") -> HandoffTool:
+        name = target.name if isinstance(target, Agent) else target
+        if not (isinstance(name, str) and name and PORTABLE_NAME.fullmatch(PREFIX + name)):
+            raise ConfigurationError(
+                f"Agent {self.name!r}: handoffs has {label(target)}. Give agents or their names, "
+                f"of up to {64 - len(PREFIX)} of A-Z, a-z, 0-9, _ and -."
+            )
+        return HandoffTool(name)
 
     def _rule(self, rule: PermissionRule | Json) -> PermissionRule:
         try:
@@ -305,7 +331,7 @@ class AgentTool(Tool):
             raise ConfigurationError(
                 f"as_tool() takes no {min(misplaced)}. Set it on the tools of {agent.name!r}."
             )
-        is_safe = all(isinstance(tool, Tool) and tool.is_concurrency_safe for tool in agent.tools)
+        is_safe = all(isinstance(one, Tool) and one.is_concurrency_safe for one in agent.all_tools)
         options.setdefault("concurrency_safe", is_safe)
         # Delegating changes nothing by itself: each call of the sub-agent is judged in turn.
         options["read_only"] = options.get("permission", "allow") == "allow"
@@ -322,6 +348,14 @@ def sub_agents_of(agent: Agent) -> list[Agent]:
     return [tool.agent for tool in agent.tools if isinstance(tool, AgentTool)]
 
 
+def check_handoffs(agent: Agent, served: Collection[str]) -> None:
+    if unknown := {tool.target for tool in agent._handoff_tools}.difference(served):
+        raise ConfigurationError(
+            f"Agent {agent.name!r} has a handoff to {min(unknown)!r}, but the agents here are "
+            f"{', '.join(sorted(served))}. Correct the name, or serve that agent too."
+        )
+
+
 def name_taken(agent: Agent, tool: Tool) -> ConfigurationError:
     return ConfigurationError(
         f"Agent {agent.name!r}: the tool name {tool.name!r} is taken. "
@@ -330,7 +364,7 @@ def name_taken(agent: Agent, tool: Tool) -> ConfigurationError:
 
 
 def by_name(agents: Iterable[Agent]) -> dict[str, Agent]:
-    """The agents and all their sub-agents."""
+    """The agents, all their sub-agents, and all to which they hand off."""
     found: dict[str, Agent] = {}
     queue = list(agents)
     for agent in queue:
@@ -341,9 +375,12 @@ def by_name(agents: Iterable[Agent]) -> dict[str, Agent]:
         if agent.name not in found:
             found[agent.name] = agent
             queue += sub_agents_of(agent)
+            queue += (target for target in agent.handoffs if isinstance(target, Agent))
         elif found[agent.name] is not agent:
             raise ConfigurationError(
                 f"Two agents are called {agent.name!r}. Rename one. To vary an agent for each "
                 "reply, serve it once and give it a configure function."
             )
+    for agent in found.values():
+        check_handoffs(agent, found)
     return found

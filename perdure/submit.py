@@ -12,6 +12,7 @@ from perdure.store import blobs, message_queue
 from perdure.store.message_queue import Submission, Survey
 from perdure.temporal_api import OpenRun, TemporalApi
 from perdure.temporal_errors import id_taken
+from perdure.wakeups import send_wakeups
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ async def _start(api: TemporalApi, submission: Submission, survey: Survey) -> st
     # After any other error the run may have started, and would need its input.
     try:
         run_id = await api.start(
-            session, start, submission.task_queue, local=survey.is_local, owner=survey.owner
+            session, start, submission.task_queue, local=survey.is_local, owner=survey.owner, is_background=submission.is_background
         )
     except InputRefused:
         await discard_input()
@@ -103,6 +104,7 @@ async def _file(
             f"{placement.interrupts!r} may not have been interrupted. Interrupt it again."
         )
         await api.interrupt(session, placement.interrupts, doubt)
+    await send_wakeups(api, placement.wakeups)
     if placement.is_queued:
         # It is queued, so do not invite a retry. A reply's end or a reader also wakes the queue.
         with suppress(ServerUnavailable):

@@ -29,7 +29,7 @@ from temporalio.common import (
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure.contracts.internal import QUEUE_WORKFLOW, TASK_TIMEOUTS, QueueRequest
+from perdure.contracts.internal import BATCH_WORKFLOW, QUEUE_WORKFLOW, TASK_TIMEOUTS, BatchRequest, QueueRequest
 from perdure.contracts.public import (
     AGENT_ATTRIBUTE,
     REPLY_WORKFLOW,
@@ -51,6 +51,8 @@ _RPC_TIMEOUT = timedelta(seconds=10)
 # Long enough for another worker to take over, should one die between REPLY_END and the close.
 _CLOSING_TIME = 20.0
 _PROMPT_CLOSE = 2.0
+# Temporal's priorities run from 1, the highest, to 5. The default is 3.
+_BACKGROUND = 4
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,11 @@ class OpenRun:
 
 def queue_id(session: str) -> str:
     return f"perdure-queue-{hashlib.sha256(session.encode()).hexdigest()[:32]}"
+
+
+def batch_workflow_id(batch: str, store: str) -> str:
+    """Two stores may share a namespace, and each have a batch of this id."""
+    return f"perdure-batch-{batch}-{store[:8]}"
 
 
 def fairness_key(owner: str | None) -> str | None:
@@ -115,10 +122,11 @@ class TemporalApi:
         return await self._others.send(request)
 
     async def start(
-        self, session: str, start: Start, task_queue: str, *, local: bool, owner: str | None = None
+        self, session: str, start: Start, task_queue: str, *, local: bool, owner: str | None = None, is_background: bool = False
     ) -> str | None:
         """Start a reply's run, and return its id; or None if the session has an open one."""
         attempts = 0
+        priority = Priority(_BACKGROUND if is_background else None, fairness_key(owner))
 
         async def attempt() -> str | None:
             nonlocal attempts
@@ -127,7 +135,7 @@ class TemporalApi:
             # the first is open, but after that the store has the reply.
             if attempts > 1 and (run_id := await self._stored_run_id(start)):
                 return run_id
-            return await self._start_run(session, start, task_queue, local, owner)
+            return await self._start_run(session, start, task_queue, local, priority)
 
         doubt = (
             f"The reply may have started. Start it again with session={session!r} and "
@@ -148,7 +156,7 @@ class TemporalApi:
         return reply.run_id if reply else None
 
     async def _start_run(
-        self, session: str, start: Start, task_queue: str, local: bool, owner: str | None
+        self, session: str, start: Start, task_queue: str, local: bool, priority: Priority
     ) -> str | None:
         agent, asked = start.agent, start.input
         # Set here, they spare the server an update. The workflow sets them if the start did not.
@@ -166,7 +174,7 @@ class TemporalApi:
                 id=session,
                 task_queue=task_queue,
                 task_timeout=TASK_TIMEOUTS[local],
-                priority=Priority(fairness_key=fairness_key(owner)),
+                priority=priority,
                 static_summary=summary,
                 search_attributes=TypedSearchAttributes(pairs),
                 request_eager_start=may_start_eagerly(self.temporal),
@@ -178,7 +186,7 @@ class TemporalApi:
             if error.status != RPCStatusCode.INVALID_ARGUMENT or not pairs:
                 raise
             self._is_searchable = False  # this namespace lacks them
-            return await self._start_run(session, start, task_queue, local, owner)
+            return await self._start_run(session, start, task_queue, local, priority)
         return handle.first_execution_run_id or handle.result_run_id
 
     async def describe(self, workflow_id: str, run_id: str | None = None) -> Run | None:
@@ -353,6 +361,22 @@ class TemporalApi:
                     priority=Priority(fairness_key=fairness_key(owner)),
                     start_signal=Signal.WAKE.value,
                     static_summary=f"Queued messages of {excerpt(session)}",
+                    rpc_timeout=_RPC_TIMEOUT,
+                )
+            )
+
+    async def wake_batch(self, batch: str) -> None:
+        """Have a batch's items started or stopped."""
+        with self.reaching("The batch is stored. Repeat this to set it going."):
+            await self.send(
+                lambda: self.temporal.start_workflow(
+                    BATCH_WORKFLOW,
+                    BatchRequest(batch=batch, store=self.store.id).compact(),
+                    id=batch_workflow_id(batch, self.store.id),
+                    task_queue=self.task_queue,
+                    task_timeout=TASK_TIMEOUTS[False],
+                    start_signal=Signal.WAKE.value,
+                    static_summary=f"Batch {excerpt(batch)}",
                     rpc_timeout=_RPC_TIMEOUT,
                 )
             )

@@ -21,6 +21,7 @@ from typing import Any
 from perdure.core.base_record import Json, new_id
 from perdure.core.chunks import CallChunk, ModelChunk, TextChunk
 from perdure.core.errors import ModelError
+from perdure.core.rate_limits import RateLimit
 from perdure.models.base import Model, ModelRequest
 from perdure.models.prices import Prices
 
@@ -54,8 +55,10 @@ class ScriptedModel(Model):
         context_size: int = 128_000,
         delay: float = 0,
         prices: Prices | None = None,
+        rate_limit: RateLimit | None = None,
     ) -> None:
         self.name, self.context_size, self.prices = name, context_size, prices
+        self.rate_limit = rate_limit
         self.requests: list[ModelRequest] = []
         """Those that this process has seen."""
         self._turns, self._delay = turns, delay

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import re
 import signal
+import socket
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
@@ -16,9 +18,11 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from perdure import metrics, worker_versioning
+from perdure import metrics, wakeups, worker_versioning
 from perdure.activities import activities_for
+from perdure.activities.host_affinity import host_queue
 from perdure.activities.notifier import Notifier
+from perdure.activities.rate_limiter import RateLimiter
 from perdure.activities.reply_agents import resources_of
 from perdure.activities.running_steps import Steps
 from perdure.activities.runtime import Runtime
@@ -36,11 +40,22 @@ from perdure.models.base import Model
 from perdure.redaction import keep_secrets_of
 from perdure.store import agent_registry
 from perdure.store.workers import Registration
+from perdure.temporal_api import TemporalApi
 from perdure.tools.base import Tool, seconds
 from perdure.workflows import WORKFLOWS
 
 Duration = timedelta | float
 _LEAST_SLOTS = 2000
+_HOST = re.compile(r"[ -~]{1,255}")
+# The host's queue is served as the shared one is, in all that concerns activities.
+_SHARED_WITH_HOST = (
+    "identity",
+    "interceptors",
+    "deployment_config",
+    "graceful_shutdown_timeout",
+    "max_concurrent_activities",
+    "max_heartbeat_throttle_interval",
+)
 
 
 class PerdurePlugin(SimplePlugin):
@@ -49,6 +64,8 @@ class PerdurePlugin(SimplePlugin):
     Args:
         heartbeat_interval: How often a worker asks the store whether its work is interrupted.
         heartbeat_timeout: How long a silent worker keeps its work before another takes over.
+        host: For agents with affinity. Workers with the same one must see the same files. By
+            default it is the machine's name.
     """
 
     def __init__(
@@ -58,7 +75,11 @@ class PerdurePlugin(SimplePlugin):
         *,
         heartbeat_interval: Duration = 0.25,
         heartbeat_timeout: Duration = 5.0,
+        host: str | None = None,
     ) -> None:
+        self._host = socket.gethostname() if host is None else host
+        if not (isinstance(self._host, str) and _HOST.fullmatch(self._host)):
+            raise ConfigurationError(f"host is {host!r}. Give a name such as 'build-1'.")
         interval = seconds(heartbeat_interval, "heartbeat_interval") or 0
         timeout = seconds(heartbeat_timeout, "heartbeat_timeout") or 0
         if not 0 < interval <= timeout / 2:
@@ -78,9 +99,11 @@ class PerdurePlugin(SimplePlugin):
         self._max_concurrent: int | None = None
         self._is_ready = asyncio.Event()
         client._output_types |= {name: a.output_type for name, a in self._agents.items()}
+        self._activities = activities_for(self._runtime)
+        self._host_worker: temporalio.worker.Worker | None = None
         super().__init__(
             "perdure",
-            activities=activities_for(self._runtime),
+            activities=self._activities,
             workflows=WORKFLOWS,
             workflow_runner=_passing_perdure_through,
             run_context=self._serving,
@@ -99,6 +122,9 @@ class PerdurePlugin(SimplePlugin):
             lease = timedelta(seconds=self._runtime.lease_seconds)
             config["max_heartbeat_throttle_interval"] = lease / 2
         worker_versioning.configure(config)
+        given: dict[str, Any] = dict(config)
+        self._host_options = {key: given[key] for key in _SHARED_WITH_HOST if key in given}
+        self._host_options["identity"] = self._identity
         return super().configure_worker(config)
 
     @asynccontextmanager
@@ -113,6 +139,8 @@ class PerdurePlugin(SimplePlugin):
             for resource in resources_of(self._agents.values()).values():
                 stack.push_async_callback(resource.aclose)
             await stack.enter_async_context(self._among_peers())
+            if self._runtime.agents.has_affinity:
+                await stack.enter_async_context(self._serving_host())
             await stack.enter_async_context(metrics.reporting(self._meter, self._client._store))
             if self._task_queue == self._client.task_queue:
                 self._client._served.append(self._agents)
@@ -120,6 +148,15 @@ class PerdurePlugin(SimplePlugin):
             log().info("worker started", queue=self._task_queue, agents=sorted(self._agents))
             self._is_ready.set()
             yield
+
+    def _serving_host(self) -> temporalio.worker.Worker:
+        self._host_worker = temporalio.worker.Worker(
+            self._client.temporal,
+            task_queue=host_queue(self._task_queue, self._host),
+            activities=self._activities,
+            **self._host_options,
+        )
+        return self._host_worker
 
     @asynccontextmanager
     async def _among_peers(self) -> AsyncIterator[None]:
@@ -129,14 +166,17 @@ class PerdurePlugin(SimplePlugin):
             id=new_id(),
             identity=self._identity,
             task_queue=self._task_queue,
+            host=self._host,
             lease_seconds=rt.lease_seconds,
             tools={
-                name: sorted(tool.name for tool in agent.tools if isinstance(tool, Tool))
+                name: sorted(tool.name for tool in agent.all_tools if isinstance(tool, Tool))
                 for name, agent in self._agents.items()
             },
         )
         rt.steps = Steps(rt.store, rt.worker.id, self._max_concurrent)
         rt.notifier = Notifier(rt.fail_fast_store, rt.agents, rt.worker.id, rt.limits.setup_seconds)
+        rt.limiter = RateLimiter(rt.store, rt.worker.id)
+        api = TemporalApi(self._client.temporal, self._task_queue, rt.fail_fast_store)
         recovery = Recovery(
             self._client.temporal, rt.fail_fast_store, self._task_queue, self._meter
         )
@@ -145,6 +185,8 @@ class PerdurePlugin(SimplePlugin):
             in_background(recovery.sweep_for_ever()),
             in_background(rt.agents.release_idle_for_ever(rt.steps.has_step_of)),
             in_background(rt.notifier.deliver_for_ever()),
+            in_background(wakeups.sweep_for_ever(api, self._host)),
+            rt.limiter.serving(),
             rt.steps.serving(self._check_interval, rt.grace),
         ):
             yield
@@ -170,7 +212,7 @@ class Worker:
     ) -> None:
         if not (isinstance(max_concurrent, int) and max_concurrent > 0):
             raise ConfigurationError(f"max_concurrent is {max_concurrent!r}. Give 1 or more.")
-        own = {key: options.pop(key) for key in list(options) if key.startswith("heartbeat_")}
+        own = {key: options.pop(key) for key in list(options) if key.startswith(("heartbeat_", "host"))}
         self._plugin = PerdurePlugin(client, agents, **own)
         self._client = client
         slots = {}
@@ -219,7 +261,8 @@ class Worker:
 
     async def __aexit__(self, *exception: object) -> None:
         if not self._running.done():
-            await self._worker.shutdown()
+            both = filter(None, (self._worker, self._plugin._host_worker))
+            await asyncio.gather(*(worker.shutdown() for worker in both))
         await self._running
 
     async def _until(self, event: asyncio.Event) -> None:

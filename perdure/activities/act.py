@@ -1,10 +1,12 @@
 """Advancing one tool call: validate, check permission, apply the decision, execute, record."""
 
 import math
+import time
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+from perdure.activities import host_affinity, sub_agent_calls
 from perdure.activities.call_attempt import CallAttempt
 from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.claim_and_run import claim_and_run
@@ -13,36 +15,37 @@ from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import StepKillsWorkers
 from perdure.agent import AgentTool
-from perdure.contracts.internal import ActRequest
-from perdure.core import calls
+from perdure.contracts.internal import ActRequest, Elsewhere
+from perdure.core import calls, suspensions
 from perdure.core.arguments import dump_json
 from perdure.core.base_record import Json
 from perdure.core.calls import MAY_HAVE_RUN, CallRecord, Change
 from perdure.core.effects import effect_key
-from perdure.core.errors import InputRefused, PerdureError
+from perdure.core.errors import ConfigurationError, InputRefused, PerdureError
 from perdure.core.messages import CallState, Msg, ResultState
 from perdure.core.results import FinishedReason
-from perdure.core.state import CallOutline, SubAgent
+from perdure.core.state import CallOutline, Successor
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
-from perdure.store import effects, tool_calls
+from perdure.store import effects, handoffs, tool_calls
 from perdure.store.attempts import StepId
 from perdure.store.message_queue import ReplyInput
 from perdure.store.tool_calls import CallInputs
 from perdure.store.transaction import fence_of
 from perdure.tools.base import StepKind, Tool
+from perdure.tools.waiting import SleepTool
+from perdure.tools.handoff import HandoffTool
 from perdure.tools.inputs import ValidInput, read_input
 from perdure.tools.structured_output import StructuredTool
 from perdure.tools.validation.time_limit import run_check
 
-_STOPPED = {
-    "length": "reached its model's output limit, so this answer is cut off (stop_reason: length).",
-    "refusal": "ended with its model's refusal, not with an answer (stop_reason: refusal).",
-    "empty": "gave an empty answer (stop_reason: empty).",
-}
 
 
-async def act(rt: Runtime, request: ActRequest) -> CallOutline:
+async def act(rt: Runtime, request: ActRequest) -> CallOutline | Elsewhere:
+    # This comes before the step is taken, which would clear the count of the workers it has killed.
+    if request.is_pinned and (diverted := await host_affinity.divert(rt, request)):
+        return diverted
+
     async def read() -> CallInputs:
         ids = (request.reply_id, request.call_id)
         return await rt.store.read(tool_calls.call_inputs, *ids, request.version)
@@ -74,11 +77,11 @@ async def attempt_at(rt: Runtime, inputs: CallInputs) -> CallAttempt:
 async def find_tool(attempt: CallAttempt) -> tuple[Tool | None, str]:
     """The tool, or what to tell the model."""
     rt, agent, name = attempt.rt, attempt.agent, attempt.call.name
-    for tool in agent.tools:  # these do not depend on any server being up
+    for tool in agent.all_tools:  # these do not depend on any server being up
         if isinstance(tool, Tool) and tool.name == name:
             return tool, ""
     try:
-        tools = await rt.tools(agent, has_offloads=True)
+        tools = await rt.tools(agent, attempt.ctx, has_offloads=True)
     except PerdureError as error:
         return None, f"{name} is unavailable: {error}"
     # A peer may well have a tool that `configure` has withheld from this reply.
@@ -105,7 +108,7 @@ async def _advance(attempt: CallAttempt, child_closed: bool) -> CallRecord:
     if not call.can_advance:
         return call
     if call.child:
-        return await _collect(attempt, call.child, child_closed)
+        return await sub_agent_calls.collect(attempt, call.child, child_closed)
     tool, missing = await find_tool(attempt)
     if call.claim and not (call.claim.repeatable and (tool is None or tool.is_idempotent)):
         why = "its worker was lost while it ran"
@@ -167,7 +170,13 @@ async def _perform(attempt: CallAttempt, tool: Tool, input: Json) -> CallRecord:
             wait = attempt.wait(tool, for_result=True)
             return await attempt.commit(calls.submit(attempt.call, wait))
         case StepKind.SUB_AGENT:
-            return await _delegate(attempt, cast(AgentTool, tool), input["task"])
+            return await sub_agent_calls.delegate(attempt, cast(AgentTool, tool), input["task"])
+        case StepKind.SLEEP:
+            return await _sleep(attempt, cast(SleepTool, tool).wakes_at(input))
+        case StepKind.QUESTION:
+            return await _ask_user(attempt, tool)
+        case StepKind.HANDOFF:
+            return await _hand_off(attempt, cast(HandoffTool, tool).target)
         case StepKind.OUTPUT:
             value_of = partial(cast(StructuredTool, tool).value_of, input)
             return await _conclude(attempt, await run_check(value_of, None))
@@ -179,32 +188,28 @@ async def _conclude(attempt: CallAttempt, output: Any) -> CallRecord:
     return await attempt.rt.store.write(tool_calls.conclude, batch, change, output, text)
 
 
-async def _delegate(attempt: CallAttempt, tool: AgentTool, task: str) -> CallRecord:
-    limits, agent = attempt.rt.limits, tool.agent
-    if len(attempt.reply.progress.ancestors) >= limits.subagent_depth:
-        return await attempt.fail(str(limits.exceeded("subagent_depth", "A further sub-agent")))
-    child = SubAgent(
-        agent=agent.name, id=f"{agent.name}-{attempt.key.hex}", local=agent.execution == "local"
-    )
-    reply_input = ReplyInput(messages=[Msg(content=task)], metadata=attempt.ctx.metadata)
-    batch, change = attempt.buffer.batch(), calls.delegate(attempt.call, child)
-    return await attempt.rt.store.write(tool_calls.delegate, batch, change, reply_input)
+async def _sleep(attempt: CallAttempt, until: float) -> CallRecord:
+    call, now = attempt.call, time.time()
+    if until <= now:
+        return await attempt.commit(suspensions.wake(call.but(wakes_at=now), now))
+    woken = suspensions.wake_early(call.but(wakes_at=until), now)
+    return await attempt.commit(suspensions.sleep(call, until), if_steered=woken)
 
 
-async def _collect(attempt: CallAttempt, child: SubAgent, child_closed: bool) -> CallRecord:
-    """Turn a sub-agent's result into this call's, if it has one."""
-    store = attempt.rt.store
-    result = await store.write(tool_calls.child_result, child.id, child_closed)
-    if result is None:
-        return (
-            await attempt.fail(f"{child.agent} could not start.") if child_closed else attempt.call
-        )
-    if result.finished_reason != FinishedReason.COMPLETED:
-        report = f"{child.agent} ended as {result.finished_reason}. {result.text}"
-        if last_text := await store.read(tool_calls.last_text, child.id):
-            report += f"\nIts last text was:\n{last_text}"
-        return await attempt.commit(await attempt.finish(ResultState.ERROR, unsent=report))
-    # An answer that was written out may have a code fence, or slips that were repaired.
-    text = result.text if result.output is None else dump_json(result.output)
-    notice = f"[{child.agent} {_STOPPED[result.stop_reason]}]" if result.stop_reason else ""
-    return await attempt.commit(await attempt.finish(ResultState.SUCCESS, notice, unsent=text))
+async def _ask_user(attempt: CallAttempt, tool: Tool) -> CallRecord:
+    asked = calls.submit(attempt.call.but(is_question=True), attempt.wait(tool, for_result=True))
+    notice = "The question was not put, since the user has just written. Read that first."
+    skipped = calls.finish(attempt.call, ResultState.SUCCESS, notice)
+    return await attempt.commit(asked, if_steered=skipped)
+
+
+async def _hand_off(attempt: CallAttempt, target: str) -> CallRecord:
+    rt = attempt.rt
+    try:
+        *_, agent = await rt.agents.lineage(attempt.reply, attempt.inputs.details, target)
+    except ConfigurationError as error:
+        return await attempt.fail(f"The conversation was not handed over. {error}")
+    call = attempt.call.but(successor=Successor(agent=target, settings=rt.settings_of(agent)))
+    notice = f"The conversation has been handed to {target}. You are {target} from here on."
+    change = calls.finish(call, ResultState.SUCCESS, notice)
+    return await rt.store.write(handoffs.hand_off, attempt.buffer.batch(), change)

@@ -9,7 +9,7 @@ from perdure.activities.call_attempt import CallAttempt
 from perdure.activities.cancellation_guards import uninterrupted
 from perdure.activities.deps import DepsFailed, OpenDeps, open_deps
 from perdure.activities.tool_execution import Execution, ToolOutcome
-from perdure.core import calls
+from perdure.core import calls, suspensions
 from perdure.core.base_record import Json
 from perdure.core.calls import MAY_HAVE_RUN, CallRecord, Change, Claim
 from perdure.core.errors import OutcomeUnknown
@@ -21,9 +21,11 @@ from perdure.redaction import describe, traceback_of
 from perdure.store import tool_calls
 from perdure.store.documents import Superseded
 from perdure.tools.base import StepKind, Tool, ToolContext
+from perdure.tools.waiting import Later
 
 _RETRY_DELAY, _LONGEST_RETRY_DELAY = 0.2, 30.0
 _LATE_RESULT_BYTES = 100_000
+_WITHOUT_FAULT = (ToolOutcome.RETURNED, ToolOutcome.POSTPONED)
 _late_writes: set[asyncio.Task[None]] = set()
 
 
@@ -34,7 +36,10 @@ async def claim_and_run(attempt: CallAttempt, tool: Tool, input: Json) -> CallRe
             await asyncio.sleep(min(_RETRY_DELAY * 2 ** min(retry - 1, 10), _LONGEST_RETRY_DELAY))
             attempt.buffer.emit([calls.result_start(attempt.call)])
         try:
-            async with open_deps(deps, attempt.ctx, attempt.rt.limits) as opened:
+            async with (
+                attempt.rt.permit(tool.rate_limit),
+                open_deps(deps, attempt.ctx, attempt.rt.limits) as opened,
+            ):
                 if not (retry or await _claim(attempt, tool)):
                     opened.tool_error = Superseded(attempt.call.id)
                     return attempt.call
@@ -78,10 +83,10 @@ async def _run_once(
             why, traceback = tool.mask_error(describe(error)), tool.mask_error(traceback_of(error))
             log().warning("tool raised", error=why, traceback=traceback)
             mark_failed(type(error).__name__)
-        elif outcome is not ToolOutcome.RETURNED:
+        elif outcome not in _WITHOUT_FAULT:
             mark_failed(outcome.name.lower())
     metrics.tool_ran(attempt.reply.agent, tool.name, outcome.name.lower(), time.monotonic() - began)
-    if outcome is not ToolOutcome.RETURNED:
+    if outcome not in _WITHOUT_FAULT:
         deps.tool_error = execution.error or asyncio.CancelledError()
         deps.is_tool_running = not execution.stopped
     return execution, outcome
@@ -118,7 +123,7 @@ async def _change_for(
 ) -> Change:
     finish = partial(attempt.finish, sent=execution.output, metadata=execution.metadata)
     error = clip(tool.mask_error(describe(execution.error)), 4000) if execution.error else ""
-    if outcome is ToolOutcome.RETURNED and closing_error:  # which may have been a failed commit
+    if outcome in _WITHOUT_FAULT and closing_error:  # which may have been a failed commit
         cause = clip(str(closing_error), 4000)
         return await finish(
             ResultState.ERROR, f"After the tool had returned: {cause} {MAY_HAVE_RUN}"
@@ -126,6 +131,11 @@ async def _change_for(
     if outcome is ToolOutcome.RETURNED:
         past = execution.cut_off
         return await finish(execution.state, f"[Cut off. {past}]" if past else "")
+    if isinstance(execution.error, Later) and outcome is ToolOutcome.POSTPONED:
+        return suspensions.sleep(attempt.call, time.time() + execution.error.after)
+    if isinstance(execution.error, Later) and not tool.is_idempotent:
+        error = f"{tool.name} raised Later, but is not marked idempotent, so it cannot run again."
+        return await finish(ResultState.ERROR, f"{error} {MAY_HAVE_RUN}")
     if outcome is ToolOutcome.CANCELLED:
         return await finish(ResultState.INTERRUPTED, _interruption_notice(tool, execution))
     if outcome is ToolOutcome.TIMED_OUT:

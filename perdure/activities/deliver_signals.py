@@ -25,6 +25,7 @@ from perdure.store import blobs, judge_signals, queries
 from perdure.store.judge_signals import SignalOutcome
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.store.transaction import StoredReply
+from perdure.wakeups import send_wakeups
 
 
 async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
@@ -123,7 +124,11 @@ async def _submit_message(
         agent=message.agent or reply.agent,
         task_queue=activity.info().task_queue,
     )
-    return await rt.fail_fast_store.write(judge_signals.submit_message, reply.id, key, submission)
+    outcome, woken = await rt.fail_fast_store.write(
+        judge_signals.submit_message, reply.id, key, submission
+    )
+    await send_wakeups(rt.api(), woken)
+    return outcome
 
 
 async def _sent_at(rt: Runtime, raw: RawSignal) -> datetime:

@@ -15,6 +15,7 @@ from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ModelError
 from perdure.core.learned_model_profile import ModelProfile
 from perdure.core.messages import Usage
+from perdure.core.rate_limits import adopt
 from perdure.core.text import clip, visible
 from perdure.core.think_tags import ThinkTags
 from perdure.large_work import off_loop_if
@@ -43,11 +44,13 @@ class ModelCalls:
     async def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
         """One attempt, which fails only with `ModelError`."""
         model = request.model
+        limit = adopt(model.rate_limit, f"Model {model.name}")  # middleware may have chosen it
         recovery = Recovery(request, self.profile_of(model).adaptation)
         while True:
             has_begun = False
             try:
                 async with AsyncExitStack() as stack:
+                    await stack.enter_async_context(self._prompt.permit(limit))
                     send = layered(stack, [], self._prompt.ctx, self._send)
                     async for chunk in send(recovery.request):
                         has_begun |= not isinstance(chunk, Usage)

@@ -15,7 +15,6 @@ from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import StepKillsWorkers
 from perdure.agent import Agent
 from perdure.contracts.internal import (
-    LEASES_PER_HEARTBEAT_TIMEOUT,
     CloseRequest,
     Opened,
     OpenRequest,
@@ -40,7 +39,7 @@ from perdure.core.state import LoopSettings
 from perdure.core.text import clip, visible
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
-from perdure.store import interrupts, lifecycle, message_queue, queries
+from perdure.store import hosts, interrupts, lifecycle, message_queue, queries
 from perdure.store.attempts import StepId
 from perdure.store.documents import Interrupted, ReplyDetails, ReplyEnded
 from perdure.store.event_writer import write_events
@@ -80,11 +79,11 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
     except (Interrupted, ReplyEnded):
         agent = rt.agents.served.get(reply.agent)
         return opened.but(
-            interrupted=True, settings=_settings(rt, agent) if agent else LoopSettings()
+            interrupted=True, settings=rt.settings_of(agent) if agent else LoopSettings()
         )
     if isinstance(prepared, Ending):
         return opened.but(error=prepared.error, error_type=prepared.error_type)
-    settings = _settings(rt, prepared).but(fairness_key=fairness_key(details.owner))
+    settings = rt.settings_of(prepared).but(fairness_key=fairness_key(details.owner))
     return opened.but(settings=settings)
 
 
@@ -105,6 +104,8 @@ async def _prepare(
     agent, settled = agents[-1], (agents[-1].token_budget, rt.notifying_queue(agents))
     if progress.awaits_configure or settled != (progress.token_budget, progress.notifies):
         await store.write(lifecycle.keep_configuration, reply.id, *settled)
+    if any(one.affinity for one in agents):
+        await store.write(hosts.bind, reply.root_session, rt.worker.host)
 
     async def run_start_hooks(ctx: ReplyContext) -> None:
         for layer in agent.middleware:
@@ -207,20 +208,6 @@ def _opening(rt: Runtime, start: Start, run_id: str) -> tuple[Opening, str]:
         return replace(opening, refusal=_failure(str(error), error)), ""
     reply_input = start.parcel or ReplyInput(messages=messages, metadata=start.metadata or {})
     return replace(opening, reply_input=reply_input), preview(messages)
-
-
-def _settings(rt: Runtime, agent: Agent) -> LoopSettings:
-    return LoopSettings(
-        model=clip(agent.model.name, 80),
-        fallback_model=agent.fallback_model and clip(agent.fallback_model.name, 80),
-        max_iters=agent.max_iters,
-        max_retries=agent.max_retries,
-        retry_delay=agent.retry_delay,
-        stop_on_reject=agent.stop_on_reject,
-        raise_cancelled=agent.interruption_raise_cancelled_error,
-        local=agent.execution == "local",
-        heartbeat_timeout=rt.lease_seconds * LEASES_PER_HEARTBEAT_TIMEOUT,
-    )
 
 
 async def _start_trace(rt: Runtime, reply: StoredReply, parent_id: str | None) -> None:

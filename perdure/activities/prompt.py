@@ -1,7 +1,8 @@
 """Assembling a model request from the store."""
 
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
@@ -20,6 +21,7 @@ from perdure.core.errors import ConfigurationError, ModelError, PerdureError
 from perdure.core.learned_model_profile import ModelProfile
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg, TextBlock
+from perdure.core.rate_limits import RateLimit
 from perdure.core.reply_context import ReplyContext
 from perdure.core.state import Reasoned
 from perdure.models.adaptations import attachments_in
@@ -29,7 +31,7 @@ from perdure.store import turns
 from perdure.store.attempts import StepId
 from perdure.store.event_writer import EventBuffer
 from perdure.store.transaction import StoredReply
-from perdure.tools.base import Tool
+from perdure.tools.base import Tool, Toolset
 
 T = TypeVar("T")
 R = TypeVar("R", ReasonRequest, CompressRequest)
@@ -57,6 +59,8 @@ class Prompt:
     failed_reply: str | None
     is_last_attempt: bool
     limits: Limits
+    has_affinity: bool
+    permit: Callable[[RateLimit | None], AbstractAsyncContextManager[None]]
 
     @cached_property
     def base_tokens(self) -> float:
@@ -150,26 +154,23 @@ async def prepare(
     if isinstance(inputs, Reasoned):
         return inputs
     reply, state = inputs.reply, inputs.state
-    *_, agent = await rt.agents_for(reply, inputs.details)
+    *_, agent = agents = await rt.agents_for(reply, inputs.details)
     if context is None or context.epoch != state.epoch:
         context = Context(state.epoch, agent.model.count_tokens)
     await context.catch_up(inputs.entries, agent.model.count_tokens)
     rt.contexts.put(session, context)
 
     ctx = rt.context(reply, inputs.details, buffer.emit)
-    system = agent.system_prompt
+    with _toolsets_may_be_down():
+        tools = await rt.tools(agent, ctx, has_offloads=state.has_offloads)
+        added = [await one.instructions(ctx) for one in agent.tools if isinstance(one, Toolset)]
+    system = "\n\n".join(filter(None, [agent.system_prompt, *added]))
     for layer in agent.middleware:
         system = await layer.on_system_prompt(ctx, system)
     if dropped := inputs.details.dropped_calls:
         # No compression shortens it, so it must leave room. The calls that it omits still ask.
         dropped = abridge(dropped, agent.model.context_size / 10, agent.model.count_tokens)
         system = f"{system}\n\n{dropped}".lstrip()
-    try:
-        tools = await rt.tools(agent, has_offloads=state.has_offloads)
-    except ConfigurationError:
-        raise
-    except PerdureError as error:  # a tool server that is down may come back, as a provider may
-        raise ModelError(str(error), retryable=True) from None
     return Prompt(
         agent=agent,
         model=(request.on_fallback and agent.fallback_model) or agent.model,
@@ -184,7 +185,19 @@ async def prepare(
         failed_reply=state.failed_reply,
         is_last_attempt=request.is_last_attempt,
         limits=rt.limits,
+        has_affinity=any(one.affinity for one in agents),
+        permit=rt.permit,
     )
+
+
+@contextmanager
+def _toolsets_may_be_down() -> Iterator[None]:
+    try:
+        yield
+    except ConfigurationError:
+        raise
+    except PerdureError as error:  # a tool server that is down may come back, as a provider may
+        raise ModelError(str(error), retryable=True) from None
 
 
 def profile_key(model: Model) -> str:

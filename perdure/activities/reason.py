@@ -24,6 +24,7 @@ from perdure.models.refusal_recovery import calls_for_compression
 from perdure.store import turns
 from perdure.store.event_writer import EventBuffer
 from perdure.store.turns import FinishedTurn
+from perdure.tools.base import StepKind
 from perdure.tools.validation.time_limit import run_check
 
 # The same request would most likely get the same silence.
@@ -112,6 +113,7 @@ async def _finished(prompt: Prompt, stream: TurnStream, limits: Limits) -> Finis
             input=block.input,
             concurrent=tool.is_concurrency_safe if (tool := prompt.tools.get(block.name)) else True,
             flaw=_NOT_OFFERED if block.name in stream.not_offered else turn.flaw(block.id),
+            is_pinned=prompt.has_affinity and tool is not None and tool._step_kind is StepKind.RUN,
         )
         for block in blocks
         if isinstance(block, ToolCallBlock)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from perdure.activities.cancellation_guards import as_ordinary_failures
-from perdure.agent import Agent, Configure, sub_agents_of
+from perdure.agent import Agent, Configure, check_handoffs, sub_agents_of
 from perdure.core.errors import ConfigurationError, UnknownAgent
 from perdure.core.limits import Limits
 from perdure.core.reply_context import ReplyContext
@@ -49,7 +49,9 @@ class ReplyAgents:
         self.task_queue = ""
         self._limits = limits
         self._shared = resources_of(served.values())
-        self._configured: dict[str, _Configured] = {}
+        self.has_affinity = any(agent.affinity for agent in served.values())
+        self._configured: dict[tuple[str, str], _Configured] = {}
+        """By reply and agent, since a reply may be handed from one to another."""
 
     def named(self, name: str) -> Agent:
         if name not in self.served:
@@ -67,9 +69,15 @@ class ReplyAgents:
         """If not, `lineage` runs none of the user's code."""
         return not self.configurable.isdisjoint(reply.agents)
 
-    async def lineage(self, reply: StoredReply, details: ReplyDetails) -> list[Agent]:
-        """The agents of a reply's ancestors, and last its own. Every look-up goes through here."""
-        own = reply.as_ancestor()
+    async def lineage(
+        self, reply: StoredReply, details: ReplyDetails, successor: str | None = None
+    ) -> list[Agent]:
+        """The agents of a reply's ancestors, and last its own. Every look-up goes through here.
+
+        Args:
+            successor: Stands in for its own, as it will after a handoff.
+        """
+        own = reply.as_ancestor().but(agent=successor) if successor else reply.as_ancestor()
         agents: list[Agent] = []
         for member in (*reply.progress.ancestors, own):
             # A parent's `configure` may have given it a sub-agent of its own making.
@@ -98,8 +106,8 @@ class ReplyAgents:
         finally:
             await self._release(self._configured)
 
-    async def _release(self, reply_ids: Iterable[str]) -> None:
-        released = [self._configured.pop(id) for id in list(reply_ids)]
+    async def _release(self, keys: Iterable[tuple[str, str]]) -> None:
+        released = [self._configured.pop(key) for key in list(keys)]
         for one in released:
             one.task.cancel()
         unused = {key: it for one in released for key, it in one.resources.items()}
@@ -114,11 +122,11 @@ class ReplyAgents:
         self, configure: Configure, base: Agent, ctx: ReplyContext, user: str
     ) -> Agent:
         """The calls of a batch ask at once, and share one run. A failure is not kept."""
-        known = self._configured.get(ctx.reply_id)
+        known = self._configured.get(key := (ctx.reply_id, ctx.agent))
         if known is None or (known.task.done() and _has_failed(known.task)):
             task = asyncio.create_task(self._run(configure, base, ctx))
             task.add_done_callback(_has_failed)
-            known = self._configured[ctx.reply_id] = _Configured(task)
+            known = self._configured[key] = _Configured(task)
         known.used_at = time.monotonic()
         known.users.add(user)
         return await asyncio.shield(known.task)
@@ -130,7 +138,7 @@ class ReplyAgents:
                 with as_ordinary_failures():
                     agent = await _call(partial(configure, base, ctx))
                     if isinstance(agent, Agent):
-                        await self._adopt(agent, self._configured[ctx.reply_id])
+                        await self._adopt(agent, self._configured[ctx.reply_id, ctx.agent])
         except Exception as error:
             if deadline.expired():
                 raise ConfigurationError(str(self._limits.too_slow(what))) from None
@@ -148,6 +156,12 @@ class ReplyAgents:
             offered = list(dict.fromkeys(sub_agents_of(member)))
             if len({one.name for one in offered}) < len(offered):
                 raise ConfigurationError(f"Two sub-agents of {label(member)} share a name.")
+            check_handoffs(member, self.served)
+            if member.affinity and not self.has_affinity:
+                raise ConfigurationError(
+                    f"{label(member)} has affinity, but this worker has no queue for its host. "
+                    "Set affinity on the agent that the worker serves."
+                )
             family += (one for one in offered if one not in family)
         found = resources_of(family)
         configured.resources = {key: found[key] for key in found.keys() - self._shared.keys()}

@@ -8,6 +8,7 @@ an unknown outcome. So a step stops only when its reply is stopping, or its work
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -26,6 +27,7 @@ from perdure.temporal_api import TemporalApi
 
 T = TypeVar("T")
 _RUN_CHECK_INTERVAL = 1.0
+_CURRENT: ContextVar[StepId] = ContextVar("step")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,10 @@ class Steps:
         result: T = running.task.result()
         return result
 
+    def idling(self) -> AbstractAsyncContextManager[None]:
+        """For the step that calls this, while it runs none of the user's code."""
+        return self._ownership.idling(_CURRENT.get())
+
     def has_step_of(self, reply_id: str) -> bool:
         return any(step.reply_id == reply_id for step in self._running)
 
@@ -110,7 +116,7 @@ class Steps:
         return [running.task for running in self._running.values()]
 
     async def _perform(self, running: _Running, work: Callable[[], Awaitable[T]]) -> T:
-        step = running.step
+        _CURRENT.set((step := running.step).id)
         async with (
             await self._slot_for(step),
             self._ownership.owning(step.id, step.what, step.patience) as deaths,

@@ -4,6 +4,7 @@ import asyncio
 import math
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -15,13 +16,18 @@ from temporalio import activity
 from perdure.activities.context_cache import ContextCache
 from perdure.activities.notifier import Notifier, listeners
 from perdure.activities.offloading import ReadOffloaded, StoreOffloader
+from perdure.activities.rate_limiter import RateLimiter
 from perdure.activities.reply_agents import ReplyAgents, context_of
 from perdure.activities.running_steps import Steps
 from perdure.agent import Agent, name_taken
+from perdure.contracts.internal import LEASES_PER_HEARTBEAT_TIMEOUT
 from perdure.core.base_record import now
 from perdure.core.events import Custom, Event
 from perdure.core.limits import Limits
+from perdure.core.rate_limits import RateLimit
 from perdure.core.reply_context import ReplyContext
+from perdure.core.state import LoopSettings
+from perdure.core.text import clip
 from perdure.middleware import Offloader
 from perdure.store import Store, lifecycle, queries, workers
 from perdure.store.documents import ReplyDetails
@@ -42,7 +48,8 @@ class Runtime:
     worker: Registration
     steps: Steps
     notifier: Notifier
-    """These three are set each time that the worker starts."""
+    limiter: RateLimiter
+    """These four are set each time that the worker starts."""
 
     def __init__(
         self,
@@ -68,6 +75,19 @@ class Runtime:
         """Those that govern a reply: its ancestors', and last its own."""
         await self.hand_back_if_lacking(reply.agents)
         return await self.agents.lineage(reply, details)
+
+    def settings_of(self, agent: Agent) -> LoopSettings:
+        return LoopSettings(
+            model=clip(agent.model.name, 80),
+            fallback_model=agent.fallback_model and clip(agent.fallback_model.name, 80),
+            max_iters=agent.max_iters,
+            max_retries=agent.max_retries,
+            retry_delay=agent.retry_delay,
+            stop_on_reject=agent.stop_on_reject,
+            raise_cancelled=agent.interruption_raise_cancelled_error,
+            local=agent.execution == "local",
+            heartbeat_timeout=self.lease_seconds * LEASES_PER_HEARTBEAT_TIMEOUT,
+        )
 
     def notifying_queue(self, agents: Sequence[Agent]) -> str | None:
         return self.worker.task_queue if listeners(agents) else None
@@ -95,7 +115,7 @@ class Runtime:
                     raise HandedBack(f"This worker lacks an agent or a tool of {peer.identity}.")
 
     def api(self) -> TemporalApi:
-        return TemporalApi(activity.client(), activity.info().task_queue, self.fail_fast_store)
+        return TemporalApi(activity.client(), self.worker.task_queue, self.fail_fast_store)
 
     def buffer(self, reply_id: str, step: str) -> EventBuffer:
         return EventBuffer(
@@ -105,11 +125,20 @@ class Runtime:
     def offloader(self, agent: Agent) -> Offloader | None:
         return StoreOffloader(self.store) if isinstance(agent.offloader, str) else agent.offloader
 
-    async def tools(self, agent: Agent, *, has_offloads: bool) -> dict[str, Tool]:
+    def permit(self, limit: RateLimit | None) -> AbstractAsyncContextManager[None]:
+        return self.limiter.permit(limit, self.steps.idling)
+
+    async def tools(
+        self, agent: Agent, ctx: ReplyContext, *, has_offloads: bool
+    ) -> dict[str, Tool]:
         """All that the model may call, in a stable order."""
         tools: list[Tool] = []
-        for entry in agent.tools:
-            tools += await entry.tools() if isinstance(entry, Toolset) else [entry]
+        unpublished = {self._reader.name}
+        for entry in agent.all_tools:
+            tools += (own := await entry.tools_for(ctx) if isinstance(entry, Toolset) else [entry])
+            # What depends on the reply says nothing about this worker, and may be one tenant's.
+            if isinstance(entry, Toolset) and type(entry).tools_for is not Toolset.tools_for:
+                unpublished.update(tool.name for tool in own)
         tools += [agent.output_tool] if agent.output_tool else []
         tools += [self._reader] if has_offloads and agent.offloader == "store" else []
         by_name: dict[str, Tool] = {}
@@ -117,7 +146,7 @@ class Runtime:
             if by_name.setdefault(tool.name, tool) is not tool:
                 raise name_taken(agent, tool)
         if self.agents.is_served(agent) and any(isinstance(one, Toolset) for one in agent.tools):
-            await self._publish(agent, sorted(by_name.keys() - {self._reader.name}))
+            await self._publish(agent, sorted(by_name.keys() - unpublished))
         return by_name
 
     async def _publish(self, agent: Agent, tool_names: list[str]) -> None:

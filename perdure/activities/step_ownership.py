@@ -36,6 +36,8 @@ class StepOwnership:
     def __init__(self, store: Store, worker_id: str) -> None:
         self._store, self._worker_id = store, worker_id
         self._isolation = Isolation()
+        self._owned: dict[StepId, tuple[Attempt, int]] = {}
+        """With the deaths that each has seen."""
         self._finished: set[Attempt] = set()
         self._releasing: asyncio.Task[None] | None = None
 
@@ -48,6 +50,7 @@ class StepOwnership:
         try:
             await self._isolation.until_open()
             deaths = await self._take(attempt, patience)
+            self._owned[step] = attempt, deaths
             if deaths >= FATAL_DEATHS:
                 raise StepKillsWorkers(what)
             if deaths < SUSPECT_DEATHS:
@@ -60,7 +63,16 @@ class StepOwnership:
                 await self._store.write(attempts.count_run, attempt, deaths + 1)
                 yield deaths
         finally:
+            self._owned.pop(step, None)
             self._release_soon(attempt)
+
+    @asynccontextmanager
+    async def idling(self, step: StepId) -> AsyncIterator[None]:
+        """While a step only waits, the loss of this worker does not count against it."""
+        attempt, deaths = self._owned[step]
+        await self._store.write(attempts.count_run, attempt, deaths)
+        yield
+        await self._store.write(attempts.count_run, attempt, deaths + 1)
 
     def close(self) -> None:
         """The worker releases all its steps as it leaves."""

@@ -24,6 +24,7 @@ from perdure.store.event_writer import EventBuffer
 from perdure.tools.base import Tool, ToolContext
 from perdure.tools.outputs import as_chunk, as_json_data
 from perdure.tools.running import run_tool
+from perdure.tools.waiting import Later
 
 # How long a tool has to stop, once it is told to.
 _STOP_SECONDS = 1.0
@@ -32,6 +33,7 @@ _still_running: set[asyncio.Task[None]] = set()
 
 class ToolOutcome(Enum):
     RETURNED = auto()
+    POSTPONED = auto()
     RAISED = auto()
     MIDDLEWARE_RAISED = auto()
     TIMED_OUT = auto()
@@ -76,6 +78,8 @@ class Execution:
         if task.done():
             if self.error is None:
                 return ToolOutcome.RETURNED
+            if isinstance(self.error, Later) and self._tool.is_idempotent:
+                return ToolOutcome.POSTPONED
             is_tools = self.error is self._tool_error or not middleware
             return ToolOutcome.RAISED if is_tools else ToolOutcome.MIDDLEWARE_RAISED
         self._ctx.cancellation.set()

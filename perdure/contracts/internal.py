@@ -8,11 +8,14 @@ from pydantic import Field
 
 from perdure.contracts.public import Signal
 from perdure.core.base_record import Record
+from perdure.core.batch_records import BatchProgress
 from perdure.core.results import Ending
 from perdure.core.state import CallOutline, Cause, LoopSettings, ReplyState
 
 QUEUE_WORKFLOW = "PerdureQueue"
 WATCH_WORKFLOW = "PerdureWatch"
+FIRING_WORKFLOW = "PerdureFiring"
+BATCH_WORKFLOW = "PerdureBatch"
 # A workflow task that a dead worker held is lost for this long. A task that runs local activities
 # sees signals only when it is renewed, at 80% of this, hence the shorter one for local execution.
 TASK_TIMEOUTS = {False: timedelta(seconds=5), True: timedelta(seconds=3)}
@@ -35,6 +38,8 @@ class Activity(StrEnum):
     START_QUEUED = "perdure.start_queued"
     CHECK_PARENT = "perdure.check_parent"
     FIND_CLOSED = "perdure.find_closed"
+    FIRE = "perdure.fire"
+    DISPATCH = "perdure.dispatch"
 
 
 # The rest are bookkeeping.
@@ -99,6 +104,13 @@ class ActRequest(Record):
     """A preview, for people who read the history."""
     version: int = 0
     child_closed: bool = False
+    is_pinned: bool = False
+
+
+class Elsewhere(Record):
+    """What acting on a call returns in place of its outline, if another host must run it."""
+
+    task_queue: str
 
 
 class RawSignal(Record):
@@ -121,7 +133,7 @@ class DeliverRequest(Record):
 
 
 class RefreshRequest(Record):
-    """Fetch the calls that have moved on from `versions`, after expiring the `overdue` ones."""
+    """Fetch the calls that have moved on from `versions`, once the `overdue` ones have."""
 
     reply_id: str
     versions: dict[str, int] = Field(default_factory=dict)
@@ -169,3 +181,23 @@ class FindClosedRequest(Record):
 class QueueRequest(Record):
     session: str
     store: str
+
+
+class FiringRequest(Record):
+    schedule: str
+    store: str
+    due_at: float | None = None
+    """Temporal's own record of it, which the workflow fills in."""
+
+
+class BatchRequest(Record):
+    batch: str
+    store: str
+
+
+class Dispatched(Record):
+    """How a batch stands after a round of starting its items."""
+
+    progress: BatchProgress
+    has_more: bool = False
+    """Whether any item has yet to be started or stopped."""

@@ -85,6 +85,8 @@ class PendingCall(Record):
     rerun: int = 0
     deadline: float | None = None
     """In seconds since the epoch."""
+    is_question: bool = False
+    """Whether it is `ask_user`. Its input has the `question`, and perhaps `options`."""
     agent: str | None = None
     """The one that made the call, which may be a sub-agent."""
     owner: str | None = None
@@ -113,14 +115,18 @@ class Status(Record):
     finished_reason: FinishedReason | None = None
     offset: int | None = None
     """That of the latest event. Only the store knows it, so the query leaves it out."""
+    wakes_at: Timestamp | None = None
+    """Set while a call sleeps, here or in a sub-agent."""
+    awaits_host: str | None = None
+    """Set while a call waits for its session's host to be back."""
 
     def __eq__(self, other: object) -> bool:
         return self.status == other if isinstance(other, str) else super().__eq__(other)
 
     def as_answer(self) -> Json:
         """As the query gives it."""
-        unknown = {"pending": {"__all__": {"labels", "suggested_rules", "version"}}}
-        return self.model_dump(exclude_none=True, exclude=unknown)
+        left_out = {"labels", "suggested_rules", "version", "is_question"}
+        return self.model_dump(exclude_none=True, exclude={"pending": {"__all__": left_out}})
 
 
 def bounded(result: Result, encoded_output: str) -> Json:

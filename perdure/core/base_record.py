@@ -38,6 +38,11 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
+def moment(seconds: float | None) -> datetime | None:
+    """From seconds since the epoch, if there are any."""
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
 def explain(error: ValidationError) -> str:
     """The first few problems on one line, without the offending values."""
     problems = error.errors(include_url=False, include_input=False)[:5]

@@ -100,8 +100,8 @@ class CallRecord(CallOutline):
 
     def as_proposed(self) -> CallOutline:
         """The outline of this call before anything was done about it."""
-        fresh = CallRecord(id=self.id, name=self.name, input=self.input, concurrent=self.concurrent)
-        return fresh.outline()
+        kept = ("id", "name", "input", "concurrent", "is_pinned")
+        return CallRecord(**{name: getattr(self, name) for name in kept}).outline()
 
     def block(self) -> ToolCallBlock:
         """The call as the transcript shows it."""
@@ -127,7 +127,7 @@ class Change:
 
 
 def ask(call: CallRecord, suggested: list[PermissionRule], wait: Wait) -> Change:
-    call = _next(call, state=CallState.ASKING, suggested_rules=suggested, **vars(wait))
+    call = next_version(call, state=CallState.ASKING, suggested_rules=suggested, **vars(wait))
     event = ev.RequireUserConfirm(
         tool_calls=[call.request()], reason=wait.reason, answered_by=wait.answered_by
     )
@@ -135,18 +135,18 @@ def ask(call: CallRecord, suggested: list[PermissionRule], wait: Wait) -> Change
 
 
 def submit(call: CallRecord, wait: Wait) -> Change:
-    call = _next(call, state=CallState.SUBMITTED, announced=True, was_submitted=True, **vars(wait))
+    call = next_version(call, state=CallState.SUBMITTED, announced=True, was_submitted=True, **vars(wait))
     event = ev.RequireExternalExecution(tool_calls=[call.request()], answered_by=wait.answered_by)
     return Change(call, [result_start(call), event])
 
 
 def start(call: CallRecord, claim: Claim) -> Change:
-    call = _next(call, state=CallState.ALLOWED, announced=True, claim=claim)
+    call = next_version(call, state=CallState.ALLOWED, announced=True, claim=claim)
     return Change(call, [result_start(call)])
 
 
 def delegate(call: CallRecord, child: SubAgent) -> Change:
-    call = _next(call, state=CallState.ALLOWED, announced=True, child=child)
+    call = next_version(call, state=CallState.ALLOWED, announced=True, child=child)
     value = {"tool_call_id": call.id, "agent": child.agent, "session": child.id}
     return Change(call, [result_start(call), ev.Custom(name="subagent", value=value)])
 
@@ -176,8 +176,9 @@ def finish(
         id=call.id, name=call.name, output=output, state=state, metadata=metadata or {}
     )
     preview = clip(text_of(output), 160)
-    done = _next(call, state=CallState.FINISHED, announced=True, result=state, output=preview)
-    return Change(done.but(deadline=None, input_schema=None), events, result, call.is_waiting)
+    done = next_version(call, state=CallState.FINISHED, announced=True, result=state, output=preview)
+    done = done.but(deadline=None, wakes_at=None, awaits_host=None, input_schema=None)
+    return Change(done, events, result, call.is_waiting)
 
 
 def mark_outcome_unknown(
@@ -196,6 +197,8 @@ def close(call: CallRecord) -> Change:
     """The reply is ending, and this call has no result."""
     if call.claim or call.rerun or call.child or call.state == CallState.SUBMITTED:
         notice = f"The call was interrupted. {MAY_HAVE_RUN}"
+    elif call.wakes_at:
+        notice = "The sleep was interrupted."
     else:
         notice = "The call was interrupted before it ran."
     return finish(call, ResultState.INTERRUPTED, notice)
@@ -211,7 +214,7 @@ def confirm(call: CallRecord, answer: Confirmation, at: datetime) -> Change:
     if (edit := answer.raw_input) is not None:
         decision = decision.but(replaced_input=call.input)
         call = call if edit == call.input else call.but(input=edit, unrepaired_input=None)
-    call = _next(decided(call, decision), state=CallState.ALLOWED, outcome_unknown=False)
+    call = next_version(decided(call, decision), state=CallState.ALLOWED, outcome_unknown=False)
     return Change(call.but(deadline=None), ends_wait=True)
 
 
@@ -304,5 +307,5 @@ def deltas(call_id: str, output: Output) -> list[ev.Event]:
     return events
 
 
-def _next(call: CallRecord, **changes: Any) -> CallRecord:
+def next_version(call: CallRecord, **changes: Any) -> CallRecord:
     return call.but(version=call.version + 1, **changes)

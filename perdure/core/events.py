@@ -135,6 +135,15 @@ class ContextCompressed(_Event):
     tokens_after: int
 
 
+class Handoff(_Event):
+    """The reply goes on with another agent."""
+
+    type: Literal["HANDOFF"] = "HANDOFF"
+    tool_call_id: str
+    from_agent: str
+    to_agent: str
+
+
 class InputRefusedEvent(_Event):
     type: Literal["INPUT_REFUSED"] = "INPUT_REFUSED"
     reason: str
@@ -191,6 +200,7 @@ Event = Annotated[
     | RequireExternalExecution
     | ExceedMaxIters
     | ContextCompressed
+    | Handoff
     | InputRefusedEvent
     | Custom
     | UserConfirmResult

@@ -31,6 +31,7 @@ class Limits:
     label_bytes: int = 256
     title_bytes: int = 1000
     setup_seconds: int = 30
+    batch_items: int = 100_000
     # These hold for each caller of one gateway.
     request_bytes: int = 16 * MB
     requests_per_minute: int = 1200

@@ -27,7 +27,7 @@ class Act:
 
 @dataclass(frozen=True)
 class Park:
-    """Wait for an answer."""
+    """Wait for an answer, a time or a host."""
 
 
 Action = Reason | Compress | Act | Park | Ending
@@ -44,7 +44,7 @@ def next_action(state: ReplyState) -> Action:
     for batch in batches(state.calls):
         if any(call.can_advance for call in batch):
             return Act(batch)
-        if any(call.is_waiting for call in batch):
+        if any(call.is_waiting or call.is_suspended for call in batch):
             return Park()
         if state.settings.stop_on_reject and any(c.result == ResultState.DENIED for c in batch):
             return Ending(reason=FinishedReason.REJECTED)
@@ -80,3 +80,11 @@ def waiting_calls(state: ReplyState) -> list[CallOutline]:
         elif call.can_advance and call.id in state.reports:
             waiting += state.reports[call.id].pending
     return waiting
+
+
+def suspension(state: ReplyState) -> tuple[float | None, str | None]:
+    """When the first of its calls wakes, and the host that one awaits, here or in a sub-agent."""
+    open_calls = [call for call in state.calls if not call.result]
+    sources = [state.reports.get(call.id, call) for call in open_calls]
+    wakes_at = min((one.wakes_at for one in sources if one.wakes_at), default=None)
+    return wakes_at, next((one.awaits_host for one in sources if one.awaits_host), None)

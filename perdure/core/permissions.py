@@ -16,6 +16,8 @@ Behavior = Literal["allow", "ask", "deny"]
 Permission = Behavior | Literal["passthrough"]
 APPROVER = "approver"
 """The role that answers a call, unless `answered_by` names another."""
+OWNER = "owner"
+"""As `answered_by`, it stands for the owner of the call's session."""
 EVERY_ROLE = "*"
 """Among an answer's `roles`, it stands for all of them. No role can have this name."""
 _ROLE = re.compile(r"[\w.:/@-]{1,64}")

@@ -41,6 +41,8 @@ class Result(Record, Generic[OutputT]):
     error_type: str | None = None
     cancelled: bool = False
     """Whether a cancellation propagates to the caller."""
+    handed_to: str | None = None
+    """The agent that ended the reply, if that came by a handoff."""
 
     @property
     def id(self) -> str:

@@ -1,5 +1,6 @@
 """What a client reads about sessions and the agents that serve them."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from pydantic import Field
@@ -40,6 +41,25 @@ class SessionInfo(SessionDetails):
     rewinds: int = 0
     hidden: bool = False
     """Whether a chat's list should leave it out."""
+    wakes_at: Timestamp | None = None
+    """Set while a call of it sleeps."""
+    host: str | None = None
+    """Where its tools run, if an agent of it has affinity."""
+    awaits_host: str | None = None
+    """Set while a call of it waits for that host to be back."""
+    handoffs: tuple[tuple[str, str], ...] = ()
+    """From which agent to which it has been handed, each pair once."""
+
+    def agents_reached_from(self, agents: Iterable[str]) -> set[str]:
+        """Those agents, and all to which they have handed this session, directly or not."""
+        reached = set(agents)
+        while more := {to for by, to in self.handoffs if by in reached} - reached:
+            reached |= more
+        return reached
+
+    def agent_for(self, chosen: str) -> str:
+        """The one with which a chat carries on, if it was begun with `chosen`."""
+        return self.agent if self.agent in self.agents_reached_from([chosen]) else chosen
 
 
 class Match(Record):
@@ -134,7 +154,7 @@ class AgentInfo(Record):
     tools: list[str] = Field(default_factory=list)
     """The names of those that live workers give it, before any `configure`."""
     is_sub_agent: bool = False
-    """Whether it is served only as another agent's tool."""
+    """Whether it is served only as another agent's tool, or as the target of a handoff."""
 
 
 class WorkerInfo(Record):
@@ -146,3 +166,4 @@ class WorkerInfo(Record):
     """Those that it serves, each with the names of its tools."""
     is_blocked: bool = False
     """Whether its event loop has not run for `heartbeat_timeout`."""
+    host: str | None = None

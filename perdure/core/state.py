@@ -37,6 +37,13 @@ class SubAgent(Record):
     local: bool = False
 
 
+class Successor(Record):
+    """The agent to which a call has handed its reply."""
+
+    agent: str
+    settings: LoopSettings
+
+
 class CallOutline(Record):
     """The outline of a call; the store has the whole."""
 
@@ -60,10 +67,26 @@ class CallOutline(Record):
     output: str = ""
     final: bool = False
     """Whether this call delivered the reply's typed output."""
+    is_question: bool = False
+    """Whether it is `ask_user`, which a message answers too."""
+    wakes_at: float | None = None
+    is_pinned: bool = False
+    """Whether it must run on its session's host."""
+    awaits_host: str | None = None
+    successor: Successor | None = None
 
     @property
     def can_advance(self) -> bool:
-        return self.state in (CallState.PENDING, CallState.ALLOWED)
+        return self.state in (CallState.PENDING, CallState.ALLOWED) and not self.is_suspended
+
+    @property
+    def is_suspended(self) -> bool:
+        """Whether it waits for a time or for a host, and so needs nobody's answer."""
+        return self.wakes_at is not None or self.awaits_host is not None
+
+    @property
+    def due_at(self) -> float | None:
+        return self.deadline or self.wakes_at
 
     @property
     def is_waiting(self) -> bool:
@@ -78,6 +101,8 @@ class Report(Record):
     pending: tuple[CallOutline, ...] = ()
     gone: tuple[str, ...] = ()
     ended: bool = False
+    wakes_at: float | None = None
+    awaits_host: str | None = None
 
     def since(self, earlier: "Report") -> Self:
         """Only what has changed, which is all that is sent."""
@@ -87,12 +112,12 @@ class Report(Record):
             gone=tuple(call.id for call in earlier.pending if call.id not in now),
         )
 
-    def after(self, changes: "Report") -> Self:
+    def after(self, changes: Self) -> Self:
         if self.ended or changes.ended:
-            return self.but(parked=False, pending=(), ended=True)
+            return type(self)(call_id=self.call_id, ended=True)
         replaced = {*changes.gone, *(call.id for call in changes.pending)}
         kept = (call for call in self.pending if call.id not in replaced)
-        return self.but(parked=changes.parked, pending=(*kept, *changes.pending))
+        return changes.but(pending=(*kept, *changes.pending), gone=())
 
     def without(self, answered: Mapping[str, CallOutline]) -> Self:
         left = tuple(c for c in self.pending if answered.get(c.id, c).version <= c.version)
@@ -148,6 +173,7 @@ def with_jitter(delay: float, chance: float) -> float:
 class ReplyState(Record):
     reply_id: str
     settings: LoopSettings
+    handed_to: str | None = None
     turns: int = 0
     calls: tuple[CallOutline, ...] = ()
     """Those of the latest turn."""
@@ -221,7 +247,11 @@ class ReplyState(Record):
             for old in self.calls
         )
         reports = {id: report.without(by_id) for id, report in self.reports.items()}
-        return self.but(calls=calls, reports=reports)
+        state = self.but(calls=calls, reports=reports)
+        for position, call in enumerate(calls):
+            if call.successor:
+                return state._handed_to(call.successor).but(calls=calls[position:])
+        return state
 
     def after_report(self, changes: Report) -> Self:
         known = self.reports.get(changes.call_id) or Report(call_id=changes.call_id)
@@ -235,3 +265,8 @@ class ReplyState(Record):
 
     def _compressing(self, cause: Cause) -> Self:
         return self.but(step=self.step.but(compressing=cause, failures=0, delay=0))
+
+    def _handed_to(self, successor: Successor) -> Self:
+        """`max_iters` stays, or two agents that hand back and forth could go on for ever."""
+        kept = {"max_iters": self.settings.max_iters, "fairness_key": self.settings.fairness_key}
+        return self.but(handed_to=successor.agent, settings=successor.settings.but(**kept))

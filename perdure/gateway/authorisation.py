@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from enum import Enum
 
 from perdure.contracts.public import PendingCall
-from perdure.core.permissions import APPROVER, EVERY_ROLE, is_role
+from perdure.core.permissions import APPROVER, EVERY_ROLE, OWNER, is_role
 from perdure.core.session_details import has_labels
 from perdure.core.session_records import Match, News, SessionInfo
 from perdure.gateway.principal import Principal
 
-USER, ADMIN, OWNER = "user", "admin", "owner"
+USER, ADMIN = "user", "admin"
 Subject = SessionInfo | PendingCall | News
 """A session; or a call or a piece of news, which knows its owner, its labels and one role."""
 

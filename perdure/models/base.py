@@ -8,6 +8,7 @@ from perdure.core.base_record import Json
 from perdure.core.chunks import ModelChunk
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg, Usage
+from perdure.core.rate_limits import RateLimit
 from perdure.core.text import utf8_size
 from perdure.models.prices import Prices, known_cost
 
@@ -53,6 +54,8 @@ class Model(ABC):
     context_size: int = 128_000
     prices: Prices | None = None
     """Set these if `genai-prices` lacks the model, or you pay other prices."""
+    rate_limit: RateLimit | None = None
+    """Every request to the model waits for it."""
 
     @abstractmethod
     def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:

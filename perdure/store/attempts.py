@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from sqlalchemy import bindparam, delete, exists, select, update
+from sqlalchemy import bindparam, delete, exists, func, select, update
 
 from perdure.core.base_record import new_id
 from perdure.store.prepared_statements import Prepared
@@ -83,7 +83,7 @@ def take(
 
 
 def count_run(tx: Transaction, attempt: Attempt, runs: int) -> None:
-    """A suspect's turn has come."""
+    """A suspect's turn has come, or a run begins or ceases to wait for a rate limit."""
     tx.execute(update(attempts).where(_IS_ATTEMPT), attempt.key | {"runs": runs})
 
 
@@ -102,8 +102,9 @@ def sessions_at_risk(tx: Transaction, is_thorough: bool) -> list[str]:
     is_attended = exists().where(of_reply, _IS_LIVE)
     calls_here = exists().where(calls.c.reply_id == replies.c.id)
     has_settled = calls.c.waiting_since < time.time() - _SETTLED_SECONDS
-    is_approved = calls.c.record.contains('"state":"allowed"')
-    is_parked = calls_here.where(has_settled) & ~calls_here.where(is_approved)
+    sleeps_on = func.coalesce(calls.c.wakes_at, 0) > time.time() + _SETTLED_SECONDS
+    is_approved = calls.c.record.contains('"state":"allowed"') & ~sleeps_on
+    is_parked = calls_here.where(has_settled | sleeps_on) & ~calls_here.where(is_approved)
     is_in_doubt = ~is_parked if is_thorough else ~is_parked & ~is_attended
     these = select(replies.c.session_id).where(
         replies.c.ended_at.is_(None), ~replies.c.pruned, is_abandoned | is_in_doubt

@@ -149,6 +149,7 @@ class ReplyProgress(BaseModel):
     refusals: list[str] = Field(default_factory=list)
     """The latest few."""
     trace: str | None = None
+    was_handed_over: bool = False
     awaits_configure: bool = False
     """Whether it opened under a `configure` that has yet to succeed."""
     notifies: str | None = None

@@ -19,6 +19,7 @@ from perdure.store.schema import calls, labels, replies, sessions
 from perdure.store.transaction import Transaction
 
 IS_WAITING = calls.c.waiting_since.is_not(None)
+IS_SUSPENDED = calls.c.wakes_at.is_not(None) | calls.c.awaits_host.is_not(None)
 # The filters' subqueries have names of their own for the tables, which the outer query may use too.
 _calls, _labels, _replies, _sessions = (one.alias() for one in (calls, labels, replies, sessions))
 CALLER = select(_replies.c.agent).where(_replies.c.id == calls.c.reply_id).scalar_subquery()
@@ -74,10 +75,12 @@ def having_asked(roles: Collection[str]) -> Filter:
 
 
 def open_and(*, is_parked: bool, running: Collection[str]) -> Filter:
-    """A session with a waiting call counts as parked, unless it is among the `running`."""
+    """A session with a call that waits or is suspended is parked, unless it is among `running`."""
+    is_suspended = _calls.c.wakes_at.is_not(None) | _calls.c.awaits_host.is_not(None)
 
     def is_wanted(session: ColumnElement[Any]) -> ColumnElement[bool]:
-        parked = _has_call(session, _calls.c.waiting_since.is_not(None)) & session.not_in(running)
+        waits = _has_call(session, _calls.c.waiting_since.is_not(None))
+        parked = (waits | _has_call(session, is_suspended)) & session.not_in(running)
         return parked if is_parked else ~parked
 
     id = replies.c.session_id

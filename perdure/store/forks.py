@@ -73,22 +73,21 @@ def drop_last_reply(tx: Transaction, session: str, successor: str | None) -> Non
         existing.check_session(session)
         return
     _check_idle(tx, source)
-    earlier_cut, last = source.state.cut, source.outlines[-1:]
-    if source.latest and not earlier_cut:
-        cut = find_cut(source.outlines, source.latest.id)
-    elif (
-        last and last[0].role == "assistant" and not (earlier_cut and earlier_cut.is_for_regenerate)
-    ):
-        cut = find_cut(source.outlines, last[0].message_id)
-    else:
-        cut = None
-    if cut is None:
+    if (cut := _before_last_reply(source)) is None:
         return
     _drop(tx, source, cut)
     _add_entries(tx, session, [body for body in source.bodies[cut:] if _is_steering(body["head"])])
     state = tx.session_state(session)
     assert state.cut is not None
     tx.save_session_state(session, state.but(cut=state.cut.but(is_for_regenerate=True)))
+
+
+def agent_to_regenerate(tx: Transaction, session: str) -> str:
+    """The one that began the last reply, which may have been handed to another since."""
+    source = _read(tx, session) if _root(tx, session).handoffs else None
+    if source and (cut := _before_last_reply(source)) is not None:
+        return _cut_at(tx, source, cut).origin.agent
+    return what_to_start(tx, session)[0].agent
 
 
 def import_history(
@@ -180,6 +179,15 @@ def _cut_before(source: _Source, before: str) -> int:
     return cut
 
 
+def _before_last_reply(source: _Source) -> int | None:
+    earlier_cut, last = source.state.cut, source.outlines[-1:]
+    if source.latest and not earlier_cut:
+        return find_cut(source.outlines, source.latest.id)
+    if last and last[0].role == "assistant" and not (earlier_cut and earlier_cut.is_for_regenerate):
+        return find_cut(source.outlines, last[0].message_id)
+    return None
+
+
 def _check_idle(tx: Transaction, source: _Source) -> None:
     session = source.info.id
     if source.info.status != "ended" or message_queue.next_queued(tx, session):
@@ -198,7 +206,8 @@ def _create(tx: Transaction, session: str, details: SessionDetails, **columns: o
 
 def _copy(tx: Transaction, source: _Source, cut: int, to: str, *, hidden: bool) -> SessionInfo:
     info = source.info
-    _create(tx, to, info, agent=info.agent or None, forked_from=info.id, hidden=hidden)
+    inherited = {"host": info.host, "handoffs": encode(info.handoffs) if info.handoffs else None}
+    _create(tx, to, info, agent=info.agent or None, forked_from=info.id, hidden=hidden, **inherited)
     _add_entries(tx, to, _with_endings(tx, source, cut))
     ids = select(entries.c.id).where(entries.c.session_id == to).order_by(entries.c.id)
     _keep(tx, source, cut, to, dict(zip(source.ids, tx.execute(ids).scalars(), strict=False)))
@@ -247,7 +256,9 @@ def _keep(tx: Transaction, source: _Source, cut: int, to: str, ids: Mapping[int,
     earlier = {ids[last]: moved(one) for last, one in source.checkpoints.items() if last in ids}
     checkpoints.replace(tx, to, earlier)
     state = source.state.but(**dict(moved(_checkpoint_at(source, cut))), epoch=new_id())
-    tx.save_session_state(to, state.but(cut=_cut_at(tx, source, cut)))
+    tx.save_session_state(to, state.but(cut=(at := _cut_at(tx, source, cut))))
+    if source.info.handoffs and at.origin.agent:  # a handoff in the dropped part is undone
+        sessions.touch(tx, to, time.time(), agent=at.origin.agent)
     kept = call_ids(source.outlines[:cut])
     effects.replace(
         tx, to, [e if e.call_id in kept else e.but(call_id=None) for e in source.effects]
@@ -284,6 +295,11 @@ def _cut_at(tx: Transaction, source: _Source, cut: int) -> Cut:
     turns -= count_turns(outlines) - count_turns(outlines[:cut])
     reply_id = reply_at(outlines, cut) if cut < len(outlines) else None
     origin = _origin_of(tx, session, reply_id) if reply_id else what_to_start(tx, session)[0]
+    if origin and source.info.handoffs:
+        # A reply's row names its last agent, and each entry the one that it had then.
+        nearest_first = (*source.bodies[cut:], *reversed(source.bodies[:cut]))
+        names = (body["head"]["name"] for body in nearest_first if body["head"]["id"] == reply_id)
+        origin = origin.but(agent=next(names, origin.agent))
     return Cut(turns=max(turns, 0), origin=origin or Origin())
 
 

@@ -8,6 +8,7 @@ from sqlalchemy import insert, select, update
 from perdure.contracts.internal import RefreshRequest, StoreUpdate
 from perdure.contracts.public import REFUSALS_KEPT
 from perdure.core import calls as life
+from perdure.core import suspensions
 from perdure.core.base_record import Record, new_id, now
 from perdure.core.calls import CallRecord, Decision
 from perdure.core.errors import InputRefused
@@ -21,6 +22,7 @@ from perdure.store.documents import Entry
 from perdure.store.message_queue import Submission
 from perdure.store.schema import calls, decode, encode, entries, replies, sessions, signal_outcomes
 from perdure.store.transaction import StoredReply, Transaction
+from perdure.store.wakeups import Wakeup
 
 
 class SignalOutcome(Record):
@@ -157,12 +159,12 @@ def refuse(
 
 def submit_message(
     tx: Transaction, reply_id: str, key: str, submission: Submission
-) -> SignalOutcome:
+) -> tuple[SignalOutcome, Sequence[Wakeup]]:
     placement = message_queue.submit(tx, submission, running=reply_id)
     outcome = SignalOutcome(
         interrupt=placement.interrupts == reply_id, is_queued=placement.is_queued
     )
-    return find_outcome(tx, reply_id, key) or record(tx, reply_id, key, outcome)
+    return find_outcome(tx, reply_id, key) or record(tx, reply_id, key, outcome), placement.wakeups
 
 
 def update_after(tx: Transaction, reply_id: str, outcome: SignalOutcome) -> StoreUpdate:
@@ -178,13 +180,15 @@ def update_after(tx: Transaction, reply_id: str, outcome: SignalOutcome) -> Stor
 
 
 def refresh(tx: Transaction, request: RefreshRequest) -> StoreUpdate:
-    """Expire the overdue calls that are still waiting, and return all that have moved on."""
+    """Expire or wake the overdue calls that are still as they were, and return all that have moved on."""
     reply = tx.unended_reply(request.reply_id)
     moved = []
     for id, version in request.versions.items():
         call = reply.call(id)
         if id in request.overdue and call.version == version:
-            reply.apply(change := life.expire(call, now()))
+            at = now()
+            change = suspensions.wake(call, at.timestamp()) if call.wakes_at else life.expire(call, at)
+            reply.apply(change)
             call = change.call
         if call.version > version:
             moved.append(call.outline())

@@ -12,7 +12,7 @@ from perdure.core.events import ExceedMaxIters, ReplyEnd, ReplyStart, UserInterr
 from perdure.core.messages import CallState
 from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason, Result
 from perdure.core.session_details import SessionDetails
-from perdure.store import blobs, message_queue, sessions
+from perdure.store import batch_items, blobs, message_queue, sessions
 from perdure.store.documents import Ancestor, Notification, ReplyProgress, Superseded
 from perdure.store.message_queue import ReplyInput
 from perdure.store.prepared_statements import Prepared
@@ -179,6 +179,7 @@ def close_reply(
     )
     if not reply.progress.ancestors:
         reply.announce(type="reply.ended", finished_reason=ending.reason)
+        batch_items.settle(tx, reply.session, reply.id, ending.reason)
     reply.notify(Notification())
     reply.ended_at = time.time()
     reply.progress.fences, reply.progress.text, reply.progress.output = {}, "", None
@@ -200,6 +201,7 @@ def result_for(reply: StoredReply, ending: Ending, interruption_message: str | N
         error=ending.error,
         error_type=ending.error_type,
         cancelled=ending.cancelled,
+        handed_to=reply.agent if reply.progress.was_handed_over else None,
     )
 
 

@@ -3,18 +3,18 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Any
 
 from sqlalchemy import bindparam, func, select
 
 from perdure.contracts.public import PendingCall
+from perdure.core.base_record import Json, moment
 from perdure.core.calls import CallRecord
 from perdure.core.session_records import Match, ReplyInfo, SessionInfo, SessionStatus
 from perdure.core.status import ReplyStatus, reply_status
 from perdure.store import filters, usage
 from perdure.store.documents import lost
-from perdure.store.filters import IS_WAITING, Filter
+from perdure.store.filters import IS_SUSPENDED, IS_WAITING, Filter
 from perdure.store.lifecycle import result_of
 from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import attempts, calls, decode, replies, sessions
@@ -57,13 +57,23 @@ _ROOT_OF_STEP = (
 )
 _WAITING_BESIDE_A_STEP = Prepared(
     select(
-        select(calls.c.root_reply)
-        .where(IS_WAITING, calls.c.root_session == _ROOT_OF_STEP)
-        .limit(1)
-        .scalar_subquery()
+        func.coalesce(
+            *(
+                select(calls.c.root_reply)
+                .where(waits, calls.c.root_session == _ROOT_OF_STEP)
+                .limit(1)
+                .scalar_subquery()
+                for waits in (IS_WAITING, IS_SUSPENDED)
+            )
+        )
     )
     .select_from(attempts)
     .distinct()
+)
+_SUSPENSIONS = Prepared(
+    select(calls.c.root_reply, func.min(calls.c.wakes_at), func.max(calls.c.awaits_host))
+    .where(IsAmong(calls.c.root_session, bindparam("ids")), IS_SUSPENDED)
+    .group_by(calls.c.root_reply)
 )
 
 
@@ -124,7 +134,7 @@ def pending(tx: Transaction, session: str | None, query: Query | None = None) ->
             agent=row.agent,
             owner=row.owner,
             labels=decode(row.labels or "{}"),
-            since=_time(row.waiting_since),
+            since=moment(row.waiting_since),
         )
         for row in tx.execute(these.limit(query.limit).offset(query.offset))
     ]
@@ -157,8 +167,8 @@ def list_replies(tx: Transaction, session: str) -> list[ReplyInfo]:
             status=status_of(tx, reply),
             finished_reason=(result := result_of(tx, reply.id)) and result.finished_reason,
             error=result and result.error,
-            created_at=_time(reply.created_at),
-            ended_at=_time(reply.ended_at) if reply.ended_at else None,
+            created_at=moment(reply.created_at),
+            ended_at=moment(reply.ended_at),
             usage=reply.progress.usage,
             cost=costs.get(reply.id),
         )
@@ -168,6 +178,13 @@ def list_replies(tx: Transaction, session: str) -> list[ReplyInfo]:
 
 def status_of(tx: Transaction, reply: StoredReply) -> ReplyStatus:
     return _statuses(tx, [reply])[reply.id]
+
+
+def suspensions(tx: Transaction, stored: Iterable[StoredReply]) -> dict[str, Json]:
+    """`wakes_at` and `awaits_host` by reply id, for those replies that have either."""
+    open_sessions = [reply.session for reply in stored if reply.ended_at is None]
+    rows = _SUSPENSIONS.rows(tx.connection, ids=IsAmong.pack(open_sessions))
+    return {id: {"wakes_at": moment(at), "awaits_host": host} for id, at, host in rows}
 
 
 def _statuses(tx: Transaction, stored: Collection[StoredReply]) -> dict[str, ReplyStatus]:
@@ -210,6 +227,7 @@ def _describe(tx: Transaction, found: Iterable[Any]) -> list[SessionInfo]:
     stored = {reply.id: reply for reply in tx.peek_replies(r.reply_id for r in rows if r.reply_id)}
     results = dict(_RESULTS.rows(tx.connection, ids=IsAmong.pack(stored)))
     statuses = _statuses(tx, stored.values())
+    suspended = suspensions(tx, stored.values())
     roles: dict[str, list[str]] = {}
     for session, role in _ROLES.rows(tx.connection, ids=IsAmong.pack(row.id for row in rows)):
         roles.setdefault(session, []).append(role)
@@ -223,13 +241,10 @@ def _describe(tx: Transaction, found: Iterable[Any]) -> list[SessionInfo]:
             "reply_id": row.reply_id or "",
             "status": _AS_A_SESSIONS[statuses[reply.id]] if reply else "ended",
             "finished_reason": result and decode(result)["finished_reason"],
-            "updated_at": _time(row.updated_at),
+            "updated_at": moment(row.updated_at),
             "answered_by": sorted(roles.get(row.id, ())),
+            "handoffs": decode(row.handoffs or "[]"),
         }
-        return SessionInfo.model_validate(row._asdict() | derived)
+        return SessionInfo.model_validate(row._asdict() | derived | suspended.get(row.reply_id, {}))
 
     return list(map(describe, rows))
-
-
-def _time(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)

@@ -7,6 +7,7 @@ started a reply of its own, a later one could steer an earlier reply, and so ove
 steering therefore belongs to the open reply, or else to the very next one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,10 +18,11 @@ from perdure.core.base_record import Json, Record, new_id
 from perdure.core.errors import InputRefused, SessionBusy
 from perdure.core.events import UserMessage
 from perdure.core.messages import Msg, preview
-from perdure.store import agent_registry, blobs, sessions
+from perdure.store import agent_registry, blobs, sessions, steering_effects
 from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import decode, encode, pending_messages
 from perdure.store.transaction import StoredReply, Transaction
+from perdure.store.wakeups import Wakeup
 
 _IN_SESSION = pending_messages.c.session_id == bindparam("session")
 _IN_STATE = (
@@ -59,6 +61,8 @@ class Submission:
     reply_id: str
     agent: str
     task_queue: str
+    is_background: bool = False
+    """Whether that reply gives way to others."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,8 @@ class Placement:
     is_queued: bool = False
     interrupts: str | None = None
     """The reply that the sender must now interrupt."""
+    wakeups: Sequence[Wakeup] = ()
+    """Those that the sender must now send."""
 
 
 @dataclass(frozen=True)
@@ -135,9 +141,11 @@ def submit(tx: Transaction, submission: Submission, running: str | None) -> Plac
         current = latest.id if latest and latest.ended_at is None else None
     if on_busy == "steer" and (reader := current or (first_queued and first_queued.reply_id)):
         _add(tx, submission, "steering", reader)
-        if latest and latest.id == reader:
-            latest.progress.received += 1
-        return Placement(reader)
+        if not (latest and latest.id == reader):
+            return Placement(reader)
+        latest.progress.received += 1
+        woken = steering_effects.apply(tx, latest, submission.reply_input.messages)
+        return Placement(reader, wakeups=woken)
     _add(tx, submission, "queued", submission.reply_id)
     interrupts = current if on_busy == "interrupt" else None
     return Placement(submission.reply_id, is_queued=True, interrupts=interrupts)

@@ -133,6 +133,7 @@ def status(tx: Transaction, reply_id: str) -> Status | None:
         refusals=progress.refusals,
         finished_reason=result and result.finished_reason,
         offset=reply.last_offset,
+        **listings.suspensions(tx, [reply]).get(reply_id, {}),
     )
 
 

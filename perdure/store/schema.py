@@ -20,7 +20,7 @@ from sqlalchemy import (
 
 from perdure.store.large_transactions import count_document
 
-REVISION = "0003"
+REVISION = "0004"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -70,6 +70,7 @@ workers = Table(
     Column("renewed_at", Double, nullable=False),
     Column("is_blocked", Boolean, nullable=False),  # whether its event loop is
     Column("lost_at", Double),
+    Column("host", Text),
 )
 
 # The steps that are under way, and those whose workers were lost.
@@ -103,6 +104,8 @@ sessions = Table(
     Column("dropped_calls", Text),  # what the model is told of them
     _flag("hidden"),
     Column("rewinds", Integer, nullable=False, server_default="0"),
+    Column("handoffs", Text),  # from which agent to which
+    Column("host", Text),  # where its tools run, if an agent of it has affinity
     Index("perdure_sessions_recent", "root", "updated_at"),
     Index("perdure_sessions_agent", "agent", "updated_at"),
     Index("perdure_sessions_hidden", "hidden", "updated_at"),
@@ -188,7 +191,15 @@ calls = Table(
     Column("late_result", Text),
     Column("answered_at", Double),  # when its latest wait ended
     Column("answered_by", Text),  # set once it has waited
+    Column("wakes_at", Double),
+    Column("awaits_host", Text),
     Index("perdure_calls_turn", "reply_id", "turn"),
+    _partial_index(
+        "perdure_calls_suspended",
+        "root_session",
+        where="wakes_at IS NOT NULL OR awaits_host IS NOT NULL",
+    ),
+    _partial_index("perdure_calls_host", "awaits_host", where="awaits_host IS NOT NULL"),
     _partial_index("perdure_calls_answered", "answered_at", where="answered_at IS NOT NULL"),
     _partial_index("perdure_calls_waiting", "root_session", where="waiting_since IS NOT NULL"),
     _partial_index("perdure_calls_asked", "answered_by", where="answered_by IS NOT NULL"),
@@ -295,4 +306,74 @@ tokens = Table(
     Column("id", Text, nullable=False),
     Column("name", Text, nullable=False),
     Column("body", Text, nullable=False),
+)
+
+# The runs that have yet to be told that a call of theirs has moved on.
+wakeups = Table(
+    "perdure_wakeups",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("session_id", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+)
+
+# What counts against each rate limit.
+permits = Table(
+    "perdure_permits",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("worker_id", Text),  # set while its call runs
+    Column("counts_until", Double, nullable=False),
+    Index("perdure_permits_counted", "name", "counts_until"),
+    _partial_index("perdure_permits_held", "name", "worker_id", where="worker_id IS NOT NULL"),
+)
+
+# The workers that wait for permits.
+permit_requests = Table(
+    "perdure_permit_requests",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("worker_id", Text, primary_key=True),
+    Column("wanted", Integer, nullable=False),
+    Column("since", Double, nullable=False),
+    Column("renewed_at", Double, nullable=False),
+)
+
+# What each schedule sends. Temporal has its timing.
+schedules = Table(
+    "perdure_schedules",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("labels", Text, nullable=False),
+    Column("body", Text, nullable=False),  # a ScheduleInfo
+    Column("input", Text, nullable=False),
+)
+
+batches = Table(
+    "perdure_batches",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("task_queue", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("labels", Text, nullable=False),
+    Column("body", Text, nullable=False),  # a BatchInfo
+    Column("digest", Text, nullable=False),  # of its agent and its inputs
+    Index("perdure_batches_recent", "created_at"),
+)
+
+batch_items = Table(
+    "perdure_batch_items",
+    metadata,
+    Column("batch_id", Text, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("session_id", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("attempt", Integer, nullable=False),
+    Column("checked_at", Double),  # when its run was last known to be open
+    _flag("must_stop"),
+    Column("reply_id", Text),  # the one that ended it
+    Column("cost", Double),
+    Index("perdure_batch_items_state", "batch_id", "state", "position"),
+    Index("perdure_batch_items_session", "session_id"),
 )

@@ -34,13 +34,19 @@ def call_inputs(tx: Transaction, reply_id: str, call_id: str, known_version: int
     return CallInputs(reply, reply.details(), call, tx.session_state(reply.root_session))
 
 
-def advance(tx: Transaction, batch: EventBatch, change: Change) -> CallRecord:
+def advance(tx: Transaction, batch: EventBatch, change: Change, if_steered: Change | None = None) -> CallRecord:
     """Apply a change, unless the call has moved on. Either way, return the call as it is.
 
     Two attempts may both have read a call before either claimed it. If both changes counted, the
     tool would run twice. So a change applies only to the version from which it was made.
+
+    Args:
+        if_steered: Takes the place of a sleep or a question if a message has come since the turn
+            began. That message was too early to end the wait, and would lie unread behind it.
     """
     reply = tx.unended_reply(batch.reply_id)
+    if if_steered and reply.progress.read < reply.progress.received:
+        change = if_steered
     current = reply.call(change.call.id)
     if current.version != change.call.version - 1:
         return current
@@ -51,7 +57,7 @@ def advance(tx: Transaction, batch: EventBatch, change: Change) -> CallRecord:
     reply.retract_output(change, batch.token)
     reply.take_fence(batch)
     reply.apply(change)
-    if change.call.state != CallState.ALLOWED or change.call.child:
+    if change.call.state != CallState.ALLOWED or change.call.child or change.call.wakes_at:
         reply.release(batch.step)
     return change.call
 

@@ -333,6 +333,7 @@ class StoredReply:
     def apply(self, change: Change) -> None:
         call = change.call
         row: Json = {"record": encode(call.compact()), "waiting_since": None}
+        row |= {"wakes_at": call.wakes_at, "awaits_host": call.awaits_host}
         if call.is_waiting:
             row |= {"waiting_since": time.time(), "answered_by": call.answered_by}
         if change.ends_wait:

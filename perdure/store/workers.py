@@ -32,6 +32,7 @@ class Registration:
     identity: str
     """What Temporal knows it by."""
     task_queue: str
+    host: str = ""
     lease_seconds: float
     tools: dict[str, list[str]]
     """The names of those that it has, for each agent that it serves."""
@@ -97,13 +98,16 @@ def lost_identities(tx: Transaction, task_queue: str) -> set[str]:
     return set(tx.execute(select(workers.c.identity).where(lost)).scalars())
 
 
-def live(tx: Transaction, locks: WorkerLocks, task_queue: str) -> list[WorkerInfo]:
-    """A worker with no peer is never declared lost, so this also looks at its lock and lease."""
+def live(tx: Transaction, locks: WorkerLocks, task_queue: str | None) -> list[WorkerInfo]:
+    """Those of one queue, or of all.
+
+    A worker with no peer is never declared lost, so this also looks at its lock and lease.
+    """
     # Twice the lease, since this compares two hosts' clocks.
     is_current = workers.c.renewed_at + 2 * workers.c.lease_seconds > time.time()
-    these = select(workers).where(
-        workers.c.task_queue == task_queue, workers.c.lost_at.is_(None), is_current
-    )
+    these = select(workers).where(workers.c.lost_at.is_(None), is_current)
+    if task_queue is not None:
+        these = these.where(workers.c.task_queue == task_queue)
     rows = tx.execute(these.order_by(workers.c.started_at)).all()
     ids = [row.id for row in rows] if locks.have_recovered(tx.connection) else []
     dead = locks.free_among(tx.connection, ids)
@@ -114,6 +118,7 @@ def live(tx: Transaction, locks: WorkerLocks, task_queue: str) -> list[WorkerInf
             started_at=datetime.fromtimestamp(row.started_at, UTC),
             agents=decode(row.tools),
             is_blocked=row.is_blocked,
+            host=row.host,
         )
         for row in rows
         if row.id not in dead

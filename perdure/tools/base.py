@@ -2,7 +2,7 @@
 
 import re
 import threading
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -20,6 +20,7 @@ from perdure.core.permissions import (
     PermissionRule,
     check_role,
 )
+from perdure.core.rate_limits import RateLimit, adopt
 from perdure.core.reply_context import ReplyContext
 from perdure.tools.validation.json_schema import JsonSchema, Shape
 
@@ -64,6 +65,7 @@ class ToolOptions(TypedDict, total=False):
     confirm_timeout: timedelta | float | None
     external_timeout: timedelta | float | None
     answered_by: str | None
+    rate_limit: RateLimit | None
 
 
 class StepKind(Enum):
@@ -79,6 +81,12 @@ class StepKind(Enum):
     """A reply of another agent gives the result."""
     OUTPUT = auto()
     """The input is the reply's typed output. It has no effect, so nobody is asked."""
+    SLEEP = auto()
+    """The reply waits on a timer."""
+    QUESTION = auto()
+    """The reply waits for its owner to give the result, or to send a message."""
+    HANDOFF = auto()
+    """The reply goes on with another agent."""
 
 
 class Tool:
@@ -112,6 +120,7 @@ class Tool:
             PermissionDecision(permission) if isinstance(permission, str) else permission
         )
         self.answered_by = options.get("answered_by")
+        self.rate_limit = adopt(options.get("rate_limit"), f"Tool {name}")
         self.retries = options.get("retries", 0)
         self.on_unknown = options.get("on_unknown", "report")
         self.timeout = seconds(options.get("timeout"), "timeout")
@@ -155,12 +164,23 @@ class Tool:
         return [PermissionRule(tool_name=self.name, behavior="allow", source="suggested")]
 
 
-class Toolset(ABC):
-    """Tools that are only known at run time, such as those of an MCP server."""
+class Toolset(ABC):  # noqa: B024 (a subclass may mark abstract methods of its own)
+    """Tools and instructions that are only known at run time, such as those of an MCP server.
 
-    @abstractmethod
+    Its methods are called before every model call and tool call, so keep them cheap.
+    """
+
     async def tools(self) -> Sequence[Tool]:
-        """The current tools. Called before every model call and tool call, so keep it cheap."""
+        """The current tools."""
+        return ()
+
+    async def tools_for(self, ctx: ReplyContext) -> Sequence[Tool]:
+        """Override this in place of `tools` if they depend on the reply."""
+        return await self.tools()
+
+    async def instructions(self, ctx: ReplyContext) -> str:
+        """Text to follow the agent's system prompt."""
+        return ""
 
     async def aclose(self) -> None:  # noqa: B027
         """Release connections. Runs when a worker stops; the set may be used again later."""
@@ -189,6 +209,8 @@ def _check_options(name: str, options: ToolOptions) -> None:
         problem = f"retries is {retries!r}. Give a whole number, 0 or more"
     elif retries and not options.get("idempotent", options.get("read_only")):
         problem = "a retry could repeat its effect. Add idempotent=True, or drop retries"
+    elif options.get("rate_limit") and options.get("external"):
+        problem = "no worker runs an external tool, so it can have no rate_limit. Drop that"
     else:
         return
     raise ConfigurationError(f"Tool {name!r}: {problem}.")

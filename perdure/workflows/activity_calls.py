@@ -6,7 +6,8 @@ from typing import Any
 
 from temporalio import workflow
 from temporalio.common import Priority, RetryPolicy
-from temporalio.exceptions import ApplicationError, FailureError
+from temporalio.exceptions import ActivityError, ApplicationError, FailureError
+from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import HANDED_BACK, Activity
@@ -30,6 +31,26 @@ def work(name: Activity, request: Record, settings: LoopSettings, summary: str) 
     return remote(name, request, heartbeat_timeout, summary, priority_of(settings))
 
 
+async def on_host(
+    task_queue: str, request: Record, settings: LoopSettings, summary: str, patience: float
+) -> Any:
+    """Act on a call through one host's queue. Gives None if no worker there takes it in time."""
+    try:
+        return await remote(
+            Activity.ACT,
+            request,
+            timedelta(seconds=settings.heartbeat_timeout),
+            summary,
+            priority_of(settings),
+            task_queue=task_queue,
+            schedule_to_start_timeout=timedelta(seconds=patience),
+        )
+    except ActivityError as error:
+        if isinstance(error.cause, ActivityTimeout):
+            return None
+        raise
+
+
 def priority_of(settings: LoopSettings) -> Priority:
     """Whatever this leaves empty, an activity or a child takes from the run."""
     has_key = workflow.info().priority.fairness_key
@@ -48,6 +69,7 @@ def remote(
     heartbeat_timeout: timedelta,
     summary: str | None,
     priority: Priority = Priority.default,
+    **options: Any,
 ) -> Awaitable[Any]:
     return workflow.execute_activity(
         name.value,
@@ -58,6 +80,7 @@ def remote(
         cancellation_type=_WAIT,
         summary=summary,
         priority=priority,
+        **options,
     )
 
 

@@ -7,7 +7,8 @@ from perdure.workflows import web_ui
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import CloseRequest, Opened
     from perdure.contracts.public import REFUSALS_KEPT, PendingCall, Status
-    from perdure.core.loop import Act, next_action, waiting_calls
+    from perdure.core.base_record import moment
+    from perdure.core.loop import Act, next_action, suspension, waiting_calls
     from perdure.core.results import Ending, FinishedReason
     from perdure.core.state import ReplyState, Report
     from perdure.core.status import finished_turns, status_of_state
@@ -30,6 +31,7 @@ class LiveState:
         """About how many workflow tasks this run has spent on its sub-agents."""
         self._batch: str | None = None
         self._label = workflow.info().typed_search_attributes.get(web_ui.STATUS)
+        self._labelled_agent = state.handed_to or opened.agent
         self._shown: object = None
         self.update(state)
 
@@ -41,12 +43,13 @@ class LiveState:
         if self._batch != (first := batch[0].id if batch else None):
             self._batch, self.round = first, self.round + 1
         self.waiting = [] if self.is_over else waiting_calls(state)
-        deadlines = (call.deadline for call in state.calls if call.deadline and not self.is_over)
+        self._wakes_at, self._awaits_host = (None, None) if self.is_over else suspension(state)
+        deadlines = (call.due_at for call in state.calls if call.due_at and not self.is_over)
         self.deadline = min(deadlines, default=None)
         self.report: Report | None = None
         if (call_id := self.opened.parent_call) and not self.is_over:
             parked = status_of_state(state, has_ended=False) == "parked"
-            self.report = Report(call_id=call_id, parked=parked, pending=self.waiting)
+            self.report = Report(call_id=call_id, parked=parked, pending=self.waiting, wakes_at=self._wakes_at, awaits_host=self._awaits_host)
         self._show()
 
     @property
@@ -78,17 +81,22 @@ class LiveState:
             pending=[PendingCall.of(call, session, state.reply_id) for call in self.waiting],
             refusals=self.refusals,
             finished_reason=reason,
+            wakes_at=moment(self._wakes_at),
+            awaits_host=self._awaits_host,
         )
 
     def _show(self) -> None:
-        if self._shown == (shown := (self.waiting, self.refusals, self._finished_reason)):
+        opened, agent = self.opened, self.state.handed_to or self.opened.agent
+        waits = (self.waiting, self._wakes_at, self._awaits_host)
+        if self._shown == (shown := (agent, waits, self.refusals, self._finished_reason)):
             return
-        self._shown, opened, status = shown, self.opened, self.status()
-        workflow.set_current_details(web_ui.details(opened.agent, opened.asked, status))
+        self._shown, status = shown, self.status()
+        workflow.set_current_details(web_ui.details(opened.agent, agent, opened.asked, status))
         # A sub-agent's waits show on its root, which is where they are answered.
         label = "running" if opened.parent_call and status.pending else web_ui.status_label(status)
-        if (opened.searchable or self._label) and label != self._label:
-            self._label = str(label)
+        has_changed = (label, agent) != (self._label, self._labelled_agent)
+        if (opened.searchable or self._label) and has_changed:
+            self._label, self._labelled_agent = str(label), agent
             workflow.upsert_search_attributes(
-                [web_ui.AGENT.value_set(opened.agent), web_ui.STATUS.value_set(self._label)]
+                [web_ui.AGENT.value_set(agent), web_ui.STATUS.value_set(self._label)]
             )

@@ -11,6 +11,7 @@ from temporalio.exceptions import FailureError
 
 from perdure.workflows import activity_calls, web_ui
 from perdure.workflows.live_state import LiveState
+from perdure.workflows.orphan_watch import naps
 from perdure.workflows.signals import SignalHandler
 from perdure.workflows.sub_agents import SubAgents
 
@@ -21,6 +22,7 @@ with workflow.unsafe.imports_passed_through():
         Activity,
         ActRequest,
         CompressRequest,
+        Elsewhere,
         ReasonRequest,
     )
     from perdure.core.base_record import Record
@@ -131,10 +133,26 @@ class Loop:
             input=call.input if call.state == CallState.PENDING else "",
             version=call.version,
             child_closed=child_closed,
+            is_pinned=call.is_pinned,
         )
         with self._handler.deferring_answers(call):
-            outcome = await self._work(Activity.ACT, request, web_ui.call_summary(call))
+            outcome = await self._act_where_it_belongs(request, web_ui.call_summary(call))
             self._live.update(self._live.state.after_calls([CallOutline.model_validate(outcome)]))
+
+    async def _act_where_it_belongs(self, request: ActRequest, summary: str) -> Any:
+        """Any worker may take a call. If it is pinned to another host, that worker says which.
+
+        If the host does not take it in time, any worker is asked again, and sees whether it is away.
+        """
+        settings, patience = self._live.state.settings, naps()
+        outcome = await self._work(Activity.ACT, request, summary)
+        while "task_queue" in outcome:
+            queue = Elsewhere.model_validate(outcome).task_queue
+            self._steps += 1
+            outcome = await activity_calls.on_host(
+                queue, request, settings, summary, next(patience)
+            ) or await self._work(Activity.ACT, request, summary)
+        return outcome
 
     def _work(self, name: Activity, request: Record, summary: str) -> Awaitable[Any]:
         self._steps += 1

@@ -1,4 +1,4 @@
-"""What goes on beside the loop: handling signals, keeping deadlines, informing relatives."""
+"""What goes on beside the loop: handling signals, keeping timers, informing relatives."""
 
 import asyncio
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
-from perdure.workflows import activity_calls
+from perdure.workflows import activity_calls, web_ui
 from perdure.workflows.live_state import LiveState
 
 with workflow.unsafe.imports_passed_through():
@@ -32,7 +32,7 @@ class PendingSignals:
         self.is_stale = False
         """Whether someone has said that the store knows more than this workflow."""
         self.is_woken = False
-        """Whether it was a signal or a reset that said so. Only a reset wakes a root."""
+        """Whether it was a signal or a reset that said so."""
         self._signals: list[tuple[RawSignal, Sequence[str]]] = []
 
     def add(self, signal: Signal, arguments: Sequence[Any], problem: str | None = None) -> None:
@@ -103,7 +103,7 @@ class SignalHandler:
                 await workflow.wait_condition(
                     lambda: self._has_work() or live.deadline != deadline,  # noqa: B023
                     timeout=deadline and max(deadline - workflow.time(), 0.001),
-                    timeout_summary="deadline for an answer",
+                    timeout_summary=web_ui.timer_summary(live.state.calls, deadline),
                 )
             self._is_busy = True
             try:
@@ -191,7 +191,7 @@ class SignalHandler:
         # A sub-agent's call can be answered before its workflow hears that it asks. Asking only
         # about the calls that wait would miss that answer, so all unfinished ones are included.
         unfinished = [call for call in live.state.calls if not call.result]
-        overdue = [c.id for c in unfinished if c.deadline and c.deadline <= workflow.time()]
+        overdue = [c.id for c in unfinished if c.due_at and c.due_at <= workflow.time()]
         if live.is_over or not (overdue or is_stale):
             return
         request = RefreshRequest(
@@ -200,7 +200,7 @@ class SignalHandler:
             overdue=overdue,
             after_reset=is_woken and not live.opened.parent_call,
         )
-        summary = "deadline passed" if overdue else "catch up with the store"
+        summary = "time is up" if overdue else "catch up with the store"
         update = StoreUpdate.model_validate(
             await activity_calls.bookkeeping(Activity.REFRESH, request, summary)
         )

@@ -1,6 +1,8 @@
 """What a reply shows in the Temporal web UI."""
 
 import json
+from collections.abc import Sequence
+from datetime import datetime
 
 from temporalio import workflow
 from temporalio.common import SearchAttributeKey
@@ -13,6 +15,7 @@ with workflow.unsafe.imports_passed_through():
         Signal,
         Status,
     )
+    from perdure.core.base_record import moment
     from perdure.core.markdown_escaping import code, excerpt, label
     from perdure.core.messages import CallState
     from perdure.core.state import CallOutline
@@ -27,7 +30,11 @@ def status_label(status: Status) -> str:
     states = {call.state for call in status.pending}
     if CallState.ASKING in states:
         return "waiting_for_approval"
-    return "waiting_for_result" if states else status.finished_reason or "running"
+    if states:
+        return "waiting_for_result"
+    if status.awaits_host:
+        return "waiting_for_host"
+    return "sleeping" if status.wakes_at else status.finished_reason or "running"
 
 
 def call_summary(call: CallOutline) -> str:
@@ -38,21 +45,41 @@ def call_summary(call: CallOutline) -> str:
     return f"{verb} {label(call.name)} {excerpt(call.input)}"
 
 
-def details(agent: str, asked: str, status: Status) -> str:
+def timer_summary(calls: Sequence[CallOutline], due_at: float | None) -> str:
+    sleepers = (call.name for call in calls if due_at and call.wakes_at == due_at)
+    name = next(sleepers, None)
+    return f"wake {label(name)} at {_time(moment(due_at))}" if name else "deadline for an answer"
+
+
+def details(first_agent: str, agent: str, asked: str, status: Status) -> str:
     """Markdown for the run's current details. The UI's pane is small, so what waits comes first."""
     paragraphs = [_waiting(call) for call in status.pending[:_MOST_SHOWN]]
     if (hidden := len(status.pending) - _MOST_SHOWN) > 0:
         paragraphs.append(f"{hidden} more wait. The query `status` has them all.")
+    if status.wakes_at:
+        paragraphs.append(f"**Asleep** until {_time(status.wakes_at)}.")
+    if status.awaits_host:
+        paragraphs.append(
+            f"**Waiting for the host** {code(status.awaits_host)}. Start a worker there, or free "
+            "the session with `perdure release`."
+        )
     if status.refusals:
         paragraphs.append(f"Last refused: {code(status.refusals[-1])}")
-    paragraphs.append(f"Agent {code(agent)}" + (f" was asked {code(asked)}" if asked else ""))
+    paragraphs.append(f"Agent {code(first_agent)}" + (f" was asked {code(asked)}" if asked else ""))
+    if agent != first_agent:
+        paragraphs.append(f"Handed to agent {code(agent)}")
     return "\n\n".join(paragraphs)
+
+
+def _time(at: datetime | None) -> str:
+    return f"{at:%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _waiting(call: PendingCall) -> str:
     answer: dict[str, object] = {"call_id": call.id}
     if call.state == CallState.SUBMITTED:
         signal, heading = Signal.EXTERNAL_RESULT, "Waiting for the result of"
+        heading = "Waiting for the user's answer to" if call.is_question else heading
         answer["output"] = "..."
     else:
         signal, heading = Signal.CONFIRM, "Waiting for approval of"

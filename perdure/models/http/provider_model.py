@@ -10,6 +10,7 @@ from perdure.core.base_record import Json
 from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ConfigurationError, ModelError
 from perdure.core.messages import Usage
+from perdure.core.rate_limits import RateLimit, adopt
 from perdure.large_work import are_large, off_loop_if
 from perdure.models.base import Model, ModelRequest
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean_json, fingerprint
@@ -34,6 +35,7 @@ class ProviderModel(Model):
         context_size: How many tokens the model holds. Defaults to 128,000, or to the model's
             own window where that is known to be smaller.
         prices: Default to those that `genai-prices` has for it.
+        rate_limit: One that every request waits for, on all workers together.
         parameters: Fields of every request, where `None` leaves a field out; also
             `extra_headers`, `extra_query`, `extra_body` and `timeout`.
     """
@@ -56,6 +58,7 @@ class ProviderModel(Model):
         stream: bool = True,
         context_size: int | None = None,
         prices: Prices | None = None,
+        rate_limit: RateLimit | None = None,
         **parameters: Any,
     ) -> None:
         owner = type(self).__name__
@@ -69,6 +72,7 @@ class ProviderModel(Model):
             raise ConfigurationError(f"prices= of {owner} must be a Prices, not {prices!r}.")
         self.name = name
         self.prices = prices
+        self.rate_limit = adopt(rate_limit, f"Model {name}")
         self.provider = self._sdk.package
         self.stream = stream
         if context_size is not None:

@@ -1,0 +1,138 @@
+"""Waiting for a rate limit. One task per limit speaks to the store for all of a worker's calls."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from itertools import islice
+
+from temporalio import activity
+
+from perdure.activities.step_ownership import WorkerStopping
+from perdure.core.base_record import new_id
+from perdure.core.errors import StoreError
+from perdure.core.rate_limits import RateLimit
+from perdure.log import log
+from perdure.store import Store, permits
+from perdure.store.permits import Exchange
+
+_POLL, _LONGEST_POLL, _RECLAIM_INTERVAL = 0.015, 0.5, 0.25
+_MOST_ASKED = 200
+_BRIEF_WAIT, _LONG_WAIT = 1.0, 90.0
+Idling = Callable[[], AbstractAsyncContextManager[None]]
+
+
+class RateLimiter:
+    def __init__(self, store: Store, worker_id: str) -> None:
+        self._store, self._worker_id = store, worker_id
+        self._queues: dict[tuple[str, int | None, int | None], _Queue] = {}
+
+    @asynccontextmanager
+    async def permit(self, limit: RateLimit | None, idling: Idling) -> AsyncIterator[None]:
+        """Hold a permit for the block. `idling` is entered while the wait is more than brief."""
+        if limit is None:
+            yield
+            return
+        queue, id = self._queue_for(limit), new_id()
+        granted = queue.join(id)
+        try:
+            await asyncio.wait([granted], timeout=_BRIEF_WAIT)
+            if not granted.done():
+                async with idling():
+                    await _wait_long(granted, limit)
+            granted.result()
+            yield
+        finally:
+            self._queue_for(limit).leave(id)
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """What a worker holds when it has left comes back as a dead one's does."""
+        try:
+            yield
+        finally:
+            for task in (tasks := [queue.task for queue in self._queues.values()]):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _queue_for(self, limit: RateLimit) -> "_Queue":
+        if (key := (limit.name, limit.concurrent, limit.per_minute)) not in self._queues:
+            self._queues[key] = _Queue(
+                self._store, self._worker_id, limit, lambda: self._queues.pop(key)
+            )
+        return self._queues[key]
+
+
+class _Queue:
+    """It lasts for as long as it has anything to ask for or to give back."""
+
+    def __init__(
+        self, store: Store, worker_id: str, limit: RateLimit, on_empty: Callable[[], object]
+    ) -> None:
+        self._store, self._worker_id, self._limit = store, worker_id, limit
+        self._on_empty = on_empty
+        self._waiting: dict[str, tuple[float, asyncio.Future[None]]] = {}
+        self._finished: set[str] = set()
+        self._has_changed = asyncio.Event()
+        self._reclaimed_at = 0.0
+        self.task = asyncio.create_task(self._serve())
+
+    def join(self, id: str) -> asyncio.Future[None]:
+        self._waiting[id] = time.monotonic(), asyncio.get_running_loop().create_future()
+        return self._waiting[id][1]
+
+    def leave(self, id: str) -> None:
+        """Even a call that still waits gives its permit back, since that may be on its way."""
+        self._waiting.pop(id, None)
+        self._finished.add(id)
+        self._has_changed.set()
+
+    async def _serve(self) -> None:
+        while self._waiting or self._finished:
+            self._has_changed.clear()
+            try:
+                pause = await self._exchange()
+            except StoreError as error:  # an outage is waited out, so this one will not pass
+                while self._waiting:
+                    self._waiting.popitem()[1][1].set_exception(error)
+                break
+            if self._waiting:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(pause):
+                        await self._has_changed.wait()
+        self._on_empty()
+
+    async def _exchange(self) -> float:
+        """Returns how long to wait before the next."""
+        now, finished, self._finished = time.monotonic(), self._finished, set()
+        if reclaims := now - self._reclaimed_at > _RECLAIM_INTERVAL:
+            self._reclaimed_at = now
+        oldest = islice(self._waiting.items(), _MOST_ASKED)
+        ask = Exchange(
+            limit=self._limit,
+            worker_id=self._worker_id,
+            finished=finished,
+            waiting=[(id, now - since) for id, (since, _) in oldest],
+            reclaims=reclaims,
+        )
+        grant = await self._store.write(permits.exchange, self._store.locks, ask)
+        for id in grant.ids:
+            if waiter := self._waiting.pop(id, None):
+                waiter[1].set_result(None)
+        return min(max(grant.full_for, _POLL), _LONGEST_POLL)
+
+
+async def _wait_long(granted: asyncio.Future[None], limit: RateLimit) -> None:
+    """A worker that is told to stop leaves the wait to a peer, since nothing has begun."""
+    stopping = asyncio.create_task(activity.wait_for_worker_shutdown())
+    try:
+        while not granted.done():
+            done, _ = await asyncio.wait(
+                [granted, stopping], timeout=_LONG_WAIT, return_when=asyncio.FIRST_COMPLETED
+            )
+            if stopping in done:
+                raise WorkerStopping
+            if not done:
+                log().warning("still waiting for a rate limit", limit=limit.name)
+    finally:
+        stopping.cancel()

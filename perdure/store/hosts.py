@@ -1,0 +1,77 @@
+"""Keeping a session's tool calls on one host."""
+
+from sqlalchemy import ColumnElement, bindparam, select, update
+
+from perdure.core import suspensions
+from perdure.core.calls import CallRecord
+from perdure.store import wakeups, workers
+from perdure.store.filters import IS_SUSPENDED
+from perdure.store.prepared_statements import Prepared
+from perdure.store.schema import calls, sessions
+from perdure.store.transaction import Transaction
+from perdure.store.wakeups import Wakeup
+from perdure.store.worker_locks import WorkerLocks
+from perdure.store.workers import Registration
+
+_AT_ONCE = 100
+_ONE_AWAITING = Prepared(
+    select(calls.c.id).where(calls.c.awaits_host == bindparam("host")).limit(1)
+)
+
+
+def bind(tx: Transaction, session: str, host: str) -> str:
+    """Give a session this host, unless it has one. Returns the one that it has."""
+    tx.lock_session(session)
+    is_session = sessions.c.id == session
+    if bound := tx.execute(select(sessions.c.host).where(is_session)).scalar():
+        return str(bound)
+    tx.execute(update(sessions).where(is_session).values(host=host))
+    return host
+
+
+def route(
+    tx: Transaction, locks: WorkerLocks, worker: Registration, reply_id: str, call_id: str
+) -> CallRecord | str | None:
+    """None if a pinned call is this worker's to run, and the host if it is that one's.
+
+    If neither, the call itself, which now awaits its host or has moved on.
+    """
+    roots = [reply.root_session for reply in tx.peek_replies([reply_id])]
+    if not roots or (host := bind(tx, roots[0], worker.host)) == worker.host:
+        return None
+    reply = tx.unended_reply(reply_id)
+    if not (call := reply.call(call_id)).can_advance:
+        return call
+    if any(peer.host == host for peer in workers.live(tx, locks, worker.task_queue)):
+        return host
+    reply.apply(change := suspensions.await_host(call, host))
+    return change.call
+
+
+def is_awaited(tx: Transaction, host: str) -> bool:
+    return bool(_ONE_AWAITING.rows(tx.connection, host=host))
+
+
+def resume_some(tx: Transaction, host: str) -> list[Wakeup]:
+    """Let some of the calls that await a host go on."""
+    return _resume(tx, calls.c.awaits_host == host, _AT_ONCE)
+
+
+def release(tx: Transaction, session: str) -> list[Wakeup]:
+    """The session's next call binds it anew."""
+    tx.lock_session(session)
+    awaiting = (calls.c.root_session == session) & IS_SUSPENDED & calls.c.awaits_host.is_not(None)
+    woken = _resume(tx, awaiting, None)
+    tx.execute(update(sessions).where(sessions.c.id == session).values(host=None))
+    return woken
+
+
+def _resume(tx: Transaction, condition: ColumnElement[bool], most: int | None) -> list[Wakeup]:
+    found = tx.execute(select(calls.c.reply_id, calls.c.id).where(condition).limit(most)).all()
+    stored = tx.replies(reply_id for reply_id, _ in found)
+    resumed = []
+    for reply_id, call_id in found:
+        if (call := stored[reply_id].call(call_id)).awaits_host:
+            stored[reply_id].apply(suspensions.resume(call))
+            resumed.append(stored[reply_id].session)
+    return wakeups.add(tx, resumed)

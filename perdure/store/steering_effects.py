@@ -1,0 +1,57 @@
+"""What a steering message does to a parked reply: it ends sleeps, and answers a question."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, select
+
+from perdure.core import calls as life
+from perdure.core import suspensions
+from perdure.core.base_record import now
+from perdure.core.calls import CallRecord, Change, Decision
+from perdure.core.events import ExternalExecutionResult
+from perdure.core.messages import CallState, Msg, ResultState
+from perdure.core.text import clip
+from perdure.store import wakeups
+from perdure.store.filters import IS_SUSPENDED, IS_WAITING
+from perdure.store.schema import calls
+from perdure.store.transaction import StoredReply, Transaction
+from perdure.store.wakeups import Wakeup
+
+# The model that is steered also gets the whole message, with its attachments.
+_ANSWER_BYTES = 50_000
+
+
+def apply(tx: Transaction, root: StoredReply, messages: Sequence[Msg]) -> list[Wakeup]:
+    """In a reply and its sub-agents. Of several questions, the oldest is answered."""
+    changed: list[str] = []
+    for reply, call in _calls(tx, root, IS_SUSPENDED, calls.c.wakes_at):
+        if suspensions.is_sleep(call):
+            reply.apply(suspensions.wake_early(call, time.time()))
+            changed.append(reply.session)
+    for reply, call in _calls(tx, root, IS_WAITING, calls.c.waiting_since):
+        if call.is_question and call.state == CallState.SUBMITTED:
+            change = _answer(call, messages)
+            root.emit(ExternalExecutionResult(execution_results=[change.result]))
+            reply.apply(change)
+            changed.append(reply.session)
+            break
+    return wakeups.add(tx, changed)
+
+
+def _calls(
+    tx: Transaction, root: StoredReply, condition: ColumnElement[bool], order: ColumnElement[Any]
+) -> Iterator[tuple[StoredReply, CallRecord]]:
+    these = select(calls.c.reply_id, calls.c.id).where(
+        calls.c.root_session == root.session, calls.c.root_reply == root.id, condition
+    )
+    for reply_id, call_id in tx.execute(these.order_by(order)).all():
+        yield (reply := tx.reply(reply_id)), reply.call(call_id)
+
+
+def _answer(call: CallRecord, messages: Sequence[Msg]) -> Change:
+    text = clip("\n".join(message.text for message in messages), _ANSWER_BYTES)
+    text = text if text.strip() else "The user answered with a message that has no text."
+    answered = life.decided(call, Decision(verdict="submitted", at=now()))
+    return life.finish(answered, ResultState.SUCCESS, kept=text, unsent=text)
