@@ -10,6 +10,7 @@ from functools import partial
 
 from benchmarks import machine
 from benchmarks.measures import (
+    batches,
     console,
     fairness,
     fan_out,
@@ -18,6 +19,7 @@ from benchmarks.measures import (
     long_reply,
     parked,
     race,
+    rate_limits,
     recovery,
     startup,
     strain,
@@ -42,6 +44,8 @@ _SOLOS: dict[str, Measure] = {
     "fairness": fairness.measure,
     "gateway": gateway.measure,
     "console": console.measure,
+    "rate-limits": rate_limits.measure,
+    "batches": batches.measure,
     "parked": parked.measure,
 }
 

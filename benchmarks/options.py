@@ -20,6 +20,8 @@ MEASURES = (
     "fairness",
     "gateway",
     "console",
+    "rate-limits",
+    "batches",
     "parked",
 )
 
@@ -37,6 +39,7 @@ _COUNTS = {
     "idle-streams": (1000, "streams that the gateway holds open"),
     "inbox": (5000, "calls that wait in the console's inbox"),
     "session-steps": (2000, "steps of the session that the console opens"),
+    "batch": (10_000, "items of a batch, which is compared with one a tenth of it"),
     "parked": (10_000, "replies to park"),
     "park-seconds": (600, "when to stop parking, and measure those that there are"),
     "wakes": (10, "how many of the oldest parked replies to wake, and of the newest"),
@@ -64,6 +67,7 @@ class Options:
     idle_streams: int
     inbox: int
     session_steps: int
+    batch: int
     parked: int
     park_seconds: int
     wakes: int

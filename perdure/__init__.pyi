@@ -6,9 +6,11 @@ from .agent import Configure as Configure
 from .agent import Deps as Deps
 from .client import Client as Client
 from .client import Reply as Reply
+from .client.batch import Batch as Batch
 from .client.client_thread import SyncIterator as SyncIterator
 from .client.reply import Receipt as Receipt
 from .client.reply_starter import Input as Input
+from .client.sync_client import SyncBatch as SyncBatch
 from .client.sync_client import SyncClient as SyncClient
 from .client.sync_client import SyncReply as SyncReply
 from .contracts.public import OnBusy as OnBusy
@@ -16,6 +18,10 @@ from .contracts.public import PendingCall as PendingCall
 from .contracts.public import Status as Status
 from .contracts.snapshot import Snapshot as Snapshot
 from .core.base_record import Json as Json
+from .core.batch_records import BatchInfo as BatchInfo
+from .core.batch_records import BatchItem as BatchItem
+from .core.batch_records import BatchProgress as BatchProgress
+from .core.batch_records import ItemStatus as ItemStatus
 from .core.bearer_tokens import TokenInfo as TokenInfo
 from .core.calls import Decision as Decision
 from .core.chunks import ToolChunk as ToolChunk
@@ -56,10 +62,12 @@ from .core.permissions import Mode as Mode
 from .core.permissions import PermissionContext as PermissionContext
 from .core.permissions import PermissionDecision as PermissionDecision
 from .core.permissions import PermissionRule as PermissionRule
+from .core.rate_limits import RateLimit as RateLimit
 from .core.reply_context import ReplyContext as ReplyContext
 from .core.results import FinishedReason as FinishedReason
 from .core.results import Result as Result
 from .core.results import StopReason as StopReason
+from .core.schedules import ScheduleInfo as ScheduleInfo
 from .core.session_details import Labels as Labels
 from .core.session_records import AgentInfo as AgentInfo
 from .core.session_records import AnsweredCall as AnsweredCall
@@ -87,6 +95,10 @@ from .tools.functions.function_tool import FunctionTool as FunctionTool
 from .tools.functions.function_tool import tool as tool
 from .tools.mcp import MCPServer as MCPServer
 from .tools.mcp import ServerOptions as ServerOptions
+from .tools.skills import Skills as Skills
+from .tools.waiting import Later as Later
+from .tools.waiting import ask_user_tool as ask_user_tool
+from .tools.waiting import sleep_tool as sleep_tool
 from .tools.workspace import workspace_tools as workspace_tools
 from .webhook import Webhook as Webhook
 from .worker import PerdurePlugin as PerdurePlugin

@@ -70,7 +70,12 @@ async def _start(api: TemporalApi, submission: Submission, survey: Survey) -> st
     # After any other error the run may have started, and would need its input.
     try:
         run_id = await api.start(
-            session, start, submission.task_queue, local=survey.is_local, owner=survey.owner, is_background=submission.is_background
+            session,
+            start,
+            submission.task_queue,
+            local=survey.is_local,
+            owner=survey.owner,
+            is_background=submission.is_background,
         )
     except InputRefused:
         await discard_input()

@@ -29,7 +29,13 @@ from temporalio.common import (
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure.contracts.internal import BATCH_WORKFLOW, QUEUE_WORKFLOW, TASK_TIMEOUTS, BatchRequest, QueueRequest
+from perdure.contracts.internal import (
+    BATCH_WORKFLOW,
+    QUEUE_WORKFLOW,
+    TASK_TIMEOUTS,
+    BatchRequest,
+    QueueRequest,
+)
 from perdure.contracts.public import (
     AGENT_ATTRIBUTE,
     REPLY_WORKFLOW,
@@ -47,7 +53,7 @@ from perdure.temporal_pacing import CheckBudget, Pacer, is_unanswered
 from perdure.worker_versioning import may_start_eagerly
 
 T = TypeVar("T")
-_RPC_TIMEOUT = timedelta(seconds=10)
+RPC_TIMEOUT = timedelta(seconds=10)
 # Long enough for another worker to take over, should one die between REPLY_END and the close.
 _CLOSING_TIME = 20.0
 _PROMPT_CLOSE = 2.0
@@ -122,7 +128,14 @@ class TemporalApi:
         return await self._others.send(request)
 
     async def start(
-        self, session: str, start: Start, task_queue: str, *, local: bool, owner: str | None = None, is_background: bool = False
+        self,
+        session: str,
+        start: Start,
+        task_queue: str,
+        *,
+        local: bool,
+        owner: str | None = None,
+        is_background: bool = False,
     ) -> str | None:
         """Start a reply's run, and return its id; or None if the session has an open one."""
         attempts = 0
@@ -178,7 +191,7 @@ class TemporalApi:
                 static_summary=summary,
                 search_attributes=TypedSearchAttributes(pairs),
                 request_eager_start=may_start_eagerly(self.temporal),
-                rpc_timeout=_RPC_TIMEOUT,
+                rpc_timeout=RPC_TIMEOUT,
             )
         except RPCError as error:
             if refusal := id_refusal(session, error):
@@ -196,7 +209,7 @@ class TemporalApi:
     async def _describe(self, workflow_id: str, run_id: str | None) -> Run | None:
         with self.unless_missing():
             handle = self.temporal.get_workflow_handle(workflow_id, run_id=run_id)
-            description = await handle.describe(rpc_timeout=_RPC_TIMEOUT)
+            description = await handle.describe(rpc_timeout=RPC_TIMEOUT)
             raw = description.raw_description
             waits = [
                 activity.scheduled_time
@@ -270,7 +283,7 @@ class TemporalApi:
         run = self.temporal.get_workflow_handle(workflow_id, run_id=run_id)
         with self.reaching(), self.unless_missing():
             event = await self.send(
-                lambda: anext(run.fetch_history_events(page_size=1, rpc_timeout=_RPC_TIMEOUT))
+                lambda: anext(run.fetch_history_events(page_size=1, rpc_timeout=RPC_TIMEOUT))
             )
             payloads = event.workflow_execution_started_event_attributes.input.payloads
             with suppress(Exception):  # the worker cannot decode it either, and will refuse it
@@ -287,7 +300,7 @@ class TemporalApi:
         async def send_to(run_id: str | None) -> bool:
             with self.reaching(doubt), self.unless_missing():
                 run = self.temporal.get_workflow_handle(session, run_id=run_id)
-                await self.send(lambda: run.signal(signal.value, payload, rpc_timeout=_RPC_TIMEOUT))
+                await self.send(lambda: run.signal(signal.value, payload, rpc_timeout=RPC_TIMEOUT))
                 return True
             return False
 
@@ -324,7 +337,7 @@ class TemporalApi:
         """Whether Temporal knew the run."""
         with self.reaching(doubt), self.unless_missing():
             handle = self.temporal.get_workflow_handle(session, first_execution_run_id=run_id)
-            await self.send(lambda: handle.cancel(rpc_timeout=_RPC_TIMEOUT))
+            await self.send(lambda: handle.cancel(rpc_timeout=RPC_TIMEOUT))
             return True
         return False
 
@@ -361,11 +374,11 @@ class TemporalApi:
                     priority=Priority(fairness_key=fairness_key(owner)),
                     start_signal=Signal.WAKE.value,
                     static_summary=f"Queued messages of {excerpt(session)}",
-                    rpc_timeout=_RPC_TIMEOUT,
+                    rpc_timeout=RPC_TIMEOUT,
                 )
             )
 
-    async def wake_batch(self, batch: str) -> None:
+    async def wake_batch(self, batch: str, task_queue: str) -> None:
         """Have a batch's items started or stopped."""
         with self.reaching("The batch is stored. Repeat this to set it going."):
             await self.send(
@@ -373,11 +386,11 @@ class TemporalApi:
                     BATCH_WORKFLOW,
                     BatchRequest(batch=batch, store=self.store.id).compact(),
                     id=batch_workflow_id(batch, self.store.id),
-                    task_queue=self.task_queue,
+                    task_queue=task_queue,
                     task_timeout=TASK_TIMEOUTS[False],
                     start_signal=Signal.WAKE.value,
                     static_summary=f"Batch {excerpt(batch)}",
-                    rpc_timeout=_RPC_TIMEOUT,
+                    rpc_timeout=RPC_TIMEOUT,
                 )
             )
 
@@ -418,7 +431,7 @@ async def pollers(temporal: Client, task_queue: str, within: float) -> list[str]
     )
     try:
         found = await temporal.workflow_service.describe_task_queue(
-            request, retry=True, timeout=_RPC_TIMEOUT
+            request, retry=True, timeout=RPC_TIMEOUT
         )
     except RPCError as error:
         address = temporal.service_client.config.target_host

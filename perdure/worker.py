@@ -212,7 +212,9 @@ class Worker:
     ) -> None:
         if not (isinstance(max_concurrent, int) and max_concurrent > 0):
             raise ConfigurationError(f"max_concurrent is {max_concurrent!r}. Give 1 or more.")
-        own = {key: options.pop(key) for key in list(options) if key.startswith(("heartbeat_", "host"))}
+        own = {
+            key: options.pop(key) for key in list(options) if key.startswith(("heartbeat_", "host"))
+        }
         self._plugin = PerdurePlugin(client, agents, **own)
         self._client = client
         slots = {}
@@ -250,6 +252,7 @@ class Worker:
 
     async def __aenter__(self) -> Self:
         self._plugin._is_ready.clear()
+        self._plugin._host_worker = None
         self._worker = temporalio.worker.Worker(self._client.temporal, **self._options)
         self._running = asyncio.create_task(self._worker.run())
         try:

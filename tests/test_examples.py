@@ -20,6 +20,7 @@ import standardwebhooks
 from perdure import Agent, ConfigurationError
 from perdure.models.model_strings import EXAMPLE_MODEL
 from tests.models.servers import Answer, Call, FakeProvider
+from tests.support.common import until
 from tests.support.forking import Forked, run_forked
 
 ROOT = Path(__file__).parents[1]
@@ -206,3 +207,47 @@ def test_tenants(world, tmp_path):
         assert db.execute("SELECT state FROM orders").fetchall() == 2 * [("refunded",)]
     # The program does not wait for the last posts, which its next worker would send.
     assert ("call.waiting", "alice") in [(post["type"], post["data"]["owner"]) for post in posts]
+
+
+def test_follow_up(world, tmp_path):
+    script = (
+        Answer(calls=[Call("ask_user", {"question": "Which order?"})]),
+        Answer(calls=[Call("track", {"order": "42"}), Call("sleep", {"seconds": 3 * 86400})]),
+        Answer(calls=[Call("send_mail", {"text": "Has it come?"})]),
+        "I have written to you.",
+    )
+    with FakeProvider(*script) as server:
+        command = ["-m", "perdure", "run", f"{ROOT}/examples/follow_up.py", "-s", world.session]
+        env = os.environ | server.env | world.env
+        asks, sleeps, ends = (
+            run_forked([*command, text], env=env, cwd=tmp_path)
+            for text in ("My parcel is late.", "42", "Any news?")
+        )
+    assert [one.returncode for one in (asks, sleeps, ends)] == [3, 3, 0], ends.stderr
+    assert "Which order?" in asks.stderr and "The reply waits until" in sleeps.stderr
+    assert (tmp_path / "outbox.txt").read_text() == "Has it come?\n"
+
+
+async def test_triage(world, monkeypatch):
+    def turn(request):
+        if "triage_tickets" in json.dumps(request.body["tools"]):
+            return (
+                report(request) if request.results else Answer(calls=[Call("triage_tickets", {})])
+            )
+        verdict = {"team": "operations", "is_urgent": "sign in" in json.dumps(request.body)}
+        return Answer(calls=[Call("final_answer", verdict)])
+
+    with FakeProvider(turn) as server:
+        for name, value in (server.env | world.env).items():
+            monkeypatch.setenv(name, value)
+        app = runpy.run_path(str(ROOT / "examples/triage.py"))
+        async with world.serve(app["night_shift"], app["triage"]) as client:
+            await client.schedule(world.session, "night_shift", "Triage.", cron="0 2 29 2 *")
+            await client.temporal.get_schedule_handle(world.session).trigger()
+
+            async def fired():
+                return (await client.get_schedule(world.session)).last_session
+
+            result = await (await client.reply(await until(fired))).result()
+    assert result.text == "3 of 3 completed. Urgent: ticket 3 (operations)."
+    assert len(server.requests) == 5

@@ -8,6 +8,8 @@ from perdure.activities import (
     check_related_runs,
     compress,
     deliver_signals,
+    dispatch_batch,
+    fire_schedule,
     open_and_close,
     reason,
     start_queued,
@@ -17,10 +19,12 @@ from perdure.activities.runtime import Runtime
 from perdure.contracts.internal import (
     Activity,
     ActRequest,
+    BatchRequest,
     CloseRequest,
     CompressRequest,
     DeliverRequest,
     FindClosedRequest,
+    FiringRequest,
     OpenRequest,
     QueueRequest,
     ReasonRequest,
@@ -42,4 +46,6 @@ def activities_for(rt: Runtime) -> list[Callable[..., Any]]:
         as_activity(rt, Activity.START_QUEUED, QueueRequest, start_queued.start_queued),
         as_activity(rt, Activity.CHECK_PARENT, WatchRequest, check_related_runs.check_parent),
         as_activity(rt, Activity.FIND_CLOSED, FindClosedRequest, check_related_runs.find_closed),
+        as_activity(rt, Activity.FIRE, FiringRequest, fire_schedule.fire),
+        as_activity(rt, Activity.DISPATCH, BatchRequest, dispatch_batch.dispatch),
     ]

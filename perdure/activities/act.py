@@ -22,23 +22,20 @@ from perdure.core.base_record import Json
 from perdure.core.calls import MAY_HAVE_RUN, CallRecord, Change
 from perdure.core.effects import effect_key
 from perdure.core.errors import ConfigurationError, InputRefused, PerdureError
-from perdure.core.messages import CallState, Msg, ResultState
-from perdure.core.results import FinishedReason
+from perdure.core.messages import CallState, ResultState
 from perdure.core.state import CallOutline, Successor
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
 from perdure.store import effects, handoffs, tool_calls
 from perdure.store.attempts import StepId
-from perdure.store.message_queue import ReplyInput
 from perdure.store.tool_calls import CallInputs
 from perdure.store.transaction import fence_of
 from perdure.tools.base import StepKind, Tool
-from perdure.tools.waiting import SleepTool
 from perdure.tools.handoff import HandoffTool
 from perdure.tools.inputs import ValidInput, read_input
 from perdure.tools.structured_output import StructuredTool
 from perdure.tools.validation.time_limit import run_check
-
+from perdure.tools.waiting import SleepTool
 
 
 async def act(rt: Runtime, request: ActRequest) -> CallOutline | Elsewhere:

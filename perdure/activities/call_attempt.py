@@ -80,7 +80,9 @@ class CallAttempt:
 
     async def commit(self, change: Change, *, if_steered: Change | None = None) -> CallRecord:
         notifies = change.call.is_waiting and await self.rt.will_notify(self.reply, self.agents)
-        call = await self.rt.store.write(tool_calls.advance, self.buffer.batch(), change, if_steered)
+        call = await self.rt.store.write(
+            tool_calls.advance, self.buffer.batch(), change, if_steered
+        )
         if notifies:
             self.rt.notifier.wake()
         return call

@@ -13,14 +13,13 @@ from pydantic import BaseModel
 from perdure import settings
 from perdure.client.connection import connect_temporal
 from perdure.client.history_deletion import delete_histories
+from perdure.client.job_starter import JobStarter
 from perdure.client.reply import Reply
-from perdure.client.reply_starter import ReplyStarter
 from perdure.core.base_record import new_id
 from perdure.core.errors import (
     InputRefused,
     NotFound,
     StoreUnavailable,
-    UnknownAgent,
 )
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg
@@ -31,6 +30,7 @@ from perdure.store import (
     Store,
     cleanup,
     forks,
+    hosts,
     message_queue,
     queries,
     sessions,
@@ -40,6 +40,7 @@ from perdure.store.sessions import busy
 from perdure.temporal_api import TemporalApi
 from perdure.temporal_errors import unreachable
 from perdure.temporal_pacing import is_up
+from perdure.wakeups import send_wakeups
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
@@ -48,7 +49,7 @@ _OVERLOAD_PATIENCE = 60.0
 _HEALTH_SECONDS = 3.0
 
 
-class Client(ReplyStarter):
+class Client(JobStarter):
     """Starts replies through Temporal, and reads them from the store. Make one with `connect`."""
 
     @classmethod
@@ -160,7 +161,7 @@ class Client(ReplyStarter):
         """Drop the last reply, and do it again from the same input.
 
         Args:
-            agent: By default, the one that the session had last.
+            agent: By default, the one that began that reply.
             reply_id: Makes this call idempotent, as for `start`.
         """
         if repeated := await self._started_before(session, reply_id):
@@ -190,11 +191,24 @@ class Client(ReplyStarter):
         name = self._agent_to_go_on(session, origin, agent)
         return await self.start(name, session=session, reply_id=reply_id, metadata=origin.metadata)
 
-    async def agent_to_resume(self, session: str) -> str | None:
-        """The one that `resume` takes by default. After a cut, it may not be the session's own."""
+    async def agent_to_resume(self, session: str, *, regenerate: bool = False) -> str | None:
+        """The one that `resume` takes by default. After a cut, it may not be the session's own.
+
+        Args:
+            regenerate: Ask for the one that `regenerate` takes, from before any handoff.
+        """
         self.limits.check_id(session, "session id")
+        if regenerate:
+            return await self._store.bulk.read(forks.agent_to_regenerate, session) or None
         origin, _ = await self._store.read(forks.what_to_start, session)
         return origin.agent or None
+
+    async def release(self, session: str) -> SessionInfo:
+        """Free a session from its host. Its next tool call, or one that waits, binds it anew."""
+        if root := (await self.session(session)).root:
+            raise InputRefused(f"That is a sub-agent's. Release {root!r}.", code="sub_agent")
+        await send_wakeups(self._api, await self._store.write(hosts.release, session))
+        return await self.session(session)
 
     async def import_history(
         self,
@@ -252,14 +266,6 @@ class Client(ReplyStarter):
             with suppress(NotFound):
                 return await self.reply(session, reply_id)
         return None
-
-    async def _check_served(self, agent: str) -> None:
-        known = [one.name for one in await self.agents(live=False)]
-        if known and agent not in known:
-            raise UnknownAgent(
-                f"There is no agent {agent!r}: workers on queue {self.task_queue!r} have served "
-                f"{', '.join(known)}. Choose one of those."
-            )
 
     def _agent_to_go_on(self, session: str, origin: Origin, given: "str | Agent | None") -> str:
         if given is None and not origin.agent:

@@ -2,18 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
-from functools import partial
 from typing import Any, Generic, Literal, TypeVar, overload
 
 from typing_extensions import TypeForm
 
 from perdure.client.reply_monitor import ReplyMonitor, error_named
+from perdure.client.typed_results import with_output_type
 from perdure.contracts.public import Signal, Status
 from perdure.core.base_record import Json, new_id
 from perdure.core.errors import (
-    ConfigurationError,
     InputRefused,
     NotFound,
     ReplyCancelled,
@@ -47,12 +46,15 @@ class Reply(Generic[OutputT]):
         id: str,
         run_id: str | None = None,
         output_type: Any = None,
+        output_types: Mapping[str, Any] | None = None,
     ) -> None:
         self.id = id
         self.session = session
         self._api, self._store, self._limits = api, api.store, limits
         self._monitor = ReplyMonitor(api, session, id, run_id)
         self._output_type = output_type
+        self._output_types = output_types or {}
+        """By agent, for a reply that is handed to another."""
         self._unjudged: set[str] = set()
         self._must_end = False
 
@@ -100,10 +102,10 @@ class Reply(Generic[OutputT]):
             raise ReplyFailed(result)
         if result.cancelled:
             raise ReplyCancelled(result)
-        output_type = self._output_type if output_type is None else output_type
-        if output_type in (None, Any) or result.finished_reason != FinishedReason.COMPLETED:
-            return result
-        return await self._typed(result, output_type)
+        if output_type is None:
+            successor = result.handed_to
+            output_type = self._output_types.get(successor) if successor else self._output_type
+        return await with_output_type(result, output_type, self._limits)
 
     async def status(self) -> Status:
         """Where the reply is right now, according to the store."""
@@ -232,22 +234,6 @@ class Reply(Generic[OutputT]):
                     seen = event.offset
                 if seen >= known and (status or _may_park(event)):
                     status, known = await self._settled_status()
-
-    async def _typed(self, result: Result, output_type: Any) -> Result:
-        from perdure.tools.structured_output import load_output  # slow to import, and seldom needed
-        from perdure.tools.validation.time_limit import run_check
-
-        load = partial(load_output, output_type, result.output)
-        try:
-            return result.but(output=await run_check(load, self._limits))
-        except InputRefused as error:
-            if result.output is None:  # the reply has no output, rather than a wrong one
-                return result
-            name = output_type.__name__ if isinstance(output_type, type) else output_type
-            raise ConfigurationError(
-                f"The output of reply {self.id!r} is not a {name}: {error}. "
-                "Give the output_type that its agent had."
-            ) from None
 
     async def _stop(self, *, cancel: bool) -> None:
         # The store counts a reply as queued until a worker opens it. Withdrawing one whose run has

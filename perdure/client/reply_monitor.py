@@ -57,7 +57,7 @@ class ReplyMonitor:
             await self._check(trusts_server=False)
         except (ServerUnavailable, StoreUnavailable) as error:
             self.is_stalled = True
-            _hint(f"{error} Waiting for it.")
+            hint(f"{error} Waiting for it.")
 
     async def _check(self, *, trusts_server: bool) -> None:
         reply, is_queued = await self._store.read(queries.locate, self._session, self._reply_id)
@@ -96,10 +96,7 @@ class ReplyMonitor:
         self._unclaimed = run.unclaimed
         self.is_stalled = still_unclaimed and not await self._has_worker(run.task_queue)
         if self.is_stalled:
-            _hint(
-                f"No worker is taking tasks from queue {run.task_queue!r}, so the "
-                "reply waits. Start one with `perdure worker APP`, or check PERDURE_TASK_QUEUE."
-            )
+            hint(no_worker(run.task_queue, "reply"))
 
     async def _has_worker(self, task_queue: str) -> bool:
         """One whose slots are full does not poll, and one of release 0001 has no lease."""
@@ -143,7 +140,14 @@ def error_named(kind: object, message: str) -> PerdureError | None:
     return next((error(message) for error in known if error.__name__ == kind), None)
 
 
-def _hint(message: str) -> None:
+def no_worker(task_queue: str, what: str) -> str:
+    return (
+        f"No worker is taking tasks from queue {task_queue!r}, so the {what} waits. "
+        "Start one with `perdure worker APP`, or check PERDURE_TASK_QUEUE."
+    )
+
+
+def hint(message: str) -> None:
     now = time.monotonic()
     if now - _hinted.get(message, -_HINT_INTERVAL) >= _HINT_INTERVAL:
         _hinted[message] = now

@@ -14,6 +14,7 @@ from perdure.core.errors import (
     InputRefused,
     NotFound,
     ServerUnavailable,
+    UnknownAgent,
 )
 from perdure.core.inputs import count_parts, read_messages
 from perdure.core.limits import Limits
@@ -153,6 +154,14 @@ class ReplyStarter(TokenKeeper):
         if run and run.is_open and not await has_row():
             raise busy(session)
 
+    async def _check_served(self, agent: str) -> None:
+        known = [one.name for one in await self.agents(live=False)]
+        if known and agent not in known:
+            raise UnknownAgent(
+                f"There is no agent {agent!r}: workers on queue {self.task_queue!r} have served "
+                f"{', '.join(known)}. Choose one of those."
+            )
+
     def _name_of(self, agent: Any) -> str:
         if isinstance(agent, str):
             self.limits.check_id(agent, "agent name")
@@ -163,7 +172,11 @@ class ReplyStarter(TokenKeeper):
                 f"A value of type {kind} is not an agent. Give an Agent, or its name."
             )
         self._warn_if_not_served(agent)
-        self._output_types[agent.name] = agent.output_type
+        family = [agent]
+        for member in family:
+            self._output_types[member.name] = member.output_type
+            targets = (one for one in getattr(member, "handoffs", ()) if not isinstance(one, str))
+            family += (one for one in targets if one not in family)
         return str(agent.name)
 
     def _warn_if_not_served(self, agent: "Agent") -> None:
@@ -182,7 +195,7 @@ class ReplyStarter(TokenKeeper):
 
     def _handle(self, session: str, id: str, agent: str | None, run_id: str | None = None) -> Reply:
         output_type = self._output_types.get(agent or "")
-        return Reply(self._api, self.limits, session, id, run_id, output_type)
+        return Reply(self._api, self.limits, session, id, run_id, output_type, self._output_types)
 
     async def _reply_by_id(self, session: str, reply_id: str) -> Reply:
         self.limits.check_id(reply_id, "reply_id")

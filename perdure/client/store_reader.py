@@ -47,13 +47,13 @@ class StoreReader:
     ) -> list[Msg]:
         """The whole transcript, or a page of it, oldest first."""
         self.limits.check_id(session, "session id")
-        _check_page(limit, offset)
+        check_page(limit, offset)
         return await self._store.bulk.read(queries.history, session, limit, offset)
 
     async def latest_messages(self, session: str, *, blocks: int = 100) -> list[Msg]:
         """The end of the transcript, with each steering message in its place inside its reply."""
         self.limits.check_id(session, "session id")
-        _check_page(blocks, 0)
+        check_page(blocks, 0)
         return await self._store.bulk.read(queries.latest_messages, session, blocks)
 
     async def stored_events(
@@ -62,7 +62,7 @@ class StoreReader:
         """A reply's latest events, or the last before an offset. It waits for none."""
         self.limits.check_id(session, "session id")
         self.limits.check_id(reply_id, "reply_id")
-        _check_page(limit, 0 if before is None else before)
+        check_page(limit, 0 if before is None else before)
         found = await self._store.bulk.read(queries.stored_events, session, reply_id, before, limit)
         if found is None:
             raise NotFound(f"Session {session!r} has no reply {reply_id!r}. See its replies.")
@@ -264,7 +264,7 @@ class StoreReader:
         limit: int | None,
         offset: int,
     ) -> Query:
-        _check_page(limit, offset)
+        check_page(limit, offset)
         roles = [answered_by] if isinstance(answered_by, str) else answered_by
         if any_of and len(any_of) == 1:  # then its owner or its roles can come from an index
             owner = any_of[0].owner if owner is None else owner
@@ -290,7 +290,7 @@ class StoreReader:
         )
 
 
-def _check_page(limit: int | None, offset: int) -> None:
+def check_page(limit: int | None, offset: int) -> None:
     is_limit = limit is None or (isinstance(limit, int) and 0 < limit < 2**31)
     if not (is_limit and isinstance(offset, int) and 0 <= offset < 2**31):
         raise InputRefused(f"limit is {limit} and offset {offset}. Give 1 or more and 0 or more.")

@@ -12,6 +12,7 @@ import temporalio.client
 from typing_extensions import TypeForm
 
 from perdure import settings
+from perdure.client.batch import Batch
 from perdure.client.client import Client
 from perdure.client.client_thread import ClientThread, SyncIterator
 from perdure.client.reply import Reply
@@ -25,9 +26,9 @@ T = TypeVar("T")
 
 def _blocking(
     method: Callable[Concatenate[Any, P], Awaitable[T]],
-) -> Callable[Concatenate["SyncClient | SyncReply[Any]", P], T]:
+) -> Callable[Concatenate["_Handle", P], T]:
     @wraps(method)
-    def run(self: "SyncClient | SyncReply[Any]", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def run(self: "_Handle", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._run(lambda target: method(target, *args, **kwargs))
 
     return run
@@ -39,6 +40,16 @@ def _replying(
     @wraps(method)
     def run(self: "SyncClient", /, *args: P.args, **kwargs: P.kwargs) -> "SyncReply[OutputT]":
         return SyncReply(self._run(lambda client: method(client, *args, **kwargs)), self)
+
+    return run
+
+
+def _batching(
+    method: Callable[Concatenate[Client, P], Awaitable[Batch[OutputT]]],
+) -> Callable[Concatenate["SyncClient", P], "SyncBatch[OutputT]"]:
+    @wraps(method)
+    def run(self: "SyncClient", /, *args: P.args, **kwargs: P.kwargs) -> "SyncBatch[OutputT]":
+        return SyncBatch(self._run(lambda client: method(client, *args, **kwargs)), self)
 
     return run
 
@@ -117,11 +128,14 @@ class SyncClient:
     reply = _replying(Client.reply)
     regenerate = _replying(Client.regenerate)
     resume = _replying(Client.resume)
+    batch = _batching(Client.batch)
+    get_batch = _batching(Client.get_batch)
     watch = _iterating(Client.watch)
 
     agent_to_resume = _blocking(Client.agent_to_resume)
     agents = _blocking(Client.agents)
     answered = _blocking(Client.answered)
+    batches = _blocking(Client.batches)
     calls = _blocking(Client.calls)
     check_health = _blocking(Client.check_health)
     context = _blocking(Client.context)
@@ -130,20 +144,25 @@ class SyncClient:
     delete = _blocking(Client.delete)
     ensure_session = _blocking(Client.ensure_session)
     fork = _blocking(Client.fork)
+    get_schedule = _blocking(Client.get_schedule)
     history = _blocking(Client.history)
     import_history = _blocking(Client.import_history)
     interrupt = _blocking(Client.interrupt)
     latest_messages = _blocking(Client.latest_messages)
     pending = _blocking(Client.pending)
     prune = _blocking(Client.prune)
+    release = _blocking(Client.release)
     replies = _blocking(Client.replies)
     revoke_token = _blocking(Client.revoke_token)
     rewind = _blocking(Client.rewind)
+    schedule = _blocking(Client.schedule)
+    schedules = _blocking(Client.schedules)
     session = _blocking(Client.session)
     sessions = _blocking(Client.sessions)
     snapshot = _blocking(Client.snapshot)
     stored_events = _blocking(Client.stored_events)
     tokens = _blocking(Client.tokens)
+    unschedule = _blocking(Client.unschedule)
     update_session = _blocking(Client.update_session)
     usage = _blocking(Client.usage)
     verify_token = _blocking(Client.verify_token)
@@ -194,3 +213,38 @@ class SyncReply(Generic[OutputT]):
 
     def _run(self, work: Callable[[Any], Awaitable[T]]) -> T:
         return self._thread.run(lambda _: work(self._reply))
+
+
+class SyncBatch(Generic[OutputT]):
+    """`Batch`, as a `SyncClient` gives it."""
+
+    def __init__(self, batch: Batch[OutputT], client: SyncClient) -> None:
+        self.id, self.labels, self.has_given_inputs = batch.id, batch.labels, batch.has_given_inputs
+        self._batch, self._client = batch, client
+
+    def __repr__(self) -> str:
+        return f"<SyncBatch {self.id!r}>"
+
+    @overload
+    def results(self, output_type: None = None) -> list[Result[OutputT]]: ...
+    @overload
+    def results(self, output_type: Json) -> list[Result[Any]]: ...
+    @overload
+    def results(self, output_type: TypeForm[T]) -> list[Result[T]]: ...
+    def results(self, output_type: Any = None) -> list[Result[Any]]:
+        """Wait for every item, as `Batch.results` does."""
+        results: list[Result[Any]] = self._run(lambda batch: batch.results(output_type))
+        return results
+
+    cancel = _blocking(Batch.cancel)
+    info = _blocking(Batch.info)
+    items = _blocking(Batch.items)
+    progress = _blocking(Batch.progress)
+    retry_failed = _blocking(Batch.retry_failed)
+    wait = _blocking(Batch.wait)
+
+    def _run(self, work: Callable[[Any], Awaitable[T]]) -> T:
+        return self._client._run(lambda _: work(self._batch))
+
+
+_Handle = SyncClient | SyncReply[Any] | SyncBatch[Any]

@@ -1,5 +1,6 @@
 """What any Temporal client may use."""
 
+import json
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -98,6 +99,12 @@ class PendingCall(Record):
     suggested_rules: list[PermissionRule] = Field(default_factory=list)
     version: int = 0
     """It rises whenever the call changes. An answer that names it fits only this wait."""
+
+    @property
+    def question(self) -> tuple[str, list[str]]:
+        """What `ask_user` asks, and its options."""
+        fields = json.loads(self.input)
+        return fields["question"], fields.get("options") or []
 
     @classmethod
     def of(cls, call: CallOutline, session: str, reply_id: str, **more: Any) -> "PendingCall":

@@ -135,7 +135,9 @@ def ask(call: CallRecord, suggested: list[PermissionRule], wait: Wait) -> Change
 
 
 def submit(call: CallRecord, wait: Wait) -> Change:
-    call = next_version(call, state=CallState.SUBMITTED, announced=True, was_submitted=True, **vars(wait))
+    call = next_version(
+        call, state=CallState.SUBMITTED, announced=True, was_submitted=True, **vars(wait)
+    )
     event = ev.RequireExternalExecution(tool_calls=[call.request()], answered_by=wait.answered_by)
     return Change(call, [result_start(call), event])
 
@@ -176,7 +178,9 @@ def finish(
         id=call.id, name=call.name, output=output, state=state, metadata=metadata or {}
     )
     preview = clip(text_of(output), 160)
-    done = next_version(call, state=CallState.FINISHED, announced=True, result=state, output=preview)
+    done = next_version(
+        call, state=CallState.FINISHED, announced=True, result=state, output=preview
+    )
     done = done.but(deadline=None, wakes_at=None, awaits_host=None, input_schema=None)
     return Change(done, events, result, call.is_waiting)
 

@@ -10,6 +10,7 @@ from perdure.core.text import clip, scrub, utf8_size
 MB = 1024 * 1024
 # Deeper than this, the serialisers themselves run out of stack.
 DEEPEST_JSON = 200
+_JOB_ID_BYTES = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +80,13 @@ class Limits:
             )
         if (size := utf8_size(value)) > self.session_id_bytes:
             raise self.exceeded("session_id_bytes", f"The {what}, {size} bytes,")
+
+
+def check_job_id(limits: Limits, value: str, what: str) -> None:
+    """For a batch or a schedule, whose id is only a part of its workflows' ids."""
+    limits.check_id(value, what)
+    if (size := utf8_size(value)) > _JOB_ID_BYTES:
+        raise LimitExceeded(f"The {what} has {size} bytes. Keep it to {_JOB_ID_BYTES}.")
 
 
 def measure(value: Any, what: str, deepest: int) -> tuple[int, int]:

@@ -166,6 +166,18 @@ def preview(messages: Sequence[Msg]) -> str:
     return clip(" ".join(message.text[:300] for message in messages), 300)
 
 
+def as_plain_text(messages: Sequence[Msg]) -> str | None:
+    """The text from which these messages could have been read, if there is one."""
+    text = messages[0].text if messages else ""
+    return text if without_ids(messages) == without_ids([Msg(content=text)]) else None
+
+
+def without_ids(messages: Sequence[Msg]) -> list[Json]:
+    """What messages say, without what is new each time that they are read."""
+    new: Any = {"id": True, "created_at": True, "content": {"__all__": {"id"}}}
+    return [message.model_dump(exclude_none=True, exclude=new) for message in messages]
+
+
 def blocks_of(output: Output) -> list[Content]:
     return [TextBlock(text=output)] if isinstance(output, str) else output
 

@@ -108,11 +108,11 @@ class Access:
             input = messages = [message.but(metadata=origin) for message in messages]
         if not (metadata is None and owner is None and labels is None):
             acts.append(Act.SET_DETAILS)
-        await self._check_not_reserved(session)
+        await self.check_not_reserved(session)
         info = await self._find(session)
         self._require([Act.DRIVE if info else Act.CREATE, *acts], info)
-        labels = self._with_own_labels(labels or {})
-        await self.agents.check(agent)
+        labels = self.with_own_labels(labels or {})
+        await self.agents.check(agent, info)
         info = info or await self._create(session, owner or self.principal.id, labels, title)
         _check_is_root(info)
         return await self._client.start(
@@ -141,7 +141,7 @@ class Access:
     async def regenerate(
         self, session: str, *, agent: str | None = None, key: str | None = None
     ) -> Reply:
-        agent = await self._agent_to_go_on(session, agent)
+        agent = await self._agent_to_go_on(session, agent, regenerate=True)
         reply_id = self._reply_id(session, "regenerate", key)
         return await self._client.regenerate(session, agent=agent, reply_id=reply_id)
 
@@ -154,7 +154,7 @@ class Access:
     ) -> SessionInfo:
         await self._to_drive(session)
         if to is not None:
-            await self._check_not_reserved(to)
+            await self.check_not_reserved(to)
         return await self._client.fork(session, before=before, to=to)
 
     async def update(
@@ -168,7 +168,7 @@ class Access:
         info = await self._to_drive(session)
         if labels is not None:
             self._require([Act.SET_DETAILS], info)
-            labels = self._with_own_labels(labels)
+            labels = self.with_own_labels(labels)
         return await self._client.update_session(session, title=title, labels=labels, hidden=hidden)
 
     async def delete(self, session: str) -> None:
@@ -177,6 +177,10 @@ class Access:
             await self._client.delete(session)
         else:
             await self._client.update_session(session, hidden=True)
+
+    async def release(self, session: str) -> SessionInfo:
+        self._require([Act.RELEASE], await self.session(session))
+        return await self._client.release(session)
 
     async def confirm(
         self,
@@ -277,16 +281,18 @@ class Access:
         _check_is_root(info)
         return info
 
-    async def _agent_to_go_on(self, session: str, agent: str | None) -> str | None:
+    async def _agent_to_go_on(
+        self, session: str, agent: str | None, *, regenerate: bool = False
+    ) -> str | None:
         """A fork or a rewind can make any earlier reply's agent the default, offered or not."""
-        await self._to_drive(session)
+        info = await self._to_drive(session)
         if agent is None:
-            agent = await self._client.agent_to_resume(session)
+            agent = await self._client.agent_to_resume(session, regenerate=regenerate)
         if agent is not None:
-            await self.agents.check(agent)
+            await self.agents.check(agent, info)
         return agent
 
-    async def _check_not_reserved(self, session: str) -> None:
+    async def check_not_reserved(self, session: str) -> None:
         if session.startswith("perdure-") or (
             (agent := inputs.sub_agent_named_by(session))
             and any(agent == known.name for known in await self._client.agents(live=False))
@@ -297,7 +303,7 @@ class Access:
                 code="reserved_id",
             )
 
-    def _with_own_labels(self, labels: Labels) -> Labels:
+    def with_own_labels(self, labels: Labels) -> Labels:
         merged = {**self.principal.labels, **labels}
         if not has_labels(merged, self.principal.labels):
             raise InputRefused(

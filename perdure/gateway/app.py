@@ -19,7 +19,7 @@ from perdure.gateway.authentication import Authenticate, Tokens
 from perdure.gateway.chat import routes as chat
 from perdure.gateway.json_response import JsonResponse
 from perdure.gateway.problems import Problem, respond_with_problem
-from perdure.gateway.routes import calls, health, lists, replies, sessions
+from perdure.gateway.routes import calls, health, jobs, lists, replies, sessions
 from perdure.gateway.routing import KeepEncodedSlashes
 from perdure.gateway.service import Service
 from perdure.gateway.sse import EventStream
@@ -33,6 +33,7 @@ ROUTERS = (
     sessions.router,
     replies.router,
     calls.router,
+    jobs.router,
     chat.router,
     *console.ROUTERS,
 )

@@ -33,6 +33,8 @@ class Act(Enum):
     ANSWER = "answer this call"
     AMEND = "edit this call's input, remember the answer or give an attachment by URL"
     ADD_RULES = "send rules"
+    RELEASE = "release this session from its host"
+    RUN_JOBS = "use schedules and batches"
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,14 @@ def authorise(
             is_allowed = is_approver or (is_for_owner and act is Act.ANSWER)
             role = APPROVER if asked == OWNER else ADMIN if asked == USER else asked
             needs = f"someone with the role {role}" + (", other than its owner" if is_own else "")
-        case Act.ERASE | Act.SET_DETAILS | Act.SEND_UNCHECKED | Act.ADD_RULES:
+        case (
+            Act.ERASE
+            | Act.SET_DETAILS
+            | Act.SEND_UNCHECKED
+            | Act.ADD_RULES
+            | Act.RELEASE
+            | Act.RUN_JOBS
+        ):
             is_allowed, needs = False, "the role admin"
     if is_allowed:
         return None

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from perdure.client import Client
 from perdure.core.errors import UnknownAgent
-from perdure.core.session_records import AgentInfo
+from perdure.core.session_records import AgentInfo, SessionInfo
 
 
 class OfferedAgents:
@@ -20,10 +20,14 @@ class OfferedAgents:
             if (not agent.is_sub_agent if self._names is None else agent.name in self._names)
         ]
 
-    async def check(self, name: str) -> None:
-        """No worker needs to be up: a message waits for one."""
+    async def check(self, name: str, session: SessionInfo | None = None) -> None:
+        """No worker needs to be up: a message waits for one.
+
+        Args:
+            session: In it, an agent to which an offered one has handed off is on offer too.
+        """
         names = self._names
         if names is None:
             names = [agent.name for agent in await self.describe(live=False)]
-        if name not in names:
+        if name not in (session.agents_reached_from(names) if session else names):
             raise UnknownAgent(f"The gateway offers no agent {name!r}.")

@@ -34,7 +34,7 @@ _STATUS_OF_REFUSAL = {
 # The client's own words for these are for an operator. They name the store, the worker's other
 # agents or another session.
 _DETAILS = {
-    "not_found": "There is no such session or reply, or its events have been pruned.",
+    "not_found": "There is no such session, reply, schedule or batch, or its events are pruned.",
     "unknown_agent": "There is no such agent. /v1/agents lists those that there are.",
     "id_taken": "That id is in use. Choose another.",
     "reply_id_taken": "That request was made for another session. Use another idempotency key.",

@@ -180,14 +180,16 @@ def update_after(tx: Transaction, reply_id: str, outcome: SignalOutcome) -> Stor
 
 
 def refresh(tx: Transaction, request: RefreshRequest) -> StoreUpdate:
-    """Expire or wake the overdue calls that are still as they were, and return all that have moved on."""
+    """Expire or wake the overdue calls that are unchanged, and return all that have moved on."""
     reply = tx.unended_reply(request.reply_id)
     moved = []
     for id, version in request.versions.items():
         call = reply.call(id)
         if id in request.overdue and call.version == version:
             at = now()
-            change = suspensions.wake(call, at.timestamp()) if call.wakes_at else life.expire(call, at)
+            change = (
+                suspensions.wake(call, at.timestamp()) if call.wakes_at else life.expire(call, at)
+            )
             reply.apply(change)
             call = change.call
         if call.version > version:

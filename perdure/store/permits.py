@@ -52,7 +52,8 @@ _IS_REQUEST = requests.c.name == bindparam("limit")
 _WITHDRAW = Prepared(
     delete(requests).where(
         _IS_REQUEST,
-        (requests.c.worker_id == bindparam("worker")) | (requests.c.renewed_at < bindparam("stale")),
+        (requests.c.worker_id == bindparam("worker"))
+        | (requests.c.renewed_at < bindparam("stale")),
     )
 )
 _REQUESTS = Prepared(select(*requests.c["since", "worker_id", "wanted"]).where(_IS_REQUEST))

@@ -34,7 +34,9 @@ def call_inputs(tx: Transaction, reply_id: str, call_id: str, known_version: int
     return CallInputs(reply, reply.details(), call, tx.session_state(reply.root_session))
 
 
-def advance(tx: Transaction, batch: EventBatch, change: Change, if_steered: Change | None = None) -> CallRecord:
+def advance(
+    tx: Transaction, batch: EventBatch, change: Change, if_steered: Change | None = None
+) -> CallRecord:
     """Apply a change, unless the call has moved on. Either way, return the call as it is.
 
     Two attempts may both have read a call before either claimed it. If both changes counted, the

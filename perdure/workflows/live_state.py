@@ -49,7 +49,13 @@ class LiveState:
         self.report: Report | None = None
         if (call_id := self.opened.parent_call) and not self.is_over:
             parked = status_of_state(state, has_ended=False) == "parked"
-            self.report = Report(call_id=call_id, parked=parked, pending=self.waiting, wakes_at=self._wakes_at, awaits_host=self._awaits_host)
+            self.report = Report(
+                call_id=call_id,
+                parked=parked,
+                pending=self.waiting,
+                wakes_at=self._wakes_at,
+                awaits_host=self._awaits_host,
+            )
         self._show()
 
     @property

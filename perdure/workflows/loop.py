@@ -142,7 +142,7 @@ class Loop:
     async def _act_where_it_belongs(self, request: ActRequest, summary: str) -> Any:
         """Any worker may take a call. If it is pinned to another host, that worker says which.
 
-        If the host does not take it in time, any worker is asked again, and sees whether it is away.
+        If the host does not take it in time, any worker is asked again, and sees if it is away.
         """
         settings, patience = self._live.state.settings, naps()
         outcome = await self._work(Activity.ACT, request, summary)

@@ -14,6 +14,7 @@ from temporalio import activity
 from perdure import Agent, ToolContext, Usage, tool
 from perdure.models import CallChunk, Model, TextChunk
 from perdure.testing import call
+from tests.chaos import long_work
 from tests.chaos.ledger import Ledger
 from tests.chaos.plans import SUB_AGENTS, planned_calls, take_plan
 from tests.chaos.traps import Traps, sabotage, trap_commits
@@ -144,3 +145,4 @@ def team(execution):
 
 
 activities_team, local_team = team("activities"), team("local")
+activities_opener, local_opener = long_work.agents("activities"), long_work.agents("local")

@@ -20,6 +20,7 @@ from tests.chaos.checks import (
 )
 from tests.chaos.faults import Faults
 from tests.chaos.ledger import FOLDER, Ledger
+from tests.chaos.long_work import LongWork
 from tests.chaos.report import Report, recoveries
 from tests.chaos.users import Users
 from tests.support.postgres import PostgresServer
@@ -68,9 +69,11 @@ async def run(settings, folder):
 
         users = Users(client, ledger, settings)
         faults = Faults(settings, ledger, workers, server, postgres)
-        breaches = await _storm(users, faults, settings, began + settings.seconds)
+        await (jobs := LongWork(client, users, settings)).schedule()
+        breaches = await _storm(users, jobs, faults, settings, began + settings.seconds)
+        counts, of_jobs = await jobs.check(ledger)
         report = await _check(client, users, faults, ledger)
-        return report + Report(time.monotonic() - began, [], Counter(), [], breaches)
+        return report + Report(time.monotonic() - began, [], counts, [], breaches + of_jobs)
 
 
 async def _check(client, users, faults, ledger):
@@ -102,8 +105,9 @@ async def _check(client, users, faults, ledger):
     return Report(0, faults.kills, counts, list(recoveries(faults, events, executions)), breaches)
 
 
-async def _storm(users, faults, settings, deadline):
+async def _storm(users, jobs, faults, settings, deadline):
     talks = [asyncio.create_task(users.talk()) for _ in range(settings.users)]
+    talks.append(asyncio.create_task(jobs.keep_going()))
     try:
         await faults.inflict(deadline)
         unarmed = await faults.unarmed_points()

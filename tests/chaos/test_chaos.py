@@ -25,7 +25,12 @@ async def test_no_guarantee_breaks(tmp_path, store):
     assert report.counts["freezes"]
     for fault in ("database crashes", "database restarts"):
         assert bool(report.counts[fault]) == (store == "postgres")
-    for work in ("sub-agents, nested", "messages to steer", "messages to queue"):
+    for work in (
+        "sub-agents, nested",
+        "messages to steer",
+        "messages to queue",
+        "items of batches",
+    ):
         assert report.counts[work], str(report)
 
 

@@ -50,18 +50,18 @@ class Users:
 
     async def _send(self, session, text, id, on_busy="refuse"):
         agent, ids = f"team-{self.executions[session]}", {"session": session, "reply_id": id}
-        return await _insist(self._client.start, agent, text, on_busy=on_busy, **ids)
+        return await insist(self._client.start, agent, text, on_busy=on_busy, **ids)
 
     async def _next_reply(self, session):
         """One that a message has started, or None once every message has been seen through."""
         unread = {note.text for note in self._ledger.find("message", session=session)}
         seen = {watched.reply.id for watched in self.sessions[session]}
         while unread:
-            history = await _insist(self._client.history, session)
-            latest = (await _insist(self._client.session, session)).reply_id
+            history = await insist(self._client.history, session)
+            latest = (await insist(self._client.session, session)).reply_id
             for id in [*(m.id for m in history if m.role == "assistant"), latest]:
                 if id not in seen:
-                    return await _insist(self._client.reply, session, id)
+                    return await insist(self._client.reply, session, id)
             if unread := unread - {message.text for message in history}:
                 await asyncio.sleep(0.2)
         return None
@@ -107,7 +107,7 @@ class Users:
     async def _interrupt(self, watched):
         watched.was_interrupted = True
         self.counts["interrupts"] += 1
-        await _insist(watched.reply.interrupt)
+        await insist(watched.reply.interrupt)
 
     async def _answer(self, reply, call, sent, random):
         await asyncio.sleep(random.choice([0, 0, 0.5]))
@@ -120,7 +120,7 @@ class Users:
                 other = self._decide(reply, call, random)
                 group.create_task(self._repeat(reply, "duplicate signals", *other))
             with suppress(InputRefused):  # another answer won, or the reply was interrupted
-                await _insist(reply.answer, [answer])
+                await insist(reply.answer, [answer])
 
     def _decide(self, reply, call, random):
         """A signal, noted in the ledger before anyone can act on it."""
@@ -141,7 +141,7 @@ class Users:
             self.counts[kind] += 1
 
 
-async def _insist(request, *arguments, **options):
+async def insist(request, *arguments, **options):
     """Try until no outage is in the way. The run's time bound ends this."""
     while True:
         with suppress(ServerUnavailable, StoreUnavailable, SessionBusy):

@@ -4,7 +4,15 @@ import asyncio
 import os
 from pathlib import Path
 
-from perdure import Agent, ModelError, OutcomeUnknown, ToolResultBlock, tool
+from perdure import (
+    Agent,
+    ModelError,
+    OutcomeUnknown,
+    ToolResultBlock,
+    ask_user_tool,
+    sleep_tool,
+    tool,
+)
 from perdure.testing import ScriptedModel, call
 
 
@@ -58,7 +66,7 @@ def leak() -> str:
     raise RuntimeError(f"bad key {os.environ['OPENAI_API_KEY']}")
 
 
-TOOLS = [pay, offer, measure, wire, hold, whoami, leak]
+TOOLS = [pay, offer, measure, wire, hold, whoami, leak, ask_user_tool(), sleep_tool()]
 
 
 def obey(request):

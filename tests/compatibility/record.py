@@ -14,14 +14,29 @@ from pathlib import Path
 
 from temporalio.client import Client as TemporalClient
 
-from perdure import Client, DataBlock, Middleware, ModelError, PermissionRule, Usage, Worker, tool
+from perdure import (
+    Client,
+    DataBlock,
+    Later,
+    Middleware,
+    ModelError,
+    PermissionRule,
+    RateLimit,
+    Usage,
+    Worker,
+    ask_user_tool,
+    sleep_tool,
+    tool,
+)
+from perdure.cli.terminal.follow_reply import is_long_wait
 from perdure.embedded.server import embedded_server
 from perdure.models import Prices, ThinkingChunk
-from perdure.temporal_api import queue_id
+from perdure.temporal_api import batch_workflow_id, queue_id
 from perdure.testing import ScriptedModel, call
 from tests.support.common import agent, first, recorder
 
 RECORDINGS = Path(__file__).with_name("recordings")
+_POLLS = []
 
 
 @tool(read_only=True)
@@ -56,12 +71,75 @@ def tenant_agent(listener):
     )
 
 
+@tool(read_only=True, rate_limit=RateLimit(concurrent=1, per_minute=100))
+def poll() -> str:
+    _POLLS.append(1)
+    if len(_POLLS) == 1:
+        raise Later(0.1)
+    return "ready"
+
+
+def long_workers():
+    sleeps = [call("sleep", seconds=seconds) for seconds in (0.2, 86400)]
+    waits = [sleep_tool(), ask_user_tool(), poll]
+    successor = agent(None, call("pay"), name="successor", tools=[recorder()], execution="local")
+    return [
+        agent(*sleeps, call("sleep", seconds=2e6), name="sleeping", tools=waits),
+        agent(call("poll"), call("ask_user", question="Which?"), "Ok.", name="asking", tools=waits),
+        agent(call("transfer_to_successor"), name="handed", handoffs=[successor]),
+        agent(
+            lambda request: "Done." if request.turn % 2 else call("nap", seconds=0),
+            name="pinned",
+            tools=[nap],
+            affinity="session",
+            execution="local",
+        ),
+        agent(
+            lambda r: call("pay") if r.messages[0].text == "pay" else "Ok.",
+            name="item",
+            tools=[recorder()],
+        ),
+    ]
+
+
+async def play_long_work(client, other):
+    """`other` has a worker on another host. Returns the further workflow ids to record."""
+    for name in ("sleeping", "asking", "handed"):
+        reply = await client.start(name, "go", session=name)
+        while not ((status := await reply.wait()).pending or is_long_wait(status)):
+            await asyncio.sleep(0.1)
+        if name != "handed":
+            await client.start(name, "hello", session=name, on_busy="steer")
+            await reply.wait()
+
+    async with Worker(other, cast(), host="other"):
+        await (await other.start("pinned", "go", session="pinned")).result()
+        await (await client.start("pinned", "go", session="pinned")).result()
+    await (await client.start("pinned", "go", session="pinned")).wait()
+    await client.release("pinned")
+    await (await client.reply("pinned")).result()
+    async with Worker(other, cast(), host="other"):
+        await (await other.start("pinned", "go", session="diverted")).result()
+        await (await client.start("pinned", "go", session="diverted")).result()
+
+    batch = await client.batch("item", ["a", "pay", "b"], id="batch", concurrency=1)
+    await client.schedule("schedule", "item", "tick", cron="0 0 29 2 *", timezone="Europe/Berlin")
+    await (schedule := client.temporal.get_schedule_handle("schedule")).trigger()
+    await asyncio.sleep(4)
+    [firing] = (await schedule.describe()).info.recent_actions
+    return {
+        "batch": batch_workflow_id(batch.id, client._store.id),
+        "firing": firing.action.workflow_id,
+    }
+
+
 def cast():
     clerk = agent(call("pay"), "Paid.", name="clerk", tools=[recorder()])
     payer = agent(*[call("pay")] * 50, name="payer", tools=[recorder()], max_iters=60)
     naps = [call("nap", seconds=seconds) for seconds in (0.6, 0.3, 0)]
     compressing = ScriptedModel("Short.", context_size=1000)
     return [
+        *long_workers(),
         parked_agent(recorder(confirm_timeout=2e9)),
         tenant_agent(Unreachable()),
         agent(naps, "Done.", name="concurrent", tools=[nap]),
@@ -107,12 +185,13 @@ async def play(client):
     # A second client leaves the eager start to the first one's worker, which lacks this agent.
     address = client.temporal.service_client.config.target_host
     temporal = await TemporalClient.connect(address, identity="recorder-2")
-    async with (
-        await Client.connect(temporal, store=client.store_name) as other,
-        Worker(other, [*cast(), agent("Done.", name="added", execution="local")]),
-    ):
-        await (await client.start("added", "go", session="added")).result()
-        await client.temporal.get_workflow_handle("added").result()
+    async with await Client.connect(temporal, store=client.store_name) as other:
+        async with Worker(
+            other, [*cast(), agent("Done.", name="added", execution="local")], host="other"
+        ):
+            await (await client.start("added", "go", session="added")).result()
+            await client.temporal.get_workflow_handle("added").result()
+        jobs = await play_long_work(client, other)
 
     reply = await client.start("delegating", "go", session="delegating")
     await reply.confirm((await reply.wait()).pending[0].id)
@@ -145,17 +224,27 @@ async def play(client):
     await client.start("parked", "steering", session="parked", on_busy="steer")
     await client.start("parked", "queued", session="parked", on_busy="queue", reply_id="queued")
     await reply.wait()
-    return {info.id: info.id for info in await client.sessions() if info.reply_id} | {
-        "child": child,
-        "watch": f"perdure-watch-{first_run}-1",
-        "queue": queue_id("parked"),
-    }
+    named = [info.id for info in await client.sessions() if info.reply_id and len(info.id) < 20]
+    return (
+        {id: id for id in named}
+        | jobs
+        | {
+            "child": child,
+            "watch": f"perdure-watch-{first_run}-1",
+            "queue": queue_id("parked"),
+        }
+    )
 
 
 async def contents(client):
     """All that a user can read from a store."""
     seen = {"pending": [waiting.dump() for waiting in await client.pending()]}
     seen["usage"] = [row.dump() for row in await client.usage(by=["owner", "agent", "day"])]
+    for batch in await client.batches():
+        items = await (await client.get_batch(batch.id)).items()
+        seen[f"batch {batch.id}"] = [batch.dump(), *(item.dump() for item in items)]
+    for schedule in await client.schedules():  # its next firing is Temporal's to know
+        seen[f"schedule {schedule.id}"] = schedule.but(next_at=None).dump()
     for info in await client.sessions():
         events = []
         if info.reply_id:
@@ -186,7 +275,7 @@ async def record(folder, home):
     async with embedded_server(home) as server:
         temporal = await TemporalClient.connect(server.address, identity="recorder")
         async with await Client.connect(temporal, store=f"sqlite:///{home}/store.db") as client:
-            async with Worker(client, cast()):
+            async with Worker(client, cast(), host="recorder"):
                 workflows = await play(client)
             for name, workflow_id in workflows.items():
                 if earlier := await save_history(temporal, workflow_id, folder / f"{name}.json"):

@@ -95,7 +95,22 @@ TABLE = [
     ("POST", CALL + "/deny", STALE, ANSWERERS, 409),
     ("POST", CALL + "/submit", STALE | {"output": "paid"}, ANSWERERS, 409),
     ("POST", CALL + "/submit", STALE | {"output": "paid", "metadata": {"a": 1}}, ADMINS, 409),
+    ("POST", SESSION + "/release", None, ADMINS, 200),
+    ("GET", "/v1/schedules", None, having("admin"), 200),
+    ("GET", "/v1/batches", None, having("admin"), 200),
+    ("PUT", "/v1/schedules/{schedule}", MESSAGE, ADMINS, 422),
+    ("GET", "/v1/schedules/{schedule}", None, ADMINS, 200),
+    ("POST", "/v1/batches", {"agent": "shop", "inputs": [], "id": "{session}"}, ADMINS, 202),
+    ("GET", "/v1/batches/{batch}", None, ADMINS, 200),
+    ("GET", "/v1/batches/{batch}/items", None, ADMINS, 200),
+    ("POST", "/v1/batches/{batch}/retry", None, ADMINS, 202),
+    ("POST", "/v1/batches/{batch}/cancel", None, ADMINS, 202),
     # The console's.
+    ("GET", "/jobs", None, having("admin"), 200),
+    ("GET", "/batch?id={batch}", None, ADMINS, 200),
+    ("POST", "/retry-batch", {"id": "{session}"}, ADMINS, 200),
+    ("POST", "/cancel-batch", {"id": "{session}"}, ADMINS, 200),
+    ("POST", "/release", OF_SESSION, ADMINS, 200),
     ("GET", "/sign-in", None, PUBLIC, 200),
     ("GET", "/static/{name}", None, PUBLIC, 200),
     ("POST", "/sign-in", {"token": "unknown"}, PUBLIC, 401),
@@ -122,6 +137,8 @@ TABLE = [
     ("POST", "/fork", OF_SESSION, DRIVERS, 409),
     ("POST", "/rename", OF_SESSION | {"title": "Mine"}, DRIVERS, 200),
     # These change the session, and so come last.
+    ("POST", "/unschedule", {"id": "absent"}, ADMINS, 404),
+    ("DELETE", "/v1/schedules/{schedule}", None, ADMINS, 204),
     ("POST", "/stop", OF_SESSION, DRIVERS, 200),
     ("POST", "/send", OF_SESSION | {"agent": "shop", "text": "Hello"}, DRIVERS, 200),
     ("POST", SESSION + "/interrupt", None, DRIVERS, 204),
@@ -138,9 +155,12 @@ TABLE = [
 ]
 
 
-def expected(caller, path, allowed, status):
+def expected(caller, method, path, allowed, status):
     if caller in allowed:
         return status
+    if caller in CALLERS and any(word in path for word in ("schedule", "batch", "jobs")):
+        takes_the_id = method == "PUT" or path == "/v1/batches"
+        return 403 if caller not in having("admin") else 409 if takes_the_id else 404
     if caller in CALLERS and path in ("/chat", "/sessions", "/overview"):  # pages for some roles
         return 403
     return 403 if caller in READERS else 404 if caller in CALLERS else 401
@@ -160,6 +180,10 @@ async def test_every_route_against_every_kind_of_caller(gateway, world):
         owner = await g.http(tokens["owner"])
         parked = await say(owner, world.session, ["refund 5000", FILE])
         ids = {"session": world.session, "reply_id": parked["reply_id"], "call_id": "call_1"}
+        ids |= {"schedule": world.session, "batch": world.session}
+        acme = {"labels": {"tenant": "acme"}}
+        await g.client.schedule(world.session, "shop", "Hello", cron="0 0 29 2 *", **acme)
+        await g.client.batch("shop", [], id=world.session, **acme)
 
         async def ask(caller, method, path, body):
             headers = {"Authorization": f"Bearer {tokens[caller]}"} if tokens[caller] else {}
@@ -181,10 +205,12 @@ async def test_every_route_against_every_kind_of_caller(gateway, world):
             callers = [*tokens.keys() - ADMINS, *sorted(ADMINS)[:admins]]
             for caller in callers:
                 response = await ask(caller, method, path, body)
-                if response.status_code != expected(caller, path, allowed, status):
+                if response.status_code != expected(caller, method, path, allowed, status):
                     wrong.append((method, path, body, caller, response.status_code))
                 elif path in ("/v1/sessions", "/v1/pending") and caller in CALLERS:
                     assert len(response.json()["items"]) == (caller in READERS), (path, caller)
+                elif method == "GET" and path in ("/v1/schedules", "/v1/batches"):
+                    assert len(response.json().get("items", ())) == (caller in ADMINS), caller
                 elif path == "/v1/usage" and caller in CALLERS:
                     calls = sum(row["calls"] for row in response.json()["items"])
                     assert calls == (caller in DRIVERS), caller

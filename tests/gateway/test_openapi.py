@@ -30,6 +30,9 @@ async def test_the_document_describes_every_answer(gateway, world, tmp_path, mon
         parked = await say(admin, world.session, "refund 5")
         await say(admin, f"{world.session}-idle", "Hi")
 
+        await g.client.schedule(world.session, "shop", "Hi", cron="0 0 29 2 *")
+        await g.client.batch("shop", ["Hi"], id="batch")
+
         # Random ids would find nothing but 404s.
         document = (await admin.get("/openapi.json")).json()
         known = {
@@ -37,6 +40,8 @@ async def test_the_document_describes_every_answer(gateway, world, tmp_path, mon
             "reply_id": [parked["reply_id"]],
             "call_id": ["call_1"],
             "agent": ["shop"],
+            "schedule": [world.session],
+            "batch": ["batch"],
         }
         for path, operations in document["paths"].items():
             for method, operation in operations.items():

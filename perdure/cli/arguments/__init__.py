@@ -4,7 +4,14 @@ from typing import Annotated
 
 import typer
 
-from perdure.cli.arguments import answer_calls, gateway, maintenance, run_agents, view_sessions
+from perdure.cli.arguments import (
+    answer_calls,
+    gateway,
+    jobs,
+    maintenance,
+    run_agents,
+    view_sessions,
+)
 
 program = typer.Typer(
     add_completion=False,
@@ -24,7 +31,7 @@ Exit codes:
   0 done        2 bad usage or settings   4 refused     6 no server or store
   1 failed      3 a call is waiting       5 not found   7 ended with no answer""",
 )
-for group in (run_agents, answer_calls, view_sessions, gateway, maintenance):
+for group in (run_agents, jobs, answer_calls, view_sessions, gateway, maintenance):
     program.add_typer(group.commands)
 
 

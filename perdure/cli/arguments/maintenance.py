@@ -26,6 +26,14 @@ def fork(
 
 
 @commands.command()
+def release(session: Session, as_json: AsJson = False) -> None:
+    """Free a session from the host that runs its tools."""
+    from perdure.cli.commands import release
+
+    execute(release.release(session, as_json))
+
+
+@commands.command()
 def delete(
     session: Session,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -41,7 +42,7 @@ async def pending(session: str | None, page: Page, as_json: bool) -> None:
     waiting: list[PendingCall]
     such = "such call" if page.is_narrowed else "call"
     if session is None:
-        waiting = await _list(lambda client: client.pending(**page.query), f"No {such} is waiting.")
+        waiting = await fetch(lambda client: client.pending(**page.query), f"No {such} is waiting.")
     else:
         async with reading() as client:
             await client.session(session)
@@ -63,11 +64,11 @@ async def sessions(page: Page, as_json: bool) -> None:
     async def with_costs(client: Client) -> list[tuple[SessionInfo, float | None]]:
         return [(one, await cost_of(client, one.id)) for one in await client.sessions(**page.query)]
 
-    found = await _list(with_costs, f"There are no {'such ' * page.is_narrowed}sessions.")
+    found = await fetch(with_costs, f"There are no {'such ' * page.is_narrowed}sessions.")
     if as_json:
         out.json([one.model_dump() | {"cost": cost} for one, cost in found[: page.limit]])
     else:
-        _show_table([_session_row(*one) for one in found[: page.limit]])
+        show_table([_session_row(*one) for one in found[: page.limit]])
     page.say_if_more(len(found))
 
 
@@ -77,6 +78,7 @@ def _session_row(session: SessionInfo, cost: float | None) -> dict[str, str]:
         "SESSION": session.id,
         "AGENT": session.agent,
         "STATUS": (session.finished_reason or session.status) if has_reply else "new",
+        "UNTIL": call_display.until(session),
         "LAST REPLY": local_time(session.updated_at) if has_reply else "",
         "OWNER": session.owner or "",
         "COST": dollars(cost),
@@ -85,12 +87,12 @@ def _session_row(session: SessionInfo, cost: float | None) -> dict[str, str]:
 
 
 async def usage(groups: list[str], filters: Json, as_json: bool) -> None:
-    rows = await _list(lambda c: c.usage(by=groups, **filters), "No usage was found.")
+    rows = await fetch(lambda c: c.usage(by=groups, **filters), "No usage was found.")
     if as_json:
         out.json([row.model_dump() for row in rows])
         return
     table = [_usage_row(row, groups) for row in rows]
-    _show_table(sorted(table, key=lambda cells: list(cells.values())))
+    show_table(sorted(table, key=lambda cells: list(cells.values())))
     if unpriced := sum(row.unpriced_tokens for row in rows):
         err.say(
             f"The cost leaves out {count(unpriced, 'token')} of models with no known price. "
@@ -110,18 +112,22 @@ def _usage_row(row: UsageRow, groups: list[str]) -> dict[str, str]:
     }
 
 
-def _show_table(rows: list[dict[str, str]]) -> None:
+def show_table(rows: list[dict[str, str]]) -> None:
     """A column with nothing in it is left out."""
     if rows:
         heads = [head for head in rows[0] if any(row[head] for row in rows)]
         out.table(heads, ([row[head] or "-" for head in heads] for row in rows))
 
 
-async def _list(fetch: Callable[[Client], Awaitable[list[T]]], if_empty: str) -> list[T]:
+async def fetch(
+    read: Callable[[Client], Awaitable[list[T]]],
+    if_empty: str,
+    connect: Callable[[], AbstractAsyncContextManager[Client]] = reading,
+) -> list[T]:
     """Where there is no store, there is nothing to list, and that is no error."""
     try:
-        async with reading() as client:
-            if items := await fetch(client):
+        async with connect() as client:
+            if items := await read(client):
                 return items
         err.say(if_empty)
     except NoStore as absence:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 
 from prompt_toolkit.history import History, InMemoryHistory
 from temporalio.client import WorkflowQueryFailedError
@@ -20,7 +21,7 @@ from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.follow_reply import Follower
 from perdure.cli.terminal.screen import command, err, out
 from perdure.client import Client, Reply
-from perdure.contracts.public import STATUS_QUERY, Status
+from perdure.contracts.public import STATUS_QUERY, OnBusy, Status
 from perdure.core.base_record import Json, new_id
 from perdure.core.errors import ConfigurationError, InputRefused, NotFound, PerdureError
 from perdure.core.messages import TextBlock
@@ -60,7 +61,7 @@ async def resume(app: App, options: Options) -> Exit:
 
 
 async def chat(app: App, options: Options) -> Exit:
-    async with _conversation(app, options) as conversation:
+    async with _conversation(app, options, reads_pipe=not prompts.can_ask()) as conversation:
         talk = _chat_at_terminal if prompts.can_ask() else _chat_from_pipe
         return await with_worker(conversation.client, app, lambda: talk(conversation))
 
@@ -86,7 +87,8 @@ class Conversation:
 
     async def _follow(self, opening: Awaitable[Reply]) -> Exit:
         screen = out if out.is_terminal and not self.as_json else err
-        follower = Follower(View(screen, None if self.as_json else out), self.decider.decide)
+        view = View(screen, None if self.as_json else out)
+        follower = Follower(view, self.decider.decide, self.decider.wait_out)
         outcome = await follower.follow(opening)
         if self.as_json:
             out.json(self._as_json(outcome))
@@ -103,7 +105,15 @@ class Conversation:
         return command(name, self.app.name, options=["--session", self.session])
 
     async def _start(self, text: str) -> Reply:
-        return await self.client.start(self.agent, text, session=self.session, **dict(self.details))
+        agent, wants_message = self.agent, False
+        if known := await find_session(self.client, self.session):
+            agent, waiting = known.agent_for(agent), await self.client.pending(self.session)
+            wants_message = bool(known.wakes_at) or any(call.is_question for call in waiting)
+        on_busy: OnBusy = "steer" if wants_message else "refuse"
+        details = dict(self.details)
+        return await self.client.start(
+            agent, text, session=self.session, on_busy=on_busy, **details
+        )
 
     async def _rejoin(self) -> Reply:
         reply = await self.client.reply(self.session)
@@ -117,10 +127,17 @@ class Conversation:
     def _as_json(self, outcome: Result | Status) -> Json:
         head = {"session_id": self.session, "reply_id": outcome.reply_id}
         if isinstance(outcome, Status):
-            return head | {"status": "parked", "pending": [c.model_dump() for c in outcome.pending]}
+            return head | outcome.model_dump(
+                include={"status", "pending", "wakes_at", "awaits_host"}
+            )
         return head | {"status": "ended", "pending": []} | outcome.model_dump()
 
     def _parked(self, status: Status) -> Exit:
+        if not status.pending:
+            err.say(f"The reply waits until {call_display.until(status)}.")
+            err.say("It goes on by itself if a worker is running then. To follow it:")
+            err.say(f"  {self.resuming('run')}", style="cyan")
+            return Exit.WAITING
         err.say("The reply is parked. Answer it from any shell:")
         for call in status.pending:
             call_display.show_answers(err, call)
@@ -142,7 +159,9 @@ class Conversation:
 
 
 @asynccontextmanager
-async def _conversation(app: App, options: Options) -> AsyncIterator[Conversation]:
+async def _conversation(
+    app: App, options: Options, *, reads_pipe: bool = False
+) -> AsyncIterator[Conversation]:
     agent, details = options.agent, options.details
     if agent is not None or options.session is None:
         agent = app.choose(agent).name  # before anything slow
@@ -153,7 +172,8 @@ async def _conversation(app: App, options: Options) -> AsyncIterator[Conversatio
             if known := await find_session(client, session):
                 await _check_details(client, known, details)
             agent = agent or app.choose((known and known.agent) or None).name
-            decider = Decider(options.yes, user_input.signature(options.by))
+            steer = partial(client.start, agent, session=session, on_busy="steer")
+            decider = Decider(options.yes, user_input.signature(options.by), steer, reads_pipe)
             yield Conversation(client, app, agent, session, decider, options.as_json, details)
 
 
@@ -168,9 +188,8 @@ async def _check_details(client: Client, session: SessionInfo, given: SessionDet
 async def _chat_from_pipe(conversation: Conversation) -> Exit:
     """Stops at the first reply with no answer, since later lines were written for one."""
     code = await conversation.turn(None) if await conversation.is_open() else Exit.OK
-    while code == Exit.OK and (line := await user_input.read_line()) is not None:
-        if line.strip():
-            code = await conversation.turn(line)
+    while code == Exit.OK and (line := await user_input.read_message()) is not None:
+        code = await conversation.turn(line)
     return code
 
 

@@ -31,7 +31,17 @@ async def show(session: str, as_json: bool) -> None:
             {"session": session, "agent": info.agent, "error": error, "usage": usage.dump()}
             | {"reply_id": info.reply_id, "status": latest.status if latest else "ended"}
             | {"finished_reason": latest and latest.finished_reason, "cost": cost}
-            | info.model_dump(include={"owner", "labels", "title", "forked_from"})
+            | info.model_dump(
+                include={
+                    "owner",
+                    "labels",
+                    "title",
+                    "forked_from",
+                    "wakes_at",
+                    "host",
+                    "awaits_host",
+                }
+            )
             | {"messages": [message.dump() for message in messages]}
             | {"calls": [audit.model_dump() for audit in audits]}
         )
@@ -43,10 +53,13 @@ async def show(session: str, as_json: bool) -> None:
     _show_other_calls(heading, list(unshown.values()))
     facts = {
         "Title": info.title,
+        "Agent": info.agent if info.handoffs else None,
         "Owner": info.owner,
         "Labels": label_list(info.labels),
         "Fork of": info.forked_from,
         "Status": (latest.finished_reason or latest.status) if latest else "new",
+        "Until": call_display.until(info),
+        "Host": info.host,
         "Error": error,
         "Usage": _tokens(usage),
         "Cost": dollars(cost),

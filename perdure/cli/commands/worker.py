@@ -25,7 +25,7 @@ async def work(app: App, grace: float) -> None:
 
 async def run_worker(client: Client, app: App, grace: float) -> None:
     """Until SIGTERM or Ctrl-C."""
-    worker = Worker(client, app.agents.values(), grace=grace)
+    worker = Worker(client, app.served, grace=grace)
     tune_garbage_collector()
     await worker.run()
 
@@ -38,7 +38,7 @@ async def with_worker(client: Client, app: App, job: Callable[[], Awaitable[T]])
     export_traces()
     if await live_workers(client.temporal, client.task_queue):
         return await first(job(), _stand_by(client, app))
-    async with Worker(client, app.agents.values(), grace=5):
+    async with Worker(client, app.served, grace=5):
         return await job()
 
 
@@ -47,5 +47,5 @@ async def _stand_by(client: Client, app: App) -> NoReturn:
         await asyncio.sleep(1)
         with suppress(ServerUnavailable):
             if not await live_workers(client.temporal, client.task_queue):
-                async with Worker(client, app.agents.values(), grace=5):
+                async with Worker(client, app.served, grace=5):
                     await asyncio.Future()

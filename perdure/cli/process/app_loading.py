@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import perdure
-from perdure.agent import Agent, AgentTool, by_name
+from perdure.agent import Agent, by_name, sub_agents_of
 from perdure.core.errors import ConfigurationError, PerdureError, UnknownAgent
 from perdure.redaction import describe
 
@@ -32,16 +32,21 @@ class App:
     """With their sub-agents."""
 
     def choose(self, name: str | None) -> Agent:
-        """The agent of that name; by default the only one that is not another's sub-agent."""
+        """The agent of that name; by default the only one that no other agent holds."""
         if name is not None:
             if name not in self.agents:
                 raise UnknownAgent(f"{self.name} has no agent {name!r}. {self._choice}")
             return self.agents[name]
-        tools = [tool for agent in self.agents.values() for tool in agent.tools]
-        leaders = self.agents.keys() - {t.agent.name for t in tools if isinstance(t, AgentTool)}
-        if len(leaders) != 1:
+        targets = [target for agent in self.agents.values() for target in agent.handoffs]
+        if len(leaders := [agent for agent in self.served if agent not in targets]) != 1:
             raise ConfigurationError(f"{self.name} has several agents. {self._choice}")
-        return self.agents[leaders.pop()]
+        return leaders[0]
+
+    @property
+    def served(self) -> list[Agent]:
+        """What a worker is given. A gateway offers these, and not their sub-agents."""
+        held = [one for agent in self.agents.values() for one in sub_agents_of(agent)]
+        return [agent for agent in self.agents.values() if agent not in held]
 
     @property
     def _choice(self) -> str:

@@ -1,14 +1,15 @@
 """What to do about a call that waits: ask at the terminal, approve it, or leave it."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from perdure.cli.process.async_helpers import first
-from perdure.cli.terminal import prompts
+from perdure.cli.terminal import call_display, prompts, user_input
 from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.screen import command, err
 from perdure.client import Reply
-from perdure.contracts.public import PendingCall
+from perdure.contracts.public import PendingCall, Status
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.messages import CallState, ToolCallBlock
@@ -35,6 +36,10 @@ class Decider:
     yes: bool
     """Whether to approve without asking. That never covers running a call again."""
     by: str | None
+    steer: Callable[[str], Awaitable[object]] | None = None
+    """Sends the open reply a message."""
+    reads_pipe: bool = False
+    """Whether the next line of stdin answers a question."""
 
     async def decide(self, reply: Reply, request: ToolCallBlock, view: View) -> bool:
         """Deal with a request, and say whether its call is left waiting."""
@@ -44,6 +49,9 @@ class Decider:
         try:
             if self.yes and call.state == CallState.ASKING and not call.rerun:
                 answer: Json | None = {"confirmed": True}
+            elif call.is_question and self.reads_pipe:
+                line = await user_input.read_message()
+                answer = None if line is None else _chosen(call, line)
             elif prompts.can_ask():
                 _warn_if_tall(call, height)
                 answer = await first(_ask(call, request), _until_settled(reply, request))
@@ -58,6 +66,39 @@ class Decider:
             err.say(f"  {refusal}", style="yellow")
             return await find_waiting(reply, request) is not None
         return answer is None
+
+    async def wait_out(self, reply: Reply, status: Status, view: View) -> bool:
+        """Offer to wake a reply from a long sleep, and say whether it is left as it is."""
+        if status.awaits_host or not (self.steer and prompts.can_ask()):
+            return True
+        view.pause()
+        until = call_display.until(status)
+        err.say(f"  Asleep until {until}. A message wakes it, and Ctrl-D leaves.", style="dim")
+
+        async def moved_on() -> str:
+            while (await reply.status()).wakes_at == status.wakes_at:
+                await asyncio.sleep(0.2)
+            return ""
+
+        try:
+            if text := await first(_ask_for_text("> "), moved_on()):
+                await self.steer(text)
+        except EOFError:
+            return True
+        return False
+
+
+async def _ask_for_text(prompt: str) -> str:
+    while not (text := await prompts.ask(prompt)).strip():
+        pass
+    return text
+
+
+def _chosen(call: PendingCall, text: str) -> Json:
+    """An option may be given by its number, unless some option is itself that number."""
+    _, options = call.question
+    by_number = {str(n): one for n, one in enumerate(options, 1) if str(n) not in options}
+    return {"output": by_number.get(text.strip(), text)}
 
 
 def _warn_if_tall(call: PendingCall, height: int) -> None:
@@ -77,6 +118,8 @@ async def _until_settled(reply: Reply, request: ToolCallBlock) -> None:
 
 async def _ask(call: PendingCall, request: ToolCallBlock) -> Json | None:
     try:
+        if call.is_question:
+            return _chosen(call, await _ask_for_text("Answer: "))
         match await prompts.choose(*_question(call, request)):
             case "yes" | "rerun":
                 return {"confirmed": True, "rerun": call.rerun or None}

@@ -7,11 +7,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from perdure.cli.terminal.screen import Screen, command, count, exact, label_list, local_time
-from perdure.contracts.public import PendingCall
+from perdure.contracts.public import PendingCall, Status
 from perdure.core.arguments import dump_json, parse_arguments
 from perdure.core.errors import InputRefused
 from perdure.core.limits import Limits
 from perdure.core.messages import CallState, Output, ResultState, TextBlock, blocks_of
+from perdure.core.session_records import SessionInfo
 
 _STATE_STYLES = {ResultState.SUCCESS: "green", ResultState.ERROR: "red"}
 _PREVIEW_LINES, _PREVIEW_CHARS = 6, 600
@@ -61,6 +62,10 @@ def show_state(screen: Screen, state: ResultState, whose: str = "") -> None:
 
 def show_waiting(screen: Screen, call: PendingCall) -> int:
     """A call that waits, with every character of its input. Returns the input's height."""
+    if call.is_question:
+        question, options = call.question
+        show_head(screen, call.name, call.id, "  waits for an answer")
+        return screen.quote([question, *(f"{n}. {one}" for n, one in enumerate(options, 1))])
     need = "a result" if call.state == CallState.SUBMITTED else "approval"
     show_head(screen, call.name, call.id, f"  waits for {'a decision' if call.rerun else need}")
     height = screen.quote(input_lines(call.input))
@@ -95,9 +100,16 @@ def show_answers(screen: Screen, call: PendingCall) -> None:
         rerun = ["--rerun", str(call.rerun)] if call.rerun else []
         ways += [command("approve", *ids, options=rerun), command("deny", *ids)]
     if call.state == CallState.SUBMITTED or call.outcome_unknown:
-        ways.append(command("submit", *ids, "OUTPUT"))
+        ways.append(command("submit", *ids, "ANSWER" if call.is_question else "OUTPUT"))
     for way in ways:
         screen.say(f"  {way}", style="cyan")
+
+
+def until(waiter: Status | SessionInfo) -> str:
+    """What ends a wait that needs nobody's answer, if there is one."""
+    if waiter.awaits_host:
+        return f"host {waiter.awaits_host} is back"
+    return local_time(waiter.wakes_at) if waiter.wakes_at else ""
 
 
 def verdict(what: str, by: str | None, reason: str | None = None) -> str:

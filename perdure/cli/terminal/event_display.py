@@ -52,6 +52,8 @@ class View:
                 self._remark(f"A message joins: {' '.join(m.text for m in event.messages)}")
             case ev.ContextCompressed(tokens_before=before, tokens_after=after):
                 self._remark(f"The context is compressed from {before:,} to {after:,} tokens.")
+            case ev.Handoff(to_agent=agent):
+                self._remark(f"The conversation is handed to {agent}.")
             case ev.Custom(name="request_adapted", value={"change": change}):
                 self._remark(f"The provider refused the request. It is sent again {change}.")
 

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable
+from datetime import timedelta
 from typing import NoReturn
 
 from perdure.cli.process.async_helpers import catching, first
@@ -10,23 +11,32 @@ from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.prompts import CtrlC
 from perdure.client import Reply
 from perdure.contracts.public import Status
+from perdure.core.base_record import now
 from perdure.core.errors import ReplyCancelled, ReplyFailed
 from perdure.core.events import RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import ToolCallBlock
 from perdure.core.results import Result
 from perdure.tools.outputs import as_json_data
 
-# Says whether it has left the call waiting.
+# Each says whether it has left the reply waiting: on a call, or for a time or a host.
 Decide = Callable[[Reply, ToolCallBlock, View], Awaitable[bool]]
+WaitOut = Callable[[Reply, Status, View], Awaitable[bool]]
+# A reply that sleeps for less than this is followed through its sleep.
+_LONG_WAIT = timedelta(minutes=1)
+
+
+def is_long_wait(status: Status) -> bool:
+    is_far = status.wakes_at is not None and status.wakes_at > now() + _LONG_WAIT
+    return not status.pending and (is_far or status.awaits_host is not None)
 
 
 class Follower:
     """Later events wait in the store while a question is open, so nothing prints over it."""
 
-    def __init__(self, view: View, decide: Decide) -> None:
+    def __init__(self, view: View, decide: Decide, wait_out: WaitOut) -> None:
         self.interrupted = False
         """Whether the user has pressed Ctrl-C."""
-        self._view, self._decide = view, decide
+        self._view, self._decide, self._wait_out = view, decide, wait_out
         self._handled = 0
         self._has_left_a_call = asyncio.Event()
 
@@ -54,21 +64,31 @@ class Follower:
         return result.but(output=as_json_data(result.output))
 
     async def _handle(self, reply: Reply, request: ToolCallBlock) -> None:
+        if not self._ctrl_c.is_set() and await self._ask(self._decide(reply, request, self._view)):
+            self._has_left_a_call.set()
+
+    async def _ask(self, question: Awaitable[bool]) -> bool:
         try:
-            if not self._ctrl_c.is_set() and await self._decide(reply, request, self._view):
-                self._has_left_a_call.set()
+            return await question
         except CtrlC:  # at a prompt it is a key, and no signal was sent
             signal.raise_signal(signal.SIGINT)
             await self._ctrl_c.wait()
+            return False
 
     async def _park(self, reply: Reply) -> Status:
-        await self._has_left_a_call.wait()
+        """It polls, since no event of this reply says that a sub-agent has gone to sleep."""
         while True:
-            if await self._is_stuck(reply):
+            await asyncio.sleep(0.1 if self._has_left_a_call.is_set() else 0.5)
+            if (status := await self._is_stuck(reply)) is None:
+                continue
+            if status.pending and self._has_left_a_call.is_set():
                 await reply.wait()  # for answers that are on their way
-                if status := await self._is_stuck(reply):
+                if (status := await self._is_stuck(reply)) and status.pending:
                     return status
-            await asyncio.sleep(0.1)
+            elif is_long_wait(status) and await self._ask(
+                self._wait_out(reply, status, self._view)
+            ):
+                return status
 
     async def _is_stuck(self, reply: Reply) -> Status | None:
         status = await reply.status()

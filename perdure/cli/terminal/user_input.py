@@ -42,14 +42,14 @@ def read_text(path: str) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-async def read_line() -> str | None:
-    """The next line of stdin, or None at its end."""
+async def read_message() -> str | None:
+    """The next line of stdin that is not blank, or None at its end."""
     line: Future[str | None] = Future()
     line.set_running_or_notify_cancel()
 
     def read() -> None:
         try:
-            line.set_result(next(_stdin_lines(), None))
+            line.set_result(next(filter(str.strip, _stdin_lines()), None))
         except ConfigurationError as error:
             line.set_exception(error)
 
@@ -105,6 +105,15 @@ def moment(text: str | None, option: str) -> datetime | timedelta | None:
         raise ConfigurationError(
             f"{option} is {text!r}. Give a date such as 2026-12-01, a time such as "
             "2026-12-01T09:00+01:00, or an age such as 7d."
+        ) from None
+
+
+def time(text: str, option: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise ConfigurationError(
+            f"{option} is {text!r}. Give a time such as 2030-01-31T09:00 or 2030-01-31T09:00+01:00."
         ) from None
 
 

@@ -48,6 +48,8 @@ async def accept(access: Access, agent: str, input: ChatInput, limits: Limits) -
         if send.replaces and snapshot:
             read_messages(send.message, limits)  # nothing is dropped for one that will be refused
             await _rewind(access, snapshot, send.replaces)
+        if snapshot:  # read anew, since a rewind may have undone a handoff
+            agent = (await access.session(input.session)).agent_for(agent)
         # As steering, since a customer's "any news?" must not drop a call that waits for a manager.
         reply = await access.start(
             agent,

@@ -256,6 +256,10 @@ class Thread:
                 self.unread = [message for message in self.unread if message.id not in ids]
                 self.items += messages
                 yield from map(Steered, messages)
+            case ev.Handoff():
+                yield ev.Custom(
+                    name="handoff", value={"from": event.from_agent, "to": event.to_agent}
+                )
             case ev.Custom():
                 yield event
 

@@ -12,6 +12,7 @@ from perdure.gateway import authorisation
 from perdure.gateway.access import Access
 from perdure.gateway.authorisation import ADMIN, Act, answers_for, authorise
 from perdure.gateway.console.temporal_ui import workflows_url
+from perdure.gateway.jobs import Jobs
 
 
 class ConsoleAccess(Access):
@@ -26,9 +27,14 @@ class ConsoleAccess(Access):
             "inbox": True,
             "chat": authorise(self.principal, Act.CREATE, None) is None,
             "sessions": bool(answers_for(self.principal)),
+            "jobs": authorise(self.principal, Act.RUN_JOBS, None) is None,
             "overview": self.is_admin,
         }
         return [page for page, is_usable in usable.items() if is_usable]
+
+    @property
+    def jobs(self) -> Jobs:
+        return Jobs(self._client, self)
 
     def require_page(self, page: str) -> None:
         if page not in self.pages:

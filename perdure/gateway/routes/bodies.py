@@ -16,6 +16,7 @@ from perdure.core.session_records import SessionInfo
 from perdure.gateway.access import Access
 
 T = TypeVar("T")
+MessageInput = str | Msg | list[str | TextBlock | DataBlock] | list[Msg]
 IdempotencyKey = Annotated[
     str | None,
     Header(min_length=1, max_length=1000, description="The same key again gives the same reply."),
@@ -68,7 +69,7 @@ class Answered(Record):
 class NewMessage(Input):
     agent: str
     # The client reads it, and refuses a call or a result that these types would silently drop.
-    input: SkipValidation[str | Msg | list[str | TextBlock | DataBlock] | list[Msg]]
+    input: SkipValidation[MessageInput]
     on_busy: OnBusy = "refuse"
     title: str | None = Field(default=None, description="For a session that is new.")
     owner: str | None = Field(default=None, description="Admins only. By default, the caller.")

@@ -104,6 +104,12 @@ async def rewind(caller: Caller, session: str, body: bodies.Rewind) -> Response:
     return JsonResponse(await caller.rewind(session, before=body.before))
 
 
+@router.post("/release", response_model=SessionInfo)
+async def release(caller: Caller, session: str) -> Response:
+    """Admins only. Free the session from the host that runs its tools."""
+    return JsonResponse(await caller.release(session))
+
+
 def _started(request: Request, reply: Reply) -> Response:
     path = f"/v1/sessions/{quote(reply.session, safe='')}/replies/{quote(reply.id, safe='')}"
     location = quote(request.scope.get("root_path", "")) + path

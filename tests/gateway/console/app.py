@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from perdure import Agent, ModelError, OutcomeUnknown, Tool, Usage, tool
+from perdure import Agent, ModelError, OutcomeUnknown, Tool, Usage, ask_user_tool, sleep_tool, tool
 from perdure.models import CallChunk, Model, Prices, TextChunk, ThinkingChunk
 
 
@@ -92,11 +92,12 @@ def order(name, /, **input):
 
 
 locate = Tool("locate", "Ask someone.", {"type": "object"}, external=True, permission="allow")
-_tools = [refund, note, doubt, tail, locate]
+_tools = [refund, note, doubt, tail, locate, ask_user_tool(), sleep_tool()]
 shop = Agent(
     "shop",
     model=Obedient(),
     tools=[*_tools, Agent("clerk", model=Obedient(), tools=_tools).as_tool()],
+    handoffs=["other"],
     max_retries=0,
     execution="local",
 )

@@ -7,7 +7,7 @@ from asyncio.subprocess import PIPE, Process
 
 from perdure.agent import Agent
 from perdure.cli.process.trace_export import export_traces
-from perdure.cli.terminal.user_input import read_line
+from perdure.cli.terminal.user_input import read_message
 from perdure.client import Client
 from perdure.core.errors import PerdureError
 from perdure.worker import Worker
@@ -45,4 +45,4 @@ async def serve(agent: Agent) -> None:
     export_traces()
     async with await Client.connect() as client, Worker(client, [agent], grace=0):
         print("ready", flush=True)
-        await read_line()  # stdin ends when the demo does, even if that is killed
+        await read_message()  # stdin ends when the demo does, even if that is killed

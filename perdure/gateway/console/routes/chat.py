@@ -14,7 +14,7 @@ from perdure.core import events as ev
 from perdure.core.base_record import Record
 from perdure.core.errors import InputRefused
 from perdure.core.messages import DataBlock, DataSource, TextBlock
-from perdure.core.session_records import News
+from perdure.core.session_records import News, SessionInfo
 from perdure.core.text import clip, scrub
 from perdure.gateway.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
@@ -37,6 +37,7 @@ _BEYOND_A_DRAFT = (
     ev.UserMessage,
     ev.RequireUserConfirm,
     ev.RequireExternalExecution,
+    ev.Handoff,
     ev.ReplyEnd,
 )
 
@@ -129,11 +130,18 @@ async def _until_news(
         while True:
             yield values | {"parts": parts_of(snapshot, cards, answered)}
             batch = await anext(arrivals)
-            if not (draft and batch) or any(isinstance(one, _BEYOND_A_DRAFT) for one in batch):
+            if not (draft and batch) or any(_is_beyond_a_draft(one, info) for one in batch):
                 return
             for event in batch:
                 draft.add(event)
             values["has_worker"] = True
+
+
+def _is_beyond_a_draft(arrival: object, session: SessionInfo) -> bool:
+    """A reply that goes to sleep or wakes makes no news, but its status changes."""
+    suspends = isinstance(arrival, ev.Custom) and arrival.name in ("sleep", "awaiting_host")
+    is_suspended = bool(session.wakes_at or session.awaits_host)
+    return suspends or is_suspended or isinstance(arrival, _BEYOND_A_DRAFT)
 
 
 async def _standing(access: ConsoleAccess, snapshot: Snapshot) -> Values:
@@ -194,10 +202,11 @@ async def reword(access: Visitor, form: Rewording) -> Done:
     # It is gone already if an earlier try got as far as the rewind.
     old = next((one for one in snapshot.history if one.id == form.message), None)
     files = [block for block in old.content if block.type == "data"] if old else []
-    input, agent = _input(form.text, files), snapshot.session.agent
-    await access.agents.check(agent)
+    input = _input(form.text, files)
+    await access.agents.check(snapshot.session.agent, snapshot.session)
     if old:
         await access.rewind(form.session, before=old.id)
+    agent = (await access.session(form.session)).agent  # the rewind may have undone a handoff
     await access.start(agent, input, session=form.session, key=form.key)
     return Done()
 

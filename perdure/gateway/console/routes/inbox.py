@@ -40,7 +40,9 @@ class OfCall(Record):
 
 
 class Answer(OfCall):
-    verdict: Literal["approve", "remember", "rerun", "deny", "success", "error", "did", "did-not"]
+    verdict: Literal[
+        "approve", "remember", "rerun", "deny", "reply", "success", "error", "did", "did-not"
+    ]
     text: str = ""
     rerun: int | None = None
 
@@ -119,6 +121,10 @@ async def answer(access: Visitor, form: Answer) -> Done:
             receipt = await confirm(remember=form.verdict == "remember", rerun=form.rerun)
         case "deny":
             receipt = await access.deny(*about, reason=note or None, version=form.version)
+        case "reply" if not note:
+            raise InputRefused("The answer is empty. Write one, or choose an option.")
+        case "reply":
+            receipt = await submit(form.text)
         case "success" | "error":
             receipt = await submit(form.text, state=form.verdict)
         case "did":

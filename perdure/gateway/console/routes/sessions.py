@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 
 from fastapi import Query, Request, Response
 
-from perdure.core.base_record import Record
 from perdure.core.errors import NotFound
 from perdure.core.events import Event
 from perdure.core.session_records import AnsweredCall, SessionStatus
@@ -14,6 +13,7 @@ from perdure.gateway.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import QUIET_SECONDS, live_page, on_news
 from perdure.gateway.console.rendering import Values, link
+from perdure.gateway.console.routes.chat import OfSession
 from perdure.gateway.console.routes.filters import Filters, Offset
 from perdure.gateway.console.routing import Done, Visitor, console_router
 from perdure.gateway.console.views.timeline import Step, from_first_turn, prompts_of, steps_of
@@ -25,8 +25,7 @@ _SESSIONS, _REPLIES, _SUB_AGENTS = 50, 10, 20
 _EVENTS = 500
 
 
-class Fork(Record):
-    session: str
+class Fork(OfSession):
     before: str = ""
 
 
@@ -85,6 +84,7 @@ async def one_session(
             "offset": offset,
             "size": _REPLIES,
             "may_fork": access.may(Act.DRIVE, info) and not info.root,
+            "may_release": access.may(Act.RELEASE, info),
             "temporal_ui": access.temporal_ui(),
         }
 
@@ -98,6 +98,12 @@ async def one_session(
 async def fork(access: Visitor, form: Fork) -> Done:
     forked = await access.fork(form.session, before=form.before or None)
     return Done(go=link("chat", session=forked.id))
+
+
+@router.post("/release")
+async def release(access: Visitor, form: OfSession) -> Done:
+    await access.release(form.session)
+    return Done(say="The session's next tool call runs on any host.")
 
 
 class _StepReader:

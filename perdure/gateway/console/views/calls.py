@@ -40,7 +40,9 @@ class Card:
         return element_id(self.call.session, self.call.id, self.call.version)
 
     @property
-    def kind(self) -> Literal["approval", "external", "unknown"]:
+    def kind(self) -> Literal["approval", "external", "question", "unknown"]:
+        if self.call.is_question:
+            return "question"
         if self.call.outcome_unknown:
             return "unknown"
         return "external" if self.call.state == CallState.SUBMITTED else "approval"

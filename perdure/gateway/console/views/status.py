@@ -16,10 +16,13 @@ _BADGES = {
     "running": Badge("Running", "busy"),
     "waiting": Badge("Waiting", "warn"),
     "parked": Badge("Waiting", "warn"),
+    "asleep": Badge("Asleep", "plain"),
+    "awaiting_host": Badge("Host away", "warn"),
     "ended": Badge("Idle", "plain"),
     "completed": Badge("Completed", "good"),
     "success": Badge("Done", "good"),
     "error": Badge("Failed", "bad"),
+    "failed": Badge("Failed", "bad"),
     "denied": Badge("Denied", "bad"),
     "rejected": Badge("Rejected", "plain"),
     "interrupted": Badge("Stopped", "plain"),
@@ -34,6 +37,8 @@ _BADGES = {
 
 def badge(of: SessionInfo | ReplyInfo | str) -> Badge:
     state = of if isinstance(of, str) else of.finished_reason or of.status
+    if isinstance(of, SessionInfo) and state == "waiting":
+        state = "awaiting_host" if of.awaits_host else "asleep" if of.wakes_at else state
     return _BADGES.get(state) or Badge(state.capitalize(), "plain")
 
 
@@ -62,6 +67,8 @@ def _result_given(by: str, call: CallAudit | None) -> Badge:
     has_failed = call is not None and call.result == ResultState.ERROR
     if call and call.outcome_unknown:
         what = "Did not happen, checked" if has_failed else "Happened, checked"
+    elif call and call.name == "ask_user" and not has_failed:
+        what = "Answered"
     else:
         what = "Failure reported" if has_failed else "Result given"
     return Badge(what + by, "bad" if has_failed else "good")

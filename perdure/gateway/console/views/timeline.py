@@ -12,7 +12,7 @@ from perdure.core.calls import Decision
 from perdure.core.messages import Msg
 from perdure.core.session_records import AnsweredCall
 
-Kind = Literal["model", "tool", "pause", "message", "compression", "note", "error"]
+Kind = Literal["model", "tool", "pause", "message", "compression", "handoff", "note", "error"]
 
 
 @dataclass
@@ -131,7 +131,7 @@ class _Timeline:
                         self._pause(call.id, call.input, call.outcome_unknown, event)
             case ev.ToolResultStart(tool_call_id=id) if id in self._calls:
                 if earlier := self._runs.get(id):
-                    earlier.state = "abandoned"
+                    earlier.state = "postponed" if earlier.state == "asleep" else "abandoned"
                 if id in self._answered:  # it may have been edited
                     self._calls[id] = Call(event.tool_call_name, [self._answered[id].input])
                 self._runs[id] = self._add_for_call("tool", id, event, "running")
@@ -151,6 +151,12 @@ class _Timeline:
             case ev.Custom(name="subagent", value={"tool_call_id": str(id), "session": str(child)}):
                 if id in self._runs:
                     self._runs[id].child = child
+            case ev.Custom(name="sleep", value={"tool_call_id": str(id)}) if id in self._runs:
+                self._runs[id].state = "asleep"
+            case ev.Custom(name="awaiting_host", value={"host": str(host)}):
+                self._add("note", "Host away", event, f"A call waits for {host}.")
+            case ev.Handoff(from_agent=old, to_agent=new):
+                self._add("handoff", "Handed over", event, f"From {old} to {new}")
             case ev.Custom():
                 self._add("note", event.name, event, dump_json(event.value))
             case ev.UserMessage():

@@ -21,7 +21,9 @@ def _add_sleeps_handoffs_and_hosts() -> None:
     op.add_column("perdure_calls", sa.Column("awaits_host", sa.Text))
     is_suspended = "wakes_at IS NOT NULL OR awaits_host IS NOT NULL"
     _partial_index("perdure_calls_suspended", "perdure_calls", ["root_session"], is_suspended)
-    _partial_index("perdure_calls_host", "perdure_calls", ["awaits_host"], "awaits_host IS NOT NULL")
+    _partial_index(
+        "perdure_calls_host", "perdure_calls", ["awaits_host"], "awaits_host IS NOT NULL"
+    )
     op.create_table(
         "perdure_wakeups",
         sa.Column("id", sa.Text, primary_key=True),

@@ -1,0 +1,147 @@
+"""`batch`."""
+
+import asyncio
+import hashlib
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.cli.commands.batch_file import Line
+from perdure.cli.commands.worker import with_worker
+from perdure.cli.process.app_loading import App
+from perdure.cli.process.async_helpers import catching, first
+from perdure.cli.process.exit_codes import Exit
+from perdure.cli.terminal import prompts
+from perdure.cli.terminal.batch_display import progress_bar
+from perdure.cli.terminal.follow_reply import is_long_wait
+from perdure.cli.terminal.screen import command, count, err, out
+from perdure.client import Client
+from perdure.client.batch import Batch
+from perdure.core.base_record import Json
+from perdure.core.batch_records import BatchItem
+from perdure.core.errors import ConfigurationError, InputRefused
+from perdure.core.session_details import SessionDetails
+from perdure.in_process import connected
+
+_RESULT_FIELDS = {"finished_reason", "text", "output", "stop_reason", "error", "usage"}
+
+
+@dataclass(frozen=True)
+class Options:
+    agent: str | None
+    output: Path | None
+    concurrency: int
+    id: str | None
+    retry_failed: bool
+    details: SessionDetails
+
+
+def check_output(output: Path | None, file: str) -> Path | None:
+    """Now, and not once the work has been paid for."""
+    if output is None or str(output) == "-":
+        return None
+    if output.exists() and Path(file).exists() and output.samefile(file):
+        raise ConfigurationError(f"--output is {output}, which holds the items. Give another file.")
+    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise ConfigurationError(f"Cannot write {output}. Give a file in a folder that you have.")
+    return output
+
+
+async def run(app: App, lines: Sequence[Line], options: Options) -> Exit:
+    agent = app.choose(options.agent).name
+    with redirect_stdout(sys.stderr):  # what tools print must not end up among the results
+        async with connected() as client:
+            return await with_worker(client, app, lambda: _run(client, agent, lines, options))
+
+
+async def _run(client: Client, agent: str, lines: Sequence[Line], options: Options) -> Exit:
+    with catching(signal.SIGINT) as ctrl_c:
+        batch = await _take_up(client, agent, lines, options)
+        if await first(_follow(client, batch), ctrl_c.wait()):
+            err.say("The batch goes on wherever a worker runs. Run this again to take it up, or:")
+            err.say(f"  {command('cancel-batch', batch.id)}", style="cyan")
+            return Exit.CTRL_C
+    items = await batch.items()
+    _write(_results(lines, items), options.output)
+    if waiting := sum(item.result is None for item in items):
+        err.say(
+            f"Not ended: {count(waiting, 'item')}. See `perdure pending` and `perdure sessions "
+            "--status waiting`, and then run this again."
+        )
+        return Exit.WAITING
+    if failed := sum(item.status == "failed" for item in items):
+        err.say(f"Failed: {count(failed, 'item')}. To resume those, add --retry-failed.")
+    return Exit.FAILED if failed else Exit.OK
+
+
+async def _take_up(client: Client, agent: str, lines: Sequence[Line], options: Options) -> Batch:
+    inputs, owner, labels = (
+        [one.input for one in lines],
+        options.details.owner,
+        options.details.labels,
+    )
+    # The lines' numbers are left out, so that a blank line more or less makes no new batch.
+    content = json.dumps([client.task_queue, agent, owner, labels, [one[1:] for one in lines]])
+    id = options.id or f"{agent}-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
+    batch = await client.batch(
+        agent, inputs, id=id, concurrency=options.concurrency, owner=owner, labels=labels
+    )
+    if not batch.has_given_inputs:
+        raise InputRefused(
+            f"Batch {id!r} was started with other items or another agent, so its results would "
+            "not fit these lines. Give another --id."
+        )
+    if options.retry_failed:
+        await batch.retry_failed()
+    return batch
+
+
+async def _follow(client: Client, batch: Batch) -> None:
+    """Until all items have ended; or, with nobody at a terminal, until none can go on."""
+
+    async def watch() -> None:
+        while True:
+            began = time.monotonic()
+            show(progress := await batch.progress())
+            is_idle = progress.parked and not (progress.queued or progress.running)
+            if is_idle and not prompts.can_ask() and await _is_stuck(client, batch):
+                return
+            await asyncio.sleep(max(0.2, 20 * (time.monotonic() - began)))
+
+    with progress_bar(batch.id) as show:
+        await first(batch.wait(), watch())
+        show(await batch.progress())
+
+
+async def _is_stuck(client: Client, batch: Batch) -> bool:
+    for item in await batch.items(status="parked"):
+        status = await (await client.reply(item.session)).status()
+        if status != "parked" or not (status.pending or is_long_wait(status)):
+            return False
+    return not (await batch.progress()).running
+
+
+def _results(lines: Sequence[Line], items: Sequence[BatchItem]) -> Iterator[Json]:
+    for line, item in zip(lines, items, strict=True):
+        result = item.result.model_dump(include=_RESULT_FIELDS) if item.result else {}
+        about = item.model_dump(include={"index", "status", "session", "cost"})
+        yield {"line": line.number} | line.passed_on | about | result
+
+
+def _write(results: Iterator[Json], output: Path | None) -> None:
+    if output is None:
+        for result in results:
+            out.json(result, indent=None)
+        return
+    try:
+        output.write_text("".join(f"{json.dumps(result)}\n" for result in results))
+    except OSError as error:
+        raise ConfigurationError(
+            f"Cannot write {output} ({error.strerror}). The results are kept: run this again."
+        ) from None

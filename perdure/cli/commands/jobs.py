@@ -1,0 +1,84 @@
+"""`schedule`, `schedules`, `unschedule`, `batches` and `cancel-batch`."""
+
+from perdure.cli.commands.lists import Page, fetch, show_table
+from perdure.cli.process.clients import signalling
+from perdure.cli.terminal.screen import dollars, err, local_time, out
+from perdure.core.base_record import Json
+from perdure.core.batch_records import BatchInfo
+from perdure.core.schedules import ScheduleInfo
+from perdure.timing import read_timing
+
+
+async def schedule(id: str, agent: str, text: str, options: Json, as_json: bool) -> None:
+    read_timing(*(options[name] for name in ("cron", "every", "at", "timezone")))  # before a server
+    async with signalling() as client:
+        info = await client.schedule(id, agent, text, **options)
+        is_served = any(one.name == agent for one in await client.agents())
+    if as_json:
+        out.json(info.model_dump())
+    else:
+        show_table([_schedule_row(info)])
+    if not is_served:
+        err.say(f"No worker serves {agent} now. Start one, as with `perdure dev APP`.", style="dim")
+
+
+async def schedules(page: Page, as_json: bool) -> None:
+    if_empty = f"There are no {'such ' * page.is_narrowed}schedules."
+    found = await fetch(lambda client: client.schedules(**page.query), if_empty, signalling)
+    if as_json:
+        out.json([one.model_dump() for one in found[: page.limit]])
+    else:
+        show_table([_schedule_row(one) for one in found[: page.limit]])
+    page.say_if_more(len(found))
+
+
+async def unschedule(id: str, as_json: bool) -> None:
+    async with signalling() as client:
+        await client.unschedule(id)
+    if as_json:
+        out.json({"removed": id})
+    else:
+        err.say("Removed. The replies that it has started go on.")
+
+
+async def batches(page: Page, as_json: bool) -> None:
+    if_empty = f"There are no {'such ' * page.is_narrowed}batches."
+    found = await fetch(lambda client: client.batches(**page.query), if_empty)
+    if as_json:
+        out.json([one.model_dump() for one in found[: page.limit]])
+    else:
+        show_table([_batch_row(one) for one in found[: page.limit]])
+    page.say_if_more(len(found))
+
+
+async def cancel_batch(id: str, as_json: bool) -> None:
+    async with signalling() as client:
+        await (batch := await client.get_batch(id)).cancel()
+        info = await batch.info()
+    if as_json:
+        out.json(info.model_dump())
+    else:
+        rest = "" if info.progress.is_done else " The rest stop as soon as a worker gets to them."
+        err.say(f"Cancelled: {info.progress}.{rest}")
+
+
+def _schedule_row(info: ScheduleInfo) -> dict[str, str]:
+    return {
+        "SCHEDULE": info.id,
+        "AGENT": info.agent,
+        "WHEN": info.when,
+        "NEXT": local_time(info.next_at) if info.next_at else "paused" if info.is_paused else "-",
+        "LAST": local_time(info.last_at) if info.last_at else "",
+        "SESSION": info.session or info.last_session or "",
+        "ERROR": info.last_error or "",
+    }
+
+
+def _batch_row(info: BatchInfo) -> dict[str, str]:
+    return {
+        "BATCH": info.id,
+        "AGENT": info.agent,
+        "STARTED": local_time(info.created_at),
+        "COST": dollars(info.progress.cost),
+        "PROGRESS": str(info.progress),
+    }

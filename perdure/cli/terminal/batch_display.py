@@ -1,0 +1,38 @@
+"""A batch's progress: a bar at a terminal, and otherwise a line now and then."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from perdure.cli.terminal.screen import dollars, err
+from perdure.core.batch_records import BatchProgress
+
+_SECONDS_A_LINE = 10
+
+
+@contextmanager
+def progress_bar(batch: str) -> Iterator[Callable[[BatchProgress], None]]:
+    """Gives the function that updates it."""
+    err.say("Batch ", (batch, "bold"))
+    columns = (BarColumn(24), TextColumn("{task.description}", markup=False), TimeRemainingColumn())
+    bar = Progress(*columns, console=err, transient=True, redirect_stdout=False)
+    task, summary, said_at = bar.add_task("", total=None), "", time.monotonic()
+
+    def show(progress: BatchProgress) -> None:
+        nonlocal summary, said_at
+        summary = "  ".join(filter(None, [str(progress), dollars(progress.cost)]))
+        bar.update(task, total=progress.total, completed=progress.ended, description=summary)
+        if not err.is_terminal and time.monotonic() - said_at > _SECONDS_A_LINE:
+            said_at = time.monotonic()
+            err.say(summary)
+
+    if err.is_terminal:
+        bar.start()
+    try:
+        yield show
+    finally:
+        if err.is_terminal:
+            bar.stop()
+        err.say(summary)

@@ -1,0 +1,127 @@
+"""A handle on one batch."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Generic, TypeVar, get_args, overload
+
+from typing_extensions import TypeForm
+
+from perdure.client.reply import BRIEFLY
+from perdure.client.reply_monitor import as_error, hint, no_worker
+from perdure.client.store_reader import check_page
+from perdure.client.typed_results import with_output_type
+from perdure.core.base_record import Json
+from perdure.core.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus
+from perdure.core.errors import InputRefused, ServerUnavailable, StoreError, StoreUnavailable
+from perdure.core.limits import Limits
+from perdure.core.results import OutputT, Result
+from perdure.store import batches, workers
+from perdure.temporal_api import TemporalApi, batch_workflow_id
+
+T = TypeVar("T")
+_FIRST_POLL, _LONGEST_POLL, _CHECK_INTERVAL = 0.02, 0.25, 3.0
+
+
+class Batch(Generic[OutputT]):
+    """Any number of handles, in any processes, may follow one batch."""
+
+    def __init__(
+        self,
+        api: TemporalApi,
+        limits: Limits,
+        info: BatchInfo,
+        task_queue: str,
+        output_types: Mapping[str, Any],
+    ) -> None:
+        self.id, self.labels = info.id, info.labels
+        self.has_given_inputs = True
+        """False if `Client.batch` found its id in use for other inputs, or for another agent."""
+        self._info, self._task_queue, self._output_types = info, task_queue, output_types
+        self._api, self._store, self._limits = api, api.store, limits
+
+    def __repr__(self) -> str:
+        return f"<Batch {self.id!r}>"
+
+    async def info(self) -> BatchInfo:
+        """What it was started with, and its progress."""
+        return self._info.but(progress=await self.progress())
+
+    async def progress(self) -> BatchProgress:
+        """How many items have each status, and what those that have ended cost."""
+        return await self._store.bulk.read(batches.progress, self.id)
+
+    async def items(
+        self, *, status: ItemStatus | None = None, limit: int | None = None, offset: int = 0
+    ) -> list[BatchItem]:
+        """Its items as they stand, in input order. It waits for none."""
+        if status not in (None, *get_args(ItemStatus)):
+            raise InputRefused(f"status is {status!r}. Use {', '.join(get_args(ItemStatus))}.")
+        check_page(limit, offset)
+        return await self._store.bulk.read(batches.list_items, self.id, status, limit, offset)
+
+    async def wait(self) -> BatchProgress:
+        """Wait until every item has ended."""
+        pause, check_at = _FIRST_POLL, time.monotonic() + 1
+        while True:
+            try:
+                if await self._store.read(batches.is_done, self.id):
+                    return await self.progress()
+                if time.monotonic() > check_at:
+                    check_at = time.monotonic() + _CHECK_INTERVAL
+                    await self._check()
+            except (ServerUnavailable, StoreUnavailable) as error:
+                hint(f"{error} Waiting for it.")
+            await asyncio.sleep(pause := min(pause * 1.5, _LONGEST_POLL))
+
+    @overload
+    async def results(self, output_type: None = None) -> list[Result[OutputT]]: ...
+    @overload
+    async def results(self, output_type: Json) -> list[Result[Any]]: ...
+    @overload
+    async def results(self, output_type: TypeForm[T]) -> list[Result[T]]: ...
+    async def results(self, output_type: Any = None) -> list[Result[Any]]:
+        """Every item's result in input order, once all have ended. A failure is not raised.
+
+        Args:
+            output_type: As for `Reply.result`.
+        """
+        items = None
+        while items is None or not all(item.result for item in items):  # another handle may retry
+            await self.wait()
+            items = await self.items()
+        results = []
+        for result in (item.result for item in items if item.result):
+            known = self._output_types.get(result.handed_to or self._info.agent)
+            wanted = known if output_type is None else output_type
+            results.append(await with_output_type(result, wanted, self._limits))
+        return results
+
+    async def retry_failed(self) -> int:
+        """Resume the items that have failed, each from where it stopped. Returns how many."""
+        count = await self._store.bulk.write_durably(batches.retry_failed, self.id)
+        await self._wake()
+        return count
+
+    async def cancel(self) -> None:
+        """Interrupt the items that are under way, and start no more. They all count as failed."""
+        await self._store.bulk.write_durably(batches.cancel, self.id)
+        await self._wake()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.wait(), BRIEFLY)
+
+    async def _wake(self) -> None:
+        if not await self._store.read(batches.is_done, self.id):
+            await self._api.wake_batch(self.id, self._task_queue)
+
+    async def _check(self) -> None:
+        """Its sender may have died before starting its workflow, or that may be terminated."""
+        run = await self._api.describe(id := batch_workflow_id(self.id, self._store.id))
+        if not (run and run.is_open):
+            failure = await self._api.failure_of(id, run.id) if run else None
+            await self._wake()
+            if failure and isinstance(error := as_error(failure), StoreError):
+                raise error
+        elif not await self._store.read(workers.live, self._store.locks, self._task_queue):
+            hint(no_worker(self._task_queue, "batch"))

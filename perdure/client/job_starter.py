@@ -1,0 +1,196 @@
+"""The part of the client that has Perdure start replies for it: on a schedule, or as a batch."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from perdure import temporal_schedules
+from perdure.client.batch import Batch
+from perdure.client.reply_starter import Input, ReplyStarter
+from perdure.client.store_reader import check_page
+from perdure.core.base_record import Json, new_id, now
+from perdure.core.batch_records import BatchInfo
+from perdure.core.errors import InputRefused, NotFound
+from perdure.core.inputs import read_messages
+from perdure.core.limits import Limits, check_job_id
+from perdure.core.messages import Msg, preview, without_ids
+from perdure.core.results import OutputT
+from perdure.core.schedules import ScheduleInfo
+from perdure.core.session_details import Labels, read_details
+from perdure.log import log
+from perdure.store import batches, schedules
+from perdure.store.labelled_pages import Page
+from perdure.timing import read_timing
+
+if TYPE_CHECKING:
+    from perdure.agent import Agent
+
+
+class JobStarter(ReplyStarter):
+    async def schedule(
+        self,
+        id: str,
+        agent: "str | Agent",
+        input: Input,
+        *,
+        cron: str | None = None,
+        every: timedelta | float | None = None,
+        at: datetime | None = None,
+        timezone: str | None = None,
+        session: str | None = None,
+        owner: str | None = None,
+        labels: Labels | None = None,
+    ) -> ScheduleInfo:
+        """Start a reply at each firing. The same id again updates the schedule.
+
+        Args:
+            cron: Five fields, as in `30 6 * * mon-fri`.
+            every: It fires at each multiple of this since 1970, so a day means midnight UTC.
+            at: It fires once.
+            timezone: An IANA name, for `cron` and for an `at` that has no zone. By default UTC.
+            session: Each reply is queued on it. By default each has a new session.
+        """
+        check_job_id(self.limits, id, "schedule id")
+        timing, name = read_timing(cron, every, at, timezone), self._name_of(agent)
+        details = read_details(self.limits, owner, labels)
+        messages = await asyncio.to_thread(_read_input, input, self.limits)
+        if timing.at and timing.at < now() - timedelta(seconds=1):
+            # The command that made it may be run again after its time, and then changes nothing.
+            known = await self._store.read(schedules.find, id)
+            if not (known and known.at == timing.at):
+                raise InputRefused(
+                    f"at is {timing.at.isoformat()}, which has passed. Give a later."
+                )
+        if session is not None:
+            self.limits.check_id(session, "session id")
+            await self._check_not_taken(session)
+        await self._check_served(name)
+        await temporal_schedules.find(self._api, id)
+        fields = {"session": session, "owner": details.owner, "labels": details.labels}
+        info = ScheduleInfo(id=id, agent=name, asked=preview(messages), **dict(timing), **fields)
+        info = await self._store.bulk.write_durably(schedules.save, info, without_ids(messages))
+        await temporal_schedules.put(self._api, info)
+        return await temporal_schedules.with_next_firing(self._api, info)
+
+    async def get_schedule(self, id: str) -> ScheduleInfo:
+        """One schedule, with its next firing."""
+        check_job_id(self.limits, id, "schedule id")
+        if (info := await self._store.read(schedules.find, id)) is None:
+            raise self._no_such("schedule", id)
+        return await temporal_schedules.with_next_firing(self._api, info)
+
+    async def schedules(
+        self,
+        *,
+        limit: int = 100,
+        offset: int = 0,
+        owner: str | None = None,
+        labels: Labels | None = None,
+    ) -> list[ScheduleInfo]:
+        """A page of the schedules, in order of id, each with its next firing."""
+        page = self._page(owner, labels, limit, offset)
+        found = await self._store.bulk.read(schedules.by_id, page)
+        described = (temporal_schedules.with_next_firing(self._api, info) for info in found)
+        return list(await asyncio.gather(*described))
+
+    async def unschedule(self, id: str) -> None:
+        """Remove a schedule. The replies that it has started go on."""
+        check_job_id(self.limits, id, "schedule id")
+        # If the store went first and Temporal then failed, no list would show what is left.
+        was_in_temporal = await temporal_schedules.remove(self._api, id)
+        if not (await self._store.write_durably(schedules.remove, id) or was_in_temporal):
+            raise self._no_such("schedule", id)
+
+    async def batch(
+        self,
+        agent: "str | Agent[OutputT]",
+        inputs: Iterable[Input],
+        *,
+        id: str | None = None,
+        concurrency: int = 10,
+        owner: str | None = None,
+        labels: Labels | None = None,
+    ) -> Batch[OutputT]:
+        """Have an agent answer each input in a session of its own. The batch outlives its sender.
+
+        Args:
+            id: The same id again returns the same batch, and starts nothing.
+            concurrency: How many items run at once. One that waits for a person does not count.
+        """
+        check_job_id(self.limits, id := new_id() if id is None else id, "batch id")
+        if not (type(concurrency) is int and 0 < concurrency < 2**31):
+            raise InputRefused(f"concurrency is {concurrency!r}. Give a whole number, 1 or more.")
+        name, details = self._name_of(agent), read_details(self.limits, owner, labels)
+        items, digest = await asyncio.to_thread(_read_inputs, name, inputs, self.limits)
+        await self._check_served(name)
+        fields: Json = {"owner": details.owner, "labels": details.labels, "created_at": now()}
+        info = BatchInfo(id=id, agent=name, concurrency=concurrency, **fields)
+        is_same = await self._store.bulk.write_durably(
+            batches.create, info, self.task_queue, items, digest
+        )
+        if not is_same:
+            log().warning(
+                "A batch of this id exists, with other inputs or another agent. That one is "
+                "returned, and these inputs are not run. To run them, give another id.",
+                batch=id,
+            )
+        batch: Batch[OutputT] = await self.get_batch(id)
+        batch.has_given_inputs = is_same
+        await batch._wake()
+        return batch
+
+    async def get_batch(self, id: str) -> Batch:
+        """A batch that any process has started."""
+        check_job_id(self.limits, id, "batch id")
+        if (found := await self._store.read(batches.find, id)) is None:
+            raise self._no_such("batch", id)
+        return Batch(self._api, self.limits, *found, self._output_types)
+
+    async def batches(
+        self,
+        *,
+        limit: int = 100,
+        offset: int = 0,
+        owner: str | None = None,
+        labels: Labels | None = None,
+    ) -> list[BatchInfo]:
+        """A page of the batches, newest first, each with its progress."""
+        page = self._page(owner, labels, limit, offset)
+        return await self._store.bulk.read(batches.newest_first, page)
+
+    def _page(self, owner: str | None, labels: Labels | None, limit: int, offset: int) -> Page:
+        check_page(limit, offset)
+        return Page(read_details(self.limits, owner, labels), limit, offset)
+
+    def _no_such(self, kind: str, id: str) -> NotFound:
+        command = "batches" if kind == "batch" else "schedules"
+        return NotFound(
+            f"There is no {kind} {id!r} in {self.store_name}. "
+            f"`perdure {command}` lists those that there are."
+        )
+
+
+def _read_input(input: Input, limits: Limits) -> list[Msg]:
+    if not (messages := read_messages(input, limits)):
+        raise InputRefused("There is no input. Give text, blocks or messages.")
+    return messages
+
+
+def _read_inputs(agent: str, inputs: Any, limits: Limits) -> tuple[list[list[Json]], str]:
+    """Each item's messages, and a digest of the whole."""
+    if isinstance(inputs, str | bytes | Mapping | Msg) or not isinstance(inputs, Iterable):
+        raise InputRefused(f"inputs is a {type(inputs).__name__}. Give a list, one for each item.")
+    if len(given := list(islice(inputs, limits.batch_items + 1))) > limits.batch_items:
+        raise limits.exceeded("batch_items", "The number of inputs")
+    items, digest = [], hashlib.sha256(agent.encode())
+    for index, input in enumerate(given):
+        try:
+            items.append(without_ids(_read_input(input, limits)))
+        except InputRefused as error:
+            raise type(error)(f"inputs[{index}]: {error}", code=error.code) from None
+        digest.update(json.dumps(items[-1]).encode())
+    return items, digest.hexdigest()

@@ -1,0 +1,73 @@
+"""Schedules with their next firings, and batches with their progress and their failures."""
+
+from typing import Literal
+
+from fastapi import Request, Response
+
+from perdure.core.base_record import Record
+from perdure.core.batch_records import ItemStatus
+from perdure.gateway.console.live import live_page, on_news
+from perdure.gateway.console.rendering import Values
+from perdure.gateway.console.routes.filters import Offset
+from perdure.gateway.console.routing import Done, Visitor, console_router
+
+router = console_router()
+
+_JOBS, _ITEMS = 20, 50
+
+
+class OfJob(Record):
+    id: str
+
+
+@router.get("/jobs")
+async def jobs(
+    request: Request,
+    access: Visitor,
+    kind: Literal["batches", "schedules"] = "batches",
+    offset: Offset = 0,
+) -> Response:
+    access.require_page("jobs")
+    listing = access.jobs.batches if kind == "batches" else access.jobs.schedules
+
+    async def read() -> Values:
+        found = await listing(limit=_JOBS + 1, offset=offset)
+        return {"kind": kind, "jobs": found, "offset": offset, "size": _JOBS}
+
+    return await live_page(request, access, "jobs.html", on_news(access, read))
+
+
+@router.get("/batch")
+async def one_batch(
+    request: Request,
+    access: Visitor,
+    id: str,
+    status: ItemStatus | Literal[""] = "",
+    offset: Offset = 0,
+) -> Response:
+    batch = await access.jobs.get_batch(id)
+
+    async def read() -> Values:
+        items = await batch.items(status=status or None, limit=_ITEMS + 1, offset=offset)
+        page = {"status": status, "offset": offset, "size": _ITEMS}
+        return {"batch": await batch.info(), "items": items} | page
+
+    return await live_page(request, access, "batch.html", on_news(access, read))
+
+
+@router.post("/retry-batch")
+async def retry_batch(access: Visitor, form: OfJob) -> Done:
+    await (await access.jobs.get_batch(form.id)).retry_failed()
+    return Done()
+
+
+@router.post("/cancel-batch")
+async def cancel_batch(access: Visitor, form: OfJob) -> Done:
+    await (await access.jobs.get_batch(form.id)).cancel()
+    return Done()
+
+
+@router.post("/unschedule")
+async def unschedule(access: Visitor, form: OfJob) -> Done:
+    await access.jobs.unschedule(form.id)
+    return Done(say="The schedule is removed.")

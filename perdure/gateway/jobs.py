@@ -1,0 +1,86 @@
+"""Schedules and batches, for an admin, who reaches only those that have all of its labels."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from perdure.client import Client
+from perdure.client.batch import Batch
+from perdure.client.reply_starter import Input
+from perdure.core.batch_records import BatchInfo
+from perdure.core.errors import InputRefused, NotFound
+from perdure.core.schedules import ScheduleInfo
+from perdure.core.session_details import Labels, has_labels
+from perdure.gateway.access import Access
+from perdure.gateway.authorisation import Act, authorise
+
+
+class Jobs:
+    """Making one raises `InputRefused` if the caller may have nothing to do with them."""
+
+    def __init__(self, client: Client, access: Access) -> None:
+        if refusal := authorise(access.principal, Act.RUN_JOBS, None):
+            raise InputRefused(refusal.reason, code="forbidden")
+        self._client, self._access = client, access
+
+    async def schedules(self, *, labels: Labels | None = None, **page: Any) -> list[ScheduleInfo]:
+        labels = self._access.lists.within(labels)
+        return [] if labels is None else await self._client.schedules(labels=labels, **page)
+
+    async def get_schedule(self, id: str) -> ScheduleInfo:
+        if not self._reaches(info := await self._client.get_schedule(id)):
+            raise NotFound("There is no such schedule.")
+        return info
+
+    async def schedule(
+        self,
+        id: str,
+        agent: str,
+        input: Input,
+        *,
+        session: str | None = None,
+        labels: Labels | None = None,
+        **options: Any,
+    ) -> ScheduleInfo:
+        access, known = self._access, None
+        with suppress(NotFound):
+            self._check_not_anothers(await self._client.get_schedule(id))
+        if session is not None:
+            await access.check_not_reserved(session)
+            known = None if await access.is_new(session) else await access.session(session)
+        await access.agents.check(agent, known)
+        labels = access.with_own_labels(labels or {})
+        return await self._client.schedule(
+            id, agent, input, session=session, labels=labels, **options
+        )
+
+    async def unschedule(self, id: str) -> None:
+        await self.get_schedule(id)
+        await self._client.unschedule(id)
+
+    async def batches(self, *, labels: Labels | None = None, **page: Any) -> list[BatchInfo]:
+        labels = self._access.lists.within(labels)
+        return [] if labels is None else await self._client.batches(labels=labels, **page)
+
+    async def get_batch(self, id: str) -> Batch:
+        if not self._reaches(batch := await self._client.get_batch(id)):
+            raise NotFound("There is no such batch.")
+        return batch
+
+    async def batch(
+        self, agent: str, inputs: Sequence[Input], *, labels: Labels | None = None, **options: Any
+    ) -> Batch:
+        await self._access.agents.check(agent)
+        labels = self._access.with_own_labels(labels or {})
+        batch = await self._client.batch(agent, inputs, labels=labels, **options)
+        self._check_not_anothers(batch)
+        if not batch.has_given_inputs:
+            raise InputRefused("That id is another batch's.", code="id_taken")
+        return batch
+
+    def _reaches(self, job: ScheduleInfo | Batch) -> bool:
+        return has_labels(job.labels, self._access.principal.labels)
+
+    def _check_not_anothers(self, job: ScheduleInfo | Batch) -> None:
+        if not self._reaches(job):
+            raise InputRefused("That id is another tenant's.", code="id_taken")

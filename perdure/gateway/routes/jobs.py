@@ -1,0 +1,124 @@
+"""Schedules and batches. These are for admins."""
+
+from datetime import datetime
+from typing import Annotated
+
+from fastapi import Depends, Query, Request, Response
+from pydantic import Field, SkipValidation, StrictInt
+
+from perdure.core.batch_records import BatchInfo, BatchItem, ItemStatus
+from perdure.core.inputs import Input
+from perdure.core.schedules import ScheduleInfo
+from perdure.gateway.jobs import Jobs
+from perdure.gateway.json_response import JsonResponse
+from perdure.gateway.routes.bodies import MessageInput, Page, page
+from perdure.gateway.routes.lists import Filters, Paging
+from perdure.gateway.routing import Caller, api_router
+from perdure.gateway.service import service_of
+
+router = api_router("/v1")
+
+
+async def _jobs_of(request: Request, caller: Caller) -> Jobs:
+    return Jobs(service_of(request).client, caller)
+
+
+Admin = Annotated[Jobs, Depends(_jobs_of)]
+
+
+class JobFilters(Filters, Paging):
+    pass
+
+
+class ItemFilters(Paging):
+    status: ItemStatus | None = None
+
+
+class _NewJob(Input):
+    agent: str
+    owner: str | None = Field(default=None, description="Of the sessions that it makes.")
+    labels: dict[str, str] | None = Field(default=None, description="The caller's own are added.")
+
+
+class NewSchedule(_NewJob):
+    """Give exactly one of `cron`, `every` and `at`."""
+
+    input: SkipValidation[MessageInput]
+    cron: str | None = Field(default=None, description="Five fields, as in `30 6 * * mon-fri`.")
+    every: StrictInt | None = Field(default=None, description="In seconds.")
+    at: datetime | None = None
+    timezone: str | None = Field(default=None, description="An IANA name. By default, UTC.")
+    session: str | None = Field(default=None, description="By default, a new one each time.")
+
+
+class NewBatch(_NewJob):
+    inputs: list[SkipValidation[MessageInput]]
+    id: str | None = Field(default=None, description="The same again gives the same batch.")
+    concurrency: StrictInt = 10
+
+
+@router.get("/schedules", response_model=Page[ScheduleInfo])
+async def list_schedules(jobs: Admin, filters: Annotated[JobFilters, Query()]) -> Response:
+    """In order of id, each with its next firing."""
+    found = await jobs.schedules(**filters.keywords())
+    return JsonResponse(page(found, filters.limit, filters.offset))
+
+
+@router.get("/schedules/{schedule}", response_model=ScheduleInfo)
+async def get_schedule(jobs: Admin, schedule: str) -> Response:
+    """One schedule, with its next firing and its last."""
+    return JsonResponse(await jobs.get_schedule(schedule))
+
+
+@router.put("/schedules/{schedule}", response_model=ScheduleInfo)
+async def put_schedule(jobs: Admin, schedule: str, body: NewSchedule) -> Response:
+    """Make a schedule, or update it."""
+    return JsonResponse(await jobs.schedule(schedule, **dict(body)))
+
+
+@router.delete("/schedules/{schedule}", status_code=204)
+async def delete_schedule(jobs: Admin, schedule: str) -> None:
+    """The replies that it has started go on."""
+    await jobs.unschedule(schedule)
+
+
+@router.get("/batches", response_model=Page[BatchInfo])
+async def list_batches(jobs: Admin, filters: Annotated[JobFilters, Query()]) -> Response:
+    """Newest first, each with its progress."""
+    found = await jobs.batches(**filters.keywords())
+    return JsonResponse(page(found, filters.limit, filters.offset))
+
+
+@router.post("/batches", status_code=202, response_model=BatchInfo)
+async def start_batch(jobs: Admin, body: NewBatch) -> Response:
+    """Have an agent answer each input in a session of its own."""
+    return JsonResponse(await (await jobs.batch(**dict(body))).info(), 202)
+
+
+@router.get("/batches/{batch}", response_model=BatchInfo)
+async def get_batch(jobs: Admin, batch: str) -> Response:
+    """One batch, with its progress."""
+    return JsonResponse(await (await jobs.get_batch(batch)).info())
+
+
+@router.get("/batches/{batch}/items", response_model=Page[BatchItem])
+async def list_items(jobs: Admin, batch: str, filters: Annotated[ItemFilters, Query()]) -> Response:
+    """In input order. Those that have ended have their results."""
+    found = await (await jobs.get_batch(batch)).items(
+        status=filters.status, limit=filters.limit + 1, offset=filters.offset
+    )
+    return JsonResponse(page(found, filters.limit, filters.offset))
+
+
+@router.post("/batches/{batch}/retry", status_code=202, response_model=BatchInfo)
+async def retry_failed(jobs: Admin, batch: str) -> Response:
+    """Resume the items that have failed."""
+    await (found := await jobs.get_batch(batch)).retry_failed()
+    return JsonResponse(await found.info(), 202)
+
+
+@router.post("/batches/{batch}/cancel", status_code=202, response_model=BatchInfo)
+async def cancel_batch(jobs: Admin, batch: str) -> Response:
+    """Interrupt the items that are under way, and start no more."""
+    await (found := await jobs.get_batch(batch)).cancel()
+    return JsonResponse(await found.info(), 202)

@@ -1,0 +1,126 @@
+"""Batches as their senders see them: storing one, reading it, and asking to stop or retry it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Row, case, func, insert, select, update
+
+from perdure.core.base_record import Json
+from perdure.core.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus
+from perdure.core.errors import InputRefused
+from perdure.core.results import FinishedReason, Result
+from perdure.store import batch_items, labelled_pages
+from perdure.store.batch_items import IS_PARKED, UNDER_WAY, State
+from perdure.store.labelled_pages import Page
+from perdure.store.schema import batch_items as items
+from perdure.store.schema import batches, blobs, decode, encode, replies
+from perdure.store.transaction import Transaction
+
+_STATUS = case(
+    (items.c.state.not_in(UNDER_WAY), items.c.state), (IS_PARKED, "parked"), else_="running"
+)
+
+
+def create(
+    tx: Transaction, info: BatchInfo, task_queue: str, inputs: Sequence[list[Json]], digest: str
+) -> bool:
+    """False if the id is that of a batch with another agent or other inputs."""
+    row = {"task_queue": task_queue, "created_at": info.created_at.timestamp(), "digest": digest}
+    body = {"labels": encode(info.labels), "body": encode(info.dump())}
+    if not tx.insert_if_new(batches, id=info.id, **row, **body):
+        known = tx.execute(select(batches).where(batches.c.id == info.id)).one()
+        if info.owner not in (None, _info(known).owner):
+            raise InputRefused(
+                f"Batch {info.id!r} does not belong to {info.owner!r}. Use another id.",
+                code="wrong_owner",
+            )
+        return bool(known.digest == digest)
+    if sessions := batch_items.new_sessions(len(inputs)):
+        tx.execute(
+            insert(items).values(batch_id=info.id, state=State.QUEUED, attempt=0),
+            [{"position": index, "session_id": id} for index, id in enumerate(sessions)],
+        )
+        tx.execute(
+            insert(blobs).values(id=batch_items.INPUT),
+            [
+                {"session_id": id, "body": encode(messages)}
+                for id, messages in zip(sessions, inputs, strict=True)
+            ],
+        )
+    return True
+
+
+def find(tx: Transaction, id: str) -> tuple[BatchInfo, str] | None:
+    """A batch without its progress, and its task queue."""
+    row = tx.execute(select(batches).where(batches.c.id == id)).first()
+    return (_info(row), row.task_queue) if row else None
+
+
+def newest_first(tx: Transaction, page: Page) -> list[BatchInfo]:
+    order = (batches.c.created_at.desc(), batches.c.id)
+    found = labelled_pages.read(tx, batches, BatchInfo, page, order)
+    return [info.but(progress=progress(tx, info.id)) for info in found]
+
+
+def progress(tx: Transaction, id: str) -> BatchProgress:
+    each = select(_STATUS.label("status"), items.c.cost).where(items.c.batch_id == id).subquery()
+    sums = select(each.c.status, func.count(), func.sum(each.c.cost)).group_by(each.c.status)
+    rows = tx.execute(sums).all()
+    counts = {status: count for status, count, _ in rows}
+    costs = [cost for *_, cost in rows if cost is not None]
+    return BatchProgress(total=sum(counts.values()), cost=sum(costs) if costs else None, **counts)
+
+
+def is_done(tx: Transaction, id: str) -> bool:
+    """Unlike `progress`, this takes no longer for a large batch."""
+    unended = _of(id, State.QUEUED, *UNDER_WAY)
+    return tx.execute(select(items.c.position).where(unended).limit(1)).first() is None
+
+
+def list_items(
+    tx: Transaction, id: str, status: ItemStatus | None, limit: int | None, offset: int
+) -> list[BatchItem]:
+    these = (
+        select(*items.c["position", "session_id", "reply_id", "cost"], replies.c.result)
+        .add_columns(_STATUS.label("status"))
+        .outerjoin_from(items, replies, replies.c.id == items.c.reply_id)
+        .where(items.c.batch_id == id)
+        .order_by(items.c.position)
+    )
+    these = these.where(_STATUS.in_([status])) if status else these
+    return list(map(_item, tx.execute(these.limit(limit).offset(offset))))
+
+
+def retry_failed(tx: Transaction, id: str) -> int:
+    again = {"state": State.QUEUED, "attempt": items.c.attempt + 1}
+    return tx.execute(update(items).where(_of(id, State.FAILED)).values(again)).rowcount
+
+
+def cancel(tx: Transaction, id: str) -> None:
+    """In this order, an item that is being started meanwhile is caught by one or the other."""
+    tx.execute(update(items).where(_of(id, State.QUEUED)).values(state=State.FAILED))
+    tx.execute(update(items).where(_of(id, *UNDER_WAY)).values(must_stop=True))
+
+
+def _of(id: str, *states: State) -> ColumnElement[bool]:
+    return (items.c.batch_id == id) & items.c.state.in_(states)
+
+
+def _info(row: Row[Any]) -> BatchInfo:
+    return BatchInfo.model_validate(decode(row.body))
+
+
+def _item(row: Row[Any]) -> BatchItem:
+    item = BatchItem(index=row.position, session=row.session_id, status=row.status, cost=row.cost)
+    if item.status not in ("completed", "failed"):
+        return item
+    if row.result:
+        return item.but(result=Result.model_validate(decode(row.result)))
+    is_completed = item.status == "completed"
+    stand_in = Result(
+        reply_id=row.reply_id or "",
+        session_id=item.session,
+        finished_reason=FinishedReason.COMPLETED if is_completed else FinishedReason.INTERRUPTED,
+        text="Its session has been deleted." if row.reply_id else "It was stopped before it began.",
+    )
+    return item.but(result=stand_in)

@@ -1,0 +1,49 @@
+"""The workflow that keeps a batch going. Its items are replies of their own, and the store has the
+list of them, so this history is as short for 100,000 items as for a few hundred.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+from temporalio import workflow
+
+from perdure.workflows import activity_calls
+from perdure.workflows.orphan_watch import naps
+
+with workflow.unsafe.imports_passed_through():
+    from perdure.contracts.internal import BATCH_WORKFLOW, Activity, BatchRequest, Dispatched
+    from perdure.contracts.public import Signal
+
+_ROUNDS_PER_RUN = 100
+
+
+@workflow.defn(name=BATCH_WORKFLOW)
+class BatchWorkflow:
+    def __init__(self) -> None:
+        self._woken = False
+
+    @workflow.run
+    async def run(self, payload: Any) -> Any:
+        request, pauses = BatchRequest.model_validate(payload), naps()
+        for _ in range(_ROUNDS_PER_RUN):
+            self._woken = False
+            dispatched = Dispatched.model_validate(
+                await activity_calls.bookkeeping(Activity.DISPATCH, request, "start items")
+            )
+            workflow.set_current_details(str(dispatched.progress))
+            if dispatched.has_more or self._woken:
+                pauses = naps()
+            elif dispatched.progress.is_done:
+                return dispatched.progress.dump()
+            else:
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(
+                        lambda: self._woken,
+                        timeout=next(pauses),
+                        timeout_summary="wait for the last items",
+                    )
+        return workflow.continue_as_new(payload)
+
+    @workflow.signal(name=Signal.WAKE.value, description="For Perdure's own use")
+    def wake(self, *_: Any) -> None:
+        self._woken = True

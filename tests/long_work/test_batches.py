@@ -1,0 +1,169 @@
+"""Many inputs to one agent."""
+
+import asyncio
+
+import pytest
+from pydantic import BaseModel
+from sqlalchemy import update
+
+from perdure import (
+    InputRefused,
+    LimitExceeded,
+    Limits,
+    ModelError,
+    NotFound,
+    UnknownAgent,
+    Usage,
+    sleep_tool,
+)
+from perdure.models import Prices
+from perdure.store.schema import batch_items
+from perdure.temporal_api import batch_workflow_id
+from perdure.testing import ScriptedModel, call
+from tests.long_work.test_rate_limits import Gauge
+from tests.support.common import agent, both_stores, recorder, until
+
+
+def asked(request):
+    return request.messages[0].text
+
+
+def when(batch, **counts):
+    async def has_them():
+        progress = await batch.progress()
+        return all(getattr(progress, name) == count for name, count in counts.items())
+
+    return until(has_them)
+
+
+def workflow_of(client, batch):
+    return client.temporal.get_workflow_handle(batch_workflow_id(batch.id, client._store.id))
+
+
+@both_stores
+async def test_results_come_in_order_within_the_concurrency_and_only_once(world):
+    gauge = Gauge(3)
+
+    async def answer(request):
+        await gauge.enter()
+        return [f"re {asked(request)}", Usage(input_tokens=1_000_000)]
+
+    model = ScriptedModel(answer, prices=Prices(input=2, output=0))
+    inputs = [str(number) for number in range(10)]
+    options = {"id": "b", "concurrency": 3, "owner": "ana", "labels": {"job": "x"}}
+    async with world.serve(agent(model=model), max_concurrent=5) as client:
+        async with world.connect() as sender:
+            await asyncio.gather(*(sender.batch("helper", iter(inputs), **options) for _ in "ab"))
+        batch = await client.get_batch("b")
+        assert [one.text for one in await batch.results()] == [f"re {text}" for text in inputs]
+        progress = await batch.progress()
+        assert (progress.completed, progress.cost, progress.is_done) == (10, 20, True)
+        assert len(await (await client.batch("helper", ["other"], id="b")).results()) == 10
+        assert len(await client.sessions(owner="ana", labels={"job": "x"})) == 10
+        assert [one.progress for one in await client.batches(owner="ana")] == [progress]
+        assert await client.batches(labels={"job": "y"}) == []
+        assert (await workflow_of(client, batch).result())["completed"] == 10
+        with pytest.raises(InputRefused, match="does not belong"):
+            await client.batch("helper", inputs, id="b", owner="bo")
+    assert (gauge.peak, gauge.calls) == (3, 10)
+
+
+@both_stores
+async def test_items_that_wait_for_a_person_or_sleep_do_not_hold_up_the_rest(world):
+    waits = {"pay": call("pay"), "nap": call("sleep", seconds=9999)}
+    helper = agent(lambda r: waits.get(asked(r), "ok"), "late", tools=[recorder(), sleep_tool()])
+    async with world.serve(helper) as client:
+        batch = await client.batch("helper", ["pay", "nap", "a", "b"], concurrency=1)
+        await when(batch, completed=2, parked=2)
+        payer, sleeper = await batch.items(status="parked")
+        await (await client.reply(payer.session)).confirm("call_1")
+        await client.start("helper", "up", session=sleeper.session, on_busy="steer")
+        assert [one.text for one in await batch.results()] == ["late", "late", "ok", "ok"]
+
+
+@both_stores
+async def test_a_retry_resumes_what_failed_and_repeats_no_effect(world):
+    pay, is_down = recorder(permission="allow"), True
+
+    def finish(request):
+        return ModelError("the provider is down") if is_down and asked(request) == "b" else "paid"
+
+    helper = agent(lambda r: call("pay", x=asked(r)), finish, tools=[pay])
+    async with world.serve(helper) as client:
+        batch = await client.batch("helper", list("abc"))
+        reasons = [one.finished_reason for one in await batch.results()]
+        assert reasons == ["completed", "error", "completed"]
+        [failed] = await batch.items(status="failed")
+        assert failed.index == 1 and "provider is down" in failed.result.error
+        await workflow_of(client, batch).result()
+        is_down = False
+        assert await batch.retry_failed() == 1
+        assert [one.text for one in await batch.results()] == ["paid"] * 3
+        assert [m.text for m in await client.history(failed.session) if m.role == "user"] == ["b"]
+    assert sorted(pay.runs) == ["a", "b", "c"]
+
+
+@both_stores
+async def test_cancel_stops_what_runs_starts_no_more_and_can_be_retried(world):
+    may_answer = asyncio.Event()
+
+    async def answer(request):
+        await may_answer.wait()
+        return f"re {asked(request)}"
+
+    async with world.serve(helper := agent(answer)) as client:
+        batch = await client.batch("helper", list("abcde"), concurrency=2)
+        await until(lambda: len(helper.model.requests) == 2)
+        await batch.cancel()
+        assert [one.finished_reason for one in await batch.results()] == ["interrupted"] * 5
+        assert len(helper.model.requests) == 2 and (await batch.progress()).failed == 5
+        may_answer.set()
+        assert await batch.retry_failed() == 5
+        assert [one.text for one in await batch.results()] == [f"re {c}" for c in "abcde"]
+
+
+async def test_terminated_runs_leave_no_batch_stuck(world):
+    async with world.serve(agent(call("pay"), "ok", tools=[recorder()])) as client:
+        batch = await client.batch("helper", ["a"])
+        await when(batch, parked=1)
+        [item] = await batch.items()
+        await client.temporal.get_workflow_handle(item.session).terminate()
+        await workflow_of(client, batch).terminate()
+        long_ago = update(batch_items).values(checked_at=0)
+        await client._store.write(lambda tx: tx.execute(long_ago).rowcount)
+        assert [one.finished_reason for one in await batch.results()] == ["interrupted"]
+
+        assert (await (await client.resume(item.session)).result()).text == "ok"
+        assert (await batch.progress()).completed == 1
+        await client.delete(item.session)
+        assert "deleted" in (await batch.results())[0].text
+
+
+async def test_outputs_are_typed_and_an_empty_batch_is_done(world):
+    class Verdict(BaseModel):
+        urgent: bool
+
+    judge = agent(call("final_answer", urgent=True), output_type=Verdict)
+    async with world.serve(judge), world.connect() as client:
+        [result] = await (await client.batch(judge, ["x"])).results()
+        assert result.output == Verdict(urgent=True)
+        assert await (await client.batch(judge, [])).results() == []
+
+
+async def test_what_is_refused_starts_nothing(world):
+    async with world.serve(agent("ok"), limits=Limits(batch_items=3)) as client:
+        for inputs, options, error, cause in [
+            ("abc", {}, InputRefused, "inputs is a str"),
+            (["a", None], {}, InputRefused, r"inputs\[1\]: There is no input"),
+            (["a", "b", 5], {}, InputRefused, r"inputs\[2\]: The input is malformed"),
+            (iter(str, None), {}, LimitExceeded, "batch_items=3"),
+            (["a"], {"concurrency": 0}, InputRefused, "concurrency is 0"),
+            (["a"], {"id": ""}, InputRefused, "batch id"),
+        ]:
+            with pytest.raises(error, match=cause):
+                await client.batch("helper", inputs, **options)
+        with pytest.raises(UnknownAgent):
+            await client.batch("nobody", ["a"])
+        with pytest.raises(NotFound, match="no batch 'b'"):
+            await client.get_batch("b")
+        assert await client.batches() == await client.sessions() == []
