@@ -1,7 +1,7 @@
 """Every night, each ticket of a file is triaged, at a rate that the provider allows.
 
     perdure dev examples/triage.py
-    perdure schedule nightly night_shift "Triage the tickets." --cron "0 2 * * *"
+    perdure schedule nightly night_shift "Triage the tickets." --cron "0 4 * * *"
 
 Or at once: perdure batch examples/triage.py examples/tickets.jsonl --agent triage
 Set TICKETS to choose the file, and OPENAI_MODEL to choose the model.
