@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-live chaos bench
+.PHONY: demo test lint docs test-live chaos bench
 
 demo: .venv/ready
 	$(BIN)/perdure demo $(ARGS)
@@ -16,6 +16,10 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m tests.support.node oxlint --deny-warnings -W suspicious
+
+docs: .venv/ready
+	$(BIN)/mkdocs build --strict
+	@echo "The manual is in site/index.html"
 
 test-live: .venv/ready
 	$(BIN)/pytest -m live -s tests/test_live.py $(ARGS)

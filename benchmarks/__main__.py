@@ -12,6 +12,7 @@ from benchmarks import machine
 from benchmarks.measures import (
     batches,
     console,
+    cost,
     fairness,
     fan_out,
     gateway,
@@ -21,6 +22,7 @@ from benchmarks.measures import (
     race,
     rate_limits,
     recovery,
+    scaling,
     startup,
     strain,
 )
@@ -34,6 +36,10 @@ Measure = Callable[[Stage, Options], Awaitable[Section]]
 
 # Parking comes last, because it leaves the server full.
 _SOLOS: dict[str, Measure] = {
+    "stock": race.on_stock_settings,
+    "postgres": race.on_postgres,
+    "cost": cost.measure,
+    "scaling": scaling.measure,
     "long-reply": long_reply.measure,
     "fan-out": fan_out.measure,
     "recovery": recovery.measure,
@@ -47,6 +53,7 @@ _SOLOS: dict[str, Measure] = {
     "rate-limits": rate_limits.measure,
     "batches": batches.measure,
     "parked": parked.measure,
+    "parked-100k": parked.measure_many,
 }
 
 

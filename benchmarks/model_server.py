@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from benchmarks.script import MODEL, TOKENS, Cue, advance, now
+from benchmarks.script import MODEL, MODEL_SECONDS, TOKENS, Cue, advance, now
 
 TICKS_PER_SECOND = 20
 
@@ -52,6 +52,8 @@ async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
     try:
         while length := _LENGTH.search(await reader.readuntil(b"\r\n\r\n")):
             cue = Cue.last_in(await reader.readexactly(int(length[1])))
+            if cue.is_slow:
+                await asyncio.sleep(MODEL_SECONDS)
             if cue.steps:
                 writer.write(_call(cue))
             elif cue.ticks:

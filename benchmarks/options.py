@@ -10,6 +10,10 @@ from benchmarks.stage import LAYOUTS
 RACES = ("steps", "first-token", "throughput")
 MEASURES = (
     *RACES,
+    "stock",
+    "postgres",
+    "cost",
+    "scaling",
     "long-reply",
     "fan-out",
     "recovery",
@@ -24,6 +28,7 @@ MEASURES = (
     "batches",
     "parked",
 )
+ON_REQUEST = ("parked-100k",)
 
 _COUNTS = {
     "rounds": (5, "rounds of steps, first-token and recovery, and runs of each startup command"),
@@ -31,7 +36,8 @@ _COUNTS = {
     "waves": (3, "rounds of throughput"),
     "at-once": (32, "replies in each wave"),
     "long-steps": (500, "the step of long-reply that is compared with step 10"),
-    "streams": (100, "replies of fan-out"),
+    "users": (150, "of scaling"),
+    "streams": (150, "replies of fan-out"),
     "stream-seconds": (15, "how long each of them streams"),
     "backlog": (500, "replies of the large owner in fairness"),
     "slots": (8, "max_concurrent of the worker in fairness"),
@@ -59,6 +65,7 @@ class Options:
     waves: int
     at_once: int
     long_steps: int
+    users: int
     streams: int
     stream_seconds: int
     backlog: int
@@ -86,7 +93,7 @@ def parse() -> Options:
         epilog="To profile: -m steps -c perdure -l 1 --rounds 50 --pause",
     )
     add = parser.add_argument
-    add("-m", "--measures", nargs="+", choices=MEASURES, default=list(MEASURES))
+    add("-m", "--measures", nargs="+", choices=(*MEASURES, *ON_REQUEST), default=list(MEASURES))
     add("-c", "--contestants", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     layouts = "client and worker in 1 process or in 2"
     add("-l", "--layouts", nargs="+", type=int, choices=LAYOUTS, default=[1, 2], help=layouts)

@@ -4,6 +4,7 @@ A cue travels from the prompt to the model, to the tool, and back with one step 
 server needs no state, and a reply can reach its answer only by running each of its calls.
 """
 
+import asyncio
 import time
 import uuid
 from collections import defaultdict
@@ -15,6 +16,7 @@ INSTRUCTIONS = "Follow the cue."
 TOKENS = ("All ", "the ", "steps ", "are ", "done.")
 ANSWER = "".join(TOKENS)
 MOST_TURNS = 10_000
+MODEL_SECONDS, TOOL_SECONDS = 2, 1
 
 _MARK = b"cue:"
 _tool_starts: defaultdict[str, list[float]] = defaultdict(list)
@@ -31,23 +33,27 @@ class Cue:
     steps: int = 0
     ticks: int = 0
     """If set, the answer is this many paced tokens, each the time at which it was sent."""
+    is_slow: bool = False
+    """Whether the model and the tool take as long as real ones might."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:16])
 
     def __str__(self) -> str:
-        return f"cue:{self.steps}:{self.ticks}:{self.id};"
+        return f"cue:{self.steps}:{self.ticks}:{self.is_slow:d}:{self.id};"
 
     @classmethod
     def last_in(cls, data: bytes) -> Self:
         """Search from the end, so that a long request costs no more than a short one."""
         start = data.rindex(_MARK) + len(_MARK)
-        steps, ticks, id = data[start : data.index(b";", start)].decode().split(":")
-        return cls(int(steps), int(ticks), id)
+        steps, ticks, is_slow, id = data[start : data.index(b";", start)].decode().split(":")
+        return cls(int(steps), int(ticks), is_slow == "1", id)
 
 
 async def advance(cue: str) -> str:
     """Take one step."""
     current = Cue.last_in(cue.encode())
     _tool_starts[current.id].append(now())
+    if current.is_slow:
+        await asyncio.sleep(TOOL_SECONDS)
     return str(replace(current, steps=current.steps - 1))
 
 

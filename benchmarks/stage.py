@@ -1,6 +1,7 @@
 """The servers that all contestants share, and the processes of each."""
 
 import os
+import socket
 import sys
 import tempfile
 import uuid
@@ -8,6 +9,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from benchmarks import contestants
 from benchmarks.contestants import FLOOR, Seat
@@ -51,12 +53,18 @@ class Player:
 class Stage:
     home: Path
     temporal: str
+    metrics: str
+    """The URL of that server's own."""
+    postgres: str | None = None
+    """Perdure's store, if that is not a new SQLite file for each contestant."""
+    setting: str = ""
+    """How it differs from the usual one, for a title."""
 
     @asynccontextmanager
     async def player(self, name: str, layout: int) -> AsyncIterator[Player]:
         """Start a contestant in fresh processes, with a task queue and a database of its own."""
         key = f"{name}-{uuid.uuid4().hex[:8]}"
-        seat = Seat(name, self.temporal, key, self.home / f"{key}.db")
+        seat = Seat(name, self.temporal, key, self.home / f"{key}.db", self.postgres)
         async with AsyncExitStack() as stack:
             client = worker = await stack.enter_async_context(spawn(contestants.enter, seat, True))
             if layout == 2:
@@ -67,15 +75,30 @@ class Stage:
 
 @asynccontextmanager
 async def open_stage() -> AsyncIterator[Stage]:
-    # Imported here, since the peers' processes load this module and should not carry Perdure.
-    from perdure.embedded.server import embedded_server
-
     _isolate_environment()
-    with tempfile.TemporaryDirectory(prefix="perdure-bench-") as home:
-        async with embedded_server(home) as temporal, spawn(model_server) as model:
-            os.environ["OPENAI_BASE_URL"] = await model.run(subject_of)
-            note(f"Temporal: pid {temporal.pid}, {temporal.ui}; model: pid {model.process.pid}")
-            yield Stage(Path(home), temporal.address)
+    async with temporal_server(is_stock=False) as stage, spawn(model_server) as model:
+        os.environ["OPENAI_BASE_URL"] = await model.run(subject_of)
+        note(f"model: pid {model.process.pid}")
+        yield stage
+
+
+@asynccontextmanager
+async def temporal_server(*, is_stock: bool) -> AsyncIterator[Stage]:
+    """The embedded server; or, if `is_stock`, the same with none of its dynamic configuration."""
+    # Imported here, since the peers' processes load this module and should not carry Perdure.
+    from perdure.embedded import server
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = [one for one in server._OPTIONS if not (is_stock and "dynamic-config" in one)]
+    with (
+        tempfile.TemporaryDirectory(prefix="perdure-bench-") as home,
+    ):
+        async with AsyncExitStack() as stack:
+            with mock.patch.object(server, "_OPTIONS", [*options, f"--metrics-port={port}"]):
+                temporal = await stack.enter_async_context(server.embedded_server(home))
+            note(f"Temporal: pid {temporal.pid}, {temporal.ui}")
+            yield Stage(Path(home), temporal.address, f"http://127.0.0.1:{port}/metrics")
 
 
 def note(progress: str) -> None:

@@ -92,8 +92,8 @@ def _parsed(cron: Any) -> CronSim:
         raise refusal("it does not have five fields")
     try:
         line = CronSim(text, datetime.now(UTC))
-    except CronSimError as error:
-        raise refusal(str(error).lower()) from None
+    except (CronSimError, ValueError) as error:
+        raise refusal(clip(str(error).lower(), 80)) from None
     if min(line.days) < 0 or not all(isinstance(day, int) for day in line.weekdays):
         raise refusal("Temporal has no L and no #")
     if next(CronSim(text, datetime.now(UTC)), None) is None:

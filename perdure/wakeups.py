@@ -8,6 +8,7 @@ from perdure.contracts.public import Signal
 from perdure.core.errors import ServerUnavailable, StoreError
 from perdure.store import hosts, wakeups
 from perdure.store.wakeups import Wakeup
+from perdure.store.workers import Registration
 from perdure.temporal_api import TemporalApi
 
 _SWEEP_INTERVAL = 2.0
@@ -24,14 +25,14 @@ async def send_wakeups(api: TemporalApi, due: Sequence[Wakeup]) -> bool:
     return False
 
 
-async def sweep_for_ever(api: TemporalApi, host: str) -> None:
+async def sweep_for_ever(api: TemporalApi, worker: Registration) -> None:
     """Send what senders have left behind, and resume the calls that await this worker's host."""
     store = api.store
     while True:
         due = []
         with suppress(StoreError):
             due += await store.read(wakeups.older_than, _SWEEP_INTERVAL)
-            if await store.read(hosts.is_awaited, host):
-                due += await store.write(hosts.resume_some, host)
+            if worker.host and await store.read(hosts.is_awaited, worker):
+                due += await store.write(hosts.resume_some, worker)
         if not await send_wakeups(api, due):
             await asyncio.sleep(_SWEEP_INTERVAL)

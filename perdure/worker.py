@@ -166,7 +166,7 @@ class PerdurePlugin(SimplePlugin):
             id=new_id(),
             identity=self._identity,
             task_queue=self._task_queue,
-            host=self._host,
+            host=self._host if rt.agents.has_affinity else None,
             lease_seconds=rt.lease_seconds,
             tools={
                 name: sorted(tool.name for tool in agent.all_tools if isinstance(tool, Tool))
@@ -175,7 +175,7 @@ class PerdurePlugin(SimplePlugin):
         )
         rt.steps = Steps(rt.store, rt.worker.id, self._max_concurrent)
         rt.notifier = Notifier(rt.fail_fast_store, rt.agents, rt.worker.id, rt.limits.setup_seconds)
-        rt.limiter = RateLimiter(rt.store, rt.worker.id)
+        rt.limiter = RateLimiter(rt.store, rt.worker.id, self._max_concurrent)
         api = TemporalApi(self._client.temporal, self._task_queue, rt.fail_fast_store)
         recovery = Recovery(
             self._client.temporal, rt.fail_fast_store, self._task_queue, self._meter
@@ -185,7 +185,7 @@ class PerdurePlugin(SimplePlugin):
             in_background(recovery.sweep_for_ever()),
             in_background(rt.agents.release_idle_for_ever(rt.steps.has_step_of)),
             in_background(rt.notifier.deliver_for_ever()),
-            in_background(wakeups.sweep_for_ever(api, self._host)),
+            in_background(wakeups.sweep_for_ever(api, rt.worker)),
             rt.limiter.serving(),
             rt.steps.serving(self._check_interval, rt.grace),
         ):

@@ -11,6 +11,7 @@ from benchmarks.script import Cue
 
 FLOOR, LANGGRAPH, PERDURE, PERDURE_LOCAL = "floor", "langgraph", "perdure", "perdure-local"
 TEMPORAL_PEERS = ("openai-agents", "pydantic-ai")
+FIRST_RELEASE = "first-release"
 CONTESTANTS = (FLOOR, *TEMPORAL_PEERS, LANGGRAPH, PERDURE, PERDURE_LOCAL)
 
 Listener = Callable[[str], None]
@@ -24,6 +25,11 @@ class Seat:
     temporal: str
     task_queue: str
     database: Path
+    postgres: str | None = None
+
+    @property
+    def store(self) -> str:
+        return self.postgres or f"sqlite:///{self.database}"
 
 
 class Contestant(Protocol):

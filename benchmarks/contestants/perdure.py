@@ -43,8 +43,7 @@ async def enter(seat: Seat, serve: bool) -> AsyncIterator[Perdure]:
         )
 
     agents = agent("bench", tool(permission="allow")(advance)), agent("asking", tool(advance))
-    store = f"sqlite:///{seat.database}"
-    client = await Client.connect(seat.temporal, store=store, task_queue=seat.task_queue)
+    client = await Client.connect(seat.temporal, store=seat.store, task_queue=seat.task_queue)
     async with client, Worker(client, agents) if serve else nullcontext():
         if serve:
             tune_garbage_collector()  # as `perdure worker` does

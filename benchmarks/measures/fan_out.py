@@ -30,7 +30,7 @@ async def measure(stage: Stage, options: Options) -> Section:
         f"Token delay: {options.soloist}, {len(cues)} replies at {TICKS_PER_SECOND} tokens/s",
         [("p50, ms", "p99, ms", "Slowest, ms"), (number(p50), number(p99), number(slowest))],
         f"Over {len(delays):,} tokens, in the {(last - first) / 1000:.1f} s when all streamed.",
-        [Target.judge("token delay, p99, ms", p99, "≤", 50, in_full=len(cues) >= 100)],
+        [Target.judge("token delay, p99, ms", p99, "≤", 50, in_full=len(cues) >= 150)],
         {"delays": [round(delay, 2) for delay in delays]},
     )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import aclosing
+from dataclasses import replace
 
 from benchmarks.contestants.perdure import Perdure
 from benchmarks.measures.replies import warm_up
@@ -45,8 +46,9 @@ async def measure(stage: Stage, options: Options) -> Section:
     return Section(
         f"{len(cues):,} parked replies: {options.soloist}",
         rows,
-        f"They were parked at {number(rate)} a second. A wake runs from `confirm` to the tool's "
-        "start. Once there are more than the worker caches, the oldest wake by replay.",
+        f"They were parked at {number(rate)} a second, in {len(cues) / rate:,.0f} s. "
+        "A wake runs from `confirm` to the tool's start. "
+        " Once there are more than the worker caches, the oldest wake by replay.",
         [
             Target.judge("parked: worker's RSS, MB", memory, "<", 300, in_full=in_full),
             Target.judge("parked: worker's CPU, % of a core", cpu, "<", 1, in_full=in_full),
@@ -54,6 +56,11 @@ async def measure(stage: Stage, options: Options) -> Section:
         ],
         {"parked": len(cues), "newest": newest, "oldest": oldest},
     )
+
+
+async def measure_many(stage: Stage, options: Options) -> Section:
+    """This takes hours on a small machine, and so is no part of the usual run."""
+    return await measure(stage, replace(options, parked=100_000, park_seconds=6 * 3600))
 
 
 def _megabytes(player: Player) -> float:

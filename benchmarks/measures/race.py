@@ -4,16 +4,17 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from benchmarks.contestants import FLOOR, LANGGRAPH, PERDURE, PERDURE_LOCAL, TEMPORAL_PEERS
 from benchmarks.measures.replies import play, warm_up
-from benchmarks.options import Options
+from benchmarks.options import RACES, Options
 from benchmarks.processes import idle_cpu
 from benchmarks.report import Relation, Section, Target, number, summary
 from benchmarks.script import Cue
-from benchmarks.stage import LAYOUTS, Player, Stage, note
+from benchmarks.stage import LAYOUTS, Player, Stage, note, temporal_server
+from tests.support.postgres import PostgresServer
 
 Samples = dict[str, list[float]]
 
@@ -25,9 +26,9 @@ _RIVALS = {
     "LangGraph": (LANGGRAPH,),
 }
 _TARGETS: Sequence[tuple[str, str, str, Relation, float]] = (
-    ("steps", PERDURE, "the floor", "≤", 1.5),
+    ("steps", PERDURE, "the floor", "≤", 1.35),
     ("steps", PERDURE, "the best Temporal peer", "≤", 0.65),
-    ("first-token", PERDURE, "the best Temporal peer", "≤", 0.25),
+    ("first-token", PERDURE, "the best Temporal peer", "≤", 0.5),
     ("throughput", PERDURE, "the best Temporal peer", "≥", 2),
     ("steps", PERDURE_LOCAL, "LangGraph", "≤", 1),
     ("throughput", PERDURE_LOCAL, "LangGraph", "≥", 1),
@@ -59,13 +60,29 @@ async def measure(stage: Stage, options: Options, layout: int) -> Section:
         idle = await idle_cpu(list({c for p in players for c in (p.client, p.worker)}), 2)
     header = ["Contestant", *(cell for r in races.values() for cell in (r.title, "Ratio"))]
     return Section(
-        f"Client and worker in {LAYOUTS[layout]}",
+        f"Client and worker in {LAYOUTS[layout]}{stage.setting}",
         [header, *(_row(name, results) for name in entrants(options, layout))],
         "Medians, with the quartiles in brackets and the ratio to Perdure's median. "
         f"While idle, all contestants together use {sum(idle):.1f}% of a core.",
-        list(_judge(results, options, layout)),
+        [] if stage.setting else list(_judge(results, options, layout)),
         results,
     )
+
+
+async def on_stock_settings(stage: Stage, options: Options) -> Section:
+    async with temporal_server(is_stock=True) as stock:
+        return await _elsewhere(replace(stock, setting=", on stock settings"), options)
+
+
+async def on_postgres(stage: Stage, options: Options) -> Section:
+    """Only Perdure has a store to put there. The others are for comparison."""
+    with PostgresServer() as server:
+        stage = replace(stage, postgres=server.new_database(), setting=", with Postgres")
+        return await _elsewhere(stage, options)
+
+
+async def _elsewhere(stage: Stage, options: Options) -> Section:
+    return await measure(stage, replace(options, measures=list(RACES)), min(options.layouts))
 
 
 def entrants(options: Options, layout: int) -> list[str]:

@@ -13,6 +13,7 @@ from perdure.activities import (
     open_and_close,
     reason,
     start_queued,
+    take_steps,
 )
 from perdure.activities.activity_wrapper import as_activity
 from perdure.activities.runtime import Runtime
@@ -31,6 +32,7 @@ from perdure.contracts.internal import (
     RefreshRequest,
     WatchRequest,
 )
+from perdure.core.state import ReplyState
 
 
 def activities_for(rt: Runtime) -> list[Callable[..., Any]]:
@@ -39,6 +41,7 @@ def activities_for(rt: Runtime) -> list[Callable[..., Any]]:
         as_activity(rt, Activity.REASON, ReasonRequest, reason.reason),
         as_activity(rt, Activity.COMPRESS, CompressRequest, compress.compress),
         as_activity(rt, Activity.ACT, ActRequest, act.act),
+        as_activity(rt, Activity.STEPS, ReplyState, take_steps.take_steps),
         as_activity(rt, Activity.DELIVER, DeliverRequest, deliver_signals.deliver),
         as_activity(rt, Activity.REFRESH, RefreshRequest, deliver_signals.refresh),
         as_activity(rt, Activity.STOP, CloseRequest, open_and_close.stop_reply),

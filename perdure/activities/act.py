@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-from perdure.activities import host_affinity, sub_agent_calls
+from perdure.activities import handoff_calls, host_affinity, sub_agent_calls
 from perdure.activities.call_attempt import CallAttempt
 from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.claim_and_run import claim_and_run
@@ -21,12 +21,12 @@ from perdure.core.arguments import dump_json
 from perdure.core.base_record import Json
 from perdure.core.calls import MAY_HAVE_RUN, CallRecord, Change
 from perdure.core.effects import effect_key
-from perdure.core.errors import ConfigurationError, InputRefused, PerdureError
+from perdure.core.errors import InputRefused, PerdureError
 from perdure.core.messages import CallState, ResultState
-from perdure.core.state import CallOutline, Successor
+from perdure.core.state import CallOutline
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
-from perdure.store import effects, handoffs, tool_calls
+from perdure.store import effects, tool_calls
 from perdure.store.attempts import StepId
 from perdure.store.tool_calls import CallInputs
 from perdure.store.transaction import fence_of
@@ -173,7 +173,7 @@ async def _perform(attempt: CallAttempt, tool: Tool, input: Json) -> CallRecord:
         case StepKind.QUESTION:
             return await _ask_user(attempt, tool)
         case StepKind.HANDOFF:
-            return await _hand_off(attempt, cast(HandoffTool, tool).target)
+            return await handoff_calls.hand_off(attempt, cast(HandoffTool, tool).target)
         case StepKind.OUTPUT:
             value_of = partial(cast(StructuredTool, tool).value_of, input)
             return await _conclude(attempt, await run_check(value_of, None))
@@ -197,16 +197,5 @@ async def _ask_user(attempt: CallAttempt, tool: Tool) -> CallRecord:
     asked = calls.submit(attempt.call.but(is_question=True), attempt.wait(tool, for_result=True))
     notice = "The question was not put, since the user has just written. Read that first."
     skipped = calls.finish(attempt.call, ResultState.SUCCESS, notice)
-    return await attempt.commit(asked, if_steered=skipped)
-
-
-async def _hand_off(attempt: CallAttempt, target: str) -> CallRecord:
-    rt = attempt.rt
-    try:
-        *_, agent = await rt.agents.lineage(attempt.reply, attempt.inputs.details, target)
-    except ConfigurationError as error:
-        return await attempt.fail(f"The conversation was not handed over. {error}")
-    call = attempt.call.but(successor=Successor(agent=target, settings=rt.settings_of(agent)))
-    notice = f"The conversation has been handed to {target}. You are {target} from here on."
-    change = calls.finish(call, ResultState.SUCCESS, notice)
-    return await rt.store.write(handoffs.hand_off, attempt.buffer.batch(), change)
+    can_read = not attempt.reply.progress.ancestors
+    return await attempt.commit(asked, if_steered=skipped if can_read else None)

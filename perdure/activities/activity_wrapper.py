@@ -10,6 +10,7 @@ import structlog
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from perdure.activities.rate_limiter import NoRoomToWait
 from perdure.activities.runtime import HandedBack, Runtime
 from perdure.activities.step_ownership import WorkerStopping
 from perdure.contracts.internal import (
@@ -37,6 +38,7 @@ R = TypeVar("R", bound=Record)
 _MESSAGE_BYTES = 700
 # Past the workflow's threshold for local retries, so that the retry goes through the server.
 _HAND_OVER = timedelta(milliseconds=600)
+_WAIT_ELSEWHERE = timedelta(seconds=4)
 _HAND_BACK = timedelta(milliseconds=20)
 
 
@@ -74,6 +76,8 @@ def _translate(error: Exception) -> ApplicationError:
         return _failure("Another attempt took this step over.", kind, retry=True)
     if isinstance(error, WorkerStopping):
         return _failure("The worker is stopping.", kind, retry=True, delay=_HAND_OVER)
+    if isinstance(error, NoRoomToWait):
+        return _failure("It waits for a rate limit.", kind, retry=True, delay=_WAIT_ELSEWHERE)
     if isinstance(error, HandedBack):
         # A local activity would be retried here, so its workflow runs it again as a remote one.
         info = activity.info()
@@ -84,14 +88,8 @@ def _translate(error: Exception) -> ApplicationError:
     if isinstance(error, ReplyEnded):
         return _failure("The reply has already ended.", kind)
     if isinstance(error, ModelError):
-        log().warning("model call failed", error=redact(str(error)), retryable=error.retryable)
-        facts = Failure(
-            retryable=error.retryable,
-            retry_after=error.retry_after,
-            overflow=error.overflow,
-            fallback_may_compress=True,
-        )
-        return _failure(str(error), MODEL_FAILURE, facts.compact())
+        facts = report_model_failure(error)
+        return _failure(facts.message, MODEL_FAILURE, facts.but(message="").compact())
     if isinstance(error, StoreUnavailable | ServerUnavailable):
         log().warning(str(error))
         return _failure(str(error), kind, retry=True)
@@ -100,6 +98,17 @@ def _translate(error: Exception) -> ApplicationError:
         return _failure(str(error), kind)
     log().error("reply failed", error=describe(error), traceback=traceback_of(error))
     return _failure(describe(error), kind)
+
+
+def report_model_failure(error: ModelError) -> Failure:
+    log().warning("model call failed", error=redact(str(error)), retryable=error.retryable)
+    return Failure(
+        message=clip(redact(str(error)), _MESSAGE_BYTES),
+        retryable=error.retryable,
+        retry_after=error.retry_after,
+        overflow=error.overflow,
+        fallback_may_compress=True,
+    )
 
 
 def _failure(

@@ -37,13 +37,14 @@ async def claim_and_run(attempt: CallAttempt, tool: Tool, input: Json) -> CallRe
             attempt.buffer.emit([calls.result_start(attempt.call)])
         try:
             async with (
-                attempt.rt.permit(tool.rate_limit),
+                attempt.rt.permit(tool.rate_limit) as permit,
                 open_deps(deps, attempt.ctx, attempt.rt.limits) as opened,
             ):
                 if not (retry or await _claim(attempt, tool)):
                     opened.tool_error = Superseded(attempt.call.id)
                     return attempt.call
                 execution, outcome = await _run_once(attempt, tool, input, opened)
+                permit.outlasting = execution.outlasting
         except DepsFailed as error:
             again = " again" if attempt.call.claim else ""
             return await attempt.fail(f"{tool.name} did not run{again}. {error}")

@@ -9,13 +9,12 @@ from perdure.activities.open_and_close import check_store
 from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import WorkerStopping
 from perdure.contracts.internal import BatchRequest, Dispatched
-from perdure.core.batch_records import BatchInfo
+from perdure.core.batch_records import BatchInfo, BatchProgress
 from perdure.core.errors import InputRefused, SessionBusy
 from perdure.core.messages import Msg, as_plain_text
 from perdure.log import log
 from perdure.store import batch_items, batches, lifecycle, queries
 from perdure.store.batch_items import Attempt, Chores, Launch
-from perdure.store.documents import lost
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.submit import submit
 from perdure.temporal_api import TemporalApi
@@ -30,7 +29,7 @@ async def dispatch(rt: Runtime, request: BatchRequest) -> Dispatched:
     check_store(rt, request.store)
     api, deadline = rt.api(), time.monotonic() + _ROUND_SECONDS
     if (found := await api.store.read(batches.find, request.batch)) is None:
-        raise lost(f"batch {request.batch!r}")
+        return Dispatched(progress=BatchProgress())  # it has ended, and been deleted
     batch, pause, is_thorough = found[0], _FIRST_POLL, True
     while True:
         if activity.is_worker_shutdown():

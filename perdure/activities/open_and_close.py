@@ -10,6 +10,7 @@ from temporalio import activity
 
 from perdure import metrics, tracing
 from perdure.activities.cancellation_guards import as_ordinary_failures
+from perdure.activities.handoff_calls import started_middleware
 from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import StepKillsWorkers
@@ -104,7 +105,7 @@ async def _prepare(
     agent, settled = agents[-1], (agents[-1].token_budget, rt.notifying_queue(agents))
     if progress.awaits_configure or settled != (progress.token_budget, progress.notifies):
         await store.write(lifecycle.keep_configuration, reply.id, *settled)
-    if any(one.affinity for one in agents):
+    if rt.worker.host and any(one.affinity for one in agents):
         await store.write(hosts.bind, reply.root_session, rt.worker.host)
 
     async def run_start_hooks(ctx: ReplyContext) -> None:
@@ -128,7 +129,7 @@ async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
     agents = await _agents_at_the_end(rt, reply, details)
     message = agents[-1].interruption_message if agents else INTERRUPTION_MESSAGE
     notifies = await rt.will_notify(reply, agents[-1:])
-    if layers := agents and [*agents[-1].middleware][::-1]:
+    if layers := agents and (await started_middleware(rt, reply, details, agents[-1]))[::-1]:
         if steered := lifecycle.unread_steering(reply, request):
             return steered
 

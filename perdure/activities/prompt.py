@@ -60,7 +60,7 @@ class Prompt:
     is_last_attempt: bool
     limits: Limits
     has_affinity: bool
-    permit: Callable[[RateLimit | None], AbstractAsyncContextManager[None]]
+    permit: Callable[[RateLimit | None], AbstractAsyncContextManager[object]]
 
     @cached_property
     def base_tokens(self) -> float:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass
 from itertools import islice
 
 from temporalio import activity
@@ -18,32 +19,58 @@ from perdure.store.permits import Exchange
 
 _POLL, _LONGEST_POLL, _RECLAIM_INTERVAL = 0.015, 0.5, 0.25
 _MOST_ASKED = 200
-_BRIEF_WAIT, _LONG_WAIT = 1.0, 90.0
+_BRIEF_WAIT, _LONG_WAIT, _LONGEST_OUTLASTING = 1.0, 90.0, 60.0
+_USUAL_SLOTS = 100  # of a Temporal worker of the user's own
 Idling = Callable[[], AbstractAsyncContextManager[None]]
 
 
+class NoRoomToWait(Exception):
+    """This step is to wait in Temporal, where it holds none of a worker's places."""
+
+
+@dataclass
+class Permit:
+    outlasting: asyncio.Task[None] | None = None
+    """A tool that could not be stopped. It keeps the permit until it ends, within a bound."""
+
+
 class RateLimiter:
-    def __init__(self, store: Store, worker_id: str) -> None:
+    """Calls that wait may take half of `max_concurrent`, so that the rest of the work goes on."""
+
+    def __init__(self, store: Store, worker_id: str, max_concurrent: int | None) -> None:
         self._store, self._worker_id = store, worker_id
         self._queues: dict[tuple[str, int | None, int | None], _Queue] = {}
+        self._places_to_wait = asyncio.Semaphore((max_concurrent or _USUAL_SLOTS) // 2)
+        self._late_releases: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
-    async def permit(self, limit: RateLimit | None, idling: Idling) -> AsyncIterator[None]:
+    async def permit(self, limit: RateLimit | None, idling: Idling) -> AsyncIterator[Permit]:
         """Hold a permit for the block. `idling` is entered while the wait is more than brief."""
+        permit = Permit()
         if limit is None:
-            yield
+            yield permit
             return
-        queue, id = self._queue_for(limit), new_id()
-        granted = queue.join(id)
+        granted = self._queue_for(limit).join(id := new_id())
         try:
             await asyncio.wait([granted], timeout=_BRIEF_WAIT)
             if not granted.done():
-                async with idling():
+                if self._places_to_wait.locked():
+                    raise NoRoomToWait
+                async with self._places_to_wait, idling():
                     await _wait_long(granted, limit)
             granted.result()
-            yield
+            yield permit
         finally:
-            self._queue_for(limit).leave(id)
+            if permit.outlasting:
+                late = asyncio.create_task(self._release_after(permit.outlasting, limit, id))
+                self._late_releases.add(late)
+                late.add_done_callback(self._late_releases.discard)
+            else:
+                self._queue_for(limit).leave(id)
+
+    async def _release_after(self, tool: asyncio.Task[None], limit: RateLimit, id: str) -> None:
+        await asyncio.wait([tool], timeout=_LONGEST_OUTLASTING)
+        self._queue_for(limit).leave(id)
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -51,7 +78,9 @@ class RateLimiter:
         try:
             yield
         finally:
-            for task in (tasks := [queue.task for queue in self._queues.values()]):
+            for task in (
+                tasks := [*self._late_releases, *(one.task for one in self._queues.values())]
+            ):
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
@@ -95,7 +124,8 @@ class _Queue:
             except StoreError as error:  # an outage is waited out, so this one will not pass
                 while self._waiting:
                     self._waiting.popitem()[1][1].set_exception(error)
-                break
+                await asyncio.sleep(_LONGEST_POLL)  # the permits to give back are tried again
+                continue
             if self._waiting:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(pause):
@@ -104,7 +134,7 @@ class _Queue:
 
     async def _exchange(self) -> float:
         """Returns how long to wait before the next."""
-        now, finished, self._finished = time.monotonic(), self._finished, set()
+        now, finished = time.monotonic(), set(self._finished)
         if reclaims := now - self._reclaimed_at > _RECLAIM_INTERVAL:
             self._reclaimed_at = now
         oldest = islice(self._waiting.items(), _MOST_ASKED)
@@ -116,6 +146,7 @@ class _Queue:
             reclaims=reclaims,
         )
         grant = await self._store.write(permits.exchange, self._store.locks, ask)
+        self._finished -= finished
         for id in grant.ids:
             if waiter := self._waiting.pop(id, None):
                 waiter[1].set_result(None)

@@ -16,7 +16,7 @@ from temporalio import activity
 from perdure.activities.context_cache import ContextCache
 from perdure.activities.notifier import Notifier, listeners
 from perdure.activities.offloading import ReadOffloaded, StoreOffloader
-from perdure.activities.rate_limiter import RateLimiter
+from perdure.activities.rate_limiter import Permit, RateLimiter
 from perdure.activities.reply_agents import ReplyAgents, context_of
 from perdure.activities.running_steps import Steps
 from perdure.agent import Agent, name_taken
@@ -86,6 +86,7 @@ class Runtime:
             stop_on_reject=agent.stop_on_reject,
             raise_cancelled=agent.interruption_raise_cancelled_error,
             local=agent.execution == "local",
+            carries_on=agent.execution == "local",
             heartbeat_timeout=self.lease_seconds * LEASES_PER_HEARTBEAT_TIMEOUT,
         )
 
@@ -125,7 +126,7 @@ class Runtime:
     def offloader(self, agent: Agent) -> Offloader | None:
         return StoreOffloader(self.store) if isinstance(agent.offloader, str) else agent.offloader
 
-    def permit(self, limit: RateLimit | None) -> AbstractAsyncContextManager[None]:
+    def permit(self, limit: RateLimit | None) -> AbstractAsyncContextManager[Permit]:
         return self.limiter.permit(limit, self.steps.idling)
 
     async def tools(

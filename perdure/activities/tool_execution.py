@@ -50,8 +50,8 @@ class Execution:
         self.cut_off: LimitExceeded | None = None
         self.returned = False
         """Whether the tool came to its own end, even if that was after it was told to stop."""
-        self.stopped = True
-        """False if the tool was told to stop and is still running."""
+        self.outlasting: asyncio.Task[None] | None = None
+        """Set if the tool was told to stop, and did not."""
         self._tool, self._reply, self._buffer = tool, reply, buffer
         self._ctx = replace(ctx, cancellation=threading.Event())
         self._limits, self._room = limits, limits.tool_output_bytes
@@ -59,6 +59,10 @@ class Execution:
         self._entered = False
         self._tool_error: BaseException | None = None
         self._on_late_result: Callable[[Output], None] | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.outlasting is None
 
     @property
     def output(self) -> Output:
@@ -87,7 +91,7 @@ class Execution:
         _still_running.add(task)
         task.add_done_callback(_still_running.discard)
         await asyncio.wait([task], timeout=_STOP_SECONDS)
-        self.stopped = task.done()
+        self.outlasting = None if task.done() else task
         return outcome
 
     def on_late_result(self, keep: Callable[[Output], None]) -> None:

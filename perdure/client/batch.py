@@ -111,6 +111,10 @@ class Batch(Generic[OutputT]):
         with suppress(TimeoutError):
             await asyncio.wait_for(self.wait(), BRIEFLY)
 
+    async def delete(self) -> None:
+        """Forget a batch that has ended, and the inputs that it holds. Its sessions stay."""
+        await self._store.bulk.write(batches.remove, self.id)
+
     async def _wake(self) -> None:
         if not await self._store.read(batches.is_done, self.id):
             await self._api.wake_batch(self.id, self._task_queue)

@@ -237,6 +237,7 @@ class SyncBatch(Generic[OutputT]):
         return results
 
     cancel = _blocking(Batch.cancel)
+    delete = _blocking(Batch.delete)
     info = _blocking(Batch.info)
     items = _blocking(Batch.items)
     progress = _blocking(Batch.progress)

@@ -2,13 +2,14 @@
 
 from datetime import timedelta
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
 from perdure.contracts.public import Signal
 from perdure.core.base_record import Record
 from perdure.core.batch_records import BatchProgress
+from perdure.core.messages import CallState
 from perdure.core.results import Ending
 from perdure.core.state import CallOutline, Cause, LoopSettings, ReplyState
 
@@ -31,6 +32,7 @@ class Activity(StrEnum):
     REASON = "perdure.reason"
     COMPRESS = "perdure.compress"
     ACT = "perdure.act"
+    STEPS = "perdure.steps"
     DELIVER = "perdure.deliver"
     REFRESH = "perdure.refresh"
     STOP = "perdure.stop"
@@ -43,7 +45,7 @@ class Activity(StrEnum):
 
 
 # The rest are bookkeeping.
-WORK = (Activity.REASON, Activity.COMPRESS, Activity.ACT)
+WORK = (Activity.REASON, Activity.COMPRESS, Activity.ACT, Activity.STEPS)
 
 
 class OpenRequest(Record):
@@ -87,6 +89,17 @@ class ReasonRequest(Record):
     compressed: bool = False
     is_last_attempt: bool = False
 
+    @classmethod
+    def of(cls, state: ReplyState) -> Self:
+        return cls(
+            reply_id=state.reply_id,
+            turn=state.turns,
+            attempt=state.step.attempts + 1,
+            on_fallback=state.step.on_fallback,
+            compressed=bool(state.step.compressed),
+            is_last_attempt=state.is_last_attempt,
+        )
+
 
 class CompressRequest(Record):
     reply_id: str
@@ -105,6 +118,26 @@ class ActRequest(Record):
     version: int = 0
     child_closed: bool = False
     is_pinned: bool = False
+
+    @classmethod
+    def of(cls, state: ReplyState, call: CallOutline, *, child_closed: bool = False) -> Self:
+        return cls(
+            reply_id=state.reply_id,
+            call_id=call.id,
+            tool=call.name,
+            input=call.input if call.state == CallState.PENDING else "",
+            version=call.version,
+            child_closed=child_closed,
+            is_pinned=call.is_pinned,
+        )
+
+
+class StepsTaken(Record):
+    """Where one activity has brought a reply."""
+
+    steps: tuple[str, ...]
+    """What each was, for people who read the history."""
+    state: ReplyState
 
 
 class Elsewhere(Record):

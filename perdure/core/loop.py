@@ -59,6 +59,16 @@ def next_action(state: ReplyState) -> Action:
     return Compress() if state.step.compressing else Reason()
 
 
+def can_carry_on(state: ReplyState, action: Action) -> bool:
+    """Whether an activity may take this step by itself: it needs no timer, child or other task."""
+    match action:
+        case Reason():
+            return state.settings.carries_on and not state.step.delay
+        case Act([call]):
+            return state.settings.carries_on and not (call.child or call.is_pinned)
+    return False
+
+
 def batches(calls: Sequence[CallOutline]) -> Iterator[list[CallOutline]]:
     """Neighbouring concurrent calls go together, and every other call goes alone."""
     batch: list[CallOutline] = []

@@ -167,3 +167,4 @@ class WorkerInfo(Record):
     is_blocked: bool = False
     """Whether its event loop has not run for `heartbeat_timeout`."""
     host: str | None = None
+    """Set if it serves an agent with affinity."""

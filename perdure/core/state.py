@@ -27,6 +27,8 @@ class LoopSettings(Record):
     heartbeat_timeout: float = 0
     fairness_key: str | None = None
     """The owner's, for a run that was started without one."""
+    carries_on: bool = False
+    """Whether one activity may take several short steps. Earlier releases took one each."""
 
 
 class SubAgent(Record):
@@ -252,6 +254,12 @@ class ReplyState(Record):
             if call.successor:
                 return state._handed_to(call.successor).but(calls=calls[position:])
         return state
+
+    def after_steps(self, ahead: Self) -> Self:
+        """Take the state that an activity has reached, and keep what signals have said since."""
+        kept = ("interrupted", "cancelled", *(("error", "error_type") if self.error else ()))
+        state = ahead.but(**{name: getattr(self, name) for name in kept})
+        return state.after_messages(self.received).after_calls(self.calls)
 
     def after_report(self, changes: Report) -> Self:
         known = self.reports.get(changes.call_id) or Report(call_id=changes.call_id)

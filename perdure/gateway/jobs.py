@@ -13,6 +13,7 @@ from perdure.core.schedules import ScheduleInfo
 from perdure.core.session_details import Labels, has_labels
 from perdure.gateway.access import Access
 from perdure.gateway.authorisation import Act, authorise
+from perdure.timing import read_timing
 
 
 class Jobs:
@@ -42,14 +43,16 @@ class Jobs:
         labels: Labels | None = None,
         **options: Any,
     ) -> ScheduleInfo:
-        access, known = self._access, None
+        access, labels = self._access, self._access.with_own_labels(labels or {})
+        read_timing(options["cron"], options["every"], options["at"], options["timezone"])
         with suppress(NotFound):
             self._check_not_anothers(await self._client.get_schedule(id))
-        if session is not None:
+        if session is not None and await access.is_new(session):
             await access.check_not_reserved(session)
-            known = None if await access.is_new(session) else await access.session(session)
-        await access.agents.check(agent, known)
-        labels = access.with_own_labels(labels or {})
+            await access.agents.check(agent)
+            await self._client.ensure_session(session, owner=options.get("owner"), labels=labels)
+        # Someone else may have made that session first, so it is authorised even if it was new.
+        await access.agents.check(agent, None if session is None else await access.session(session))
         return await self._client.schedule(
             id, agent, input, session=session, labels=labels, **options
         )

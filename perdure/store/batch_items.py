@@ -38,7 +38,6 @@ INPUT = "batch-input"
 """The blob of an item's session that holds its input, until it has completed."""
 _PREFIX = "batch-"
 _AT_ONCE = 50
-# An item that polls a job keeps its place, or `concurrency` would not bound such jobs.
 _LONG_SLEEP = 60.0
 _CHECK_INTERVALS = {State.RUNNING: 10.0, State.SET_ASIDE: 60.0}
 
@@ -85,6 +84,11 @@ def new_sessions(count: int) -> list[str]:
     return [f"{_PREFIX}{key}-{index}" for index in range(count)]
 
 
+def lock(tx: Transaction, batch_id: str) -> None:
+    """For whoever changes many items, which two could otherwise lock in opposite orders."""
+    tx.lock_session(f"perdure-batch-{batch_id}")
+
+
 def chores(tx: Transaction, batch: BatchInfo, is_thorough: bool) -> Chores:
     has_queue = bool(_attempts(tx, _select(batch, State.QUEUED).limit(1)))
     can_start = bool(_attempts(tx, _select(batch, State.STARTING).limit(1)))
@@ -111,7 +115,7 @@ def chores(tx: Transaction, batch: BatchInfo, is_thorough: bool) -> Chores:
 
 def claim(tx: Transaction, batch: BatchInfo) -> list[Launch]:
     """Fill the free places from the queue, and return all that are to be started."""
-    tx.lock_session(f"perdure-batch-{batch.id}")
+    lock(tx, batch.id)
     is_running = (items.c.batch_id == batch.id) & (items.c.state == State.RUNNING)
     tx.execute(update(items).where(is_running, _gives_way()).values(state=State.SET_ASIDE))
     room = batch.concurrency - _count(tx, _select(batch, State.STARTING, State.RUNNING))
@@ -169,7 +173,10 @@ def _launch(tx: Transaction, batch: BatchInfo, attempt: Attempt) -> Launch:
 
 
 def _gives_way() -> ColumnElement[bool]:
-    is_long = calls.c.awaits_host.is_not(None) | (calls.c.wakes_at > time.time() + _LONG_SLEEP)
+    # A call that polls a job keeps its place, or `concurrency` would not bound such jobs.
+    is_sleep = ~calls.c.record.contains('"claim":')
+    is_long_sleep = is_sleep & (calls.c.wakes_at > time.time() + _LONG_SLEEP)
+    is_long = calls.c.awaits_host.is_not(None) | is_long_sleep
     return _has_call(IS_WAITING) | _has_call(IS_SUSPENDED, is_long)
 
 

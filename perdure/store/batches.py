@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, case, func, insert, select, update
+from sqlalchemy import ColumnElement, Row, case, delete, func, insert, select, update
 
 from perdure.core.base_record import Json
 from perdure.core.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus
@@ -92,14 +92,28 @@ def list_items(
 
 
 def retry_failed(tx: Transaction, id: str) -> int:
+    batch_items.lock(tx, id)
     again = {"state": State.QUEUED, "attempt": items.c.attempt + 1}
     return tx.execute(update(items).where(_of(id, State.FAILED)).values(again)).rowcount
 
 
 def cancel(tx: Transaction, id: str) -> None:
-    """In this order, an item that is being started meanwhile is caught by one or the other."""
+    batch_items.lock(tx, id)
     tx.execute(update(items).where(_of(id, State.QUEUED)).values(state=State.FAILED))
     tx.execute(update(items).where(_of(id, *UNDER_WAY)).values(must_stop=True))
+
+
+def remove(tx: Transaction, id: str) -> None:
+    batch_items.lock(tx, id)
+    if not is_done(tx, id):
+        raise InputRefused(
+            f"Batch {id!r} has items that have not ended. Wait for them, or cancel it.",
+            code="batch_busy",
+        )
+    its = select(items.c.session_id).where(items.c.batch_id == id)
+    tx.execute(delete(blobs).where(blobs.c.session_id.in_(its), blobs.c.id == batch_items.INPUT))
+    tx.execute(delete(items).where(items.c.batch_id == id))
+    tx.execute(delete(batches).where(batches.c.id == id))
 
 
 def _of(id: str, *states: State) -> ColumnElement[bool]:

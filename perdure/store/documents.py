@@ -146,10 +146,13 @@ class ReplyProgress(BaseModel):
     received: int = 0
     read: int = 0
     """Of the steering messages received, how many a stored turn has seen."""
+    heeded: int = 0
+    """And how many had been received when one last ended a wait, here or in a sub-agent."""
     refusals: list[str] = Field(default_factory=list)
     """The latest few."""
     trace: str | None = None
-    was_handed_over: bool = False
+    earlier_agents: list[str] = Field(default_factory=list)
+    """Those that have handed it on, each once."""
     awaits_configure: bool = False
     """Whether it opened under a `configure` that has yet to succeed."""
     notifies: str | None = None

@@ -37,6 +37,8 @@ def _change_agent(tx: Transaction, reply: StoredReply, to: str) -> None:
         pairs = earlier if [reply.agent, to] in earlier else [*earlier, [reply.agent, to]]
         tx.execute(update(sessions).where(is_session).values(agent=to, handoffs=encode(pairs)))
     tx.execute(update(replies).where(replies.c.id == reply.id).values(agent=to))
-    reply.agent, reply.progress.was_handed_over = to, True
+    if reply.agent not in reply.progress.earlier_agents:
+        reply.progress.earlier_agents.append(reply.agent)
+    reply.agent = to
     # A cached context holds token counts, and those are the old agent's model's.
     tx.save_session_state(reply.session, tx.session_state(reply.session).but(epoch=new_id()))

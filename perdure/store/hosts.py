@@ -1,12 +1,11 @@
 """Keeping a session's tool calls on one host."""
 
-from sqlalchemy import ColumnElement, bindparam, select, update
+from sqlalchemy import ColumnElement, select, update
 
 from perdure.core import suspensions
 from perdure.core.calls import CallRecord
 from perdure.store import wakeups, workers
 from perdure.store.filters import IS_SUSPENDED
-from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import calls, sessions
 from perdure.store.transaction import Transaction
 from perdure.store.wakeups import Wakeup
@@ -14,9 +13,6 @@ from perdure.store.worker_locks import WorkerLocks
 from perdure.store.workers import Registration
 
 _AT_ONCE = 100
-_ONE_AWAITING = Prepared(
-    select(calls.c.id).where(calls.c.awaits_host == bindparam("host")).limit(1)
-)
 
 
 def bind(tx: Transaction, session: str, host: str) -> str:
@@ -37,7 +33,7 @@ def route(
     If neither, the call itself, which now awaits its host or has moved on.
     """
     roots = [reply.root_session for reply in tx.peek_replies([reply_id])]
-    if not roots or (host := bind(tx, roots[0], worker.host)) == worker.host:
+    if not (roots and worker.host) or (host := bind(tx, roots[0], worker.host)) == worker.host:
         return None
     reply = tx.unended_reply(reply_id)
     if not (call := reply.call(call_id)).can_advance:
@@ -48,13 +44,13 @@ def route(
     return change.call
 
 
-def is_awaited(tx: Transaction, host: str) -> bool:
-    return bool(_ONE_AWAITING.rows(tx.connection, host=host))
+def is_awaited(tx: Transaction, worker: Registration) -> bool:
+    return tx.execute(select(calls.c.id).where(_awaiting(worker)).limit(1)).first() is not None
 
 
-def resume_some(tx: Transaction, host: str) -> list[Wakeup]:
-    """Let some of the calls that await a host go on."""
-    return _resume(tx, calls.c.awaits_host == host, _AT_ONCE)
+def resume_some(tx: Transaction, worker: Registration) -> list[Wakeup]:
+    """Let some of the calls that await a worker's host go on."""
+    return _resume(tx, _awaiting(worker), _AT_ONCE)
 
 
 def release(tx: Transaction, session: str) -> list[Wakeup]:
@@ -64,6 +60,12 @@ def release(tx: Transaction, session: str) -> list[Wakeup]:
     woken = _resume(tx, awaiting, None)
     tx.execute(update(sessions).where(sessions.c.id == session).values(host=None))
     return woken
+
+
+def _awaiting(worker: Registration) -> ColumnElement[bool]:
+    """Another application may have a worker on the same host, which is of no use to these calls."""
+    session_agent = select(sessions.c.agent).where(sessions.c.id == calls.c.root_session)
+    return (calls.c.awaits_host == worker.host) & session_agent.scalar_subquery().in_(worker.tools)
 
 
 def _resume(tx: Transaction, condition: ColumnElement[bool], most: int | None) -> list[Wakeup]:

@@ -201,7 +201,7 @@ def result_for(reply: StoredReply, ending: Ending, interruption_message: str | N
         error=ending.error,
         error_type=ending.error_type,
         cancelled=ending.cancelled,
-        handed_to=reply.agent if reply.progress.was_handed_over else None,
+        handed_to=reply.agent if reply.progress.earlier_agents else None,
     )
 
 

@@ -37,7 +37,22 @@ def apply(tx: Transaction, root: StoredReply, messages: Sequence[Msg]) -> list[W
             reply.apply(change)
             changed.append(reply.session)
             break
+    if changed:
+        root.progress.heeded = root.progress.received
     return wakeups.add(tx, changed)
+
+
+def has_come_early(tx: Transaction, reply: StoredReply) -> bool:
+    """Whether a message is waiting to be read as a reply is about to wait.
+
+    A sub-agent never reads it, so there it cuts one wait short, and not every later one.
+    """
+    root = tx.reply(reply.root_reply).progress
+    is_unread = root.read < root.received
+    if not reply.progress.ancestors:
+        return is_unread
+    is_new, root.heeded = root.heeded < root.received, root.received
+    return is_unread and is_new
 
 
 def _calls(

@@ -9,7 +9,7 @@ from sqlalchemy import select, update
 from perdure.core.calls import CallRecord, Change
 from perdure.core.messages import CallState, TextBlock, text_of
 from perdure.core.results import Result
-from perdure.store import blobs, lifecycle
+from perdure.store import blobs, lifecycle, steering_effects
 from perdure.store.documents import Entry, EventBatch, Interrupted, ReplyDetails, SessionState, lost
 from perdure.store.message_queue import ReplyInput
 from perdure.store.schema import calls, decode, encode, entries
@@ -47,7 +47,7 @@ def advance(
             began. That message was too early to end the wait, and would lie unread behind it.
     """
     reply = tx.unended_reply(batch.reply_id)
-    if if_steered and reply.progress.read < reply.progress.received:
+    if if_steered and steering_effects.has_come_early(tx, reply):
         change = if_steered
     current = reply.call(change.call.id)
     if current.version != change.call.version - 1:

@@ -32,7 +32,8 @@ class Registration:
     identity: str
     """What Temporal knows it by."""
     task_queue: str
-    host: str = ""
+    host: str | None = None
+    """Set if it polls that host's queue."""
     lease_seconds: float
     tools: dict[str, list[str]]
     """The names of those that it has, for each agent that it serves."""

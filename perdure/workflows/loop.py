@@ -24,11 +24,10 @@ with workflow.unsafe.imports_passed_through():
         CompressRequest,
         Elsewhere,
         ReasonRequest,
+        StepsTaken,
     )
     from perdure.core.base_record import Record
-    from perdure.core.loop import Act, Compress, Park, Reason
-    from perdure.core.markdown_escaping import label
-    from perdure.core.messages import CallState
+    from perdure.core.loop import Act, Compress, Park, Reason, can_carry_on
     from perdure.core.results import Ending
     from perdure.core.state import CallOutline, Failure, Reasoned, ReplyState, with_jitter
 
@@ -48,6 +47,8 @@ class Loop:
         self._sub_agents = sub_agents
         self._steps = 0
         self._too_large: ReplyState | None = None
+        self._held: set[str] = set()
+        """Calls that poll, and are left to the next run so that this one can come to an end."""
 
     async def run(self) -> Ending | None:
         """Run until the reply should end, or, returning None, should continue as new."""
@@ -59,6 +60,8 @@ class Loop:
                     return ending
                 case _ if self._needs_new_run():
                     return None
+                case action if can_carry_on(live.state, action):
+                    await self._until_stopped(self._take_steps())
                 case Reason():
                     await self._until_stopped(self._reason())
                 case Compress():
@@ -71,20 +74,22 @@ class Loop:
                         lambda: not isinstance(live.action, Park) or self._needs_new_run()
                     )
 
+    async def _take_steps(self) -> None:
+        """Have one activity go round this loop for as long as it can, if the steps are short."""
+        live, handler = self._live, self._handler
+        calls = live.action.batch if isinstance(live.action, Act) else ()
+        summary = web_ui.call_summary(calls[0]) if calls else web_ui.turn_summary(live.state)
+        with handler.deferring_answers(*calls), handler.falling_behind():
+            taken = StepsTaken.model_validate(await self._work(Activity.STEPS, live.state, summary))
+            self._steps += len(taken.steps) - 1
+            live.update(live.state.after_steps(taken.state))
+
     async def _reason(self) -> None:
         state = self._live.state
-        settings, step = state.settings, state.step
-        request = ReasonRequest(
-            reply_id=state.reply_id,
-            turn=state.turns,
-            attempt=step.attempts + 1,
-            on_fallback=step.on_fallback,
-            compressed=bool(step.compressed),
-            is_last_attempt=state.is_last_attempt,
-        )
-        model = (step.on_fallback and settings.fallback_model) or settings.model
         await self._back_off()
-        outcome = await self._work(Activity.REASON, request, f"ask {label(model)}")
+        outcome = await self._work(
+            Activity.REASON, ReasonRequest.of(state), web_ui.turn_summary(state)
+        )
         self._live.update(self._live.state.after_reasoning(Reasoned.model_validate(outcome)))
 
     async def _compress(self) -> None:
@@ -115,26 +120,26 @@ class Loop:
 
     async def _see_through(self, call_id: str, round: int) -> None:
         """Advance one call whenever it can be, for as long as any call of its batch can."""
-        live = self._live
-        while live.round == round:
-            if call := live.ready.get(call_id):
-                await self._advance(call)
+        live, has_slept = self._live, False
+
+        def is_over() -> bool:
+            return live.round != round or bool(self._held and live.ready.keys() <= self._held)
+
+        while not is_over():
+            if not (call := live.ready.get(call_id)):
+                await workflow.wait_condition(lambda: call_id in live.ready or is_over())
+            elif has_slept and self._needs_new_run():
+                self._held.add(call_id)
+                return
             else:
-                await workflow.wait_condition(lambda: call_id in live.ready or live.round != round)
+                await self._advance(call)
+                has_slept = any(c.id == call_id and c.wakes_at for c in live.state.calls)
 
     async def _advance(self, call: CallOutline) -> None:
         child_closed = bool(call.child and await self._sub_agents.run(call, call.child))
         if self._live.state.is_stopping:
             return
-        request = ActRequest(
-            reply_id=self._live.state.reply_id,
-            call_id=call.id,
-            tool=call.name,
-            input=call.input if call.state == CallState.PENDING else "",
-            version=call.version,
-            child_closed=child_closed,
-            is_pinned=call.is_pinned,
-        )
+        request = ActRequest.of(self._live.state, call, child_closed=child_closed)
         with self._handler.deferring_answers(call):
             outcome = await self._act_where_it_belongs(request, web_ui.call_summary(call))
             self._live.update(self._live.state.after_calls([CallOutline.model_validate(outcome)]))
@@ -211,7 +216,7 @@ class Loop:
         live, awaited = self._live, self._sub_agents.awaited
         if not (awaited and self._needs_new_run() and self._handler.is_idle):
             return False
-        if live.ready.keys() != awaited or live.state is self._too_large:
+        if live.ready.keys() - self._held != awaited or live.state is self._too_large:
             return False
         if len(json.dumps(live.state.compact())) > _MOST_CARRIED_BYTES:
             self._too_large = live.state

@@ -86,6 +86,7 @@ class SignalHandler:
         self._deferred: set[str] = set()
         self._reported = live.report
         self._is_busy = False
+        self._rounds = 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -105,7 +106,7 @@ class SignalHandler:
                     timeout=deadline and max(deadline - workflow.time(), 0.001),
                     timeout_summary=web_ui.timer_summary(live.state.calls, deadline),
                 )
-            self._is_busy = True
+            self._is_busy, self._rounds = True, self._rounds + 1
             try:
                 await self._do_work()
             except FailureError as error:
@@ -132,18 +133,28 @@ class SignalHandler:
             await send_signal(parent.workflow_id, Signal.REPORT, report.compact())
 
     @contextmanager
-    def deferring_answers(self, call: CallOutline) -> Iterator[None]:
+    def deferring_answers(self, *calls: CallOutline) -> Iterator[None]:
         """Defer the answers for a call that may be about to ask, until its activity returns.
 
         After a reset, an answer can be here before the store is told again that its call asks.
         Judged then it would be refused, and the reply would park for good.
         """
-        if call.state == CallState.PENDING:
-            self._deferred.add(call.id)
+        self._deferred.update(call.id for call in calls if call.state == CallState.PENDING)
         try:
             yield
         finally:
-            self._deferred.discard(call.id)
+            self._deferred.difference_update(call.id for call in calls)
+
+    @contextmanager
+    def falling_behind(self) -> Iterator[None]:
+        """For an activity that may make calls of which this workflow has yet to hear.
+
+        If one were answered or woken meanwhile, the news would be dropped, and the reply would park
+        for good. So after any signal, the workflow catches up with the store.
+        """
+        before = self._rounds
+        yield
+        self._pending.is_stale |= self._rounds != before
 
     def _has_work(self) -> bool:
         pending = self._pending

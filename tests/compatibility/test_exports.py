@@ -17,9 +17,11 @@ ROOT = Path(__file__).parents[2]
 # Users get these objects from Perdure, and never make them.
 MADE_BY_PERDURE = {
     "Access.__init__",
+    "Batch.__init__",
     "ReplyStarter.__init__",
     "Reply.__init__",
     "PendingCall.of",
+    "SyncBatch.__init__",
     "SyncClient.__init__",
     "SyncIterator.__init__",
     "SyncReply.__init__",

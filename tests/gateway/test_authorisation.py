@@ -139,6 +139,7 @@ TABLE = [
     # These change the session, and so come last.
     ("POST", "/unschedule", {"id": "absent"}, ADMINS, 404),
     ("DELETE", "/v1/schedules/{schedule}", None, ADMINS, 204),
+    ("DELETE", "/v1/batches/{batch}", None, ADMINS, 204),
     ("POST", "/stop", OF_SESSION, DRIVERS, 200),
     ("POST", "/send", OF_SESSION | {"agent": "shop", "text": "Hello"}, DRIVERS, 200),
     ("POST", SESSION + "/interrupt", None, DRIVERS, 204),

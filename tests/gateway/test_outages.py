@@ -17,7 +17,7 @@ HELLO = {"agent": "shop", "input": "Hello"}
 
 async def test_a_frozen_temporal(world, monkeypatch):
     # Now only the gateway can end the wait.
-    monkeypatch.setattr(temporal_api, "_RPC_TIMEOUT", timedelta(minutes=10))
+    monkeypatch.setattr(temporal_api, "RPC_TIMEOUT", timedelta(minutes=10))
     async with (
         TemporalServer() as server,
         world.connect(server.address) as client,

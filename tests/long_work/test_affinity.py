@@ -1,8 +1,11 @@
 """A session's tool calls stay on its host."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from perdure import ConfigurationError, Worker, tool
+from perdure.store import hosts
 from perdure.testing import call
 from tests.support.common import (
     agent,
@@ -84,3 +87,17 @@ async def test_bad_settings_are_refused(world):
     async with world.connect() as client:
         with pytest.raises(ConfigurationError, match="host is ''"):
             Worker(client, [agent()], host="")
+
+
+async def test_a_worker_of_another_application_does_not_stand_for_the_host(world):
+    async with world.serve(coder("a", []), host="a") as client:
+        await (await client.start("helper", "go", session=world.session)).result()
+    async with (
+        world.serve(coder("b", []), host="b") as client,
+        world.serve(agent(name="plain"), host="a"),
+    ):
+        status = await (await client.start("helper", "go", session=world.session)).wait()
+        assert status.awaits_host == "a"
+        for agents, is_awaited in (({"other": []}, False), ({"helper": []}, True)):
+            worker = SimpleNamespace(host="a", tools=agents)
+            assert await client._store.read(hosts.is_awaited, worker) == is_awaited

@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 from pydantic import BaseModel
-from sqlalchemy import update
+from sqlalchemy import select, update
 
 from perdure import (
     InputRefused,
+    Later,
     LimitExceeded,
     Limits,
     ModelError,
@@ -15,9 +16,11 @@ from perdure import (
     UnknownAgent,
     Usage,
     sleep_tool,
+    tool,
 )
 from perdure.models import Prices
-from perdure.store.schema import batch_items
+from perdure.store.batch_items import chores
+from perdure.store.schema import batch_items, blobs
 from perdure.temporal_api import batch_workflow_id
 from perdure.testing import ScriptedModel, call
 from tests.long_work.test_rate_limits import Gauge
@@ -167,3 +170,21 @@ async def test_what_is_refused_starts_nothing(world):
         with pytest.raises(NotFound, match="no batch 'b'"):
             await client.get_batch("b")
         assert await client.batches() == await client.sessions() == []
+
+
+async def test_an_item_that_polls_keeps_its_place_and_an_ended_batch_can_be_deleted(world):
+    @tool(read_only=True)
+    def poll():
+        raise Later(600)
+
+    async with world.serve(agent(call("poll"), tools=[poll])) as client:
+        batch = await client.batch("helper", ["a", "b", "secret"], concurrency=2)
+        await when(batch, parked=2)
+        assert not (await client._store.read(chores, await batch.info(), False)).can_start
+        with pytest.raises(InputRefused, match="have not ended"):
+            await batch.delete()
+        await batch.cancel()
+        await batch.wait()
+        await batch.delete()
+        assert await client.batches() == [] and len(await client.sessions()) == 2
+        assert await client._store.read(lambda tx: tx.execute(select(blobs)).all()) == []

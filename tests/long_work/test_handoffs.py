@@ -3,7 +3,7 @@
 import pytest
 from pydantic import BaseModel
 
-from perdure import ConfigurationError, PermissionRule, Usage, Worker
+from perdure import ConfigurationError, Middleware, PermissionRule, Usage, Worker
 from perdure.testing import ScriptedModel, call
 from tests.support.common import (
     agent,
@@ -132,3 +132,32 @@ async def test_a_handoff_to_nobody_is_refused_before_anything_starts(world):
     for wrong in ([3], [""], ["no spaces"], "billing"):
         with pytest.raises(ConfigurationError, match="handoffs"):
             agent(handoffs=wrong)
+
+
+async def test_each_agents_hooks_run_once_and_one_can_refuse_the_handoff(world):
+    seen = []
+
+    class Hooks(Middleware):
+        def __init__(self, name):
+            self.name = name
+
+        async def on_reply_start(self, ctx):
+            if self.name == "guard" and ctx.owner != "staff":
+                raise PermissionError("staff only")
+            seen.append(f"start {self.name}")
+
+        async def on_reply_end(self, ctx, result):
+            seen.append(f"end {self.name}")
+
+    audit = Hooks("audit")
+    back = agent(None, "inside", name="back", middleware=[audit, Hooks("guard")])
+    front = agent(
+        call("transfer_to_back"), "outside", handoffs=[back], middleware=[audit, Hooks("front")]
+    )
+    async with world.serve(front) as client:
+        assert (await (await client.start("helper", "go", owner="staff")).result()).text == "inside"
+        names = ["audit", "front", "guard"]
+        assert seen == [f"start {n}" for n in names] + [f"end {n}" for n in names[::-1]]
+        reply = await client.start("helper", "go", owner="guest")
+        assert (await reply.result()).text == "outside"
+        assert "staff only" in (await results_of(client, reply.session))["call_1"].output

@@ -1,6 +1,7 @@
 """Limits that hold across workers."""
 
 import asyncio
+import time
 from contextlib import AsyncExitStack
 
 import pytest
@@ -120,3 +121,28 @@ def test_bad_limits_are_refused(given):
 def test_a_number_is_not_a_limit():
     with pytest.raises(ConfigurationError, match="Give a RateLimit"):
         tool(rate_limit=5, name="f")(lambda: None)
+
+
+async def test_calls_that_wait_leave_room_for_other_work(world):
+    limited = agent(model=ScriptedModel("ok", rate_limit=RateLimit(per_minute=1)), max_retries=0)
+    async with world.serve(limited, agent("hi", name="chat"), max_concurrent=4) as client:
+        batch = await client.batch("helper", list("abcdefgh"))
+        await until(lambda: batch.items(status="completed"))
+        assert (await (await client.start("chat", "hello")).result()).text == "hi"
+        progress = await batch.progress()
+        assert (progress.completed, progress.failed) == (1, 0)
+        await batch.cancel()
+
+
+async def test_a_tool_that_outlives_its_timeout_keeps_its_permit(world):
+    marks = []
+
+    @tool(read_only=True, timeout=0.1, rate_limit=RateLimit(concurrent=1))
+    def slow():
+        marks.append("in")
+        time.sleep(0 if "out" in marks else 2)
+        marks.append("out")
+
+    async with world.serve(agent([call("slow")] * 2, "done", tools=[slow])) as client:
+        await (await client.start("helper", "go")).result()
+    assert marks[:3] == ["in", "out", "in"]

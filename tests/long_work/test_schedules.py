@@ -180,6 +180,7 @@ async def test_what_is_refused_leaves_nothing(world, client):
         ({"cron": "0 0 30 2 *"}, "bad day-of-month"),
         ({"cron": "0 0 L * *"}, "no L"),
         ({"cron": "0 0 * * 1#2"}, "no #"),
+        ({"cron": "9" * 5000 + " * * * *"}, "cron is"),
         ({"cron": 5}, "cron is 5"),
         ({"cron": "@daily", "timezone": "europe/berlin"}, "'europe/berlin'.*'Europe/Berlin'"),
         ({"cron": "@daily", "timezone": "../../etc/passwd"}, "no IANA zone"),

@@ -93,11 +93,12 @@ async def test_skills_load_as_people_publish_them(tmp_path):
         ("---\nname: x\n---\n", "no description"),
         ("---\ndescription: 'open\n---\n", "not YAML"),
         ("---\ndescription:\n  - a\n---\n", "a list or a mapping"),
+        ('---\ndescription: "\\UFFFFFFFF"\n---\n', "not YAML"),
         (CLEAN.encode("cp1252"), "not valid UTF-8"),
         (CLEAN + "x" * 2**20, "over 1 MB"),
         (CLEAN, "has the name 'refunds'"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_broken_skill_is_named_and_the_others_load(tmp_path, content, cause):
     write(tmp_path, "good/SKILL.md")

@@ -1,10 +1,12 @@
 """Sleeping, polling with `Later`, and asking the owner."""
 
+import asyncio
 import time
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from temporalio import activity
 
 from perdure import (
     ConfigurationError,
@@ -245,3 +247,51 @@ async def test_a_message_answers_a_sub_agents_question_but_approves_nothing(worl
         await until(asks_to_pay)
         await client.start("helper", "yes", session=reply.session, on_busy="steer")
         assert [one.name for one in (await reply.wait()).pending] == ["pay"] and pay.runs == []
+
+
+async def test_a_message_that_came_early_cuts_one_sleep_of_a_sub_agent_short(world):
+    is_steered = asyncio.Event()
+
+    async def think(request):
+        await is_steered.wait()
+        return call("sleep", seconds=DAY)
+
+    inner = agent(think, name="inner", tools=[sleep_tool()])
+    async with world.serve(agent(call("inner", task="x"), tools=[inner.as_tool()])) as client:
+        reply = await client.start("helper", "go")
+        await until(lambda: inner.model.requests)
+        await client.start("helper", "never mind", session=reply.session, on_busy="steer")
+        is_steered.set()
+        assert (await reply.wait()).wakes_at
+    assert len(inner.model.requests) == 2 and "woke you early" in last_result(
+        inner.model.requests[1]
+    )
+
+
+async def test_polls_beside_a_slow_call_stop_short_of_the_history_limit(world):
+    runs, may_end = Counter(), asyncio.Event()
+
+    @tool(read_only=True)
+    async def poll(ctx: ToolContext):
+        runs[activity.info().workflow_run_id] += 1
+        if not may_end.is_set():
+            raise Later(0)
+
+    @tool(read_only=True)
+    async def build():
+        await may_end.wait()
+
+    async with world.serve(
+        agent([call("build"), *[call("poll")] * 20], "ok", tools=[poll, build])
+    ) as client:
+        start = {
+            "id": world.session,
+            "task_queue": world.queue,
+            "task_timeout": timedelta(seconds=2),
+        }
+        run = await client.temporal.start_workflow("Reply", {"agent": "helper"}, **start)
+        await until(lambda: runs.total() >= 98)  # 50 steps for each second of the task timeout
+        await asyncio.sleep(1)
+        may_end.set()
+        assert (await run.result())["text"] == "ok"
+    assert list(runs.values()) == [98, 20]

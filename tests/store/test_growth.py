@@ -16,11 +16,11 @@ OTHERS = {
     "replies": "'r' || i, 's' || i, 'a' || (i % 500), run_id, i, CASE WHEN i % 10 > 0 THEN i END,"
     " 1, i <= :rows / 2, books, metadata, result, FALSE FROM n, perdure_replies",
     "sessions": "'s' || i, NULL, 'r' || i, i, memory, 'a' || (i % 500), 'o' || (i % 5000),"
-    " NULL, NULL, NULL, NULL, FALSE, 0 FROM n, perdure_sessions",
+    " NULL, NULL, NULL, NULL, FALSE, 0, NULL, NULL FROM n, perdure_sessions",
     "labels": "'s' || i, 'plan', 'free', i FROM n"
     " UNION ALL SELECT 's' || i, 'tenant', 't' || (i % 1000), i FROM n",
     "calls": "'s' || i, 'c', 'r' || i, 'r' || i, 1, 1, CASE WHEN i % 10 = 0 THEN i END,"
-    f" '{CALL}', NULL, CASE WHEN i % 10 > 0 THEN i END, 'approver' FROM n",
+    f" '{CALL}', NULL, CASE WHEN i % 10 > 0 THEN i END, 'approver', NULL, NULL FROM n",
     "entries": "1000 + i, 's' || i, NULL, '{}' FROM n",
     "events": f"'r' || i, 1, '{'x' * 400}' FROM n WHERE i > :rows / 2",
 }

@@ -122,3 +122,9 @@ async def cancel_batch(jobs: Admin, batch: str) -> Response:
     """Interrupt the items that are under way, and start no more."""
     await (found := await jobs.get_batch(batch)).cancel()
     return JsonResponse(await found.info(), 202)
+
+
+@router.delete("/batches/{batch}", status_code=204)
+async def delete_batch(jobs: Admin, batch: str) -> None:
+    """Forget a batch that has ended. Its sessions stay."""
+    await (await jobs.get_batch(batch)).delete()

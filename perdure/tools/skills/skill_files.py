@@ -98,7 +98,7 @@ def _fields(front_matter: str) -> dict[str, Any]:
             fields = yaml.load(front_matter, yaml.BaseLoader)  # which makes only text of values
         except yaml.YAMLError:
             fields = yaml.load(quoted, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         problem = clip(getattr(error, "problem", None) or " ".join(str(error).split()), 200)
         raise BrokenSkill(f"has front matter that is not YAML: {problem}. Correct it") from None
     return fields if isinstance(fields, dict) else {}

@@ -93,12 +93,12 @@ def order(name, /, **input):
 
 locate = Tool("locate", "Ask someone.", {"type": "object"}, external=True, permission="allow")
 _tools = [refund, note, doubt, tail, locate, ask_user_tool(), sleep_tool()]
+other = Agent("other", model=Obedient(), tools=_tools, execution="local")
 shop = Agent(
     "shop",
     model=Obedient(),
     tools=[*_tools, Agent("clerk", model=Obedient(), tools=_tools).as_tool()],
-    handoffs=["other"],
+    handoffs=[other],
     max_retries=0,
     execution="local",
 )
-other = Agent("other", model=Obedient(), tools=_tools, execution="local")

@@ -1,0 +1,43 @@
+site_name: Perdure
+use_directory_urls: false  # so that the pages open from a disk
+theme:
+  name: readthedocs
+  highlightjs: false  # it would be loaded from another host
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+markdown_extensions:
+  - pymdownx.highlight: {noclasses: true}
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: {warn_missing_types: false}
+            heading_level: 3
+            inherited_members: true
+            filters: ["!^_", "!^model_config$"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - Perdure: index.md
+  - Start: [tutorial.md, concepts.md]
+  - Agents: [agents.md, tools.md, models.md, context.md, permissions.md, skills.md, mcp.md, workspace.md]
+  - Applications: [replies.md, many-users.md, long-work.md, jobs.md, importing.md]
+  - Serving: [gateway.md, front-ends.md, console.md, cli.md, temporal.md]
+  - Operating: [guarantees.md, deploying.md, metrics.md, performance.md]
+  - Reference: [reference.md, contributing.md]

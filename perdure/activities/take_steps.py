@@ -1,0 +1,49 @@
+"""Several short steps in one local activity, which saves the workflow a round for each.
+
+It is the workflow's own loop, on the same decisions. Nothing more has to be recorded: if this is
+tried again, each step finds what it has stored, as it does after a reset.
+"""
+
+import time
+
+from structlog.contextvars import bound_contextvars
+from temporalio import activity
+
+from perdure.activities.act import act
+from perdure.activities.activity_wrapper import report_model_failure
+from perdure.activities.reason import reason
+from perdure.activities.runtime import Runtime
+from perdure.contracts.internal import ActRequest, ReasonRequest, StepsTaken
+from perdure.core.errors import ModelError
+from perdure.core.loop import Act, can_carry_on, next_action
+from perdure.core.state import CallOutline, ReplyState
+from perdure.core.text import clip
+
+# No step begins after this, so the workflow is never far behind.
+_SECONDS = 0.5
+
+
+async def take_steps(rt: Runtime, state: ReplyState) -> StepsTaken:
+    deadline, steps = time.monotonic() + _SECONDS, []
+    while can_carry_on(state, action := next_action(state)):
+        if isinstance(action, Act):
+            request = ActRequest.of(state, action.batch[0])
+            with bound_contextvars(call_id=request.call_id):
+                call = await act(rt, request)
+            assert isinstance(call, CallOutline), "only a pinned call is sent elsewhere"
+            state = state.after_calls([call])
+            steps.append(f"{clip(call.name, 64)}: {call.result or call.state}")
+        else:
+            try:
+                state = state.after_reasoning(await reason(rt, ReasonRequest.of(state)))
+            except ModelError as error:
+                if not steps:  # then the history shows it as this activity's failure
+                    raise
+                failure = report_model_failure(error)
+                return StepsTaken(
+                    steps=(*steps, failure.message), state=state.after_failure(failure)
+                )
+            steps.append("model")
+        if time.monotonic() > deadline or activity.is_worker_shutdown():
+            break
+    return StepsTaken(steps=steps, state=state)

@@ -1,0 +1,158 @@
+"""The docs' Python examples run, against a real server and a loopback provider.
+
+A page's examples share their names, and may use Perdure's exports and those of `surroundings`.
+"""
+
+import ast
+import asyncio
+import inspect
+import os
+import re
+import sys
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from urllib.parse import urlencode
+
+import flask
+import pytest
+from fastapi import FastAPI, Request
+from pydantic import BaseModel
+from temporalio.common import WorkerDeploymentVersion
+from temporalio.worker import WorkerDeploymentConfig
+
+import perdure
+from perdure import models
+from perdure.testing import ScriptedModel, call
+from tests.models.servers import Answer, Call, FakeProvider
+from tests.support.common import agent, recorder, until
+from tests.support.forking import run_forked
+
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = {
+    page.stem: found
+    for page in sorted(DOCS.glob("*.md"))
+    if (found := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+}
+
+
+class Invoice(BaseModel):
+    cents: int
+
+
+class BriefWorker(perdure.Worker):
+    async def run(self):
+        async with self:
+            pass
+
+
+@perdure.tool
+def refund(order: str) -> str:
+    """Pay an order back."""
+    return order
+
+
+def search_orders(query: str, tenant: str, api_key: str) -> str:
+    """Find orders."""
+    return query
+
+
+def surroundings(page, client, waiting):
+    """What the examples take as given."""
+    exports = {name: getattr(one, name) for one in (perdure, models) for name in one.__all__}
+    libraries = (asynccontextmanager, partial, timedelta, urlencode, Request, search_orders)
+    libraries += (WorkerDeploymentConfig, WorkerDeploymentVersion, Invoice)
+    return (
+        exports
+        | {one.__name__: one for one in libraries}
+        | {
+            "agents": [agent(name="other")],
+            "api_key": "key",
+            "app": FastAPI() if page == "gateway" else flask.Flask(page),
+            "call": waiting,
+            "client": client,
+            **dict.fromkeys(["endpoint", "gateway_url", "url"], "http://127.0.0.1:9"),
+            **dict.fromkeys(["key", "token", "version"], "some-text"),
+            **{name: recorder(name) for name in ("find_order", "search")},
+            "refund": refund,
+            "messages": [
+                {"role": "user", "content": "Hi"},
+                {"role": "assistant", "content": "Hello"},
+            ],
+            "model": ScriptedModel("Done."),
+            "request": flask.request,
+            "Room": Invoice,
+            "secret": f"whsec_{'a' * 32}",
+            "Shop": SimpleNamespace,
+            "show": print,
+            "Worker": BriefWorker,
+        }
+    )
+
+
+async def run(code, names):
+    compiled = compile(code, "<example>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if compiled.co_flags & inspect.CO_COROUTINE:
+        await eval(compiled, names)
+    else:
+        await asyncio.to_thread(exec, compiled, names)
+
+
+@pytest.fixture
+def names(world, tmp_path, monkeypatch):
+    """Those of a module of their own, in a folder that has what the examples name."""
+    monkeypatch.chdir(tmp_path)
+    for folder in ("skills", "servers", "path/to/project"):
+        Path(folder).mkdir(parents=True)
+    keys = {"OPENAI_API_KEY": "key", "ANTHROPIC_API_KEY": "key"}
+    for name, value in (world.env | keys).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(sys.modules, "example", module := ModuleType("example"))
+    return vars(module)
+
+
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"tutorial"}))
+async def test_a_pages_examples_run(page, names, world, perdure_local, monkeypatch):
+    # The examples name their sessions and schedules, and all tests share one server.
+    temporal = await world.bare_namespace()
+    monkeypatch.setenv("TEMPORAL_NAMESPACE", temporal.namespace)
+    billing = agent(call("final_answer", value=[]), name="billing", output_type=list[Invoice])
+    served = [agent(lambda _: "Done.", name="support"), agent(call("pay"), "", tools=[recorder()])]
+    async with (
+        world.connect(temporal) as client,
+        perdure.Worker(client, [billing, *served], grace=0),
+    ):
+        [waiting] = (await (await client.start("helper", "Pay.")).wait()).pending
+        names |= surroundings(page, client, waiting)
+        for code in PAGES[page]:
+            await run(code, names)
+        if isinstance(names["client"], perdure.SyncClient):
+            ask = partial(names["app"].test_client().post, json={"text": "Hi", "chat": "web"})
+            with names["client"]:
+                assert (await asyncio.to_thread(lambda: ask("/ask").text)).endswith("REPLY_END\n")
+        monkeypatch.delenv("TEMPORAL_NAMESPACE")
+        for name in [name for name in names if name.startswith("test_")]:
+            await names[name](perdure_local)
+        failed = [one.id for one in await client.sessions() if one.finished_reason == "error"]
+    assert failed == []
+
+
+async def test_the_tutorial(names, world, monkeypatch):
+    shop, program = PAGES["tutorial"]
+    calls = [Call(name, {"order": "41"}) for name in ("find_order", "refund")]
+    with FakeProvider(Answer(calls=calls), "It is refunded.") as server:
+        for name, value in (server.env | {"MODEL": "anthropic:claude"}).items():
+            monkeypatch.setenv(name, value)
+        await run(shop, names)
+        async with world.serve(names["support"]) as client:
+            Path("program.py").write_text(program)
+            running = asyncio.create_task(
+                asyncio.to_thread(run_forked, ["program.py"], env=os.environ, timeout=120)
+            )
+            [waiting] = await until(client.pending)
+            await (await client.reply(waiting.session)).confirm(waiting.id)
+            ended = await running
+    assert ended.stdout.endswith("It is refunded.\n"), ended.stderr
+    assert Path("refunds.txt").read_text() == "41 450\n"
