@@ -19,8 +19,9 @@ from perdure.core.loop import Act, can_carry_on, next_action
 from perdure.core.state import CallOutline, ReplyState
 from perdure.core.text import clip
 
-# No step begins after this, so the workflow is never far behind.
-_SECONDS = 0.5
+# No step begins past these, so the workflow is never far behind. Under local execution it would
+# see no signal for about that long anyway.
+_SECONDS, _MOST_STEPS = 2.0, 50
 
 
 async def take_steps(rt: Runtime, state: ReplyState) -> StepsTaken:
@@ -44,6 +45,10 @@ async def take_steps(rt: Runtime, state: ReplyState) -> StepsTaken:
                     steps=(*steps, failure.message), state=state.after_failure(failure)
                 )
             steps.append("model")
-        if time.monotonic() > deadline or activity.is_worker_shutdown():
+        if (
+            time.monotonic() > deadline
+            or len(steps) == _MOST_STEPS
+            or activity.is_worker_shutdown()
+        ):
             break
     return StepsTaken(steps=steps, state=state)

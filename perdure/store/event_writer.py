@@ -28,8 +28,10 @@ class EventWriter:
 
     def collect(self, buffer: "EventBuffer", within: float) -> None:
         self._waiting.add(buffer)
+        if self._round:  # the next follows it at once
+            return
         loop = asyncio.get_running_loop()
-        if self._round is None and not (self._alarm and self._alarm.when() <= loop.time() + within):
+        if not (self._alarm and self._alarm.when() <= loop.time() + within):
             if self._alarm:
                 self._alarm.cancel()
             self._alarm = loop.call_later(within, self._start_round)

@@ -1,0 +1,59 @@
+"""With local execution, one activity takes several steps, and the workflow misses nothing."""
+
+import asyncio
+
+from perdure import ModelError
+from perdure.activities import take_steps
+from perdure.testing import ScriptedModel, call
+from tests.support.common import agent, recorder, until
+
+
+async def markers(client, session):
+    history = await client.temporal.get_workflow_handle(session).fetch_history()
+    return [e for e in history.events if e.HasField("marker_recorded_event_attributes")]
+
+
+async def test_short_steps_share_an_activity_up_to_a_bound(world, monkeypatch):
+    monkeypatch.setattr(take_steps, "_SECONDS", 60)
+    pay = recorder(permission="allow")
+    payer = agent(*[call("pay")] * 30, "done", tools=[pay], execution="local", max_iters=40)
+    async with world.serve(payer) as client:
+        reply = await client.start("helper", "go")
+        assert (await reply.result()).text == "done" and len(pay.runs) == 30
+        await client.temporal.get_workflow_handle(reply.session).result()
+        assert len(await markers(client, reply.session)) == 4  # open, 50 steps, 11 steps, close
+
+
+async def test_a_later_turns_failure_counts_towards_that_turns_retries(world):
+    down = ModelError("down", retryable=True)
+    options = {"max_retries": 1, "fallback_model": ScriptedModel(None, "rescued")}
+    helper = agent(
+        call("look"), down, tools=[recorder("look", read_only=True)], execution="local", **options
+    )
+    async with world.serve(helper) as client:
+        assert (await (await client.start("helper", "go")).result()).text == "rescued"
+    assert [request.turn for request in helper.model.requests] == [0, 1, 1]
+
+
+async def test_an_answer_that_overtakes_the_news_of_its_call_is_not_lost(world, monkeypatch):
+    act, may_return = take_steps.act, asyncio.Event()
+
+    async def late_act(rt, request):
+        outline = await act(rt, request)
+        await may_return.wait()
+        return outline
+
+    monkeypatch.setattr(take_steps, "_SECONDS", 60)
+    monkeypatch.setattr(take_steps, "act", late_act)
+    pay = recorder()
+    async with world.serve(agent(call("pay"), "paid", tools=[pay], execution="local")) as client:
+        reply = await client.start("helper", "go")
+        [waiting] = await until(client.pending)
+        await reply.confirm(waiting.id)
+
+        async def is_judged():
+            return not await client.pending()
+
+        await until(is_judged)
+        may_return.set()
+        assert (await reply.result()).text == "paid" and pay.runs == [""]
