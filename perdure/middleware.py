@@ -15,6 +15,8 @@ from perdure.models.base import ModelRequest
 
 @dataclass(frozen=True)
 class ToolRequest:
+    """The call that `Middleware.on_acting` wraps."""
+
     id: str
     name: str
     input: Json
@@ -22,6 +24,8 @@ class ToolRequest:
 
 @dataclass(frozen=True)
 class CompressionRequest:
+    """The compression that `Middleware.on_compress_context` wraps."""
+
     summary: str | None
     """The summary that the new one replaces."""
     messages: Sequence[Msg]
@@ -52,6 +56,7 @@ class Middleware:
         """Delivered as `on_waiting` is, to middleware that has that hook. `Webhook` needs both."""
 
     async def on_system_prompt(self, ctx: ReplyContext, prompt: str) -> str:
+        """Returns the system prompt that the model is to see."""
         return prompt
 
     async def on_compress_context(
@@ -86,6 +91,8 @@ class Middleware:
 class Offloader(Protocol):
     """Keeps what no longer fits the context, and returns a reference for the model to see."""
 
-    async def offload_context(self, ctx: ReplyContext, messages: Sequence[Msg]) -> str: ...
+    async def offload_context(self, ctx: ReplyContext, messages: Sequence[Msg]) -> str:
+        """Keep the messages that a compression drops."""
 
-    async def offload_tool_result(self, ctx: ReplyContext, remainder: ToolResultBlock) -> str: ...
+    async def offload_tool_result(self, ctx: ReplyContext, remainder: ToolResultBlock) -> str:
+        """Keep the part of a result that is past `tool_result_limit`."""

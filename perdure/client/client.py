@@ -79,6 +79,7 @@ class Client(JobStarter):
         return cls(api, limits)
 
     async def close(self) -> None:
+        """Close the connections to the store. Open replies go on."""
         await self._store.close()
 
     async def __aenter__(self) -> Self:

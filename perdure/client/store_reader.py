@@ -1,4 +1,4 @@
-"""The half of the client that only reads the store, and so needs neither Temporal nor a worker."""
+"""The part of the client that only reads the store, and so needs neither Temporal nor a worker."""
 
 import time
 from collections.abc import AsyncGenerator, Collection, Iterable, Sequence

@@ -114,14 +114,17 @@ class SyncClient:
 
     @property
     def task_queue(self) -> str:
+        """The queue on which it starts replies."""
         return self._connected().task_queue
 
     @property
     def limits(self) -> Limits:
+        """The sizes past which it refuses an input."""
         return self._connected().limits
 
     @property
     def store_name(self) -> str:
+        """The store's address, without its password."""
         return self._connected().store_name
 
     start = _replying(Client.start)

@@ -26,10 +26,12 @@ class BatchProgress(Record):
 
     @property
     def ended(self) -> int:
+        """How many items have completed or failed."""
         return self.completed + self.failed
 
     @property
     def is_done(self) -> bool:
+        """Whether every item has ended."""
         return self.ended == self.total
 
     def __str__(self) -> str:
@@ -39,6 +41,8 @@ class BatchProgress(Record):
 
 
 class BatchInfo(Record):
+    """What a batch was started with, and its progress."""
+
     id: str
     agent: str
     concurrency: int
@@ -49,6 +53,8 @@ class BatchInfo(Record):
 
 
 class BatchItem(Record):
+    """One input of a batch, and how far it has come."""
+
     index: int
     """Its place among the inputs, from 0."""
     session: str

@@ -12,6 +12,8 @@ Key = str | int | None
 
 @dataclass(frozen=True, slots=True)
 class TextChunk:
+    """Part of a model's text."""
+
     text: str
     key: Key = None
     extras: Json | None = None
@@ -20,6 +22,8 @@ class TextChunk:
 
 @dataclass(frozen=True, slots=True)
 class ThinkingChunk:
+    """Part of a model's reasoning."""
+
     text: str
     key: Key = None
     extras: Json | None = None

@@ -53,10 +53,12 @@ class Draft:
 
     @property
     def message(self) -> Msg:
+        """The message as it stands after the last event taken."""
         return self._head.but(content=[growing.current() for growing in self._blocks.values()])
 
     @property
     def text(self) -> str:
+        """The text of `message`."""
         return self.message.text
 
     def add(self, event: ev.Event) -> bool:

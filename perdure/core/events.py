@@ -20,6 +20,8 @@ class _Event(Record):
 
 
 class ReplyStart(_Event):
+    """A reply's first event. `name` is its agent's."""
+
     type: Literal["REPLY_START"] = "REPLY_START"
     session_id: str
     name: str
@@ -27,6 +29,8 @@ class ReplyStart(_Event):
 
 
 class ReplyEnd(_Event):
+    """A reply's last event."""
+
     type: Literal["REPLY_END"] = "REPLY_END"
     session_id: str
     finished_reason: FinishedReason
@@ -34,12 +38,16 @@ class ReplyEnd(_Event):
 
 
 class ModelCallStart(_Event):
+    """An attempt at a model call begins. Any earlier attempt that did not end is abandoned."""
+
     type: Literal["MODEL_CALL_START"] = "MODEL_CALL_START"
     model_name: str
     attempt: int
 
 
 class ModelCallEnd(_Event):
+    """A model call has ended, and this is what it spent."""
+
     type: Literal["MODEL_CALL_END"] = "MODEL_CALL_END"
     input_tokens: int
     output_tokens: int
@@ -52,51 +60,69 @@ class ModelCallEnd(_Event):
 
 
 class BlockStart(_Event):
+    """The model begins a block of text or of thinking."""
+
     type: Literal["TEXT_BLOCK_START", "THINKING_BLOCK_START"]
     block_id: str
 
 
 class BlockDelta(_Event):
+    """The next piece of a block of text or of thinking."""
+
     type: Literal["TEXT_BLOCK_DELTA", "THINKING_BLOCK_DELTA"]
     block_id: str
     delta: str
 
 
 class BlockEnd(_Event):
+    """A block of text or of thinking has ended."""
+
     type: Literal["TEXT_BLOCK_END", "THINKING_BLOCK_END"]
     block_id: str
 
 
 class ToolCallStart(_Event):
+    """The model begins to write a tool call."""
+
     type: Literal["TOOL_CALL_START"] = "TOOL_CALL_START"
     tool_call_id: str
     tool_call_name: str
 
 
 class ToolCallDelta(_Event):
+    """The next piece of a tool call's input."""
+
     type: Literal["TOOL_CALL_DELTA"] = "TOOL_CALL_DELTA"
     tool_call_id: str
     delta: str
 
 
 class ToolCallEnd(_Event):
+    """The model has stopped writing a tool call, which has not run yet."""
+
     type: Literal["TOOL_CALL_END"] = "TOOL_CALL_END"
     tool_call_id: str
 
 
 class ToolResultStart(_Event):
+    """A call's result begins. If this comes again, the call's earlier output is void."""
+
     type: Literal["TOOL_RESULT_START"] = "TOOL_RESULT_START"
     tool_call_id: str
     tool_call_name: str
 
 
 class ToolResultTextDelta(_Event):
+    """The next piece of text in a call's result."""
+
     type: Literal["TOOL_RESULT_TEXT_DELTA"] = "TOOL_RESULT_TEXT_DELTA"
     tool_call_id: str
     delta: str
 
 
 class ToolResultDataDelta(_Event):
+    """A whole image or file in a call's result, as base64 `data` or as a `url`."""
+
     type: Literal["TOOL_RESULT_DATA_DELTA"] = "TOOL_RESULT_DATA_DELTA"
     tool_call_id: str
     block_id: str
@@ -106,12 +132,16 @@ class ToolResultDataDelta(_Event):
 
 
 class ToolResultEnd(_Event):
+    """A call has finished, and `state` says how."""
+
     type: Literal["TOOL_RESULT_END"] = "TOOL_RESULT_END"
     tool_call_id: str
     state: ResultState
 
 
 class RequireUserConfirm(_Event):
+    """These calls wait for `Reply.confirm` or `Reply.deny`."""
+
     type: Literal["REQUIRE_USER_CONFIRM"] = "REQUIRE_USER_CONFIRM"
     tool_calls: list[ToolCallBlock]
     reason: str | None = None
@@ -119,17 +149,23 @@ class RequireUserConfirm(_Event):
 
 
 class RequireExternalExecution(_Event):
+    """These calls wait for their results, which `Reply.submit` gives."""
+
     type: Literal["REQUIRE_EXTERNAL_EXECUTION"] = "REQUIRE_EXTERNAL_EXECUTION"
     tool_calls: list[ToolCallBlock]
     answered_by: str = APPROVER
 
 
 class ExceedMaxIters(_Event):
+    """The reply has reached `max_iters` without an answer, and is about to end."""
+
     type: Literal["EXCEED_MAX_ITERS"] = "EXCEED_MAX_ITERS"
     name: str
 
 
 class ContextCompressed(_Event):
+    """The context has been made shorter by a summary. The transcript stays whole."""
+
     type: Literal["CONTEXT_COMPRESSED"] = "CONTEXT_COMPRESSED"
     tokens_before: int
     tokens_after: int
@@ -145,6 +181,8 @@ class Handoff(_Event):
 
 
 class InputRefusedEvent(_Event):
+    """An answer or a message that was sent to the reply has been refused."""
+
     type: Literal["INPUT_REFUSED"] = "INPUT_REFUSED"
     reason: str
     code: str | None = None
@@ -152,24 +190,32 @@ class InputRefusedEvent(_Event):
 
 
 class Custom(_Event):
+    """Sent with `ctx.emit`, or by Perdure itself, as for a sub-agent or a sleep."""
+
     type: Literal["CUSTOM"] = "CUSTOM"
     name: str
     value: Any = None
 
 
 class UserConfirmResult(_Event):
+    """These approvals or denials have been accepted."""
+
     type: Literal["USER_CONFIRM_RESULT"] = "USER_CONFIRM_RESULT"
     confirm_results: list[Confirmation]
     answer_id: str | None = None
 
 
 class ExternalExecutionResult(_Event):
+    """These external results have been accepted."""
+
     type: Literal["EXTERNAL_EXECUTION_RESULT"] = "EXTERNAL_EXECUTION_RESULT"
     execution_results: list[ToolResultBlock]
     answer_id: str | None = None
 
 
 class UserInterrupt(_Event):
+    """The reply has been interrupted, and is about to end."""
+
     type: Literal["USER_INTERRUPT"] = "USER_INTERRUPT"
 
 

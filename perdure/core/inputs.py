@@ -39,6 +39,8 @@ class Answer(Input):
 
 
 class Confirmation(Answer):
+    """An approval or a denial of a call, for `Reply.answer`."""
+
     confirmed: StrictBool
     input: Json | str | None = None
     rules: list[PermissionRule] | None = None
@@ -62,12 +64,15 @@ class Confirmation(Answer):
 
     @property
     def raw_input(self) -> str | None:
+        """The edited input as JSON text, if there is one."""
         if isinstance(self.input, dict):
             return json.dumps(self.input, ensure_ascii=False)
         return self.input
 
 
 class ExternalResult(Answer):
+    """The result of an external call, or of one whose outcome is unknown, for `Reply.answer`."""
+
     output: Output
     state: Literal["success", "error", "denied", "interrupted"] = "success"
     metadata: Json = Field(default_factory=dict)

@@ -14,6 +14,8 @@ from perdure.core.text import clip
 
 
 class CallState(StrEnum):
+    """How far a tool call has come."""
+
     PENDING = "pending"
     ASKING = "asking"
     ALLOWED = "allowed"
@@ -22,6 +24,8 @@ class CallState(StrEnum):
 
 
 class ResultState(StrEnum):
+    """How a tool call came out, or `running` while its result streams."""
+
     RUNNING = "running"
     SUCCESS = "success"
     ERROR = "error"
@@ -39,6 +43,7 @@ class Usage(Record):
 
     @property
     def total_tokens(self) -> int:
+        """Input and output together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -46,6 +51,8 @@ class Usage(Record):
 
 
 class TextBlock(Record):
+    """Text in a message or in a call's result."""
+
     type: Literal["text"] = "text"
     id: str = Field(default_factory=new_id)
     text: str
@@ -77,15 +84,19 @@ class DataBlock(Record):
 
     @classmethod
     def from_bytes(cls, data: bytes, media_type: str, name: str | None = None) -> Self:
+        """A block that holds the data itself."""
         encoded = base64.b64encode(data).decode()
         return cls(name=name, source=DataSource(media_type=media_type, data=encoded))
 
     @classmethod
     def from_url(cls, url: str, media_type: str, name: str | None = None) -> Self:
+        """A block that refers to its data by a URL."""
         return cls(name=name, source=DataSource(media_type=media_type, url=url))
 
 
 class ThinkingBlock(Record):
+    """A model's reasoning, which is no part of its message's `text`."""
+
     type: Literal["thinking"] = "thinking"
     id: str = Field(default_factory=new_id)
     thinking: str
@@ -93,6 +104,8 @@ class ThinkingBlock(Record):
 
 
 class ToolCallBlock(Record):
+    """A model's call of a tool."""
+
     type: Literal["tool_call"] = "tool_call"
     id: str
     name: str
@@ -111,6 +124,8 @@ Output = str | list[Content]
 
 
 class ToolResultBlock(Record):
+    """The result of the call that has the same `id`."""
+
     type: Literal["tool_result"] = "tool_result"
     id: str
     name: str
@@ -120,6 +135,7 @@ class ToolResultBlock(Record):
 
     @property
     def text(self) -> str:
+        """The output's text, without its images and files."""
         return text_of(self.output)
 
 
@@ -131,6 +147,8 @@ BLOCK: TypeAdapter[Block] = TypeAdapter(Block)
 
 
 class Msg(Record):
+    """One message of a conversation. Its `content` may also be given as a string."""
+
     id: str = Field(default_factory=new_id)
     name: str = "user"
     role: Literal["system", "user", "assistant"] = "user"

@@ -9,6 +9,8 @@ from perdure.core.base_record import Json
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyContext:
+    """The reply in which a hook, `configure` or `deps` runs."""
+
     session: str = ""
     reply_id: str = ""
     agent: str = ""

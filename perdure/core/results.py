@@ -10,6 +10,8 @@ from perdure.core.messages import Usage
 
 
 class FinishedReason(StrEnum):
+    """Why a reply ended."""
+
     COMPLETED = "completed"
     EXCEED_MAX_ITERS = "exceed_max_iters"
     EXCEED_TOKEN_BUDGET = "exceed_token_budget"
@@ -27,6 +29,8 @@ OutputT = TypeVar("OutputT", default=Any, covariant=True)
 
 
 class Result(Record, Generic[OutputT]):
+    """How a reply ended, and what it answered."""
+
     reply_id: str
     session_id: str
     finished_reason: FinishedReason
@@ -46,6 +50,7 @@ class Result(Record, Generic[OutputT]):
 
     @property
     def id(self) -> str:
+        """The same as `reply_id`."""
         return self.reply_id
 
 

@@ -28,6 +28,8 @@ class Timing(Record):
 
 
 class ScheduleInfo(Timing):
+    """When a schedule fires, what it starts, and how its last firing went."""
+
     id: str
     agent: str
     asked: str = ""

@@ -24,6 +24,8 @@ SessionStatus = Literal["running", "waiting", "ended"]
 
 
 class SessionInfo(SessionDetails):
+    """A session's owner, labels and title, and where its latest reply is."""
+
     id: str
     agent: str
     """That of its latest reply. It is empty if none is known yet."""
@@ -72,6 +74,8 @@ class Match(Record):
 
 
 class ReplyInfo(Record):
+    """Where one of a session's replies is, and what it has spent."""
+
     id: str
     session: str
     agent: str
@@ -149,6 +153,8 @@ class AnsweredCall(CallAudit):
 
 
 class AgentInfo(Record):
+    """An agent that workers have registered on a task queue."""
+
     name: str
     execution: Literal["activities", "local"]
     tools: list[str] = Field(default_factory=list)
@@ -158,6 +164,8 @@ class AgentInfo(Record):
 
 
 class WorkerInfo(Record):
+    """A live worker, and what it serves."""
+
     id: str
     identity: str
     """What Temporal knows it by, which by default is `PID@HOST`."""
