@@ -4,9 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from perdure.core.messages import (
-    Block,
-)
+from perdure.core.messages import Block
 
 T = TypeVar("T")
 # Reading, counting or encoding either amount takes some tens of milliseconds.

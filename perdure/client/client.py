@@ -16,25 +16,13 @@ from perdure.client.history_deletion import delete_histories
 from perdure.client.job_starter import JobStarter
 from perdure.client.reply import Reply
 from perdure.core.base_record import new_id
-from perdure.core.errors import (
-    InputRefused,
-    NotFound,
-    StoreUnavailable,
-)
+from perdure.core.errors import InputRefused, NotFound, StoreUnavailable
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg
 from perdure.core.session_details import Labels, read_details
 from perdure.core.session_records import SessionInfo
 from perdure.importing import HistoryFormat, read_history
-from perdure.store import (
-    Store,
-    cleanup,
-    forks,
-    hosts,
-    message_queue,
-    queries,
-    sessions,
-)
+from perdure.store import Store, cleanup, forks, hosts, message_queue, queries, sessions
 from perdure.store.documents import Origin
 from perdure.store.sessions import busy
 from perdure.temporal_api import TemporalApi

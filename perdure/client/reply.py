@@ -262,10 +262,9 @@ class Reply(Generic[OutputT]):
         async with aclosing(self._briefly(0)) as events:
             await anext(events, None)
         result = await self._store.read(lifecycle.result_of, self.id)
-        if result and isinstance(
-            refusal := error_named(result.error_type, str(result.error)), InputRefused
-        ):
-            raise refusal
+        error = error_named(result.error_type, str(result.error)) if result else None
+        if isinstance(error, InputRefused):
+            raise error
 
     async def _briefly(self, after: int) -> AsyncGenerator[Event]:
         """Events, until it is plain that no worker is about to act."""

@@ -10,12 +10,7 @@ from perdure.client.reply import Reply
 from perdure.client.tokens import TokenKeeper
 from perdure.contracts.public import OnBusy
 from perdure.core.base_record import Json, new_id
-from perdure.core.errors import (
-    InputRefused,
-    NotFound,
-    ServerUnavailable,
-    UnknownAgent,
-)
+from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, UnknownAgent
 from perdure.core.inputs import count_parts, read_messages
 from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, TextBlock
@@ -23,10 +18,7 @@ from perdure.core.results import OutputT
 from perdure.core.session_details import Labels, SessionDetails, read_details
 from perdure.large_work import MANY_PARTS, off_loop_if
 from perdure.log import log
-from perdure.store import (
-    queries,
-    sessions,
-)
+from perdure.store import queries, sessions
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.store.sessions import busy
 from perdure.submit import submit

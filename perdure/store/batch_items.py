@@ -93,9 +93,8 @@ def chores(tx: Transaction, batch: BatchInfo, is_thorough: bool) -> Chores:
     has_queue = bool(_attempts(tx, _select(batch, State.QUEUED).limit(1)))
     can_start = bool(_attempts(tx, _select(batch, State.STARTING).limit(1)))
     if has_queue and not can_start:
-        can_start = (
-            _count(tx, _select(batch, State.RUNNING).where(~_gives_way())) < batch.concurrency
-        )
+        holding_places = _select(batch, State.RUNNING).where(~_gives_way())
+        can_start = _count(tx, holding_places) < batch.concurrency
     if not is_thorough:
         return Chores(can_start, [], [], has_queue)
     to_stop = _select(batch, State.RUNNING, State.SET_ASIDE).where(items.c.must_stop)
@@ -158,14 +157,10 @@ def settle(tx: Transaction, session: str, reply_id: str, reason: FinishedReason)
 
 def _launch(tx: Transaction, batch: BatchInfo, attempt: Attempt) -> Launch:
     session = attempt.session
-    if (
-        attempt.number
-        and tx.execute(select(entries.c.id).where(entries.c.session_id == session).limit(1)).first()
-    ):
-        agent = tx.execute(
-            select(session_rows.c.agent).where(session_rows.c.id == session)
-        ).scalar()
-        return Launch(attempt, agent or batch.agent, [])
+    any_entry = select(entries.c.id).where(entries.c.session_id == session).limit(1)
+    if attempt.number and tx.execute(any_entry).first():
+        its_agent = select(session_rows.c.agent).where(session_rows.c.id == session)
+        return Launch(attempt, tx.execute(its_agent).scalar() or batch.agent, [])
     if (messages := blobs.find(tx, session, INPUT)) is not None:
         details = SessionDetails(owner=batch.owner, labels=batch.labels)
         sessions.create(tx, session, details, agent=batch.agent)

@@ -36,9 +36,8 @@ def erase(tx: Transaction, session: str) -> bool:
     """Delete a session and its sub-agents, unless a reply is open or queued. Usage stays."""
     this = select(sessions.c.reply_id).where(sessions.c.id == session).with_for_update()
     latest = select(replies.c.ended_at).where(replies.c.id == tx.execute(this).scalar())
-    if any(ended_at is None for ended_at in tx.execute(latest).scalars()) or next_queued(
-        tx, session
-    ):
+    is_open = any(ended_at is None for ended_at in tx.execute(latest).scalars())
+    if is_open or next_queued(tx, session):
         return False
     children = tx.execute(select(sessions.c.id).where(sessions.c.root == session)).scalars()
     for member in [session, *children]:

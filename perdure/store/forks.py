@@ -195,9 +195,8 @@ def _check_idle(tx: Transaction, source: _Source) -> None:
 
 
 def _create(tx: Transaction, session: str, details: SessionDetails, **columns: object) -> None:
-    if message_queue.next_queued(tx, session) or not sessions.create(
-        tx, session, details, **columns
-    ):
+    has_queue = message_queue.next_queued(tx, session) is not None
+    if has_queue or not sessions.create(tx, session, details, **columns):
         raise InputRefused(
             f"There is a session {session!r} already. Choose an id that is new.",
             code="session_exists",

@@ -146,9 +146,9 @@ def unread_steering(reply: StoredReply, request: CloseRequest) -> Steered | None
     reads it. The reply is therefore left open, and its workflow is told to go on.
     """
     is_unread = reply.ended_at is None and reply.progress.read < reply.progress.received
-    return (
-        Steered(received=reply.progress.received) if request.unless_steered and is_unread else None
-    )
+    if request.unless_steered and is_unread:
+        return Steered(received=reply.progress.received)
+    return None
 
 
 def close_reply(

@@ -21,7 +21,7 @@ from perdure.store.schema import attempts, calls, decode, replies, sessions
 from perdure.store.transaction import StoredReply, Transaction
 
 _SESSIONS = select(*(column for column in sessions.c if column is not sessions.c.memory))
-_AS_A_SESSIONS: dict[ReplyStatus, SessionStatus] = {
+_SESSION_STATUS: dict[ReplyStatus, SessionStatus] = {
     "running": "running",
     "parked": "waiting",
     "ended": "ended",
@@ -239,7 +239,7 @@ def _describe(tx: Transaction, found: Iterable[Any]) -> list[SessionInfo]:
             "labels": decode(row.labels or "{}"),
             "agent": reply.agent if reply else row.agent or "",
             "reply_id": row.reply_id or "",
-            "status": _AS_A_SESSIONS[statuses[reply.id]] if reply else "ended",
+            "status": _SESSION_STATUS[statuses[reply.id]] if reply else "ended",
             "finished_reason": result and decode(result)["finished_reason"],
             "updated_at": moment(row.updated_at),
             "answered_by": sorted(roles.get(row.id, ())),

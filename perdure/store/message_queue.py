@@ -222,10 +222,8 @@ def next_queued(tx: Transaction, session: str) -> Message | None:
 
 
 def is_queued(tx: Transaction, session: str, reply_id: str) -> bool:
-    return (
-        tx.execute(select(pending_messages.c.id).where(_queued(session, reply_id))).first()
-        is not None
-    )
+    this = select(pending_messages.c.id).where(_queued(session, reply_id))
+    return tx.execute(this).first() is not None
 
 
 def _add(

@@ -104,9 +104,8 @@ class Postgres(Database):
     def _is_transient(self, error: Exception) -> bool:
         # Class 25 covers a standby that is not yet promoted, and the idle timeout above.
         state = getattr(error, "sqlstate", None) or ""
-        return isinstance(
-            error, (self._driver.OperationalError, self._driver.InterfaceError)
-        ) or state.startswith("25")
+        outages = (self._driver.OperationalError, self._driver.InterfaceError)
+        return isinstance(error, outages) or state.startswith("25")
 
     def _remedy(self, error: Exception) -> str:
         return _REMEDIES.get(getattr(error, "sqlstate", "")) or super()._remedy(error)

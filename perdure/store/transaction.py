@@ -115,9 +115,8 @@ class Transaction:
             case [id]:
                 rows = (_LOCK_ONE if self._writes else _ONE).rows(self.connection, reply=id)
             case ids:
-                rows = (_LOCK_SOME if self._writes else _SOME).rows(
-                    self.connection, ids=IsAmong.pack(ids)
-                )
+                statement = _LOCK_SOME if self._writes else _SOME
+                rows = statement.rows(self.connection, ids=IsAmong.pack(ids))
         self._replies |= {row[0]: StoredReply(self, row) for row in rows}
         return {id: self._replies[id] for id in wanted if id in self._replies}
 
@@ -131,6 +130,9 @@ class Transaction:
 
         A reply that is opening has no row to lock yet. A message filed for it meanwhile would be
         missed by it, and never read. SQLite has one writer at a time, and needs no such lock.
+
+        The lock needs no row, so batches, schedules and rate limits take it too, each under a name
+        of its own.
         """
         if self.connection.dialect.name == "postgresql":
             _LOCK_SESSION.rows(self.connection, session=session)

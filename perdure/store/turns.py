@@ -91,10 +91,8 @@ def begin(
     if reply.progress.turns < turn:
         raise lost(f"turn {turn} of reply {reply.id!r}")
     for progress in (relative.progress for relative in reply.lineage()):
-        if (
-            progress.token_budget is not None
-            and progress.usage.total_tokens >= progress.token_budget
-        ):
+        budget = progress.token_budget
+        if budget is not None and progress.usage.total_tokens >= budget:
             return Reasoned(declined="budget_spent")
     reply.take_fence(batch)
     message_queue.absorb(tx, reply)
@@ -125,11 +123,8 @@ def commit(tx: Transaction, batch: EventBatch, turn: int, finished: FinishedTurn
         _ADD_CALLS.run(tx.connection, rows)
     _spend(reply, finished.usage)
     progress.turns, progress.read, progress.compressions = turn + 1, finished.read, []
-    progress.answered, progress.text, progress.output = (
-        finished.answered,
-        finished.text,
-        finished.output,
-    )
+    progress.answered = finished.answered
+    progress.text, progress.output = finished.text, finished.output
     progress.stop_reason, progress.overflow = finished.stop_reason, None
     if finished.learned or finished.follows_failure:
         state = tx.session_state(reply.session)
