@@ -63,7 +63,7 @@ class JobStarter(ReplyStarter):
             known = await self._store.read(schedules.find, id)
             if not (known and known.at == timing.at):
                 raise InputRefused(
-                    f"at is {timing.at.isoformat()}, which has passed. Give a later."
+                    f"at is {timing.at.isoformat()}, which has passed. Give a later time."
                 )
         if session is not None:
             self.limits.check_id(session, "session id")
