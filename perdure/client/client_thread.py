@@ -9,11 +9,10 @@ from contextlib import suppress
 from typing import Generic, Self, TypeVar
 
 from perdure.client.client import Client
-from perdure.core.errors import StoreError
+from perdure.store.database import client_closed
 from perdure.temporal_errors import forked
 
 T = TypeVar("T")
-_CLOSED = "This client has been closed. Connect a new one."
 _open: set["ClientThread"] = set()
 
 
@@ -40,7 +39,7 @@ class ClientThread:
         try:
             return future.result()
         except CancelledError:
-            raise StoreError(_CLOSED) from None
+            raise client_closed() from None
         finally:
             future.cancel()  # it is still running only after Ctrl-C
 
@@ -56,7 +55,7 @@ class ClientThread:
         if self.is_inherited:
             raise forked()
         if self._stopped.done():
-            raise StoreError(_CLOSED)
+            raise client_closed()
 
     def stop(self) -> None:
         """Have it close, without waiting for that."""

@@ -22,6 +22,10 @@ T = TypeVar("T")
 Access = Literal["read", "write", "durable"]
 
 
+def client_closed() -> StoreError:
+    return StoreError("This client has been closed. Connect a new one.")
+
+
 def submit(threads: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
     try:
         return threads.submit(work)
@@ -97,7 +101,7 @@ class Database(ABC):
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise StoreError("This client has been closed. Connect a new one.")
+            raise client_closed()
 
     def _transact(self, work: Callable[[Connection], T], access: Access) -> T:
         with self._connection() as connection:

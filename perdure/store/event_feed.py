@@ -18,7 +18,7 @@ from sqlalchemy import Connection, bindparam, select
 from perdure.core.base_record import Json
 from perdure.core.errors import NotFound, PerdureError, StoreError, StoreUnavailable
 from perdure.core.events import EVENT, Event
-from perdure.store.database import Database
+from perdure.store.database import Database, client_closed
 from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import decode, events, replies
 
@@ -135,7 +135,7 @@ class Feed:
 
     async def close(self) -> None:
         for reader in self._all_readers():
-            reader.fail(StoreError("This client has been closed. Connect a new one."))
+            reader.fail(client_closed())
         tasks, self._tasks = self._tasks, []
         for task in tasks:
             task.cancel()

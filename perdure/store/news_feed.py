@@ -10,7 +10,7 @@ from functools import partial
 from perdure.core.errors import PerdureError, StoreError, StoreUnavailable
 from perdure.core.session_records import News
 from perdure.store import news
-from perdure.store.database import Database
+from perdure.store.database import Database, client_closed
 
 _POLL_SECONDS = 0.1
 _MOST_KEPT = 10_000
@@ -82,7 +82,7 @@ class NewsFeed:
                     yield one
 
     async def close(self) -> None:
-        self._fail(StoreError("This client has been closed. Connect a new one."))
+        self._fail(client_closed())
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])
