@@ -13,7 +13,7 @@ from perdure.activities.act import act
 from perdure.activities.activity_wrapper import report_model_failure
 from perdure.activities.reason import reason
 from perdure.activities.runtime import Runtime
-from perdure.contracts.internal import ActRequest, ReasonRequest, StepsTaken
+from perdure.contracts.internal import MODEL_FAILURE, ActRequest, ReasonRequest, StepsTaken
 from perdure.core.errors import ModelError
 from perdure.core.loop import Act, can_carry_on, next_action
 from perdure.core.state import CallOutline, ReplyState
@@ -25,30 +25,36 @@ _SECONDS, _MOST_STEPS = 2.0, 50
 
 
 async def take_steps(rt: Runtime, state: ReplyState) -> StepsTaken:
-    deadline, steps = time.monotonic() + _SECONDS, []
+    deadline = time.monotonic() + _SECONDS
+    steps: list[str] = []
     while can_carry_on(state, action := next_action(state)):
-        if isinstance(action, Act):
-            request = ActRequest.of(state, action.batch[0])
-            with bound_contextvars(call_id=request.call_id):
-                call = await act(rt, request)
-            assert isinstance(call, CallOutline), "only a pinned call is sent elsewhere"
-            state = state.after_calls([call])
-            steps.append(f"{clip(call.name, 64)}: {call.result or call.state}")
-        else:
-            try:
+        try:
+            if isinstance(action, Act):
+                call = await _act(rt, ActRequest.of(state, action.batch[0]))
+                state = state.after_calls([call])
+                steps.append(f"{clip(call.name, 64)}: {call.result or call.state}")
+            else:
                 state = state.after_reasoning(await reason(rt, ReasonRequest.of(state)))
-            except ModelError as error:
-                if not steps:  # then the history shows it as this activity's failure
-                    raise
-                failure = report_model_failure(error)
-                return StepsTaken(
-                    steps=(*steps, failure.message), state=state.after_failure(failure)
-                )
-            steps.append("model")
-        if (
-            time.monotonic() > deadline
-            or len(steps) == _MOST_STEPS
-            or activity.is_worker_shutdown()
-        ):
+                steps.append("model")
+        except ModelError as error:
+            if not steps:  # then the history shows it as this activity's failure
+                raise
+            # The workflow would charge this to the first step, which is the only one that it knows.
+            failure = report_model_failure(error)
+            if isinstance(action, Act):  # a tool's middleware raised it, and that ends the reply
+                state = state.after_error(failure.message, MODEL_FAILURE)
+            else:
+                state = state.after_failure(failure)
+            return StepsTaken(steps=(*steps, failure.message), state=state)
+        # A step that is finishing can absorb a cancellation, so the next would not hear of it.
+        must_stop = activity.is_cancelled() or activity.is_worker_shutdown()
+        if must_stop or time.monotonic() > deadline or len(steps) == _MOST_STEPS:
             break
     return StepsTaken(steps=steps, state=state)
+
+
+async def _act(rt: Runtime, request: ActRequest) -> CallOutline:
+    with bound_contextvars(call_id=request.call_id):
+        call = await act(rt, request)
+    assert isinstance(call, CallOutline), "only a pinned call is sent elsewhere"
+    return call
