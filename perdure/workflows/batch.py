@@ -8,7 +8,7 @@ from typing import Any
 from temporalio import workflow
 
 from perdure.workflows import activity_calls
-from perdure.workflows.orphan_watch import naps
+from perdure.workflows.polling import naps
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import BATCH_WORKFLOW, Activity, BatchRequest, Dispatched

@@ -11,7 +11,7 @@ from temporalio.exceptions import FailureError
 
 from perdure.workflows import activity_calls, web_ui
 from perdure.workflows.live_state import LiveState
-from perdure.workflows.orphan_watch import naps
+from perdure.workflows.polling import naps
 from perdure.workflows.signals import SignalHandler
 from perdure.workflows.sub_agents import SubAgents
 

@@ -1,7 +1,6 @@
 """The workflow that stops the sub-agents of a parent that has closed without doing so."""
 
 import asyncio
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +8,7 @@ from temporalio import workflow
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from perdure.workflows import activity_calls
+from perdure.workflows.polling import naps
 from perdure.workflows.signals import send_signal
 
 with workflow.unsafe.imports_passed_through():
@@ -21,16 +21,7 @@ with workflow.unsafe.imports_passed_through():
     )
     from perdure.contracts.public import Signal
 
-_LONGEST_NAP = 60
 _LOOKS_PER_RUN = 100
-
-
-def naps() -> Iterator[int]:
-    """The seconds between looks at something that may not change for months."""
-    nap = 1
-    while True:
-        yield nap
-        nap = min(nap * 2, _LONGEST_NAP)
 
 
 @workflow.defn(name=WATCH_WORKFLOW)

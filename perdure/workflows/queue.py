@@ -7,13 +7,13 @@ from typing import Any
 from temporalio import workflow
 
 from perdure.workflows import activity_calls
+from perdure.workflows.polling import naps
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import QUEUE_WORKFLOW, Activity, QueueRequest
     from perdure.contracts.public import Signal
 
 _HEARTBEAT_TIMEOUT = timedelta(seconds=5)
-_FIRST_NAP, _LONGEST_NAP = 1, 60
 
 
 @workflow.defn(name=QUEUE_WORKFLOW)
@@ -23,7 +23,7 @@ class QueueWorkflow:
 
     @workflow.run
     async def run(self, payload: Any) -> None:
-        request, nap = QueueRequest.model_validate(payload), _FIRST_NAP
+        request, pauses = QueueRequest.model_validate(payload), naps()
         while not workflow.info().is_continue_as_new_suggested():
             self._woken = False
             if await activity_calls.remote(
@@ -32,8 +32,9 @@ class QueueWorkflow:
                 # A reply wakes the queue as it ends, but a terminated one cannot. The queue would
                 # wait for ever, so it also looks again on a timer.
                 with suppress(TimeoutError):
-                    await workflow.wait_condition(lambda: self._woken, timeout=nap)
-                nap = _FIRST_NAP if self._woken else min(nap * 2, _LONGEST_NAP)
+                    await workflow.wait_condition(lambda: self._woken, timeout=next(pauses))
+                if self._woken:
+                    pauses = naps()
             elif not self._woken:
                 return
         workflow.continue_as_new(payload)

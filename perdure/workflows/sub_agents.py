@@ -22,7 +22,8 @@ from temporalio.workflow import ParentClosePolicy
 
 from perdure.workflows import activity_calls
 from perdure.workflows.live_state import LiveState
-from perdure.workflows.orphan_watch import Watches, naps
+from perdure.workflows.orphan_watch import Watches
+from perdure.workflows.polling import naps
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import TASK_TIMEOUTS, Activity, Carried, FindClosedRequest
