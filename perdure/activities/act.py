@@ -142,9 +142,8 @@ async def _check_permission(attempt: CallAttempt, tool: Tool, input: Json) -> Ch
         return None
     if inputs.details.dropped_calls and not call.read_only:
         key, session = effect_key(call.name, call.input), attempt.reply.root_session
-        check = replace(
-            check, is_repeat=await attempt.rt.store.read(effects.was_dropped, session, key)
-        )
+        is_repeat = await attempt.rt.store.read(effects.was_dropped, session, key)
+        check = replace(check, is_repeat=is_repeat)
     verdict = await check.decide()
     if verdict.behavior == "deny":
         return _denial(call, verdict.reason)

@@ -22,12 +22,7 @@ from perdure.contracts.internal import (
     Activity,
 )
 from perdure.core.base_record import Json, Record
-from perdure.core.errors import (
-    ModelError,
-    PerdureError,
-    ServerUnavailable,
-    StoreUnavailable,
-)
+from perdure.core.errors import ModelError, PerdureError, ServerUnavailable, StoreUnavailable
 from perdure.core.state import Failure
 from perdure.core.text import clip
 from perdure.log import log

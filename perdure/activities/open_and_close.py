@@ -15,12 +15,7 @@ from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import StepKillsWorkers
 from perdure.agent import Agent
-from perdure.contracts.internal import (
-    CloseRequest,
-    Opened,
-    OpenRequest,
-    Steered,
-)
+from perdure.contracts.internal import CloseRequest, Opened, OpenRequest, Steered
 from perdure.contracts.public import Start, bounded
 from perdure.core.base_record import Json
 from perdure.core.errors import (
@@ -138,9 +133,8 @@ async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
                 await layer.on_reply_end(ctx, lifecycle.result_for(reply, request.ending, message))
 
         # The interrupt that has ended a reply must not also stop the hooks that are told of it.
-        stops_for = (
-            [] if request.ending.reason == FinishedReason.INTERRUPTED else [StopCause.INTERRUPTED]
-        )
+        was_interrupted = request.ending.reason == FinishedReason.INTERRUPTED
+        stops_for = [] if was_interrupted else [StopCause.INTERRUPTED]
         step = Step(
             id=StepId(reply.id, "end"), what="on_reply_end", is_hook=True, stops_for=stops_for
         )

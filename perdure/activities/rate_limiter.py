@@ -78,9 +78,8 @@ class RateLimiter:
         try:
             yield
         finally:
-            for task in (
-                tasks := [*self._late_releases, *(one.task for one in self._queues.values())]
-            ):
+            tasks = [*self._late_releases, *(one.task for one in self._queues.values())]
+            for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 

@@ -35,9 +35,9 @@ async def collect(attempt: CallAttempt, child: SubAgent, child_closed: bool) -> 
     store = attempt.rt.store
     result = await store.write(tool_calls.child_result, child.id, child_closed)
     if result is None:
-        return (
-            await attempt.fail(f"{child.agent} could not start.") if child_closed else attempt.call
-        )
+        if child_closed:
+            return await attempt.fail(f"{child.agent} could not start.")
+        return attempt.call
     if result.finished_reason != FinishedReason.COMPLETED:
         report = f"{child.agent} ended as {result.finished_reason}. {result.text}"
         if last_text := await store.read(tool_calls.last_text, child.id):

@@ -24,7 +24,7 @@ _WAIT = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
 
 
 def work(name: Activity, request: Record, settings: LoopSettings, summary: str) -> Awaitable[Any]:
-    """A model call, a compression or a tool call. This is all that `execution` changes."""
+    """A model call, a compression, a tool call or several steps, run as `execution` says."""
     if settings.local:
         return _local(name, request, summary, _RETRY)
     heartbeat_timeout = timedelta(seconds=settings.heartbeat_timeout)

@@ -138,9 +138,8 @@ class SubAgents:
                 for session in await activity_calls.bookkeeping(
                     Activity.FIND_CLOSED, request, "look for closed sub-agents"
                 ):
-                    live.update(
-                        live.state.after_report(Report(call_id=adopted[session], ended=True))
-                    )
+                    report = Report(call_id=adopted[session], ended=True)
+                    live.update(live.state.after_report(report))
             self._is_looking = False
             live.sub_agent_tasks += 1
         self._polling = None
