@@ -15,6 +15,8 @@ from perdure.models.prices import Prices, known_cost
 
 @dataclass(frozen=True)
 class ToolSchema:
+    """A tool as a model is told of it."""
+
     name: str
     description: str
     input_schema: Json

@@ -31,6 +31,7 @@ class Prices:
                 )
 
     def cost_of(self, usage: Usage) -> float:
+        """What these tokens cost in USD."""
         uncached = max(usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens, 0)
         read = self.input if self.cache_read is None else self.cache_read
         write = self.input if self.cache_write is None else self.cache_write

@@ -46,14 +46,18 @@ class ToolContext(ReplyContext, Generic[DepsT]):
 
     @property
     def cancelled(self) -> bool:
+        """Whether the call has been told to stop."""
         return self.cancellation.is_set()
 
     @property
     def session_id(self) -> str:
+        """The same as `session`."""
         return self.session
 
 
 class ToolOptions(TypedDict, total=False):
+    """The keyword options that `tool` and `Tool` take."""
+
     read_only: bool
     concurrency_safe: bool
     idempotent: bool
@@ -153,6 +157,7 @@ class Tool:
         return self.permission
 
     def check_read_only(self, input: Json) -> bool:
+        """Whether this call changes nothing. Override it if that depends on the input."""
         return self.is_read_only
 
     def match_rule(self, rule: PermissionRule, input: Json, context: PermissionContext) -> bool:
