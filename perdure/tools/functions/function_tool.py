@@ -116,10 +116,12 @@ class FunctionTool(Tool, Generic[P, R]):
         self._resolve(may_wait=False)
 
     async def run(self, ctx: ToolContext, input: Json) -> Any:
+        """Call the function, with the input converted to its parameters' types."""
         bind = partial(self._parameters.bind, self.function, ctx, input)
         return await call_off_loop(await run_check(bind, None))
 
     def mask_error(self, text: str) -> str:
+        """An error's text without the secrets that were bound to the function."""
         target = self._target
         hidden = [*target.bound, *(field.default for field in self._parameters.hidden.values())]
         defaults = [getattr(p.default, "default", p.default) for p in target.parameters]
@@ -145,11 +147,8 @@ class FunctionTool(Tool, Generic[P, R]):
                 "before the agent, or import it at the top of the module, not under TYPE_CHECKING."
             ) from None
         JsonSchema.checked(parameters.shape.schema, f"Tool {self.name!r}")
-        self._parameters, self._input_shape, self._waiting_scope = (
-            parameters,
-            parameters.shape,
-            None,
-        )
+        self._parameters, self._input_shape = parameters, parameters.shape
+        self._waiting_scope = None
         self.input_schema = parameters.shape.schema
         self.description = self._description or docstring.description(parameters.unused_notes)
 

@@ -36,6 +36,8 @@ _INCONCLUSIVE = {
 
 
 class ServerOptions(TypedDict, total=False):
+    """The keyword options of `stdio` and `http`, which `MCPServer` describes."""
+
     trusted: bool
     prefix: str
     include: Collection[str] | None
@@ -127,6 +129,7 @@ class MCPServer(Toolset):
         return f"<MCPServer {self.label}>"
 
     async def tools(self) -> Sequence[Tool]:
+        """The server's tools. If it is slow or down, those that it listed last."""
         if self._listed is not None and time.monotonic() < self._fresh_until:
             return self._tools
         channel = self._channel()
@@ -142,6 +145,7 @@ class MCPServer(Toolset):
         return self._tools
 
     async def aclose(self) -> None:
+        """Close this event loop's connection. The next use opens another."""
         self._fresh_until = -math.inf
         if channel := self._channels.pop(asyncio.get_running_loop(), None):
             await channel.close()

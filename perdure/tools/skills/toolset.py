@@ -55,12 +55,15 @@ class Skills(Toolset):
 
     @property
     def names(self) -> list[str]:
+        """The names of the skills that loaded."""
         return list(self._skills)
 
     async def tools(self) -> Sequence[Tool]:
+        """`load_skill` and `read_skill_file`, unless there are no skills."""
         return self._tools if self._skills else ()
 
     async def instructions(self, ctx: ReplyContext) -> str:
+        """The list of the skills, each with its description."""
         lines = [f"- {skill.name}: {skill.description}" for skill in self._skills.values()]
         return "\n".join([_INTRODUCTION, *lines]) if lines else ""
 
