@@ -49,10 +49,10 @@ class Rejection(ModelError):
         # Redact first: a key that is cut in two is no longer recognised.
         cause = " ".join(redact(cause).split())[:_SEARCHED_FOR_TOKENS]
         cause = clip(_TOKEN.sub("***", cause), 600).rstrip(".")
+        must_change = overflow or self._is_out_of_credit or blames not in (None, "unknown")
         super().__init__(
             f"{heading} ({kinds}): {cause}." if kinds else f"{heading}: {cause}.",
-            retryable=retryable
-            and not (overflow or self._is_out_of_credit or blames not in (None, "unknown")),
+            retryable=retryable and not must_change,
             retry_after=_retry_after(headers or {}),
             overflow=overflow,
             blames=blames,
@@ -86,9 +86,8 @@ class Rejection(ModelError):
         if overflow or self._is_out_of_credit or status in (401, 429):
             return None
         # llama.cpp says with a 500 that it takes no images or tools, and OpenRouter with a 404.
-        if blame in ("images", "pdfs", "tools") or error_patterns.UNREADABLE_IMAGE.search(
-            self._words
-        ):
+        is_unsupported = blame in ("images", "pdfs", "tools")
+        if is_unsupported or error_patterns.UNREADABLE_IMAGE.search(self._words):
             return blame
         if error_patterns.NO_SUCH_MODEL.search(self._words):
             return None

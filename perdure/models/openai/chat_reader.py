@@ -91,9 +91,8 @@ class ChatReader(Reader):
             if part["type"] == "text":
                 yield self._text(part["text"], "text")
             elif part["type"] == "thinking":
-                yield ThinkingChunk(
-                    "".join(p.get("text", "") for p in part["thinking"]), "thinking"
-                )
+                thinking = "".join(piece.get("text", "") for piece in part["thinking"])
+                yield ThinkingChunk(thinking, "thinking")
 
     def _call_delta(self, delta: Json) -> Iterator[CallChunk]:
         function = delta.get("function") or {}

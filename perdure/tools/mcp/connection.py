@@ -138,6 +138,6 @@ async def http_transport(url: str, headers: dict[str, str]) -> AsyncIterator[Any
 def cause_of(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    return (
-        "it did not answer in time" if type(error) is TimeoutError else clip(describe(error), 500)
-    )
+    if type(error) is TimeoutError:
+        return "it did not answer in time"
+    return clip(describe(error), 500)
