@@ -17,7 +17,7 @@ from perdure.core.errors import InputRefused, NotFound
 from perdure.core.inputs import Confirmation, ExternalResult, count_parts, read, read_messages
 from perdure.core.messages import Msg, blocks_of
 from perdure.core.permissions import PermissionRule
-from perdure.core.session_details import Labels, has_labels
+from perdure.core.session_details import Labels
 from perdure.core.session_records import CallAudit, ReplyInfo, SessionInfo
 from perdure.gateway import inputs
 from perdure.gateway.authorisation import Act, Subject, answers_for, authorise
@@ -108,10 +108,10 @@ class Access:
             input = messages = [message.but(metadata=origin) for message in messages]
         if not (metadata is None and owner is None and labels is None):
             acts.append(Act.SET_DETAILS)
-        await self.check_not_reserved(session)
+        await check_not_reserved(self._client, session)
         info = await self._find(session)
         self._require([Act.DRIVE if info else Act.CREATE, *acts], info)
-        labels = self.with_own_labels(labels or {})
+        labels = inputs.with_own_labels(self.principal, labels or {})
         await self.agents.check(agent, info)
         info = info or await self._create(session, owner or self.principal.id, labels, title)
         _check_is_root(info)
@@ -154,7 +154,7 @@ class Access:
     ) -> SessionInfo:
         await self._to_drive(session)
         if to is not None:
-            await self.check_not_reserved(to)
+            await check_not_reserved(self._client, to)
         return await self._client.fork(session, before=before, to=to)
 
     async def update(
@@ -168,7 +168,7 @@ class Access:
         info = await self._to_drive(session)
         if labels is not None:
             self._require([Act.SET_DETAILS], info)
-            labels = self.with_own_labels(labels)
+            labels = inputs.with_own_labels(self.principal, labels)
         return await self._client.update_session(session, title=title, labels=labels, hidden=hidden)
 
     async def delete(self, session: str) -> None:
@@ -292,29 +292,21 @@ class Access:
             await self.agents.check(agent, info)
         return agent
 
-    async def check_not_reserved(self, session: str) -> None:
-        if session.startswith("perdure-") or (
-            (agent := inputs.sub_agent_named_by(session))
-            and any(agent == known.name for known in await self._client.agents(live=False))
-        ):
-            raise InputRefused(
-                "Ids of that form are kept for Perdure's own workflows and for sub-agents. Choose "
-                "one that starts neither with `perdure-` nor with an agent's name.",
-                code="reserved_id",
-            )
-
-    def with_own_labels(self, labels: Labels) -> Labels:
-        merged = {**self.principal.labels, **labels}
-        if not has_labels(merged, self.principal.labels):
-            raise InputRefused(
-                f"A session must keep your own labels, {self.principal.labels}. Leave those as "
-                "they are.",
-                code="forbidden",
-            )
-        return merged
-
     def _reply_id(self, session: str, purpose: str, key: str | None) -> str | None:
         return inputs.reply_id_for(session, self.principal.id, purpose, key)
+
+
+async def check_not_reserved(client: Client, session: str) -> None:
+    """Refuse an id that Perdure may need for a workflow of its own or for a sub-agent."""
+    if session.startswith("perdure-") or (
+        (agent := inputs.sub_agent_named_by(session))
+        and any(agent == known.name for known in await client.agents(live=False))
+    ):
+        raise InputRefused(
+            "Ids of that form are kept for Perdure's own workflows and for sub-agents. Choose "
+            "one that starts neither with `perdure-` nor with an agent's name.",
+            code="reserved_id",
+        )
 
 
 def _check_is_root(session: SessionInfo) -> None:

@@ -1,12 +1,15 @@
-"""What a caller chooses, and the gateway does not take on trust: ids and the parts of a message."""
+"""What a caller chooses, and the gateway does not take on trust: ids, labels and messages."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
 
+from perdure.core.errors import InputRefused
 from perdure.core.messages import Block, DataBlock, Msg, TextBlock
+from perdure.core.session_details import Labels, has_labels
 from perdure.gateway.authorisation import Act
+from perdure.gateway.principal import Principal
 
 # An agent's name and a version 5 UUID, which whoever knows the call can work out in advance.
 _SUB_AGENTS_ID = re.compile(r"(?P<agent>.+)-[0-9a-f]{12}5[0-9a-f]{3}[89ab][0-9a-f]{15}", re.DOTALL)
@@ -23,6 +26,17 @@ def sub_agent_named_by(session: str) -> str | None:
     """The agent whose sessions, as a sub-agent, have ids of this form."""
     found = _SUB_AGENTS_ID.fullmatch(session)
     return found["agent"] if found else None
+
+
+def with_own_labels(caller: Principal, labels: Labels) -> Labels:
+    """Add the caller's labels, so that what it makes or changes stays within its own tenant."""
+    merged = {**caller.labels, **labels}
+    if not has_labels(merged, caller.labels):
+        raise InputRefused(
+            f"A session must keep your own labels, {caller.labels}. Leave those as they are.",
+            code="forbidden",
+        )
+    return merged
 
 
 def acts_of_sending(messages: Sequence[Msg]) -> Iterable[Act]:

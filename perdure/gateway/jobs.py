@@ -11,8 +11,9 @@ from perdure.core.batch_records import BatchInfo
 from perdure.core.errors import InputRefused, NotFound
 from perdure.core.schedules import ScheduleInfo
 from perdure.core.session_details import Labels, has_labels
-from perdure.gateway.access import Access
+from perdure.gateway.access import Access, check_not_reserved
 from perdure.gateway.authorisation import Act, authorise
+from perdure.gateway.inputs import with_own_labels
 from perdure.timing import read_timing
 
 
@@ -43,12 +44,13 @@ class Jobs:
         labels: Labels | None = None,
         **options: Any,
     ) -> ScheduleInfo:
-        access, labels = self._access, self._access.with_own_labels(labels or {})
+        access = self._access
+        labels = with_own_labels(access.principal, labels or {})
         read_timing(options["cron"], options["every"], options["at"], options["timezone"])
         with suppress(NotFound):
             self._check_not_anothers(await self._client.get_schedule(id))
         if session is not None and await access.is_new(session):
-            await access.check_not_reserved(session)
+            await check_not_reserved(self._client, session)
             await access.agents.check(agent)
             await self._client.ensure_session(session, owner=options.get("owner"), labels=labels)
         # Someone else may have made that session first, so it is authorised even if it was new.
@@ -74,7 +76,7 @@ class Jobs:
         self, agent: str, inputs: Sequence[Input], *, labels: Labels | None = None, **options: Any
     ) -> Batch:
         await self._access.agents.check(agent)
-        labels = self._access.with_own_labels(labels or {})
+        labels = with_own_labels(self._access.principal, labels or {})
         batch = await self._client.batch(agent, inputs, labels=labels, **options)
         self._check_not_anothers(batch)
         if not batch.has_given_inputs:
