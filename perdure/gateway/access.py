@@ -40,6 +40,7 @@ class Access:
         self._client = client
 
     async def session(self, id: str) -> SessionInfo:
+        """A session's details and status. A sub-agent's may be read by whoever may read its root."""
         info = await self._client.session(id)
         self._require([Act.READ], await self._client.session(info.root) if info.root else info)
         return info
@@ -49,20 +50,24 @@ class Access:
         return await self._find(session) is None
 
     async def snapshot(self, session: str) -> Snapshot:
+        """All that a chat window shows of a session, from one consistent read."""
         await self.session(session)
         return await self._client.snapshot(session)
 
     async def history(
         self, session: str, *, limit: int | None = None, offset: int = 0
     ) -> list[Msg]:
+        """A session's transcript, or a page of it, oldest first."""
         await self.session(session)
         return await self._client.history(session, limit=limit, offset=offset)
 
     async def replies(self, session: str) -> list[ReplyInfo]:
+        """A session's replies, oldest first."""
         await self.session(session)
         return await self._client.replies(session)
 
     async def calls(self, session: str) -> list[CallAudit]:
+        """A session's tool calls, each with the decisions about it."""
         await self.session(session)
         return await self._client.calls(session)
 
@@ -72,14 +77,19 @@ class Access:
         return await self._client.pending(session)
 
     async def reply(self, session: str, reply_id: str | None = None) -> Reply:
-        """A reply to read. Its own ways to answer and to stop are not authorised: use these."""
+        """A reply to read, by default the latest.
+
+        The reply's own methods check no rights, so answer and interrupt it through this class.
+        """
         await self.session(session)
         return await self._client.reply(session, reply_id)
 
     def may(self, act: Act, session: Subject, call: PendingCall | None = None) -> bool:
+        """Whether the caller may do that to a session. To answer or amend, give the call too."""
         return authorise(self.principal, act, session, call) is None
 
     def may_answer(self, call: PendingCall) -> bool:
+        """Whether the caller may answer a waiting call."""
         return self.may(Act.ANSWER, call, call)
 
     async def start(
@@ -128,12 +138,14 @@ class Access:
         )
 
     async def interrupt(self, session: str) -> None:
+        """Stop the session's open reply, if it has one."""
         await self._to_drive(session)
         await self._client.interrupt(session)
 
     async def resume(
         self, session: str, *, agent: str | None = None, key: str | None = None
     ) -> Reply:
+        """Carry a session's work on with no new message, as after an error or an interrupt."""
         agent = await self._agent_to_go_on(session, agent)
         reply_id = self._reply_id(session, "resume", key)
         return await self._client.resume(session, agent=agent, reply_id=reply_id)
@@ -141,17 +153,20 @@ class Access:
     async def regenerate(
         self, session: str, *, agent: str | None = None, key: str | None = None
     ) -> Reply:
+        """Drop the last reply, and do it again from the same input."""
         agent = await self._agent_to_go_on(session, agent, regenerate=True)
         reply_id = self._reply_id(session, "regenerate", key)
         return await self._client.regenerate(session, agent=agent, reply_id=reply_id)
 
     async def rewind(self, session: str, *, before: str) -> SessionInfo:
+        """Cut a session back to before a message or a call, and return a copy of it as it was."""
         await self._to_drive(session)
         return await self._client.rewind(session, before=before)
 
     async def fork(
         self, session: str, *, before: str | None = None, to: str | None = None
     ) -> SessionInfo:
+        """Copy a session, or the start of it, to a new one with the same owner and labels."""
         await self._to_drive(session)
         if to is not None:
             await check_not_reserved(self._client, to)
@@ -165,6 +180,7 @@ class Access:
         labels: Labels | None = None,
         hidden: bool | None = None,
     ) -> SessionInfo:
+        """Set whichever is given. Only an admin may set labels."""
         info = await self._to_drive(session)
         if labels is not None:
             self._require([Act.SET_DETAILS], info)
@@ -179,6 +195,7 @@ class Access:
             await self._client.update_session(session, hidden=True)
 
     async def release(self, session: str) -> SessionInfo:
+        """Free a session from the host that runs its tools. Only an admin may."""
         self._require([Act.RELEASE], await self.session(session))
         return await self._client.release(session)
 
@@ -193,6 +210,15 @@ class Access:
         rerun: int | None = None,
         version: int | None = None,
     ) -> Receipt:
+        """Approve a waiting call in the caller's name.
+
+        Args:
+            input: Replaces the model's input. This takes an approver, and not the owner.
+            remember: Allow such calls for the rest of the session. This takes an approver too.
+            rules: Rules to add to the session. Only an admin may give them.
+            rerun: The call's `rerun`, to run again one whose outcome is unknown.
+            version: That of the call as the caller saw it. If it has changed, this is refused.
+        """
         fields = {"input": input, "remember": remember, "rules": rules, "rerun": rerun}
         answer = read(Confirmation, {"call_id": call_id, "confirmed": True} | fields, "answer")
         acts = [Act.ADD_RULES] if rules else []
@@ -204,6 +230,7 @@ class Access:
     async def deny(
         self, session: str, call_id: str, *, reason: str | None = None, version: int | None = None
     ) -> Receipt:
+        """Deny a waiting call in the caller's name. The model is told the reason."""
         fields = {"call_id": call_id, "confirmed": False, "reason": reason}
         return await self._answer(session, read(Confirmation, fields, "answer"), [], version)
 
@@ -217,6 +244,7 @@ class Access:
         metadata: Json | None = None,
         version: int | None = None,
     ) -> Receipt:
+        """Give the result of an external call, or of one whose outcome is unknown."""
         fields = {"call_id": call_id, "output": output, "state": state, "metadata": metadata or {}}
         answer = read(ExternalResult, fields, "answer")
         acts = [Act.SET_DETAILS] if metadata else []
@@ -236,9 +264,8 @@ class Access:
         So the answer names the version of the call against which it was authorised.
         """
         _check_is_root(info := await self.session(session))
-        call = next(
-            (c for c in await self._client.pending(session) if c.id == answer.call_id), None
-        )
+        pending = await self._client.pending(session)
+        call = next((one for one in pending if one.id == answer.call_id), None)
         if call is None:
             raise _not_waiting(answer.call_id, await self._client.calls(session))
         self._require([Act.ANSWER, *acts], info, call)

@@ -22,6 +22,7 @@ class Tokens:
         self._client = client
 
     async def __call__(self, request: Request) -> Principal | None:
+        """The caller that the request's token stands for, or None if it has no valid token."""
         info = await self._client.verify_token(bearer_token(request))
         return Principal(info.name, info.roles, info.labels) if info else None
 

@@ -22,7 +22,7 @@ Subject = SessionInfo | PendingCall | News
 
 
 class Act(Enum):
-    """Each value completes the sentence "You may not ..."."""
+    """What `Access.may` is asked about. Each value completes the sentence "You may not ..."."""
 
     CREATE = "start a session"
     READ = "read this session"

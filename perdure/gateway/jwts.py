@@ -58,7 +58,10 @@ class JWTs:
             ) from None
 
     def __call__(self, request: Request) -> Principal | None:
-        """It may fetch keys, so it is not async: the gateway runs it on a thread."""
+        """The caller that the request's JWT names, or None if it has no JWT.
+
+        It may fetch keys, so it is not async: the gateway runs it on a thread.
+        """
         if (token := bearer_token(request)).count(".") != 2:
             return None
         try:

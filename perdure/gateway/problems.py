@@ -47,6 +47,8 @@ _UNEXPECTED = "The gateway failed. Its log has the cause."
 
 
 class Problem(Record):
+    """The body of every error that the gateway answers with, as RFC 9457 lays it out."""
+
     type: str = "about:blank"
     title: str
     status: int

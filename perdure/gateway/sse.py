@@ -61,6 +61,7 @@ class EventStream(Response):
             making the stream, since by its first frame the status has been sent.
         session: The one that the caller must stay able to read.
         on_problem: The last frames of a stream that an error or a revoked token cuts short.
+        status_code: FastAPI reads its default to describe a route that has this response class.
     """
 
     media_type = "text/event-stream"
@@ -103,7 +104,8 @@ class EventStream(Response):
                     await write(b"".join(frames), more=False)
 
         with self._service.quotas.stream((await access_of(self._request)).principal):
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            start = {"status": self.status_code, "headers": self.raw_headers}
+            await send({"type": "http.response.start", **start})
             try:
                 await first_of(
                     self._send_frames(write),
