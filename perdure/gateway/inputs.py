@@ -44,10 +44,13 @@ def acts_of_sending(messages: Sequence[Msg]) -> Iterable[Act]:
     for message in messages:
         if message.metadata:
             yield Act.SET_DETAILS
-        # Perdure's own notes to the model are user messages under this name.
-        is_anothers = message.role != "user" or message.name == "perdure"
-        if is_anothers or not is_plain(message.content):
+        if not (is_from_user(message) and is_plain(message.content)):
             yield Act.SEND_UNCHECKED
+
+
+def is_from_user(message: Msg) -> bool:
+    """Perdure's own notes to the model have the role `user` too, but go under its name."""
+    return message.role == "user" and message.name != "perdure"
 
 
 def is_plain(blocks: Iterable[Block]) -> bool:

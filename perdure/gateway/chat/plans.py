@@ -22,6 +22,7 @@ from perdure.core.errors import InputRefused
 from perdure.core.inputs import Confirmation, ExternalResult
 from perdure.core.messages import CallState, DataBlock, Msg
 from perdure.gateway.chat.thread import question_id
+from perdure.gateway.inputs import is_from_user
 
 
 class Lenient(BaseModel):
@@ -78,7 +79,7 @@ def plan_message(input: ChatInput, snapshot: Snapshot | None) -> Send | None:
         return None
     rewinds = snapshot.session.rewinds if snapshot else 0
     known = [*snapshot.transcript, *snapshot.unread] if snapshot else []
-    users = [one for one in known if one.role == "user" and one.name != "perdure"]
+    users = [one for one in known if is_from_user(one)]
     stored = next((one for one in users if one.id == message.id), None)
     if snapshot and stored and _content(stored) == _content(message):
         is_busy = snapshot.draft is not None or bool(snapshot.unread)

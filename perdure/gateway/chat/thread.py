@@ -28,6 +28,7 @@ from perdure.core.messages import (
 )
 from perdure.core.results import Result
 from perdure.core.session_records import CallAudit
+from perdure.gateway.inputs import is_from_user
 
 _APPROVED = "The call was approved. Its result goes to the sub-agent that made it."
 _DENIED = "The call was denied."
@@ -197,8 +198,7 @@ class Thread:
         return self._turn.calls if self._turn else []
 
     def _read(self, message: Msg) -> None:
-        # What Perdure itself tells the model, after an empty turn for example, is no user's.
-        if message.role == "user" and message.name != "perdure":
+        if is_from_user(message):
             self.items.append(message)
         turn: Turn | None = None
         for block in message.content if message.role == "assistant" else ():

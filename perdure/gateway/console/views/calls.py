@@ -14,6 +14,7 @@ from perdure.core.limits import Limits
 from perdure.core.messages import CallState, Msg
 from perdure.gateway.console.formats import element_id, words
 from perdure.gateway.console.views.input_form import Field, fields_of
+from perdure.gateway.inputs import is_from_user
 
 _GIST_LENGTH = 120
 _UNKNOWN = re.compile(
@@ -92,7 +93,7 @@ def said_before(latest: Sequence[Msg]) -> list[Msg]:
     """What the user said last, and what the agent has said last since then."""
     said: list[Msg] = []
     for message in reversed(latest):
-        if message.role == "user" and message.name != "perdure":
+        if is_from_user(message):
             return [message, *said]
         texts = [block for block in message.content if block.type == "text" and block.text.strip()]
         if message.role == "assistant" and texts and not said:
