@@ -39,7 +39,7 @@ def pending(
     as_json: AsJson = False,
 ) -> None:
     """List the calls that wait for someone, oldest first."""
-    from perdure.cli.commands import lists
+    from perdure.cli.commands import lists, paging
     from perdure.cli.terminal import user_input
 
     filters = {
@@ -48,7 +48,7 @@ def pending(
         "agent": agent,
         "answered_by": role or None,
     }
-    execute(lists.pending(session, lists.Page(limit, offset, filters), as_json))
+    execute(lists.pending(session, paging.Page(limit, offset, filters), as_json))
 
 
 @commands.command()

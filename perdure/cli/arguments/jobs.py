@@ -6,12 +6,11 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from perdure.cli.arguments.run_agents import Agent, Labels
-from perdure.cli.arguments.shared import App, AsJson, Offset, OfOwner, WithLabels, execute
+from perdure.cli.arguments.shared import App, AsJson, Limit, Offset, OfOwner, WithLabels, execute
 
 commands = Typer()
 
 Owner = Annotated[str | None, Option(metavar="NAME", help="Whose sessions it makes.")]
-Limit = Annotated[int, Option(min=1, metavar="N", help="How many to list.")]
 
 
 @commands.command()
@@ -62,11 +61,11 @@ def batches(
     as_json: AsJson = False,
 ) -> None:
     """List batches and their progress, newest first."""
-    from perdure.cli.commands import jobs, lists
+    from perdure.cli.commands import jobs, paging
     from perdure.cli.terminal import user_input
 
     filters = {"owner": owner, "labels": user_input.labels(label)}
-    execute(jobs.batches(lists.Page(limit, offset, filters), as_json))
+    execute(jobs.batches(paging.Page(limit, offset, filters), as_json))
 
 
 @commands.command()
@@ -130,11 +129,11 @@ def schedules(
     as_json: AsJson = False,
 ) -> None:
     """List schedules and their next firings."""
-    from perdure.cli.commands import jobs, lists
+    from perdure.cli.commands import jobs, paging
     from perdure.cli.terminal import user_input
 
     filters = {"owner": owner, "labels": user_input.labels(label)}
-    execute(jobs.schedules(lists.Page(limit, offset, filters), as_json))
+    execute(jobs.schedules(paging.Page(limit, offset, filters), as_json))
 
 
 @commands.command()

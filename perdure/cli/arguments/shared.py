@@ -24,6 +24,7 @@ WithLabels = Annotated[
     Option("--label", "-l", metavar="NAME=VALUE", help="Only with this label. May be repeated."),
 ]
 OfAgent = Annotated[str | None, Option("--agent", "-a", metavar="NAME", help="Only this agent's.")]
+Limit = Annotated[int, Option(min=1, metavar="N", help="How many to list.")]
 Offset = Annotated[int, Option(min=0, metavar="N", help="How many to skip.")]
 
 

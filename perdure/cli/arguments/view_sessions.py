@@ -6,6 +6,7 @@ from typer import Option, Typer
 
 from perdure.cli.arguments.shared import (
     AsJson,
+    Limit,
     OfAgent,
     Offset,
     OfOwner,
@@ -25,16 +26,16 @@ def sessions(
     status: Annotated[
         Literal["running", "waiting", "ended"] | None, Option(help="Only those in this state.")
     ] = None,
-    limit: Annotated[int, Option(min=1, metavar="N", help="How many to list.")] = 50,
+    limit: Limit = 50,
     offset: Offset = 0,
     as_json: AsJson = False,
 ) -> None:
     """List sessions, newest first."""
-    from perdure.cli.commands import lists
+    from perdure.cli.commands import lists, paging
     from perdure.cli.terminal import user_input
 
     filters = {"owner": owner, "labels": user_input.labels(label), "agent": agent, "status": status}
-    execute(lists.sessions(lists.Page(limit, offset, filters), as_json))
+    execute(lists.sessions(paging.Page(limit, offset, filters), as_json))
 
 
 @commands.command()

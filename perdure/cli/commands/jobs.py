@@ -1,6 +1,6 @@
 """`schedule`, `schedules`, `unschedule`, `batches` and `cancel-batch`."""
 
-from perdure.cli.commands.lists import Page, fetch, show_table
+from perdure.cli.commands.paging import Page, fetch, show_table
 from perdure.cli.process.clients import signalling
 from perdure.cli.terminal.screen import dollars, err, local_time, out
 from perdure.core.base_record import Json

@@ -1,12 +1,9 @@
 """`pending`, `sessions`, `usage` and `events`."""
 
 import json
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import TypeVar
 
-from perdure.cli.process.clients import NoStore, cost_of, find_reply, reading
+from perdure.cli.commands.paging import Page, fetch, show_table
+from perdure.cli.process.clients import cost_of, find_reply, reading
 from perdure.cli.terminal import call_display
 from perdure.cli.terminal.screen import count, dollars, err, exact, local_time, out
 from perdure.client import Client, Reply
@@ -14,28 +11,6 @@ from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
 from perdure.core.events import Event
 from perdure.core.session_records import SessionInfo, UsageRow
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Page:
-    limit: int | None
-    offset: int
-    filters: Json
-
-    @property
-    def query(self) -> Json:
-        """One more is asked for than is shown, to learn whether there is another page."""
-        return self.filters | {"limit": self.limit and self.limit + 1, "offset": self.offset}
-
-    @property
-    def is_narrowed(self) -> bool:
-        return bool(self.offset or any(self.filters.values()))
-
-    def say_if_more(self, found: int) -> None:
-        if self.limit and found > self.limit:
-            err.say(f"There are more: add --offset {self.offset + self.limit}.", style="dim")
 
 
 async def pending(session: str | None, page: Page, as_json: bool) -> None:
@@ -110,29 +85,6 @@ def _usage_row(row: UsageRow, groups: list[str]) -> dict[str, str]:
         "OUTPUT": f"{row.output_tokens:,}",
         "COST": dollars(row.cost) or "-",
     }
-
-
-def show_table(rows: list[dict[str, str]]) -> None:
-    """A column with nothing in it is left out."""
-    if rows:
-        heads = [head for head in rows[0] if any(row[head] for row in rows)]
-        out.table(heads, ([row[head] or "-" for head in heads] for row in rows))
-
-
-async def fetch(
-    read: Callable[[Client], Awaitable[list[T]]],
-    if_empty: str,
-    connect: Callable[[], AbstractAsyncContextManager[Client]] = reading,
-) -> list[T]:
-    """Where there is no store, there is nothing to list, and that is no error."""
-    try:
-        async with connect() as client:
-            if items := await read(client):
-                return items
-        err.say(if_empty)
-    except NoStore as absence:
-        err.say(str(absence))
-    return []
 
 
 async def events(

@@ -2,8 +2,9 @@
 
 from datetime import timedelta
 
-from perdure.cli.process.clients import NoStore, reading
-from perdure.cli.terminal.screen import count, err, local_time, out
+from perdure.cli.commands.paging import fetch
+from perdure.cli.process.clients import reading
+from perdure.cli.terminal.screen import count, local_time, out
 from perdure.client import Client
 from perdure.core.session_details import Labels
 
@@ -16,13 +17,8 @@ async def create(
 
 
 async def show(as_json: bool) -> None:
-    try:
-        async with reading() as client:
-            if not (tokens := await client.tokens()):
-                err.say("There are no tokens. `perdure token create` makes one.")
-    except NoStore as absence:
-        err.say(str(absence))
-        tokens = []
+    if_empty = "There are no tokens. `perdure token create` makes one."
+    tokens = await fetch(lambda client: client.tokens(), if_empty)
     if as_json:
         out.json([token.model_dump() for token in tokens])
     elif tokens:
@@ -46,4 +42,4 @@ async def revoke(which: str, as_json: bool) -> None:
     if as_json:
         out.json({"revoked": [token.id for token in revoked]})
     else:
-        out.say(f"Revoked {count(len(revoked), 'token', 'tokens')} of {revoked[0].name}.")
+        out.say(f"Revoked {count(len(revoked), 'token')} of {revoked[0].name}.")
