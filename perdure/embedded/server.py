@@ -108,15 +108,15 @@ async def _start(home: Path, binary: Path, namespace: str) -> ServerRecord:
         threading.Thread(target=process.wait, daemon=True).start()
         while process.returncode is None:
             # The server prints this once it has all its ports, so what answers then is ours.
-            if b"Server:" in (home / "server.log").read_bytes() and await _is_ready(
-                record, namespace
-            ):
+            has_its_ports = b"Server:" in (home / "server.log").read_bytes()
+            if has_its_ports and await _is_ready(record, namespace):
                 return read_record(home) or record
             await asyncio.sleep(0.02)
     raise _failure(home, "exited as it started")
 
 
 async def _is_ready(record: ServerRecord, namespace: str) -> bool:
+    """Whether the server answers. This also lengthens its default retention, which is one day."""
     with suppress(RuntimeError, RPCError, TimeoutError):
         async with asyncio.timeout(2):
             service = (await Client.connect(record.address)).workflow_service

@@ -21,6 +21,7 @@ STARTING = "door.lock"
 # Held for as long as the server runs, since two servers would open one file without complaint.
 RUNNING = "server.lock"
 LEASES = "leases"
+_IS_LINUX = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -62,8 +63,6 @@ def _stop_if_unwanted(home: Path, server: "subprocess.Popen[bytes]") -> bool:
 def _die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
-
-_IS_LINUX = sys.platform == "linux"
 
 if __name__ == "__main__":
     keep(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])

@@ -24,9 +24,8 @@ class Outages:
 
     async def current(self) -> PerdureError | None:
         """What is down, if anything. All who ask at about the same time share one check."""
-        if not self._check or (
-            self._check.done() and time.monotonic() > self._checked_at + _MOMENT
-        ):
+        is_stale = time.monotonic() > self._checked_at + _MOMENT
+        if not self._check or (self._check.done() and is_stale):
             self._check = asyncio.create_task(self._look())
         return await asyncio.shield(self._check)
 

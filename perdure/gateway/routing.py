@@ -101,10 +101,8 @@ def _check_origin(request: Request) -> None:
 
 
 async def _check_body(request: Request) -> None:
-    if (
-        int(request.headers.get("content-length", 0))
-        > service_of(request).client.limits.request_bytes
-    ):
+    declared = int(request.headers.get("content-length", 0))
+    if declared > service_of(request).client.limits.request_bytes:
         raise _too_large(request)
     try:
         body = await request.body()

@@ -43,7 +43,7 @@ class Options:
 
 
 def check_output(output: Path | None, file: str) -> Path | None:
-    """Now, and not once the work has been paid for."""
+    """Refuse a file that cannot take the results, before the work has been paid for."""
     if output is None or str(output) == "-":
         return None
     if output.exists() and Path(file).exists() and output.samefile(file):
@@ -81,11 +81,8 @@ async def _run(client: Client, agent: str, lines: Sequence[Line], options: Optio
 
 
 async def _take_up(client: Client, agent: str, lines: Sequence[Line], options: Options) -> Batch:
-    inputs, owner, labels = (
-        [one.input for one in lines],
-        options.details.owner,
-        options.details.labels,
-    )
+    inputs = [one.input for one in lines]
+    owner, labels = options.details.owner, options.details.labels
     # The lines' numbers are left out, so that a blank line more or less makes no new batch.
     content = json.dumps([client.task_queue, agent, owner, labels, [one[1:] for one in lines]])
     id = options.id or f"{agent}-{hashlib.sha256(content.encode()).hexdigest()[:12]}"

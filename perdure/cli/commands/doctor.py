@@ -102,9 +102,8 @@ async def _check_store() -> tuple[Finding, _Registry | None]:
             agents = [agent.name for agent in await client.agents(live=False)]
             registry = _Registry(agents, await client.workers())
     except NoStore as absence:
-        return Finding("store", "note", f"{absence} The first worker creates it."), _Registry(
-            [], []
-        )
+        note = Finding("store", "note", f"{absence} The first worker creates it.")
+        return note, _Registry([], [])
     except PerdureError as error:
         return _problem("store", error), None
     return Finding("store", "ok", client.store_name), registry

@@ -17,6 +17,8 @@ from perdure.core.messages import (
 from perdure.core.results import FinishedReason
 from perdure.core.session_records import CallAudit
 
+_SESSION_FIELDS = {"owner", "labels", "title", "forked_from", "wakes_at", "host", "awaits_host"}
+
 
 async def show(session: str, as_json: bool) -> None:
     async with reading() as client:
@@ -31,17 +33,7 @@ async def show(session: str, as_json: bool) -> None:
             {"session": session, "agent": info.agent, "error": error, "usage": usage.dump()}
             | {"reply_id": info.reply_id, "status": latest.status if latest else "ended"}
             | {"finished_reason": latest and latest.finished_reason, "cost": cost}
-            | info.model_dump(
-                include={
-                    "owner",
-                    "labels",
-                    "title",
-                    "forked_from",
-                    "wakes_at",
-                    "host",
-                    "awaits_host",
-                }
-            )
+            | info.model_dump(include=_SESSION_FIELDS)
             | {"messages": [message.dump() for message in messages]}
             | {"calls": [audit.model_dump() for audit in audits]}
         )

@@ -1,4 +1,4 @@
-"""The garbage collector's settings for a process that is a worker and nothing else."""
+"""The garbage collector's settings for a process that only serves: a worker or a gateway."""
 
 import gc
 

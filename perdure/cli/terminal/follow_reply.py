@@ -79,18 +79,18 @@ class Follower:
         """It polls, since no event of this reply says that a sub-agent has gone to sleep."""
         while True:
             await asyncio.sleep(0.1 if self._has_left_a_call.is_set() else 0.5)
-            if (status := await self._is_stuck(reply)) is None:
+            if (status := await self._status_if_stuck(reply)) is None:
                 continue
             if status.pending and self._has_left_a_call.is_set():
                 await reply.wait()  # for answers that are on their way
-                if (status := await self._is_stuck(reply)) and status.pending:
+                if (status := await self._status_if_stuck(reply)) and status.pending:
                     return status
-            elif is_long_wait(status) and await self._ask(
-                self._wait_out(reply, status, self._view)
-            ):
-                return status
+            elif is_long_wait(status):
+                is_left = await self._ask(self._wait_out(reply, status, self._view))
+                if is_left:
+                    return status
 
-    async def _is_stuck(self, reply: Reply) -> Status | None:
+    async def _status_if_stuck(self, reply: Reply) -> Status | None:
         status = await reply.status()
         is_stuck = status == "parked" and status.offset == self._handled
         return status if is_stuck and not self._ctrl_c.is_set() else None

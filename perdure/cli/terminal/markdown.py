@@ -69,9 +69,8 @@ class Stream:
             is_long = len(text) > _LONGEST_LIVE
             shown = Text(readable(text[-_LONGEST_LIVE:])) if is_long else markdown(text)
             # What scrolls off the screen could not be taken back.
-            for line in console.render_lines(shown, options, pad=False)[
-                2 - max(console.height, 3) :
-            ]:
+            room = max(console.height - 2, 1)
+            for line in console.render_lines(shown, options, pad=False)[-room:]:
                 yield from (*line, Segment.line())
         yield self._spinner
 

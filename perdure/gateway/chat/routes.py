@@ -103,9 +103,8 @@ async def resume_ai_sdk(
     if accepted is None or accepted.reply is None:
         return Response(status_code=204)
     # An old client would add the replay to the message that it has from the history.
-    has_ended = (
-        accepted.reply.id == accepted.snapshot.session.reply_id and not accepted.snapshot.draft
-    )
+    snapshot = accepted.snapshot
+    has_ended = accepted.reply.id == snapshot.session.reply_id and not snapshot.draft
     if has_ended and ai_sdk_input.is_old(version):
         return Response(status_code=204)
     return _ai_sdk_stream(request, access, accepted, None, version)

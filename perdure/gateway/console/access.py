@@ -44,7 +44,7 @@ class ConsoleAccess(Access):
             )
 
     def may_amend(self, call: PendingCall) -> bool:
-        return authorise(self.principal, Act.AMEND, call, call) is None
+        return self.may(Act.AMEND, call, call)
 
     async def count_waiting(self, **filters: Any) -> int:
         """How many calls the caller's inbox holds."""

@@ -1,7 +1,6 @@
 """The chat page, and all that can be done to a conversation."""
 
 import base64
-import binascii
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Annotated, Any, Literal
@@ -171,7 +170,7 @@ async def attachment(access: Visitor, session: str, id: str) -> Response:
     media_type = file.source.media_type if is_picture else "application/octet-stream"
     try:
         return Response(base64.b64decode(file.source.data), 200, headers, media_type)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise InputRefused("That file's data is not base64, so it cannot be opened.") from None
 
 

@@ -137,10 +137,8 @@ async def answer(access: Visitor, form: Answer) -> Done:
 
 @router.post("/approve-edited")
 async def approve_edited(request: Request, access: Visitor, form: Edit) -> Response:
-    call, limits = (
-        await _waiting(access, form.session, form.call),
-        service_of(request).client.limits,
-    )
+    call = await _waiting(access, form.session, form.call)
+    limits = service_of(request).client.limits
     edited = None
     # Whatever else is wrong, `confirm` refuses below with the reason.
     if call and access.may_amend(call) and call.version == form.version:
