@@ -40,7 +40,7 @@ class Access:
         self._client = client
 
     async def session(self, id: str) -> SessionInfo:
-        """A session's details and status. A sub-agent's may be read by whoever may read its root."""
+        """A session's details and status. Whoever may read its root may read a sub-agent's."""
         info = await self._client.session(id)
         self._require([Act.READ], await self._client.session(info.root) if info.root else info)
         return info
