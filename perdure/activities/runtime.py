@@ -86,7 +86,6 @@ class Runtime:
             stop_on_reject=agent.stop_on_reject,
             raise_cancelled=agent.interruption_raise_cancelled_error,
             local=agent.execution == "local",
-            carries_on=agent.execution == "local",
             heartbeat_timeout=self.lease_seconds * LEASES_PER_HEARTBEAT_TIMEOUT,
         )
 

@@ -237,6 +237,8 @@ class Client(JobStarter):
     async def prune(self, older_than: timedelta | float) -> int:
         """Drop the events of replies that ended that long ago, and return how many replies."""
         age = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+        if not (isinstance(age, int | float) and age >= 0):
+            raise InputRefused(f"older_than is {older_than!r}. Give a timedelta, of 0 or more.")
         before, total = time.time() - age, 0
         while pruned := await self._store.bulk.write(cleanup.prune, before):
             total += pruned

@@ -152,7 +152,7 @@ class Reply(Generic[OutputT]):
         """
         answer = {"call_id": call_id, "confirmed": True, "input": input, "remember": remember}
         rules = None if rules is None else list(rules)
-        roles = None if roles is None else list(roles)
+        roles = None if roles is None else [roles] if isinstance(roles, str) else list(roles)
         return await self.answer(
             [answer | {"rules": rules, "by": by, "rerun": rerun, "roles": roles}]
         )

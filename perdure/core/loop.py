@@ -63,9 +63,9 @@ def can_carry_on(state: ReplyState, action: Action) -> bool:
     """Whether an activity may take this step by itself: it needs no timer, child or other task."""
     match action:
         case Reason():
-            return state.settings.carries_on and not state.step.delay
+            return state.settings.local and not state.step.delay
         case Act([call]):
-            return state.settings.carries_on and not (call.child or call.is_pinned)
+            return state.settings.local and not (call.child or call.is_pinned)
     return False
 
 

@@ -27,8 +27,6 @@ class LoopSettings(Record):
     heartbeat_timeout: float = 0
     fairness_key: str | None = None
     """The owner's, for a run that was started without one."""
-    carries_on: bool = False
-    """Whether one activity may take several short steps. Earlier releases took one each."""
 
 
 class SubAgent(Record):
@@ -257,7 +255,11 @@ class ReplyState(Record):
 
     def after_steps(self, ahead: Self) -> Self:
         """Take the state that an activity has reached, and keep what signals have said since."""
-        kept = ("interrupted", "cancelled", *(("error", "error_type") if self.error else ()))
+        kept = (
+            "interrupted",
+            "cancelled",
+            *(("error", "error_type") if self.error is not None else ()),
+        )
         state = ahead.but(**{name: getattr(self, name) for name in kept})
         return state.after_messages(self.received).after_calls(self.calls)
 

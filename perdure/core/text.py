@@ -4,6 +4,11 @@ import json
 import re
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Python calls these printable, but they leave no mark: fillers and variation selectors.
+BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
+    "\U000e0100-\U000e01ef]"
+)
 _FENCED = re.compile(r"\s*```[\w-]*\s(.*)```\s*", re.DOTALL)
 
 

@@ -16,12 +16,12 @@ from fastapi.sse import KEEPALIVE_COMMENT, format_sse_event
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from perdure.background import first_of
 from perdure.client import Reply
 from perdure.core.errors import PerdureError, StoreUnavailable
 from perdure.gateway.authentication import check_unchanged
 from perdure.gateway.json_response import to_json
 from perdure.gateway.problems import HttpError, Problem, problem_of
-from perdure.gateway.racing import first_of, hang_up
 from perdure.gateway.routing import access_of
 from perdure.gateway.service import service_of
 
@@ -147,3 +147,9 @@ class EventStream(Response):
     async def _fail_on_shutdown(self) -> None:
         await self._service.stopping.wait()
         raise HttpError(503, "shutting_down", "This gateway is shutting down. Connect again.")
+
+
+async def hang_up(receive: Receive) -> None:
+    """Ends when the caller has gone. A server does not cancel a request for that."""
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -93,7 +93,7 @@ def list_items(
 
 def retry_failed(tx: Transaction, id: str) -> int:
     batch_items.lock(tx, id)
-    again = {"state": State.QUEUED, "attempt": items.c.attempt + 1}
+    again = {"state": State.QUEUED, "attempt": items.c.attempt + 1, "reply_id": None}
     return tx.execute(update(items).where(_of(id, State.FAILED)).values(again)).rowcount
 
 
@@ -135,6 +135,8 @@ def _item(row: Row[Any]) -> BatchItem:
         reply_id=row.reply_id or "",
         session_id=item.session,
         finished_reason=FinishedReason.COMPLETED if is_completed else FinishedReason.INTERRUPTED,
-        text="Its session has been deleted." if row.reply_id else "It was stopped before it began.",
+        text="Its session has been deleted."
+        if row.reply_id
+        else "It was stopped while it waited to run.",
     )
     return item.but(result=stand_in)

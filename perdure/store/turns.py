@@ -173,10 +173,8 @@ def is_call_id_taken(tx: Transaction, session: str, call_id: str) -> bool:
     return bool(_IS_TAKEN.rows(tx.connection, session=session, call=call_id))
 
 
-def read_entries(
-    tx: Transaction, session: str, after: int, most: int = 2**31 - 1
-) -> list[tuple[int, Entry]]:
-    rows = ENTRIES.rows(tx.connection, session=session, after=after, most=most)
+def read_entries(tx: Transaction, session: str, after: int) -> list[tuple[int, Entry]]:
+    rows = ENTRIES.rows(tx.connection, session=session, after=after, most=2**31 - 1)
     return [(id, Entry.model_validate(decode(body))) for id, body in rows]
 
 

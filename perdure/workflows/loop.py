@@ -60,7 +60,9 @@ class Loop:
                     return ending
                 case _ if self._needs_new_run():
                     return None
-                case action if can_carry_on(live.state, action):
+                case action if can_carry_on(live.state, action) and workflow.patched(
+                    "shared-steps"
+                ):
                     await self._until_stopped(self._take_steps())
                 case Reason():
                     await self._until_stopped(self._reason())

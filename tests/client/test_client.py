@@ -318,3 +318,10 @@ async def test_a_worker_leaves_its_hosts_garbage_collector_alone(world, request)
     before = gc.get_threshold(), gc.get_freeze_count()
     async with world.serve(agent()):
         assert (gc.get_threshold(), gc.get_freeze_count()) == before
+
+
+async def test_prune_refuses_what_is_no_age(world):
+    async with world.connect() as client:
+        for age in (-1, "30d", float("nan")):
+            with pytest.raises(InputRefused, match="older_than is"):
+                await client.prune(age)

@@ -2,7 +2,9 @@
 
 import asyncio
 
-from perdure import ModelError
+import pytest
+
+from perdure import Middleware, ModelError, ReplyFailed
 from perdure.activities import take_steps
 from perdure.testing import ScriptedModel, call
 from tests.support.common import agent, recorder, until
@@ -21,7 +23,9 @@ async def test_short_steps_share_an_activity_up_to_a_bound(world, monkeypatch):
         reply = await client.start("helper", "go")
         assert (await reply.result()).text == "done" and len(pay.runs) == 30
         await client.temporal.get_workflow_handle(reply.session).result()
-        assert len(await markers(client, reply.session)) == 4  # open, 50 steps, 11 steps, close
+        assert (
+            len(await markers(client, reply.session)) == 5
+        )  # open, patch, 50 steps, 11 steps, close
 
 
 async def test_a_later_turns_failure_counts_towards_that_turns_retries(world):
@@ -57,3 +61,15 @@ async def test_an_answer_that_overtakes_the_news_of_its_call_is_not_lost(world, 
         await until(is_judged)
         may_return.set()
         assert (await reply.result()).text == "paid" and pay.runs == [""]
+
+
+async def test_a_model_error_from_a_tools_middleware_ends_the_reply(world):
+    class Judge(Middleware):
+        async def on_acting(self, ctx, request, next):
+            raise ModelError("the judge is down", retryable=True)
+            yield
+
+    options = {"tools": [recorder(permission="allow")], "middleware": [Judge()]}
+    async with world.serve(agent(call("pay"), "done", execution="local", **options)) as client:
+        with pytest.raises(ReplyFailed, match="the judge is down"):
+            await (await client.start("helper", "go")).result()

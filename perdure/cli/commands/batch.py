@@ -12,11 +12,12 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
+from perdure.background import first_of
 from perdure.cli.commands.batch_file import Line
 from perdure.cli.commands.worker import with_worker
 from perdure.cli.process.app_loading import App
-from perdure.cli.process.async_helpers import catching, first
 from perdure.cli.process.exit_codes import Exit
+from perdure.cli.process.signals import catching
 from perdure.cli.terminal import prompts
 from perdure.cli.terminal.batch_display import progress_bar
 from perdure.cli.terminal.follow_reply import is_long_wait
@@ -63,7 +64,7 @@ async def run(app: App, lines: Sequence[Line], options: Options) -> Exit:
 async def _run(client: Client, agent: str, lines: Sequence[Line], options: Options) -> Exit:
     with catching(signal.SIGINT) as ctrl_c:
         batch = await _take_up(client, agent, lines, options)
-        if await first(_follow(client, batch), ctrl_c.wait()):
+        if await first_of(_follow(client, batch), ctrl_c.wait()):
             err.say("The batch goes on wherever a worker runs. Run this again to take it up, or:")
             err.say(f"  {command('cancel-batch', batch.id)}", style="cyan")
             return Exit.CTRL_C
@@ -112,7 +113,7 @@ async def _follow(client: Client, batch: Batch) -> None:
             await asyncio.sleep(max(0.2, 20 * (time.monotonic() - began)))
 
     with progress_bar(batch.id) as show:
-        await first(batch.wait(), watch())
+        await first_of(batch.wait(), watch())
         show(await batch.progress())
 
 

@@ -11,11 +11,12 @@ from typing import NoReturn
 from fastapi import Request
 
 from perdure import settings
+from perdure.background import first_of
 from perdure.cli.commands.worker import run_worker
 from perdure.cli.process.app_loading import App
-from perdure.cli.process.async_helpers import catching, first
 from perdure.cli.process.garbage_collector import tune_garbage_collector
 from perdure.cli.process.listening import url_of
+from perdure.cli.process.signals import catching
 from perdure.cli.process.trace_export import export_traces
 from perdure.cli.terminal import user_input
 from perdure.cli.terminal.screen import out
@@ -77,7 +78,7 @@ async def dev(app: App | None, grace: float, listener: socket.socket, origins: l
 
         gateway = _run_beside(server.address, app, grace, listener, origins, token)
         jobs = [gateway] if app else [_until_told_to_stop(), _if_possible(gateway, listener)]
-        await first(*jobs, _watch_server(home))
+        await first_of(*jobs, _watch_server(home))
 
 
 async def _run_beside(

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
+from perdure.background import first_of
 from perdure.cli.process.app_loading import App
-from perdure.cli.process.async_helpers import first
 from perdure.cli.process.garbage_collector import tune_garbage_collector
 from perdure.cli.process.live_workers import live_workers
 from perdure.cli.process.trace_export import export_traces
@@ -37,7 +37,7 @@ async def with_worker(client: Client, app: App, job: Callable[[], Awaitable[T]])
     """
     export_traces()
     if await live_workers(client.temporal, client.task_queue):
-        return await first(job(), _stand_by(client, app))
+        return await first_of(job(), _stand_by(client, app))
     async with Worker(client, app.served, grace=5):
         return await job()
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from perdure.cli.process.async_helpers import first
+from perdure.background import first_of
 from perdure.cli.terminal import call_display, prompts, user_input
 from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.screen import command, err
@@ -54,7 +54,7 @@ class Decider:
                 answer = None if line is None else _chosen(call, line)
             elif prompts.can_ask():
                 _warn_if_tall(call, height)
-                answer = await first(_ask(call, request), _until_settled(reply, request))
+                answer = await first_of(_ask(call, request), _until_settled(reply, request))
             else:
                 answer = None
             if answer:
@@ -81,7 +81,7 @@ class Decider:
             return ""
 
         try:
-            if text := await first(_ask_for_text("> "), moved_on()):
+            if text := await first_of(_ask_for_text("> "), moved_on()):
                 await self.steer(text)
         except EOFError:
             return True

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import NoReturn
 
-from perdure.cli.process.async_helpers import catching, first
+from perdure.background import first_of
+from perdure.cli.process.signals import catching
 from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.prompts import CtrlC
 from perdure.client import Reply
@@ -45,7 +46,7 @@ class Follower:
         with catching(signal.SIGINT) as self._ctrl_c:
             reply = await opening
             try:
-                return await first(self._show(reply), self._park(reply), self._interrupt(reply))
+                return await first_of(self._show(reply), self._park(reply), self._interrupt(reply))
             finally:
                 self._view.pause()
 

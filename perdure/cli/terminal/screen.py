@@ -1,7 +1,6 @@
 """Writing to the user. Whatever passes through here stays text, whoever wrote it."""
 
 import json
-import re
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,16 +13,11 @@ from rich.segment import Segment, SegmentLines
 from rich.style import Style
 from rich.text import Text
 
-from perdure.core.text import visible
+from perdure.core.text import BLANK, visible
 
 # A piece of a line, with its style if it has one.
 Span = str | tuple[str, str]
 
-# Python calls these printable, but they leave no mark: fillers and variation selectors.
-_BLANK = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
-    "\U000e0100-\U000e01ef]"
-)
 # Ordinary writing needs these: line ends, tabs, other widths of space, and joiners.
 _TYPOGRAPHY = "\n\t\u00a0\u2002\u2003\u2009\u202f\u3000\u200c\u200d"
 _GUTTER = "  │ "
@@ -31,7 +25,7 @@ _GUTTER = "  │ "
 
 def exact(text: str) -> str:
     """One line in which every character can be seen."""
-    return _BLANK.sub(lambda blank: ascii(blank[0])[1:-1], visible(text))
+    return BLANK.sub(lambda blank: ascii(blank[0])[1:-1], visible(text))
 
 
 def readable(text: str) -> str:

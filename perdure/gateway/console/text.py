@@ -11,11 +11,8 @@ from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
 from markupsafe import Markup, escape
 
-# Python counts these as printable, but they show as nothing: fillers and variation selectors.
-_BLANKS = re.compile(
-    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
-    "\U000e0100-\U000e01ef]"
-)
+from perdure.core.text import BLANK
+
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 # A streaming text is parsed again as it grows, which beyond this would hold up the gateway.
 _LONGEST_MARKDOWN = 50_000
@@ -23,7 +20,7 @@ _LONGEST_MARKDOWN = 50_000
 
 def has_unseen(text: str) -> bool:
     """Whether it holds a character that is invisible, or that changes the order of others."""
-    return not text.replace("\n", "").replace("\t", "").isprintable() or bool(_BLANKS.search(text))
+    return not text.replace("\n", "").replace("\t", "").isprintable() or bool(BLANK.search(text))
 
 
 def spelled(text: str) -> Markup:

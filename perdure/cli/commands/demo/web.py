@@ -12,9 +12,10 @@ from typing import NoReturn
 from fastapi import APIRouter
 from temporalio.service import RPCError
 
+from perdure.background import first_of
 from perdure.cli.commands.demo import worker_process
-from perdure.cli.process.async_helpers import catching, first
 from perdure.cli.process.listening import listen_near, url_of
+from perdure.cli.process.signals import catching
 from perdure.cli.terminal import prompts
 from perdure.cli.terminal.screen import out
 from perdure.client import Client
@@ -48,7 +49,7 @@ async def run(model: str | None) -> None:
         async with connected(task_queue=f"demo-{new_id()[:8]}") as client:
             worker = _Worker(client, model)
             try:
-                await first(told.wait(), worker.keep_running(), _show(client, worker))
+                await first_of(told.wait(), worker.keep_running(), _show(client, worker))
             finally:
                 await _end_open_replies(client)
 

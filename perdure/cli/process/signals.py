@@ -1,24 +1,9 @@
-"""Waiting for whichever comes first."""
+"""Catching Ctrl-C and other signals."""
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
-
-T = TypeVar("T")
-
-
-async def first(*jobs: Awaitable[T]) -> T:
-    """The outcome of the job that ends first, once the others are cancelled and have ended."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return min(done, key=tasks.index).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 @contextmanager
