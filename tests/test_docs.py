@@ -141,7 +141,7 @@ async def test_a_pages_examples_run(page, names, world, perdure_local, monkeypat
 
 async def test_the_tutorial(names, world, monkeypatch):
     shop, program = PAGES["tutorial"]
-    calls = [Call(name, {"order": "41"}) for name in ("find_order", "refund")]
+    calls = [Call(name, {"order": "43"}) for name in ("find_order", "refund")]
     with FakeProvider(Answer(calls=calls), "It is refunded.") as server:
         for name, value in (server.env | {"MODEL": "anthropic:claude"}).items():
             monkeypatch.setenv(name, value)
@@ -155,4 +155,4 @@ async def test_the_tutorial(names, world, monkeypatch):
             await (await client.reply(waiting.session)).confirm(waiting.id)
             ended = await running
     assert ended.stdout.endswith("It is refunded.\n"), ended.stderr
-    assert Path("refunds.txt").read_text() == "41 450\n"
+    assert Path("refunds.txt").read_text() == "43 1250\n"

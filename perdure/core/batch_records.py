@@ -59,6 +59,8 @@ class BatchItem(Record):
     """Its place among the inputs, from 0."""
     session: str
     """It exists once the item has begun."""
+    title: str | None = None
+    """That of its session, which is the start of its input."""
     status: ItemStatus
     cost: float | None = None
     result: Result | None = None

@@ -255,12 +255,9 @@ class ReplyState(Record):
 
     def after_steps(self, ahead: Self) -> Self:
         """Take the state that an activity has reached, and keep what signals have said since."""
-        kept = (
-            "interrupted",
-            "cancelled",
-            *(("error", "error_type") if self.error is not None else ()),
-        )
-        state = ahead.but(**{name: getattr(self, name) for name in kept})
+        state = ahead.but(interrupted=self.interrupted, cancelled=self.cancelled)
+        if self.error is not None:
+            state = state.but(error=self.error, error_type=self.error_type)
         return state.after_messages(self.received).after_calls(self.calls)
 
     def after_report(self, changes: Report) -> Self:

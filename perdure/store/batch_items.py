@@ -13,8 +13,10 @@ from sqlalchemy import ColumnElement, Select, func, select, update
 
 from perdure.core.base_record import Json, new_id
 from perdure.core.batch_records import BatchInfo
+from perdure.core.messages import Msg, preview
 from perdure.core.results import FinishedReason
 from perdure.core.session_details import SessionDetails
+from perdure.core.text import clip, visible
 from perdure.store import blobs, sessions
 from perdure.store.filters import IS_SUSPENDED, IS_WAITING
 from perdure.store.schema import batch_items as items
@@ -162,7 +164,9 @@ def _launch(tx: Transaction, batch: BatchInfo, attempt: Attempt) -> Launch:
         its_agent = select(session_rows.c.agent).where(session_rows.c.id == session)
         return Launch(attempt, tx.execute(its_agent).scalar() or batch.agent, [])
     if (messages := blobs.find(tx, session, INPUT)) is not None:
-        details = SessionDetails(owner=batch.owner, labels=batch.labels)
+        asked = preview([Msg.model_validate(message) for message in messages[:1]])
+        title = clip(visible(" ".join(asked.split())), 100) or None
+        details = SessionDetails(owner=batch.owner, labels=batch.labels, title=title)
         sessions.create(tx, session, details, agent=batch.agent)
     return Launch(attempt, batch.agent, messages)
 

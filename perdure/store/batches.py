@@ -13,7 +13,7 @@ from perdure.store import batch_items, labelled_pages
 from perdure.store.batch_items import IS_PARKED, UNDER_WAY, State
 from perdure.store.labelled_pages import Page
 from perdure.store.schema import batch_items as items
-from perdure.store.schema import batches, blobs, decode, encode, replies
+from perdure.store.schema import batches, blobs, decode, encode, replies, sessions
 from perdure.store.transaction import Transaction
 
 _STATUS = case(
@@ -35,16 +35,16 @@ def create(
                 code="wrong_owner",
             )
         return bool(known.digest == digest)
-    if sessions := batch_items.new_sessions(len(inputs)):
+    if ids := batch_items.new_sessions(len(inputs)):
         tx.execute(
             insert(items).values(batch_id=info.id, state=State.QUEUED, attempt=0),
-            [{"position": index, "session_id": id} for index, id in enumerate(sessions)],
+            [{"position": index, "session_id": id} for index, id in enumerate(ids)],
         )
         tx.execute(
             insert(blobs).values(id=batch_items.INPUT),
             [
                 {"session_id": id, "body": encode(messages)}
-                for id, messages in zip(sessions, inputs, strict=True)
+                for id, messages in zip(ids, inputs, strict=True)
             ],
         )
     return True
@@ -82,8 +82,9 @@ def list_items(
 ) -> list[BatchItem]:
     these = (
         select(*items.c["position", "session_id", "reply_id", "cost"], replies.c.result)
-        .add_columns(_STATUS.label("status"))
+        .add_columns(_STATUS.label("status"), sessions.c.title)
         .outerjoin_from(items, replies, replies.c.id == items.c.reply_id)
+        .outerjoin(sessions, sessions.c.id == items.c.session_id)
         .where(items.c.batch_id == id)
         .order_by(items.c.position)
     )
@@ -125,7 +126,13 @@ def _info(row: Row[Any]) -> BatchInfo:
 
 
 def _item(row: Row[Any]) -> BatchItem:
-    item = BatchItem(index=row.position, session=row.session_id, status=row.status, cost=row.cost)
+    item = BatchItem(
+        index=row.position,
+        session=row.session_id,
+        title=row.title,
+        status=row.status,
+        cost=row.cost,
+    )
     if item.status not in ("completed", "failed"):
         return item
     if row.result:
@@ -135,8 +142,6 @@ def _item(row: Row[Any]) -> BatchItem:
         reply_id=row.reply_id or "",
         session_id=item.session,
         finished_reason=FinishedReason.COMPLETED if is_completed else FinishedReason.INTERRUPTED,
-        text="Its session has been deleted."
-        if row.reply_id
-        else "It was stopped while it waited to run.",
+        text="Its session has been deleted." if row.reply_id else "It was stopped in the queue.",
     )
     return item.but(result=stand_in)

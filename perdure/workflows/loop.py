@@ -38,6 +38,8 @@ _STOP_SECONDS = 4
 _STEPS_PER_SECOND_OF_TIMEOUT = 50
 # Temporal ends a run that hands the next more than 2 MB.
 _MOST_CARRIED_BYTES = 1_500_000
+# A run that an earlier release began has an activity for each step, and goes on so.
+_SHARED_STEPS = "shared-steps"
 
 
 class Loop:
@@ -60,9 +62,7 @@ class Loop:
                     return ending
                 case _ if self._needs_new_run():
                     return None
-                case action if can_carry_on(live.state, action) and workflow.patched(
-                    "shared-steps"
-                ):
+                case action if can_carry_on(live.state, action) and workflow.patched(_SHARED_STEPS):
                     await self._until_stopped(self._take_steps())
                 case Reason():
                     await self._until_stopped(self._reason())

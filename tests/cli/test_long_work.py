@@ -41,6 +41,7 @@ async def test_a_batch_is_taken_up_after_ctrl_c_and_runs_nothing_twice(perdure, 
     assert (one["line"], one["text"], one["status"]) == (1, "Heard one on turn 1.", "completed")
     assert (held["line"], held["id"], held["text"]) == (3, 7, "Outcome success: released")
     assert "model is down" in failed["error"] and "2 of 3 completed, 1 failed" in ended.err
+    assert "Line 4: the model is down" in ended.err
     await perdure("batch", APP, "in.jsonl", "--retry-failed", "-o", "out.jsonl", code=1)
     assert lines(Path("out.jsonl").read_text())[:2] == [one, held]
     assert [len(await client.replies(it["session"])) for it in (one, held, failed)] == [1, 1, 2]
@@ -105,7 +106,7 @@ def test_a_broken_line_is_named_by_its_number(tmp_path, line, cause):
 
 async def test_schedules(perdure, client, world):
     command = ("schedule", world.session, "clerk", "Good morning")
-    assert "bad hour" in (await perdure(*command, "--cron", "0 25 * * *", code=4)).err
+    assert "bad hour" in (await perdure(*command, "--cron", "0 25 * * *", code=2)).err
     await perdure(*command, "--every", "1000d")
     made = await perdure(*command, "--cron", "0 9 29 2 *", "--timezone", "Asia/Tokyo", "--json")
     assert made.json["next_at"].endswith("-02-29T00:00:00+00:00")
@@ -140,3 +141,10 @@ async def test_a_chat_carries_on_with_the_agent_that_it_was_handed_to(perdure):
 def test_an_apps_sub_agents_are_not_served_in_their_own_right(tmp_path):
     (app := tmp_path / "served_team.py").write_text(TEAM)
     assert [agent.name for agent in app_loading.load(str(app)).served] == ["billing", "triage"]
+
+
+async def test_submit_takes_an_options_number(perdure, park):
+    reply = await park(ASK)
+    [asked] = (await reply.status()).pending
+    await perdure("submit", reply.session, asked.id, "2")
+    assert (await reply.result()).text == "Outcome success: blue"

@@ -23,9 +23,8 @@ async def test_short_steps_share_an_activity_up_to_a_bound(world, monkeypatch):
         reply = await client.start("helper", "go")
         assert (await reply.result()).text == "done" and len(pay.runs) == 30
         await client.temporal.get_workflow_handle(reply.session).result()
-        assert (
-            len(await markers(client, reply.session)) == 5
-        )  # open, patch, 50 steps, 11 steps, close
+        # The open, the patch, 50 steps, 11 steps and the close.
+        assert len(await markers(client, reply.session)) == 5
 
 
 async def test_a_later_turns_failure_counts_towards_that_turns_retries(world):

@@ -1,6 +1,7 @@
 """`approve`, `deny`, `submit` and `interrupt`."""
 
 from perdure.cli.process.clients import find_reply, signalling
+from perdure.cli.terminal.call_display import chosen
 from perdure.cli.terminal.screen import out
 from perdure.cli.terminal.user_input import signature
 from perdure.core.base_record import Json
@@ -13,6 +14,9 @@ async def send(
 ) -> None:
     async with signalling() as client:
         reply = await client.reply(session)
+        for call in (await reply.status()).pending:
+            if call.id == call_id and call.is_question and "output" in answer:
+                answer = answer | {"output": chosen(call, answer["output"])}
         receipt = await reply.answer([answer | {"call_id": call_id, "by": signature(by)}])
     if as_json:
         out.json({"session": session, "reply_id": reply.id, "call_id": call_id, "receipt": receipt})

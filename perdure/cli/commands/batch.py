@@ -28,8 +28,10 @@ from perdure.core.base_record import Json
 from perdure.core.batch_records import BatchItem
 from perdure.core.errors import ConfigurationError, InputRefused
 from perdure.core.session_details import SessionDetails
+from perdure.core.text import clip
 from perdure.in_process import connected
 
+_FAILURES_SHOWN = 5
 _RESULT_FIELDS = {"finished_reason", "text", "output", "stop_reason", "error", "usage"}
 
 
@@ -76,8 +78,12 @@ async def _run(client: Client, agent: str, lines: Sequence[Line], options: Optio
             "--status waiting`, and then run this again."
         )
         return Exit.WAITING
-    if failed := sum(item.status == "failed" for item in items):
-        err.say(f"Failed: {count(failed, 'item')}. To resume those, add --retry-failed.")
+    results = ((line, item.result) for line, item in zip(lines, items, strict=True))
+    failed = [(line, one) for line, one in results if one and one.finished_reason != "completed"]
+    for line, result in failed[:_FAILURES_SHOWN]:
+        err.say(f"Line {line.number}: {clip(result.error or result.text, 300)}", style="red")
+    if failed:
+        err.say(f"To resume {count(len(failed), 'failed item')}, add --retry-failed.")
     return Exit.FAILED if failed else Exit.OK
 
 

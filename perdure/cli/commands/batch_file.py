@@ -46,6 +46,7 @@ def _line(number: int, text: str, limits: Limits) -> Line:
         case str():
             line = Line(number, value, {})
         case {"input": input, **others}:
+            others.pop("id", None)
             line = Line(number, input, {"fields": others} if others else {})
         case {"role": _, "content": _}:
             line = Line(number, value, {})

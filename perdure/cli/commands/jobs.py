@@ -5,12 +5,16 @@ from perdure.cli.process.clients import signalling
 from perdure.cli.terminal.screen import dollars, err, local_time, out
 from perdure.core.base_record import Json
 from perdure.core.batch_records import BatchInfo
+from perdure.core.errors import ConfigurationError, InputRefused
 from perdure.core.schedules import ScheduleInfo
 from perdure.timing import read_timing
 
 
 async def schedule(id: str, agent: str, text: str, options: Json, as_json: bool) -> None:
-    read_timing(*(options[name] for name in ("cron", "every", "at", "timezone")))  # before a server
+    try:
+        read_timing(options["cron"], options["every"], options["at"], options["timezone"])
+    except InputRefused as error:  # it is a bad argument, and needs no server to tell
+        raise ConfigurationError(str(error)) from None
     async with signalling() as client:
         info = await client.schedule(id, agent, text, **options)
         is_served = any(one.name == agent for one in await client.agents())

@@ -51,7 +51,7 @@ class Decider:
                 answer: Json | None = {"confirmed": True}
             elif call.is_question and self.reads_pipe:
                 line = await user_input.read_message()
-                answer = None if line is None else _chosen(call, line)
+                answer = None if line is None else {"output": call_display.chosen(call, line)}
             elif prompts.can_ask():
                 _warn_if_tall(call, height)
                 answer = await first_of(_ask(call, request), _until_settled(reply, request))
@@ -94,13 +94,6 @@ async def _ask_for_text(prompt: str) -> str:
     return text
 
 
-def _chosen(call: PendingCall, text: str) -> Json:
-    """An option may be given by its number, unless some option is itself that number."""
-    _, options = call.question
-    by_number = {str(n): one for n, one in enumerate(options, 1) if str(n) not in options}
-    return {"output": by_number.get(text.strip(), text)}
-
-
 def _warn_if_tall(call: PendingCall, height: int) -> None:
     if height > err.height - 5:
         err.say(
@@ -119,7 +112,7 @@ async def _until_settled(reply: Reply, request: ToolCallBlock) -> None:
 async def _ask(call: PendingCall, request: ToolCallBlock) -> Json | None:
     try:
         if call.is_question:
-            return _chosen(call, await _ask_for_text("Answer: "))
+            return {"output": call_display.chosen(call, await _ask_for_text("Answer: "))}
         match await prompts.choose(*_question(call, request)):
             case "yes" | "rerun":
                 return {"confirmed": True, "rerun": call.rerun or None}

@@ -78,6 +78,13 @@ def show_waiting(screen: Screen, call: PendingCall) -> int:
     return height
 
 
+def chosen(question: PendingCall, text: str) -> str:
+    """An option may be given by the number that it is shown with, unless that is an option too."""
+    _, options = question.question
+    by_number = {str(n): one for n, one in enumerate(options, 1) if str(n) not in options}
+    return by_number.get(text.strip(), text)
+
+
 def show_wait(screen: Screen, role: str | None, reason: str | None) -> None:
     if reason:
         screen.say(("  Reason  ", "dim"), exact(reason))
