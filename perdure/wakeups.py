@@ -32,7 +32,7 @@ async def sweep_for_ever(api: TemporalApi, worker: Registration) -> None:
         due = []
         with suppress(StoreError):
             due += await store.read(wakeups.older_than, _SWEEP_INTERVAL)
-            if worker.host and await store.read(hosts.is_awaited, worker):
+            if worker.host is not None and await store.read(hosts.is_awaited, worker):
                 due += await store.write(hosts.resume_some, worker)
         if not await send_wakeups(api, due):
             await asyncio.sleep(_SWEEP_INTERVAL)

@@ -46,9 +46,9 @@ class Jobs:
     ) -> ScheduleInfo:
         access = self._access
         labels = with_own_labels(access.principal, labels or {})
-        read_timing(options["cron"], options["every"], options["at"], options["timezone"])
         with suppress(NotFound):
             self._check_not_anothers(await self._client.get_schedule(id))
+        read_timing(options["cron"], options["every"], options["at"], options["timezone"])
         if session is not None and await access.is_new(session):
             await check_not_reserved(self._client, session)
             await access.agents.check(agent)
