@@ -68,11 +68,12 @@ async def _run(
     done = sum(
         max(min(t.ended, ended) - max(t.began, began), 0) / (t.ended - t.began) for t in timings
     )
-    seconds = median(t.ended - t.began for t in timings if began < t.ended < ended) / 1000
+    # Under overload no reply may end within the window, so all that touch it are timed.
+    seconds = median(t.ended - t.began for t in timings if t.began < ended and t.ended > began)
     costs = ((b - a) / done for a, b in zip(before, after, strict=True))
     return [
         number(1000 * done / (ended - began)),
-        number(seconds),
+        number(seconds / 1000),
         f"{busy:.0f}%",
         *map(number, costs),
     ]
