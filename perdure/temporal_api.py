@@ -180,6 +180,8 @@ class TemporalApi:
             if self._is_searchable
         ]
         summary = label(agent) + (f": {excerpt(asked)}" if isinstance(asked, str) else "")
+        # Eager starts would give a whole batch to the worker that starts it, and skip the queue.
+        is_eager = priority.priority_key != _BACKGROUND and may_start_eagerly(self.temporal)
         try:
             handle = await self.temporal.start_workflow(
                 REPLY_WORKFLOW,
@@ -190,7 +192,7 @@ class TemporalApi:
                 priority=priority,
                 static_summary=summary,
                 search_attributes=TypedSearchAttributes(pairs),
-                request_eager_start=may_start_eagerly(self.temporal),
+                request_eager_start=is_eager,
                 rpc_timeout=RPC_TIMEOUT,
             )
         except RPCError as error:

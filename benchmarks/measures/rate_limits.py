@@ -9,7 +9,7 @@ from itertools import accumulate
 from benchmarks.options import Options
 from benchmarks.processes import spawn
 from benchmarks.report import Section, Target
-from benchmarks.script import now
+from benchmarks.script import expect, now
 from benchmarks.stage import Stage, note
 from perdure import Agent, Client, RateLimit, Worker
 from perdure.testing import ScriptedModel
@@ -34,6 +34,7 @@ async def measure(stage: Stage, options: Options) -> Section:
             ]
             await workers[0].run(_work_through, calls, patience=120 * (_MINUTES + 1))
             each = [await worker.run(_take_spans) for worker in workers]
+        expect("Whether each worker made calls", list(map(bool, each)), [True] * _WORKERS)
         spans = sorted(span for own in each for span in own)
         most, used = _at_once(spans) if limit.concurrent else _in_a_minute(spans)
         name = f"concurrent={_CONCURRENT}" if limit.concurrent else f"per_minute={_PER_MINUTE}"

@@ -71,6 +71,20 @@ async def test_results_come_in_order_within_the_concurrency_and_only_once(world)
     assert (gauge.peak, gauge.calls) == (3, 10)
 
 
+async def test_items_go_through_the_queue_so_that_any_worker_can_take_them(world):
+    async def began_eagerly(session):
+        started = (await client.temporal.get_workflow_handle(session).fetch_history()).events[0]
+        return started.workflow_execution_started_event_attributes.eager_execution_accepted
+
+    async with world.serve(agent(model=ScriptedModel(lambda _: "Done."))) as client:
+        batch = await client.batch("helper", ["a", "b"])
+        await batch.wait()
+        assert [await began_eagerly(item.session) for item in await batch.items()] == [False] * 2
+        reply = await client.start("helper", "c")
+        await reply.result()
+        assert await began_eagerly(reply.session)
+
+
 @both_stores
 async def test_items_that_wait_for_a_person_or_sleep_do_not_hold_up_the_rest(world):
     waits = {"pay": call("pay"), "nap": call("sleep", seconds=9999)}
