@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+from contextvars import ContextVar
 from functools import partial
 
 import pytest
@@ -273,18 +274,25 @@ async def test_a_reply_that_no_worker_has_opened_can_be_steered(world):
 
 
 async def test_steering_takes_three_transactions_whatever_its_size(world, monkeypatch):
-    transactions, transact = [], Store._transact
+    transactions, transact, is_sender = [], Store._transact, ContextVar("is_sender", default=False)
 
     def counting(store, work, access):
-        transactions.append(access)
+        if is_sender.get():  # the worker has transactions that run on timers
+            transactions.append(access)
         return transact(store, work, access)
 
     async with world.serve(agent(call("pay"), tools=[recorder()])) as client:
         await (await client.start("helper", "go", session=world.session)).wait()
         monkeypatch.setattr(Store, "_transact", counting)
+        is_sender.set(True)
         await client.start("helper", "x" * 5000, session=world.session, on_busy="steer")
-        await status_of(client, world.session)  # by now the worker has done all that it will
         assert transactions == ["read", "read", "durable"]
+        # No signal was sent, so the worker adds none for it.
+        history = await client.temporal.get_workflow_handle(world.session).fetch_history()
+        assert not any(
+            event.HasField("workflow_execution_signaled_event_attributes")
+            for event in history.events
+        )
 
 
 @pytest.mark.parametrize("on_busy", ["queue", "steer"])
