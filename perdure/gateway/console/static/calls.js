@@ -7,8 +7,8 @@ async function settle(card) {
   const response = await fetch(card.dataset.outcome).catch(() => null);
   if (response?.status !== 200) return; // it still waits, or the next update will ask again
   const outcome = card.querySelector(".outcome");
-  const hadFocus = card.contains(document.activeElement);
   outcome.innerHTML = await response.text();
+  const hadFocus = card.contains(document.activeElement); // it may have moved on during the wait
   localise(outcome);
   card.classList.add("settled");
   // What was typed stays, and can still be copied.

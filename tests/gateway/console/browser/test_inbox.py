@@ -111,6 +111,27 @@ async def test_edit_deny_and_remember(console):
     await expect(page.get_by_role("main")).to_contain_text("Denied by maria")
 
 
+async def test_an_outcome_that_arrives_slowly_leaves_the_focus_where_it_has_gone(console):
+    for _ in range(2):
+        await console.start(REFUND)
+    page = await console.open("maria", "approver", "inbox")
+    first, second = await page.get_by_role("article").all()
+    await page.evaluate("""() => {
+        const { text } = Response.prototype;
+        const held = new Promise((resolve) => (window.release = resolve));
+        Response.prototype.text = function () {
+            document.documentElement.setAttribute("data-reading", "");
+            return held.then(() => text.call(this));
+        };
+    }""")
+    await press(first, "Approve")
+    await page.locator("html[data-reading]").wait_for()
+    await button(second, "Approve").focus()
+    await page.evaluate("release()")
+    await expect(first).to_contain_text("Approved by maria")
+    await expect(button(second, "Approve")).to_be_focused()
+
+
 async def test_external_results_and_unknown_outcomes(console, tmp_path):
     located = await console.start(order("locate"))
     doubts = [await console.start(order("doubt", ledger=str(tmp_path / n))) for n in "abc"]
