@@ -18,6 +18,7 @@ from perdure import (
     sleep_tool,
     tool,
 )
+from perdure.activities import dispatch_batch
 from perdure.models import Prices
 from perdure.store.batch_items import chores
 from perdure.store.schema import batch_items, blobs
@@ -202,3 +203,24 @@ async def test_an_item_that_polls_keeps_its_place_and_an_ended_batch_can_be_dele
         await batch.delete()
         assert await client.batches() == [] and len(await client.sessions()) == 2
         assert await client._store.read(lambda tx: tx.execute(select(blobs)).all()) == []
+
+
+async def test_a_batch_continues_as_new_and_still_runs_each_item_once(world, monkeypatch):
+    monkeypatch.setattr(dispatch_batch, "_ROUND_SECONDS", 0)
+    seen, may_answer = [], asyncio.Event()
+
+    async def answer(request):
+        seen.append(asked(request))
+        await may_answer.wait()
+        return asked(request)
+
+    async def has_continued():
+        history = await workflow_of(client, batch).fetch_history()
+        started = history.events[0].workflow_execution_started_event_attributes
+        return started.continued_execution_run_id
+
+    async with world.serve(agent(answer)) as client:
+        batch = await client.batch("helper", ["a", "b", "c"], concurrency=1)
+        await until(has_continued)
+        may_answer.set()
+        assert [result.text for result in await batch.results()] == seen == ["a", "b", "c"]
