@@ -86,12 +86,21 @@ async def test_a_provider_and_a_typed_answer(perdure):
         assert (await perdure("run", "typed.py", "Sum", env=provider.env)).json == {"cents": 7}
 
 
-async def test_an_answer_that_is_cut_off_comes_with_a_warning(perdure):
+@pytest.mark.parametrize(
+    ("stop", "answers", "notice"),
+    [
+        ("length", [Answer("The total is $1", stop="length")], "cut off"),
+        ("refusal", [Answer("The total is $1", stop="content_filter")], "refused"),
+        ("empty", [Answer(""), Answer("")], "empty answer"),
+    ],
+)
+async def test_an_answer_that_is_not_whole_is_no_success(perdure, stop, answers, notice):
     Path("cut.py").write_text("import perdure\na = perdure.Agent('a', model='openai:fake')")
-    with FakeProvider(Answer("The total is $1", stop="length")) as provider:
-        ended = await perdure("run", "cut.py", "Sum", env=provider.env)
-    assert ended.out == "The total is $1\n"
-    assert "warning: The answer was cut off" in ended.err
+    with FakeProvider(*answers * 2) as provider:
+        chat = await perdure("chat", "cut.py", input="Sum\nnever sent\n", env=provider.env, code=7)
+        run = await perdure("run", "cut.py", "Sum", "--json", env=provider.env, code=7)
+    assert chat.out.strip() == run.json["text"] == answers[0].text
+    assert notice in chat.err and run.json["stop_reason"] == stop
 
 
 @pytest.mark.parametrize("init", [None, "", "from desk.apps.agent import helper"])

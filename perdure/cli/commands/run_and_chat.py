@@ -151,10 +151,11 @@ class Conversation:
         if result.finished_reason != FinishedReason.COMPLETED:
             err.say(result.text or "The reply was interrupted.", style="yellow")
             return Exit.UNFINISHED
+        if result.stop_reason:
+            err.say(_NOT_WHOLE[result.stop_reason], style="yellow")
+            return Exit.UNFINISHED
         if result.output is not None and not self.as_json:
             out.json(result.output)
-        if result.stop_reason:
-            err.say(f"warning: {_NOT_WHOLE[result.stop_reason]}", style="yellow")
         return Exit.OK
 
 
@@ -186,7 +187,7 @@ async def _check_details(client: Client, session: SessionInfo, given: SessionDet
 
 
 async def _chat_from_pipe(conversation: Conversation) -> Exit:
-    """Stops at the first reply with no answer, since later lines were written for one."""
+    """Stops at the first reply with no whole answer, since later lines were written for one."""
     code = await conversation.turn(None) if await conversation.is_open() else Exit.OK
     while code == Exit.OK and (line := await user_input.read_message()) is not None:
         code = await conversation.turn(line)
