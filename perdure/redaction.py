@@ -1,5 +1,12 @@
-"""Keeps credentials out of error messages, which travel to logs, history and the store."""
+"""Keeps credentials out of error messages, which travel to logs, history and the store.
 
+A credential is found by its value, if Perdure was given it, or else by its place in a URL, a
+connection string or a header. Anyone can put text into an error, so every pattern takes linear
+time: it begins at a fixed word, and a search that can fail stops at the next such word or at a
+stated length.
+"""
+
+import re
 import traceback
 from collections.abc import Mapping
 
@@ -15,6 +22,59 @@ SECRET_VARIABLES = (
 # Anything shorter is a placeholder, and masking it would garble ordinary words.
 _SHORTEST_SECRET = 8
 _secrets: set[str] = set()
+# A remedy may show the form of an address or a header with one of these.
+_PLACEHOLDERS = {"PASSWORD", "TOKEN", "KEY"}
+
+# People forget to escape the `@`, `/` or `#` in a password, and then an error quotes their URL.
+_IN_PASSWORD = r"""(?: (?! :// | \?\w{1,40}= | ',\s?' ) [^\s"] )"""
+_QUOTED = r"""(?: '(?:\\.|[^'\\\n]){1,256}+' | "(?:\\.|[^"\\\n]){1,256}+" | \{[^\n{}]{1,256}+\} )"""
+# The punctuation that ends a sentence or closes a bracket is not part of a value.
+_LAST = r"""[^\s"'.,;:)\]}>]"""
+_IN_QUERY = r"""[^\s&#"'<>]"""
+# A word of prose is short, and has only letters, of which at most the first is a capital.
+_TOKEN = r"(?! (?-i:[A-Z]?[a-z]{1,15}) \.? (?![\w.~+/=:-]) ) [\w.~+/=:-]* [\w=]"
+_SCHEME = r"(?: bearer | basic | token | bot | api-?key | key | negotiate | ntlm | ssws ) [ ]+"
+_HEADER = r"(?: authorization | \b(?:x-[a-z-]{0,20})?api-key | \bx-[a-z-]{0,20}-token )"
+_SECRET_PARAMETER = r"""(?:
+    key | sig | auth | authorization | jwt | pass | pwd
+    | [\w.-]{0,40} (?:
+        (?: api | app | access | account | auth | private | secret | subscription ) [_-]? key
+        | (?<!page) (?<!page[_-]) (?<!next) (?<!next[_-]) token
+        | secret | signature | credentials? | password | passwd
+    )
+)"""
+_NEXT_SETTING = r"(?: ; [\w ]{1,40} = | & \w{1,40} = )"
+_NOT_A_VALUE = r"(?! (?: none | null | true | false | password ) (?: [\s,)] | $ ) | [=\s] )"
+
+# In each of these the group `before` stays, and the rest of the match is masked.
+_PLACES = [
+    re.compile(pattern, re.IGNORECASE | re.VERBOSE)
+    for pattern in (
+        # postgresql://app:SECRET@db, but not a port or an image's digest
+        rf"""(?P<before> :// [^\s:/?\#"\[]*+ : ) (?! \d{{1,5}} [/?\#,'] )
+            (?: {_IN_PASSWORD}+ (?<!/) | {_IN_PASSWORD}+ ) (?= @ (?!sha256:) )""",
+        # https://SECRET@host, where the user's name is too long and odd to be one
+        r"(?P<before> :// ) (?= [a-z_-]*+ \d ) [\w-]{20,}+ (?= (?: :\*{3} | : )? @ )",
+        # app:SECRET@tcp(db) and jdbc:oracle:thin:app/SECRET@db
+        r"(?P<before> \w: ) [^\s:]+ (?= @ (?:tcp|unix) \( )",
+        r"(?P<before> jdbc:oracle:\w++:\w++/ ) [^\s@:]++ (?=@)",
+        # ?access_token=SECRET
+        rf"(?P<before> [?&\#] (?:amp;)? {_SECRET_PARAMETER} = ) {_IN_QUERY}* (?![&\#<]) {_LAST}",
+        # Server=db;Password=SECRET;
+        rf"""(?P<before> ; (?: [ ]? (?:password|pwd) | {_SECRET_PARAMETER} ) [ ]?=[ ]? )
+            (?: {_QUOTED} | [^;\n"']{{1,256}}+ (?=;) | [^\s;]* {_LAST} )""",
+        # host=db password=SECRET
+        rf"""(?P<before> (?: password | passwd ) = ) {_NOT_A_VALUE}
+            (?: {_QUOTED} | (?! \*{{3}} ) (?: (?! {_NEXT_SETTING} ) \S )* {_LAST} )""",
+        # Authorization: Bearer SECRET, also as a dict or a list of pairs shows it
+        rf"""(?P<before> {_HEADER} (?: ["']? [ ]?[:=] | ["'], ) [ ]? (?:b?["'])? )
+            (?: digest | oauth | aws4-hmac-sha256 ) [ ] \w++ = [^\n']++""",
+        rf"""(?P<before> {_HEADER} (?: ["']? [ ]?[:=] | ["'], ) [ ]? (?:b?["'])?+
+                (?: {_SCHEME} | (?= [\w.~+/=:-]{{8}} ) )
+            ) {_TOKEN}""",
+        r"(?P<before> \bbearer [ ] ) (?= [a-z._-]*+ \d ) [\w.~+/=-]{15,} [\w=]",
+    )
+]
 
 
 def keep_secret(value: object) -> None:
@@ -29,11 +89,19 @@ def keep_secrets_of(environment: Mapping[str, str]) -> None:
 
 
 def redact(text: str) -> str:
+    """`text` with `***` in the place of each credential."""
     # There may be one for each tenant, and another thread may be adding to them.
     present = [secret for secret in tuple(_secrets) if secret in text]
     for secret in sorted(present, key=len, reverse=True):
         text = text.replace(secret, "***")
+    for place in _PLACES:
+        text = place.sub(_masked, text)
     return text
+
+
+def _masked(found: re.Match[str]) -> str:
+    is_placeholder = found[0].removeprefix(found["before"]) in _PLACEHOLDERS
+    return found[0] if is_placeholder else f"{found['before']}***"
 
 
 def describe(error: BaseException) -> str:
