@@ -20,6 +20,9 @@ from perdure.gateway.sse import EventStream, frame
 
 # Some changes make no news, such as a new title or a lost worker. A page looks for them this often.
 QUIET_SECONDS = 5.0
+# A stream knows only the cookie that it began with, which may since have been taken away or
+# replaced. So it ends after this long, and the page asks again with the cookie that it has then.
+_STREAM_SECONDS = 15.0
 # However much happens, one page takes at most about a quarter of the gateway's time.
 _REST_PER_WORK = 3
 _LARGEST_BATCH = 2000
@@ -43,11 +46,15 @@ async def live_page(
 
     async def changes() -> AsyncGenerator[bytes]:
         sent: list[str] = []
+        ends_at = time.monotonic() + _STREAM_SECONDS
         async with aclosing(states):
             async for values in states:
+                if sent and time.monotonic() >= ends_at:
+                    break
                 lines = html(values).split("\n")
                 yield frame(splice(sent, lines))
                 sent = lines
+        yield frame(None, event="renew")
 
     if wants_changes(request):
         return EventStream(request, changes())

@@ -8,7 +8,7 @@ from fastapi import Request
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from perdure.core.text import scrub
-from perdure.gateway.console import formats, text
+from perdure.gateway.console import formats, text, viewer
 from perdure.gateway.console.views import calls, status
 from perdure.gateway.console.views.transcript import PICTURES
 
@@ -61,6 +61,7 @@ _TEMPLATES.filters |= {
         *(formats.count, formats.dollars, formats.duration, formats.head, formats.time),
         *(formats.weekday, formats.words, text.markdown, text.spelled),
         *(calls.arguments, calls.gist, calls.why),
+        *(viewer.viewer_mark, viewer.writer_mark),
         *(status.badge, status.last_decision, status.verdict),
     )
 }

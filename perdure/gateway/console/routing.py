@@ -14,6 +14,7 @@ from perdure.gateway.console import cookie
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import wants_changes
 from perdure.gateway.console.rendering import here, link, render
+from perdure.gateway.console.viewer import check_same_viewer
 from perdure.gateway.problems import Problem, problem_of
 from perdure.gateway.routing import Caller, GuardedRoute
 from perdure.gateway.service import service_of
@@ -43,6 +44,8 @@ def console_router(*, public: bool = False) -> APIRouter:
 
 
 async def _visitor(request: Request, caller: Caller) -> ConsoleAccess:
+    if request.method != "GET":
+        check_same_viewer(request, caller.principal)
     service = service_of(request)
     return ConsoleAccess(service.client, service.agents, caller.principal)
 

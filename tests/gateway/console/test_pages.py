@@ -7,6 +7,7 @@ import pytest
 from fastapi import FastAPI
 
 from perdure.gateway import Principal
+from perdure.gateway.console import live
 from perdure.gateway.console.routes import inbox, sessions
 from perdure.testing import call
 from tests.gateway.conftest import frames_of, serving
@@ -21,7 +22,12 @@ async def signed_in(g, name, *roles, **labels):
     http = await g.http()
     form = {"token": await g.token(name, *roles, **labels)}
     assert (await http.post("/sign-in", json=form, headers=OWN)).status_code == 200
+    http.headers["Perdure-Viewer"] = viewer_of(await http.get("/decided"))
     return http
+
+
+def viewer_of(page):
+    return re.search(r'data-viewer="(\w+)"', page.text)[1]
 
 
 def link_in(page, label):
@@ -64,6 +70,37 @@ async def test_the_cookie_serves_only_the_consoles_own_pages(gateway, world):
         assert (await http.get("/inbox?owner=a")).headers["location"] == (
             "sign-in?next=inbox%3Fowner%3Da"
         )
+
+
+async def test_an_act_must_come_from_a_page_of_the_person_whom_the_cookie_names(gateway, world):
+    people = {
+        "maria": Principal("maria", ["admin"], {"t": "x"}),
+        "nadia": Principal("nadia", ["admin"], {"t": "x"}),
+        "namesake": Principal("maria", ["admin"], {"t": "y"}),
+        "demoted": Principal("maria", ["user"], {"t": "x"}),
+    }
+    async with gateway(shop, authenticate=lambda request: people[request.cookies["who"]]) as g:
+        http = await g.http()
+        http.cookies.set("who", "maria")
+        marked = OWN | {"Perdure-Viewer": viewer_of(await http.get("/chat"))}
+        form = {"session": "", "key": world.session, "agent": "shop", "text": "Hello"}
+        for who, headers in [("maria", OWN), *((who, marked) for who in [*people][1:])]:
+            http.cookies.set("who", who)
+            refused = await http.post("/send", json=form, headers=headers)
+            assert (refused.status_code, refused.json()["code"]) == (409, "viewer_changed")
+        assert await g.client.sessions() == []
+        http.cookies.set("who", "maria")
+        assert (await http.post("/send", json=form, headers=marked)).status_code == 200
+
+
+async def test_a_stream_ends_so_that_its_page_must_show_its_cookie_again(gateway, monkeypatch):
+    monkeypatch.setattr(live, "_STREAM_SECONDS", 0)
+    async with gateway(shop) as g:
+        http = await signed_in(g, "maria", "approver")
+        async with http.stream("GET", "/inbox", headers={"Accept": "text/event-stream"}) as stream:
+            await anext(frames := frames_of(stream))
+            await g.client.start("shop", REFUND)
+            assert [one async for one in frames] == [{"event": "renew", "data": None}]
 
 
 async def test_signing_in_leads_only_to_the_console_and_refuses_what_is_no_token(gateway):

@@ -166,6 +166,7 @@ async def attachment(access: Visitor, session: str, id: str) -> Response:
     headers = {
         "Content-Disposition": f"{disposition}; filename*=UTF-8''{name}",
         "Cache-Control": "private, max-age=300",
+        "Vary": "Cookie",  # or the browser would show it to the next person who signs in
     }
     media_type = file.source.media_type if is_picture else "application/octet-stream"
     try:

@@ -7,7 +7,7 @@ import { say } from "./notice.js";
 const composer = document.getElementById("composer");
 const textBox = composer.elements.text;
 const picker = document.getElementById("file-picker");
-const draft = new Draft(composer.dataset.writer, composer.elements.session.value);
+const draft = new Draft(document.body.dataset.writer, composer.elements.session.value);
 let isSending = false;
 
 function change(changes) {
@@ -101,9 +101,6 @@ const scrollToEnd = () => scrollTo(0, page.scrollHeight);
 let wasAtEnd;
 document.addEventListener("updating", () => (wasAtEnd = page.scrollHeight - scrollY - innerHeight < 60));
 document.addEventListener("updated", () => wasAtEnd && scrollToEnd());
-
-// A page that the Back button brings back from memory holds a draft that is out of date.
-addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
 const choice = document.getElementById("agent");
 choice?.addEventListener("change", () => change({ agent: choice.value }));

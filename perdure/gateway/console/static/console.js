@@ -13,9 +13,3 @@ if (document.body.hasAttribute("data-live")) connect();
 const root = document.documentElement;
 addEventListener("beforeunload", () => root.classList.add("loading"));
 addEventListener("pageshow", () => root.classList.remove("loading"));
-
-// The next person at this browser must not find the drafts of the last.
-document.getElementById("sign-out")?.addEventListener("done", () => {
-  const drafts = Object.keys(localStorage).filter((key) => key.startsWith("perdure-draft:"));
-  for (const key of drafts) localStorage.removeItem(key);
-});

@@ -5,11 +5,12 @@
 
 import { refresh } from "./live.js";
 import { say } from "./notice.js";
+import { viewerHeaders } from "./viewer.js";
 
 const UNREACHABLE = "The server did not answer. Nothing you typed is lost, so try again.";
 
 async function post(url, fields) {
-  const headers = { "Content-Type": "application/json" };
+  const headers = { "Content-Type": "application/json", ...viewerHeaders };
   try {
     const response = await fetch(url, { method: "POST", headers, body: JSON.stringify(fields) });
     return { ok: response.ok, ...(await response.json()) };

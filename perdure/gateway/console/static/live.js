@@ -4,6 +4,7 @@
 import { morph } from "./morph.js";
 import { holdingStill } from "./pointer.js";
 import { localise } from "./times.js";
+import { accept, leave, onDoubt } from "./viewer.js";
 
 const RETRY_MS = 1000;
 const LONGEST_SILENCE_MS = 20_000;
@@ -21,7 +22,9 @@ export function connect() {
     const { start, removed, added } = JSON.parse(data);
     if (removed || added.length) {
       lines = lines.slice(0, start).concat(added, lines.slice(start + removed));
-      show(lines.join("\n"));
+      const next = new DOMParser().parseFromString(lines.join("\n"), "text/html");
+      if (!mayShow(next)) return disconnect();
+      show(next);
     }
     report(null);
     if (document.hidden) reconnectIn(BACKGROUND_MS);
@@ -29,9 +32,15 @@ export function connect() {
   });
   source.addEventListener("problem", ({ data }) => {
     const { status, detail } = JSON.parse(data);
-    report(status === 401 ? "You are signed out. Reload the page to sign in again." : detail);
+    // A page that is concealed may be someone else's, who has been refused what it shows.
+    if (status === 401 || document.documentElement.hidden) {
+      disconnect();
+      return leave();
+    }
+    report(detail);
     reconnectIn(status < 500 ? BACKGROUND_MS : RETRY_MS);
   });
+  source.addEventListener("renew", connect);
   source.addEventListener("error", lose);
   expectNews();
 }
@@ -62,10 +71,14 @@ function report(trouble) {
   document.documentElement.dataset.connection = trouble ? "lost" : "live";
 }
 
-function show(html) {
-  const next = new DOMParser().parseFromString(html, "text/html");
+function mayShow(next) {
+  if (!document.getElementById("problem")) return accept(next);
   // The page that an error stood in for may need scripts of its own, which only loading it runs.
-  if (document.getElementById("problem") && !next.getElementById("problem")) return location.reload();
+  location.reload();
+  return false;
+}
+
+function show(next) {
   localise(next);
   document.title = next.title;
   holdingStill(() => {
@@ -83,4 +96,4 @@ export function refresh() {
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 addEventListener("offline", () => source && lose());
 addEventListener("pagehide", disconnect);
-addEventListener("pageshow", ({ persisted }) => persisted && refresh());
+onDoubt(refresh);

@@ -74,10 +74,14 @@ class Console:
 
     async def open(self, name, role, path, labels=None, **options):
         page = await self.stranger(**options)
-        form, origin = {"token": await self.token(name, role, labels)}, self.gateway.url
-        assert (await page.request.post("sign-in", data=form, headers={"Origin": origin})).ok
+        await self.sign_in(page, name, role, labels)
         await self.go(page, path)
         return page
+
+    async def sign_in(self, page, name, role, labels=None):
+        """Change the browser's cookie, unknown to its pages."""
+        form, origin = {"token": await self.token(name, role, labels)}, self.gateway.url
+        assert (await page.request.post("sign-in", data=form, headers={"Origin": origin})).ok
 
     async def go(self, page, path):
         await page.goto(path)
