@@ -1,6 +1,8 @@
 import asyncio
 import base64
 import os
+import struct
+import sys
 import tracemalloc
 
 import psutil
@@ -146,6 +148,84 @@ async def test_a_failed_write_leaves_the_old_file(file, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         await on(file, "write", content="new")
     assert [entry.read_text() for entry in file.parent.iterdir()] == ["old"]
+
+
+CHANGES = [
+    ("write", {"content": "a"}, "a"),
+    ("edit", {"old_text": "old", "new_text": "much longer"}, "much longer text"),
+]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs os.setxattr")
+
+
+def acl_for(user):
+    """As Linux stores it: the owner, one other user, the group, the mask and the rest."""
+    entries = [(1, 6, -1), (2, 4, user), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+    return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+
+
+def traits(file):
+    status = file.stat()
+    attributes = {name: os.getxattr(file, name) for name in os.listxattr(file)}
+    return status.st_mode, status.st_uid, status.st_gid, attributes
+
+
+@pytest.mark.parametrize(("name", "input", "text"), CHANGES)
+async def test_a_change_shows_through_every_hard_link(file, name, input, text):
+    file.write_text("old text")
+    file.with_name("twin").hardlink_to(file)
+    assert "has 2 hard links" in await on(file, name, **input)
+    assert {one.name: one.read_text() for one in file.parent.iterdir()} == {"f": text, "twin": text}
+
+
+@linux_only
+@pytest.mark.parametrize(("name", "input", "text"), CHANGES)
+async def test_a_change_is_atomic_and_keeps_attributes_acl_and_owner(file, name, input, text):
+    file.write_text("old text")
+    os.setxattr(file, "user.origin", b"scanner")
+    os.setxattr(file, "system.posix_acl_access", acl_for(4321))
+    if os.geteuid() == 0:
+        os.chown(file, 1234, 1234)
+    before = traits(file)
+    with file.open() as reader:
+        await on(file, name, **input)
+        assert reader.read() == "old text"
+    assert (file.read_text(), traits(file)) == (text, before)
+
+
+@linux_only
+async def test_a_changed_file_gains_no_reader_from_its_folder(file):
+    file.write_text("old")
+    os.setxattr(file.parent, "system.posix_acl_default", acl_for(4321))
+    before = traits(file)
+    await on(file, "write", content="new")
+    assert traits(file) == before
+
+
+async def test_a_file_that_cannot_be_imitated_is_changed_in_place(file, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError
+
+    file.write_text("old")
+    inode = file.stat().st_ino
+    monkeypatch.setattr(os, "chown", refuse)
+    await on(file, "write", content="new")
+    assert [(one.read_text(), one.stat().st_ino) for one in file.parent.iterdir()] == [
+        ("new", inode)
+    ]
+
+
+async def test_a_disk_that_fills_up_spares_a_linked_file(file, monkeypatch):
+    def fill_up(descriptor, data, offset):
+        pwrite(descriptor, data[:1], offset)
+        raise OSError("No space left on device")
+
+    file.write_text("old")
+    file.with_name("twin").hardlink_to(file)
+    pwrite = os.pwrite
+    monkeypatch.setattr(os, "pwrite", fill_up)
+    with pytest.raises(OSError, match="No space"):
+        await on(file, "write", content="new and longer")
+    assert [entry.read_text() for entry in file.parent.iterdir()] == ["old", "old"]
 
 
 @pytest.mark.parametrize(

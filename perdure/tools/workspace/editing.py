@@ -1,30 +1,22 @@
 """The `write` and `edit` tools."""
 
-import os
 import re
-import stat
 import threading
 from bisect import bisect_left
-from contextlib import suppress
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
-from perdure.core.base_record import new_id
 from perdure.core.errors import InputRefused
 from perdure.core.limits import MB
 from perdure.core.text import scrub
 from perdure.text_decoding import NotText, encoding_of
 from perdure.tools.base import ToolContext
 from perdure.tools.workspace.paths import Workspace
-from perdure.tools.workspace.text_files import (
-    HEAD_BYTES,
-    expecting_text,
-    open_regular,
-    require_regular,
-)
+from perdure.tools.workspace.saving import save
+from perdure.tools.workspace.text_files import HEAD_BYTES, expecting_text, open_regular
 
 _EDITABLE_BYTES = 16 * MB
 _NEWLINE = re.compile(r"\r\n?|\n")
@@ -43,8 +35,8 @@ def write(ctx: ToolContext, path: str, content: str) -> str:
     if path.endswith("/"):
         raise InputRefused(f"{path} names a folder. Name a file in it.")
     with _changing:
-        _save(real, data)
-    return f"Wrote {len(data)} bytes to {path}."
+        save(real, data)
+    return f"Wrote {len(data)} bytes to {path}.{_other_names(real)}"
 
 
 def edit(
@@ -70,8 +62,10 @@ def edit(
         spans = _find(text, old_text, replace_all)
         if len(spans) * (len(new_text) - len(old_text)) > _EDITABLE_BYTES:
             raise InputRefused(f"That adds over {_EDITABLE_BYTES // MB} MB. Replace less.")
-        _save(real, _splice(text, spans, new_text).encode(*codec))
-    return f"Replaced {len(spans)} occurrence{'s' * (len(spans) > 1)} in {path}."
+        save(real, _splice(text, spans, new_text).encode(*codec))
+    return (
+        f"Replaced {len(spans)} occurrence{'s' * (len(spans) > 1)} in {path}.{_other_names(real)}"
+    )
 
 
 def _load(path: Path) -> tuple[str, tuple[str, str]]:
@@ -136,33 +130,7 @@ def _splice(text: str, spans: list[tuple[int, int]], new_text: str) -> str:
     return "".join(pieces) + text[done:]
 
 
-def _save(path: Path, data: bytes) -> None:
-    """Replace the file in one step, so that a crash leaves the old content or the new."""
-    old = _replaceable(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".perdure-{new_id()}.tmp")
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            if old:
-                with suppress(OSError):  # only root may give a file away
-                    os.fchown(descriptor, old.st_uid, old.st_gid)
-                os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-            os.fsync(descriptor)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _replaceable(path: Path) -> os.stat_result | None:
-    try:
-        status = path.lstat()
-    except FileNotFoundError:
-        return None
-    require_regular(path, status)
-    # A rename needs no permission on the file that it replaces, so ask for that here.
-    if not (status.st_mode & 0o222 and os.access(path, os.W_OK)):
-        raise InputRefused(f"{path} is read-only. Make it writable first, if it may be changed.")
-    return status
+def _other_names(path: Path) -> str:
+    """A hard link may be anywhere, as in a package manager's cache, so the result mentions it."""
+    links = path.lstat().st_nlink
+    return f" The file has {links} hard links, and all show the change." if links > 1 else ""

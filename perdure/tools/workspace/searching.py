@@ -19,6 +19,7 @@ from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused, PerdureError
 from perdure.core.text import scrub
 from perdure.tools.base import ToolContext
+from perdure.tools.child_environment import child_environment
 from perdure.tools.workspace import text_files
 from perdure.tools.workspace.globs import Glob, expand
 from perdure.tools.workspace.paths import Workspace
@@ -129,7 +130,9 @@ def _files(ctx: ToolContext, top: Path, scope: Glob) -> Iterator[tuple[Path, Pat
 async def _matches(job: Json) -> AsyncGenerator[tuple[int, int | None, str]]:
     python = [sys.executable, "-I", "-S", "-W", "ignore"]
     command = [*python, "-c", _LAUNCHER, text_files.__file__, *_PACKAGE_FOLDERS]
-    search = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
+    search = await asyncio.create_subprocess_exec(
+        *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=child_environment()
+    )
     assert search.stdin and search.stdout and search.stderr
     try:
         search.stdin.write(json.dumps(job | {"seconds": SEARCH_SECONDS}).encode())

@@ -5,6 +5,7 @@ import codecs
 import os
 import shutil
 import signal
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -14,65 +15,84 @@ from typing import Annotated
 from pydantic import Field
 
 from perdure.core.chunks import ToolChunk
+from perdure.core.errors import OutcomeUnknown
 from perdure.core.text import scrub
-from perdure.redaction import SECRET_VARIABLES
 from perdure.text_decoding import FLAG_UNDECODABLE, is_flawed
 from perdure.tools.base import ToolContext
+from perdure.tools.child_environment import Variables, check_variables, child_environment
 from perdure.tools.workspace.paths import Workspace
+from perdure.tools.workspace.process_groups import count_running
 
 _HEAD_CHARACTERS = 30_000
 _TAIL_CHARACTERS = 20_000
 _GRACE_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+_JOBS_ENDED = (
+    "[A background job was still running, and was ended with the command. "
+    "To let it finish, run it in the foreground or end the command with `wait`.]\n"
+)
 _FLAWED = "[\ufffd stands for output that is not UTF-8 text. Pipe it through iconv or od.]\n"
 # Leaves a watcher that kills the group once stdin ends, as it does if the worker dies.
 _LAUNCHER = """
 exec 3<&0 </dev/null
-( (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & )
+(trap '' TERM; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & )
 exec "$@" 3<&-
 """
 
 
-async def shell(
-    ctx: ToolContext, command: str, timeout: Annotated[float, Field(gt=0, le=3600)] = 120
-) -> AsyncGenerator[str | ToolChunk]:
-    """Run a bash command in the working directory, and show its output and exit code.
+class Shell:
+    def __init__(self, variables: Variables) -> None:
+        check_variables(variables)
+        self._variables = variables
 
-    Each call has a new shell and no input. Background processes end with the call.
+    async def shell(
+        self,
+        ctx: ToolContext,
+        command: str,
+        timeout: Annotated[float, Field(gt=0, le=3600)] = 120,
+    ) -> AsyncGenerator[str | ToolChunk]:
+        """Run a bash command in the working directory, and show its output and exit code.
 
-    Args:
-        command: The command line.
-        timeout: The seconds after which the command is ended.
-    """
-    run = _Run()
-    folder = Workspace(ctx.working_directories).base
-    # A task of its own keeps the timeout, and finishes the killing, whatever the reader does.
-    supervisor = asyncio.create_task(run.supervise(command, folder, timeout))
-    supervisor.add_done_callback(lambda _: run.head.put_nowait(None))
-    try:
-        while text := await run.head.get():
-            yield text
-    finally:
-        run.over.set()
-        code = await asyncio.shield(supervisor)
-    yield ToolChunk(
-        f"{run.rest()}[{_verdict(code, timeout)}]",
-        state="success" if code == 0 else "error",
-        metadata={"exit_code": code},
-    )
+        Each call has a new shell and no input. Background processes end with the call.
 
-
-def _verdict(code: int | None, timeout: float) -> str:
-    if code is None:
-        return f"Ended after {timeout:g} s, perhaps with its work half done. Raise timeout."
-    return f"Exit code {code}" if code >= 0 else f"Killed by signal {-code}"
+        Args:
+            command: The command line.
+            timeout: The seconds after which the command is ended.
+        """
+        run = _Run(child_environment(self._variables))
+        folder = Workspace(ctx.working_directories).base
+        # A task of its own keeps the timeout, and finishes the killing, whatever the reader does.
+        supervisor = asyncio.create_task(run.supervise(command, folder, timeout))
+        supervisor.add_done_callback(lambda _: run.head.put_nowait(None))
+        try:
+            while text := await run.head.get():
+                yield text
+        finally:
+            run.over.set()
+            code = await asyncio.shield(supervisor)
+        if code is None:
+            yield run.rest()
+            raise OutcomeUnknown(
+                f"The command was ended after {timeout:g} s, perhaps with its work half done. "
+                "Check what it did, and give it a longer timeout if it must run again."
+            )
+        verdict = f"Exit code {code}" if code >= 0 else f"Killed by signal {-code}"
+        yield ToolChunk(
+            f"{run.rest()}{_JOBS_ENDED * run.had_jobs}[{verdict}]",
+            state="success" if code == 0 else "error",
+            metadata={"exit_code": code},
+        )
 
 
 class _Run(asyncio.SubprocessProtocol):
     """One command. The start of its output streams, the end is kept, the middle is dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: dict[str, str]) -> None:
         self.head: asyncio.Queue[str | None] = asyncio.Queue()
         self.over = asyncio.Event()
+        self.had_jobs = False
+        """Whether the shell left processes behind, which had to be killed."""
+        self._environment = environment
         self._finished = asyncio.Event()
         # Several programs write to one pipe, so a byte order mark says nothing about the rest.
         self._decoder = codecs.getincrementaldecoder("utf-8")(FLAG_UNDECODABLE)
@@ -88,7 +108,7 @@ class _Run(asyncio.SubprocessProtocol):
                 await _wait(self.over, timeout)
                 if (code := process.get_returncode()) is None:
                     _signal_group(process, signal.SIGTERM)
-                await _wait(self._finished, _GRACE_SECONDS)
+                self.had_jobs = await _outlasts_grace(process.get_pid())
             finally:
                 _signal_group(process, signal.SIGKILL)
             await _wait(self._finished, _GRACE_SECONDS)
@@ -100,7 +120,7 @@ class _Run(asyncio.SubprocessProtocol):
             lambda: self,
             *(bash, "-c", _LAUNCHER, "launcher", bash, "-c", "--", command),
             cwd=folder,
-            env={key: value for key, value in os.environ.items() if key not in SECRET_VARIABLES},
+            env=self._environment,
             stdin=stdin,
             stdout=PIPE,
             stderr=STDOUT,
@@ -154,6 +174,16 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
+
+
+async def _outlasts_grace(group: int) -> bool:
+    """Wait a little for the launcher's watcher to be the last of its group."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while await asyncio.to_thread(count_running, group) > 1:
+        if time.monotonic() > deadline:
+            return True
+        await asyncio.sleep(_POLL_SECONDS)
+    return False
 
 
 def _signal_group(process: asyncio.SubprocessTransport, number: int) -> None:
