@@ -130,6 +130,14 @@ async def test_a_change_to_the_files_of_git_or_perdure_is_asked_about(root, path
         ("alias", "secrets/key", True),
         (".env", "src/.env", True),
         ("*.{pem,py}", "src/a.py", True),
+        (" .env\n", "src/.env", True),
+        ("/secrets/**", "secrets/key", True),
+        ("{.env, secrets}", "secrets/key", True),
+        ("app/[id]/**", "app/[id]/page.tsx", True),
+        ("app/[id]/**", "src/a.py", False),
+        ("/etc/**", "src/a.py", False),
+        ("$id.tsx", "src/a.py", False),
+        ("[[]*[{]", "src/a.py", False),
         ("./.env", "src/.env", False),
         ("secrets/**", "secrets-2/key", False),
         (".env", "src/a.py", False),
@@ -143,6 +151,20 @@ async def test_deny_rules(root, rule, path, denied):
 
 
 @pytest.mark.parametrize(
+    "rule",
+    [
+        *("*.{pem,key", "{.env}", "[abc", " ", "a\0", "secrets\\key", "!src/**", "{a,b}" * 9),
+        *(".env, *.pem", ".env|*.pem", ".env\n*.pem", r"^.*\.env$", "Read(.env)", "$HOME/.ssh"),
+    ],
+)
+async def test_a_malformed_rule_for_files_covers_every_call(root, rule):
+    for name, input in INPUTS.items():
+        input = input | {"path": "src/a.py"}
+        assert await verdict(TOOLS[name], input, [root], "bypass", deny=rule) == "deny"
+        assert await verdict(TOOLS[name], input, [root], "bypass", ask=rule) == "ask"
+
+
+@pytest.mark.parametrize(
     ("rule", "path", "allowed"),
     [
         ("src/**", "src/new/b.py", True),
@@ -152,6 +174,8 @@ async def test_deny_rules(root, rule, path, denied):
         ("src/*", "src/new/b.py", False),
         ("src/**", "src/../.env", False),
         ("src/**", "SRC/a.py", False),
+        ("/src/**", "src/a.py", False),
+        ("*.{py,md", "src/a.py", False),
         ("alias/**", "alias/key", False),
     ],
 )
@@ -206,7 +230,7 @@ async def test_only_the_prefix_form_takes_arguments(root, tail):
     assert await shell_verdict(root, f"A=1 git log {tail}", allow="git log *") == "ask"
 
 
-@pytest.mark.parametrize("rule", ["git push", "git push *"])
+@pytest.mark.parametrize("rule", ["git push", "git push *", "git push:*", "git {push,pull}"])
 @pytest.mark.parametrize(
     "command",
     [
@@ -219,6 +243,18 @@ async def test_deny_and_ask_rules_match_any_part(root, rule, command):
     assert await shell_verdict(root, command, mode="bypass", deny=rule) == "deny"
     assert await shell_verdict(root, command, mode="bypass", ask=rule) == "ask"
     assert await shell_verdict(root, command.replace("push", "pushy"), deny=rule) == "ask"
+
+
+@pytest.mark.parametrize("middle", ["", "-C", "-C . --no-pager"])
+async def test_a_star_in_a_deny_rule_stands_for_any_number_of_words(root, middle):
+    assert await shell_verdict(root, f"git {middle} push", deny="git * push") == "deny"
+    assert await shell_verdict(root, f"push {middle} git", deny="git * push") == "ask"
+
+
+@pytest.mark.parametrize("rule", ["^git push", r"git\s+push", "Bash(git push)", "a\0", " ", "()"])
+async def test_a_malformed_rule_for_commands_covers_every_call_and_allows_none(root, rule):
+    assert await shell_verdict(root, "git push", mode="bypass", deny=rule) == "deny"
+    assert await shell_verdict(root, "git push", allow=rule) == "ask"
 
 
 @pytest.mark.parametrize(

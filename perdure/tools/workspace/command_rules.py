@@ -3,7 +3,9 @@
 import re
 from fnmatch import fnmatchcase
 
+from perdure.core.errors import InputRefused
 from perdure.core.permissions import PermissionRule
+from perdure.tools.workspace.globs import expand
 
 _EXACT = "="
 _BLANK = " \t\n"
@@ -19,6 +21,16 @@ _SIMPLE = re.compile(
 )
 _QUOTING = re.compile(r"""\\\n|[\\'"]""")
 _TOKEN = re.compile(r"[;&|]|[^\s;&|<>(){}$`]+")
+# A regular expression, or a tool's name around the command, as in `Bash(git push)`.
+_FOREIGN = re.compile(r"^\^|\\[sb]|\x00|^\w+\(.+\)$")
+
+
+def is_malformed(content: str) -> bool:
+    try:
+        expand(content)
+    except InputRefused:
+        return True
+    return bool(_FOREIGN.search(content.strip(_BLANK)))
 
 
 def covers(rule: PermissionRule, command: str) -> bool:
@@ -27,7 +39,9 @@ def covers(rule: PermissionRule, command: str) -> bool:
     is_prefix = exact == content and (content == "*" or content.endswith(" *"))
     wanted = content[:-1] if is_prefix else exact
     if rule.behavior != "allow":
-        return _mentions(command, wanted)
+        # Other agents' rules spell the prefix form `git push:*`.
+        readings = {wanted, *expand(wanted), *expand(wanted.removesuffix(":*"))}
+        return any(_mentions(command, reading) for reading in readings)
     return _begins(command, wanted) if is_prefix else command == wanted
 
 
@@ -45,12 +59,18 @@ def _begins(command: str, prefix: str) -> bool:
 
 
 def _mentions(command: str, phrase: str) -> bool:
-    """Whether the words occur in a row anywhere: after `&&` or `sudo`, in `$(…)` or `sh -c '…'`."""
-    words, wanted = _words(command), _words(phrase)
-    return any(
-        all(map(_is_like, words[start : start + len(wanted)], wanted))
-        for start in range(len(words) - len(wanted) + 1)
-    )
+    """Whether the words occur in a row anywhere: after `&&` or `sudo`, in `$(…)` or `sh -c '…'`.
+
+    A `*` by itself stands for any number of words.
+    """
+    words = _words(command)
+    ends = list(range(len(words) + 1))  # where a match of the phrase so far can end
+    for wanted in _words(phrase):
+        if wanted == "*" and ends:
+            ends = list(range(ends[0], len(words) + 1))
+        else:
+            ends = [at + 1 for at in ends if at < len(words) and _is_like(words[at], wanted)]
+    return bool(ends)
 
 
 def _words(text: str) -> list[str]:

@@ -9,10 +9,11 @@ from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.permissions import PermissionContext, PermissionDecision, PermissionRule
 from perdure.core.text import scrub
+from perdure.log import log
 from perdure.tools.functions.function_tool import FunctionTool
-from perdure.tools.workspace import command_rules
+from perdure.tools.workspace import command_rules, path_rules
 from perdure.tools.workspace.globs import Glob, escape
-from perdure.tools.workspace.path_rules import Covers, coverage
+from perdure.tools.workspace.path_rules import Covers
 from perdure.tools.workspace.paths import Workspace
 
 # How long a rule check may look through a folder before it assumes the worst.
@@ -54,12 +55,14 @@ class WorkspaceTool(FunctionTool[..., Any]):
 
 class FileTool(WorkspaceTool):
     def match_rule(self, rule: PermissionRule, input: Json, context: PermissionContext) -> bool:
+        if rule.behavior != "allow" and path_rules.is_malformed(rule.rule_content or ""):
+            return _fail_closed(rule)
         workspace = Workspace(context.working_directories)
         try:
             spelled, real = workspace.absolute(_path(input)), workspace.locate(_path(input))
         except InputRefused:
             return False  # the call is refused whatever the rules say
-        covers = coverage(rule, workspace)
+        covers = path_rules.coverage(rule, workspace)
         if covers(spelled, real):
             return True
         return rule.behavior != "allow" and self._reaches(covers, workspace, real, input)
@@ -108,10 +111,21 @@ class ShellTool(WorkspaceTool):
             raise InputRefused("command is blank. Give a command to run.")
 
     def match_rule(self, rule: PermissionRule, input: Json, context: PermissionContext) -> bool:
+        if rule.behavior != "allow" and command_rules.is_malformed(rule.rule_content or ""):
+            return _fail_closed(rule)
         return command_rules.covers(rule, input["command"])
 
     def suggested_rules(self, input: Json, context: PermissionContext) -> list[PermissionRule]:
         return self._allowing(command_rules.exactly(input["command"]))
+
+
+def _fail_closed(rule: PermissionRule) -> bool:
+    log().warning(
+        "a rule cannot be read, so it covers every call; see docs/workspace.md for its syntax",
+        tool=rule.tool_name,
+        rule_content=rule.rule_content,
+    )
+    return True
 
 
 def _path(input: Json) -> str:
