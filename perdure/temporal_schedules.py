@@ -1,7 +1,9 @@
 """The Temporal Schedule behind each of Perdure's. It has the same id, and holds only the timing."""
 
+from collections import defaultdict
 from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 from temporalio.client import (
     Schedule,
@@ -22,14 +24,16 @@ from temporalio.client import (
 from perdure import timing
 from perdure.contracts.internal import FIRING_WORKFLOW, TASK_TIMEOUTS, FiringRequest
 from perdure.core.errors import InputRefused
+from perdure.core.firings import FiringKind
 from perdure.core.markdown_escaping import excerpt, label
 from perdure.core.schedules import ScheduleInfo, Timing
 from perdure.temporal_api import RPC_TIMEOUT, TemporalApi
 
-# Firings may overlap, since each is over in a moment. Otherwise those that fell due while no worker
-# was up would be skipped.
+# Temporal sees only the firings, each of which is over in a moment, and not their replies. So it
+# lets them all through, and `core/firings.py` decides.
 _OVERLAP = ScheduleOverlapPolicy.ALLOW_ALL
-_SECOND = timedelta(seconds=1)
+_AFTER_GAP = "In place of a time that the clocks skip"
+_SECOND, _MINUTE = timedelta(seconds=1), timedelta(minutes=1)
 
 
 async def find(api: TemporalApi, id: str) -> ScheduleDescription | None:
@@ -45,6 +49,13 @@ async def find(api: TemporalApi, id: str) -> ScheduleDescription | None:
             )
         return found
     return None
+
+
+async def find_own(api: TemporalApi, id: str) -> ScheduleDescription | None:
+    try:
+        return await find(api, id)
+    except InputRefused:  # Temporal has dropped ours, and the id has been taken since
+        return None
 
 
 async def put(api: TemporalApi, info: ScheduleInfo) -> None:
@@ -77,13 +88,51 @@ async def remove(api: TemporalApi, id: str) -> bool:
 
 
 async def with_next_firing(api: TemporalApi, info: ScheduleInfo) -> ScheduleInfo:
-    try:
-        found = await find(api, info.id)
-    except InputRefused:  # Temporal has dropped ours, and the id has been taken since
-        found = None
+    found = await find_own(api, info.id)
     if found is None or found.schedule.state.paused:
         return info.but(is_paused=found is not None)
-    return info.but(next_at=next(iter(found.info.next_action_times), None))
+    coming = (at for at in found.info.next_action_times if not is_stray(found, info, at))
+    new = (at for at in coming if timing.first_of_its_name(info, at.timestamp()) != info.last_at)
+    return info.but(next_at=next(new, None))
+
+
+async def kind_of_firing(
+    api: TemporalApi, found: ScheduleDescription, workflow_id: str, due_at: datetime
+) -> FiringKind:
+    """Temporal does not say why it started a workflow, but the times show it.
+
+    Only a trigger is due at a fraction of a second. Only a backfill is started early, for a time
+    before the schedule was made, or later than a server that was down would make up for it.
+    """
+    for one in found.info.recent_actions:
+        if getattr(one.action, "workflow_id", None) == workflow_id and one.scheduled_at.microsecond:
+            return "triggered"
+    handle = api.temporal.get_workflow_handle(workflow_id)
+    with api.reaching():
+        started_at = (await api.send(lambda: handle.describe(rpc_timeout=RPC_TIMEOUT))).start_time
+    window = found.schedule.policy.catchup_window or _MINUTE
+    is_in_time = -_MINUTE < started_at - due_at < window + _MINUTE
+    return "due" if is_in_time and due_at > found.info.created_at - _SECOND else "backfilled"
+
+
+def recently_due(found: ScheduleDescription) -> list[datetime]:
+    """A backfill may be of a time to come, so none counts as later than its start."""
+    return [min(one.scheduled_at, one.started_at) for one in found.info.recent_actions]
+
+
+def is_stray(found: ScheduleDescription, when: Timing, at: datetime) -> bool:
+    """Whether Temporal fires at this time only by a mistake about a change of the clocks.
+
+    It takes every repeated stretch for a whole hour, though Lord Howe's is half of one. And a
+    zone's rules may have changed since the schedule was given the dates of its gaps.
+    """
+    local = at.astimezone(ZoneInfo(when.timezone))
+    follows_a_gap = any(
+        one.comment == _AFTER_GAP
+        and (one.month[0].start, one.day_of_month[0].start) == (local.month, local.day)
+        for one in found.schedule.spec.calendars
+    )
+    return bool(when.cron and (local.fold or follows_a_gap)) and not timing.is_named(when, at)
 
 
 def _workflow_id(api: TemporalApi, id: str) -> str:
@@ -100,9 +149,9 @@ def _schedule(api: TemporalApi, info: ScheduleInfo) -> Schedule:
         static_summary=f"{label(info.agent)}: {excerpt(info.asked)}",
     )
     policy = SchedulePolicy(overlap=_OVERLAP)
-    if period := timing.period(info):
-        # After days with the server down, a nightly job should run once, and not once for each.
-        policy.catchup_window = max(period, timedelta(minutes=1))
+    if pause := timing.longest_pause(info):
+        # However long the server was down, the last firing that it missed is within this window.
+        policy.catchup_window = max(pause, _MINUTE)
     return Schedule(action, _spec(info), policy)
 
 
@@ -125,7 +174,25 @@ def _spec(when: Timing) -> ScheduleSpec:
         )
         for one in timing.calendars(when.cron or "")
     ]
-    return ScheduleSpec(calendars=calendars, time_zone_name=when.timezone)
+    return ScheduleSpec(calendars=calendars + _after_gaps(when), time_zone_name=when.timezone)
+
+
+def _after_gaps(when: Timing) -> list[ScheduleCalendarSpec]:
+    """Temporal passes over a time that clocks skip, so each such night is given by its date."""
+    years = defaultdict(list)
+    for end in timing.after_gaps(when, since=datetime.now(UTC).year - 1):
+        years[end.minute, end.hour, end.day, end.month].append(end.year)
+    return [
+        ScheduleCalendarSpec(
+            minute=_ranges([minute]),
+            hour=_ranges([hour]),
+            day_of_month=_ranges([day]),
+            month=_ranges([month]),
+            year=_ranges(these),
+            comment=_AFTER_GAP,
+        )
+        for (minute, hour, day, month), these in years.items()
+    ]
 
 
 def _ranges(values: Collection[int]) -> list[ScheduleRange]:

@@ -1,8 +1,11 @@
 """Reading when a schedule is to fire: a cron line in a time zone, an interval, or one moment."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from difflib import get_close_matches
+from itertools import islice, pairwise, takewhile
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -23,6 +26,9 @@ _MACROS = {
 }
 _EVERY_DAY, _EVERY_WEEKDAY = frozenset(range(1, 32)), frozenset(range(7))
 _LAST_YEAR = 2099  # of Temporal's calendars
+_WEEK, _MINUTE = 7 * 86400, timedelta(minutes=1)
+# This many firings span a weekend, even of a line that fires each minute of a working day.
+_SAMPLE = 4000
 
 
 class Calendar(NamedTuple):
@@ -33,6 +39,10 @@ class Calendar(NamedTuple):
     days: frozenset[int]
     months: frozenset[int]
     weekdays: frozenset[int]
+
+    def matches(self, local: datetime) -> bool:
+        parts = (local.minute, local.hour, local.day, local.month, local.isoweekday() % 7)
+        return all(part in allowed for part, allowed in zip(parts, self, strict=True))
 
 
 def read_timing(
@@ -65,19 +75,61 @@ def calendars(cron: str) -> list[Calendar]:
     return [both._replace(days=_EVERY_DAY), both._replace(weekdays=_EVERY_WEEKDAY)]
 
 
-def period(timing: Timing) -> timedelta | None:
-    """About how long it is from one firing to the next."""
+def longest_pause(timing: Timing) -> timedelta | None:
+    """The longest time from one firing to the next, in about the coming year."""
     if timing.cron is None:
         return timedelta(seconds=timing.every) if timing.every else None
-    first, second = next(line := _parsed(timing.cron)), next(line)
-    return second - first
+    first = next(_parsed(timing.cron))
+    pauses = islice(pairwise(_parsed(timing.cron)), _SAMPLE)
+    soon = takewhile(lambda pause: (pause[0] - first).days < 366, pauses)
+    return max(end - start for start, end in soon)
+
+
+def after_gaps(timing: Timing, since: int) -> list[datetime]:
+    """The local times that stand in for those which clocks skip, from the year `since` on.
+
+    When clocks go from 02:00 to 03:00, a line that names 02:30 fires at 03:00, as it does in cron.
+    """
+    if not _names_hours(timing):
+        return []
+    own = calendars(timing.cron or "")
+    return [
+        end
+        for end, skipped in _gaps(ZoneInfo(timing.timezone), since)
+        if any(one.matches(minute) for one in own for minute in skipped)
+    ]
 
 
 def first_of_its_name(timing: Timing, due_at: float) -> datetime:
     """When clocks go back, 02:30 comes twice. Temporal may fire at both, but they count as one."""
     local = datetime.fromtimestamp(due_at, ZoneInfo(timing.timezone))
-    names_hours = timing.cron is not None and not _parsed(timing.cron).parts[2].startswith("*")
-    return (local.replace(fold=0) if names_hours else local).astimezone(UTC)
+    return (local.replace(fold=0) if _names_hours(timing) else local).astimezone(UTC)
+
+
+def is_named(timing: Timing, moment: datetime) -> bool:
+    """Whether a cron line names this moment, or a time that clocks skipped just before it."""
+    local = moment.astimezone(ZoneInfo(timing.timezone))
+    is_match = any(one.matches(local) for one in calendars(timing.cron or ""))
+    return is_match or local in after_gaps(timing, since=local.year)
+
+
+def _names_hours(timing: Timing) -> bool:
+    """A line with `*` for its hours keeps a rhythm, which a change of the clocks does not upset."""
+    return timing.cron is not None and not _parsed(timing.cron).parts[2].startswith("*")
+
+
+def _gaps(zone: ZoneInfo, since: int) -> Iterator[tuple[datetime, list[datetime]]]:
+    """Each time at which clocks have just gone forward, with the minutes that they skipped."""
+
+    def offset(second: int) -> timedelta:
+        return datetime.fromtimestamp(second, zone).utcoffset() or timedelta()
+
+    first, last = (int(datetime(y, 1, 1, tzinfo=zone).timestamp()) for y in (since, _LAST_YEAR))
+    for start in range(first, last, _WEEK):
+        if (before := offset(start)) < (after := offset(start + _WEEK)):
+            second = start + bisect_left(range(start, start + _WEEK), after, key=offset)
+            end = datetime.fromtimestamp(second, zone)
+            yield end, [end - (n + 1) * _MINUTE for n in range((after - before) // _MINUTE)]
 
 
 def _parsed(cron: Any) -> CronSim:

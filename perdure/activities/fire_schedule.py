@@ -2,17 +2,20 @@
 
 import hashlib
 import json
+from datetime import UTC, datetime
 
+from temporalio import activity
+
+from perdure import temporal_schedules
 from perdure.activities.open_and_close import check_store
 from perdure.activities.runtime import Runtime
-from perdure.contracts.internal import FiringRequest
+from perdure.activities.start_queued import start_queued
+from perdure.contracts.internal import FiringRequest, QueueRequest
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
-from perdure.core.messages import Msg, as_plain_text
-from perdure.core.schedules import Timing
-from perdure.store import schedules
-from perdure.store.message_queue import ReplyInput, Submission
-from perdure.submit import submit
+from perdure.core.firings import Firing
+from perdure.core.schedules import ScheduleInfo
+from perdure.store import firings, lifecycle, schedules
 from perdure.temporal_api import TemporalApi
 from perdure.timing import first_of_its_name
 
@@ -20,35 +23,45 @@ from perdure.timing import first_of_its_name
 async def fire(rt: Runtime, request: FiringRequest) -> Json:
     """The reply's id comes from the time that was due, so this may be repeated at will."""
     check_store(rt, request.store)
-    api, id, due_at = rt.api(), request.schedule, int(request.due_at or 0)
-    info = await api.store.read(schedules.find, id)
-    at = first_of_its_name(info or Timing(), due_at)
-    key = json.dumps([request.store, id, at.isoformat()])
-    reply_id = hashlib.sha256(key.encode()).hexdigest()[:32]
+    api, id = rt.api(), request.schedule
+    if (info := await api.store.read(schedules.find, id)) is None:
+        return {"skipped": firings.REMOVED}
+    if (firing := await _identify(api, info, request)) is None:
+        return {"skipped": "The clocks have changed, and this is none of the schedule's times."}
+    await _revive_last_reply(api, id)
     try:
-        session = await _send(api, id, reply_id)
+        taken = await api.store.write_durably(firings.take, id, firing, api.task_queue)
     except InputRefused as error:
-        await api.store.write(schedules.note_firing, id, at, None, str(error))
+        await api.store.write(firings.note, id, firing.at, None, str(error))
         raise
-    if session is None:
-        return {"skipped": "The schedule has been removed."}
-    await api.store.write(schedules.note_firing, id, at, session, None)
-    return {"session": session, "reply_id": reply_id}
+    if isinstance(taken, firings.Skipped):
+        return {"skipped": taken.reason}
+    await start_queued(rt, QueueRequest(session=taken.session, store=request.store))
+    if taken.session != taken.id:  # only a session that the schedule names can be busy
+        await api.wake_queue(taken.session)
+    await api.store.write(firings.note, id, firing.at, taken.session, None)
+    return {"session": taken.session, "reply_id": taken.id}
 
 
-async def _send(api: TemporalApi, schedule: str, reply_id: str) -> str | None:
-    if (prepared := await api.store.write(schedules.prepare_firing, schedule, reply_id)) is None:
+async def _identify(api: TemporalApi, info: ScheduleInfo, request: FiringRequest) -> Firing | None:
+    """None for a stray firing."""
+    due_at = datetime.fromtimestamp(int(request.due_at or 0), UTC)
+    at = first_of_its_name(info, due_at.timestamp())
+    key = json.dumps([request.store, info.id, at.isoformat()])
+    firing = Firing(at=at, newest_at=at, reply_id=hashlib.sha256(key.encode()).hexdigest()[:32])
+    if (found := await temporal_schedules.find_own(api, info.id)) is None:
+        return firing
+    workflow_id = activity.info().workflow_id or ""
+    kind = await temporal_schedules.kind_of_firing(api, found, workflow_id, due_at)
+    if kind != "triggered" and temporal_schedules.is_stray(found, info, due_at):
         return None
-    info, messages = prepared[0], [Msg.model_validate(message) for message in prepared[1]]
-    submission = Submission(
-        session=info.session or reply_id,
-        id=reply_id,
-        reply_input=ReplyInput(messages=messages, metadata={}),
-        on_busy="queue",
-        text=as_plain_text(messages),
-        reply_id=reply_id,
-        agent=info.agent,
-        task_queue=api.task_queue,
-    )
-    await submit(api, submission)
-    return submission.session
+    return firing.but(kind=kind, newest_at=max([at, *temporal_schedules.recently_due(found)]))
+
+
+async def _revive_last_reply(api: TemporalApi, schedule: str) -> None:
+    """A reply whose run was terminated, or never started, would hold up every later firing."""
+    reply, status = await api.store.read(firings.last_reply, schedule)
+    if reply and status == "queued":
+        await api.wake_queue(reply.session)
+    elif reply and status == "running" and not await api.is_open(reply.session):
+        await api.store.write(lifecycle.close_orphan, reply.id)

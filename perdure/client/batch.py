@@ -37,7 +37,6 @@ class Batch(Generic[OutputT]):
     ) -> None:
         self.id, self.labels = info.id, info.labels
         self.has_given_inputs = True
-        """False if `Client.batch` found its id in use for other inputs, or for another agent."""
         self._info, self._task_queue, self._output_types = info, task_queue, output_types
         self._api, self._store, self._limits = api, api.store, limits
 
@@ -49,7 +48,7 @@ class Batch(Generic[OutputT]):
         return self._info.but(progress=await self.progress())
 
     async def progress(self) -> BatchProgress:
-        """How many items have each status, and what those that have ended cost."""
+        """How many items have each status, whom they need, and what those that have ended cost."""
         return await self._store.bulk.read(batches.progress, self.id)
 
     async def items(
@@ -99,7 +98,10 @@ class Batch(Generic[OutputT]):
         return results
 
     async def retry_failed(self) -> int:
-        """Resume the items that have failed, each from where it stopped. Returns how many."""
+        """Resume the items that have failed, each from where it stopped. Returns how many.
+
+        Where the answer was cut off, a refusal or empty, the model is told so and asked again.
+        """
         count = await self._store.bulk.write_durably(batches.retry_failed, self.id)
         await self._wake()
         return count

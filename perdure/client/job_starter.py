@@ -21,7 +21,6 @@ from perdure.core.messages import Msg, preview, without_ids
 from perdure.core.results import OutputT
 from perdure.core.schedules import ScheduleInfo
 from perdure.core.session_details import Labels, read_details
-from perdure.log import log
 from perdure.store import batches, schedules
 from perdure.store.labelled_pages import Page
 from perdure.timing import read_timing
@@ -42,10 +41,13 @@ class JobStarter(ReplyStarter):
         at: datetime | None = None,
         timezone: str | None = None,
         session: str | None = None,
+        overlap: bool = False,
         owner: str | None = None,
         labels: Labels | None = None,
     ) -> ScheduleInfo:
-        """Start a reply at each firing. The same id again updates the schedule.
+        """Start a reply at set times. The same id again updates the schedule.
+
+        Firings that have waited for a worker together start one reply between them.
 
         Args:
             cron: Five fields, as in `30 6 * * mon-fri`.
@@ -53,8 +55,12 @@ class JobStarter(ReplyStarter):
             at: It fires once.
             timezone: An IANA name, for `cron` and for an `at` that has no zone. By default UTC.
             session: Each reply is queued on it. By default each has a new session.
+            overlap: Start a reply even while the last one is running or queued. By default that
+                firing is skipped. A reply that is parked holds up no firing.
         """
         check_job_id(self.limits, id, "schedule id")
+        if not isinstance(overlap, bool):
+            raise InputRefused(f"overlap is {overlap!r}. Give True or False.")
         timing, name = read_timing(cron, every, at, timezone), self._name_of(agent)
         details = read_details(self.limits, owner, labels)
         messages = await asyncio.to_thread(_read_input, input, self.limits)
@@ -70,8 +76,9 @@ class JobStarter(ReplyStarter):
             await self._check_not_taken(session)
         await self._check_served(name)
         await temporal_schedules.find(self._api, id)
-        fields = {"session": session, "owner": details.owner, "labels": details.labels}
-        info = ScheduleInfo(id=id, agent=name, asked=preview(messages), **dict(timing), **fields)
+        fields: Json = {"session": session, "owner": details.owner, "labels": details.labels}
+        fields |= {"overlap": overlap, **dict(timing)}
+        info = ScheduleInfo(id=id, agent=name, asked=preview(messages), **fields)
         info = await self._store.bulk.write_durably(schedules.save, info, without_ids(messages))
         await temporal_schedules.put(self._api, info)
         return await temporal_schedules.with_next_firing(self._api, info)
@@ -79,7 +86,7 @@ class JobStarter(ReplyStarter):
     async def get_schedule(self, id: str) -> ScheduleInfo:
         """One schedule, with its next firing."""
         check_job_id(self.limits, id, "schedule id")
-        if (info := await self._store.read(schedules.find, id)) is None:
+        if (info := await self._store.bulk.read(schedules.describe, id)) is None:
             raise self._no_such("schedule", id)
         return await temporal_schedules.with_next_firing(self._api, info)
 
@@ -118,7 +125,8 @@ class JobStarter(ReplyStarter):
         """Have an agent answer each input in a session of its own. The batch outlives its sender.
 
         Args:
-            id: The same id again returns the same batch, and starts nothing.
+            id: The same id again returns the same batch, and starts nothing. With other inputs or
+                another agent it is refused.
             concurrency: How many items run at once. One that waits for a person does not count.
         """
         check_job_id(self.limits, id := new_id() if id is None else id, "batch id")
@@ -133,13 +141,12 @@ class JobStarter(ReplyStarter):
             batches.create, info, self.task_queue, items, digest
         )
         if not is_same:
-            log().warning(
-                "A batch of this id exists, with other inputs or another agent. That one is "
-                "returned, and these inputs are not run. To run them, give another id.",
-                batch=id,
+            raise InputRefused(
+                f"Batch {id!r} was started with other items or another agent, so its results would "
+                "not fit these. Give another id.",
+                code="id_taken",
             )
         batch: Batch[OutputT] = await self.get_batch(id)
-        batch.has_given_inputs = is_same
         await batch._wake()
         return batch
 

@@ -5,13 +5,26 @@ from typing import Literal
 from pydantic import Field
 
 from perdure.core.base_record import Record, Timestamp
-from perdure.core.results import Result
+from perdure.core.results import FinishedReason, Result
+from perdure.core.waits import Waits
 
 ItemStatus = Literal["queued", "running", "parked", "completed", "failed"]
 
+_NOT_WHOLE = {
+    "length": "The answer was cut off at the model's output limit.",
+    "refusal": "The model refused to answer.",
+    "empty": "The answer was empty.",
+}
 
-class BatchProgress(Record):
-    """How many items have each status."""
+
+def flaw_of(result: Result) -> str | None:
+    """Why a reply that completed has no whole answer. A validated output is always whole."""
+    is_unchecked = result.finished_reason == FinishedReason.COMPLETED and result.output is None
+    return _NOT_WHOLE[result.stop_reason] if result.stop_reason and is_unchecked else None
+
+
+class BatchProgress(Waits):
+    """How many items have each status, and whom they need."""
 
     total: int = 0
     queued: int = 0
@@ -20,7 +33,7 @@ class BatchProgress(Record):
     """They wait for a person, a time or a host."""
     completed: int = 0
     failed: int = 0
-    """They have ended in any other way than `completed`."""
+    """They did not complete, or their answers were cut off, refusals or empty."""
     cost: float | None = None
     """In dollars, of the items that have ended. None if no model of theirs has a price."""
 
@@ -34,10 +47,15 @@ class BatchProgress(Record):
         """Whether every item has ended."""
         return self.ended == self.total
 
-    def __str__(self) -> str:
+    @property
+    def statuses(self) -> str:
+        """The counts of items, in words."""
         others = {name: getattr(self, name) for name in ("failed", "running", "parked", "queued")}
         counts = (f"{count:,} {name}" for name, count in others.items() if count)
         return ", ".join([f"{self.completed:,} of {self.total:,} completed", *counts])
+
+    def __str__(self) -> str:
+        return f"{self.statuses}; {self.needs}" if self.needs else self.statuses
 
 
 class BatchInfo(Record):
@@ -52,7 +70,7 @@ class BatchInfo(Record):
     progress: BatchProgress = BatchProgress()
 
 
-class BatchItem(Record):
+class BatchItem(Waits):
     """One input of a batch, and how far it has come."""
 
     index: int
@@ -60,8 +78,10 @@ class BatchItem(Record):
     session: str
     """It exists once the item has begun."""
     title: str | None = None
-    """That of its session, which is the start of its input."""
+    """The title of its session, which is the start of its input."""
     status: ItemStatus
     cost: float | None = None
     result: Result | None = None
     """Set once it has ended."""
+    failure: str | None = None
+    """Why it has failed."""

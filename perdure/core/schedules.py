@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from perdure.core.base_record import Record, Timestamp
+from perdure.core.waits import Waits
 
 
 class Timing(Record):
@@ -27,15 +28,17 @@ class Timing(Record):
         return f"{self.cron} ({self.timezone})"
 
 
-class ScheduleInfo(Timing):
-    """When a schedule fires, what it starts, and how its last firing went."""
+class ScheduleInfo(Waits, Timing):
+    """When a schedule fires, what it starts, how its firings went, and whom its sessions need."""
 
     id: str
     agent: str
     asked: str = ""
     """The start of its input."""
     session: str | None = None
-    """The one on which its replies are queued. Without it, each has a new one."""
+    """The session on which its replies are queued. Without it, each reply has a new session."""
+    overlap: bool = False
+    """Whether a firing starts a reply even while the last one's is running or queued."""
     owner: str | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     next_at: Timestamp | None = None
@@ -43,6 +46,11 @@ class ScheduleInfo(Timing):
     is_paused: bool = False
     """Whether it has been paused in Temporal."""
     last_at: Timestamp | None = None
+    """When the last firing that was not skipped was due."""
     last_session: str | None = None
     last_error: str | None = None
-    """Why the last firing started no reply."""
+    """Why that firing could start no reply."""
+    skipped: int = 0
+    """How many firings have been skipped in all."""
+    last_skipped_at: Timestamp | None = None
+    last_skip_reason: str | None = None

@@ -79,8 +79,6 @@ class Jobs:
         labels = with_own_labels(self._access.principal, labels or {})
         batch = await self._client.batch(agent, inputs, labels=labels, **options)
         self._check_not_anothers(batch)
-        if not batch.has_given_inputs:
-            raise InputRefused("That id is another batch's.", code="id_taken")
         return batch
 
     def _reaches(self, job: ScheduleInfo | Batch) -> bool:

@@ -12,15 +12,15 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Select, func, select, update
 
 from perdure.core.base_record import Json, new_id
-from perdure.core.batch_records import BatchInfo
+from perdure.core.batch_records import BatchInfo, flaw_of
 from perdure.core.messages import Msg, preview
-from perdure.core.results import FinishedReason
+from perdure.core.results import FinishedReason, Result
 from perdure.core.session_details import SessionDetails
 from perdure.core.text import clip, visible
 from perdure.store import blobs, sessions
 from perdure.store.filters import IS_SUSPENDED, IS_WAITING
 from perdure.store.schema import batch_items as items
-from perdure.store.schema import calls, entries, replies, usage
+from perdure.store.schema import calls, decode, entries, replies, usage
 from perdure.store.schema import sessions as session_rows
 from perdure.store.transaction import Transaction
 
@@ -67,7 +67,7 @@ class Launch(NamedTuple):
     attempt: Attempt
     agent: str
     messages: list[Json] | None
-    """Empty for a retry that resumes, and None if the input was deleted with its session."""
+    """For a retry that resumes, at most some advice. None if the input has been deleted."""
 
 
 class Chores(NamedTuple):
@@ -140,18 +140,18 @@ def give_up(tx: Transaction, attempt: Attempt) -> None:
     _change(tx, [attempt], UNDER_WAY, state=State.FAILED, must_stop=False)
 
 
-def settle(tx: Transaction, session: str, reply_id: str, reason: FinishedReason) -> None:
+def settle(tx: Transaction, session: str, result: Result) -> None:
     """A reply has ended. In an item's session that counts even if it was resumed by hand."""
     if not session.startswith(_PREFIX):
         return
-    is_completed = reason == FinishedReason.COMPLETED
+    is_completed = result.finished_reason == FinishedReason.COMPLETED and not flaw_of(result)
     its_replies = select(replies.c.id).where(replies.c.session_id == session)
     cost = select(func.sum(usage.c.cost)).where(usage.c.reply_id.in_(its_replies))
     tx.execute(
         update(items)
         .where(items.c.session_id == session, items.c.state != State.COMPLETED)
         .values(state=State.COMPLETED if is_completed else State.FAILED, must_stop=False)
-        .values(reply_id=reply_id, cost=cost.scalar_subquery())
+        .values(reply_id=result.reply_id, cost=cost.scalar_subquery())
     )
     if is_completed:
         blobs.discard(tx, session, INPUT)
@@ -162,13 +162,27 @@ def _launch(tx: Transaction, batch: BatchInfo, attempt: Attempt) -> Launch:
     any_entry = select(entries.c.id).where(entries.c.session_id == session).limit(1)
     if attempt.number and tx.execute(any_entry).first():
         its_agent = select(session_rows.c.agent).where(session_rows.c.id == session)
-        return Launch(attempt, tx.execute(its_agent).scalar() or batch.agent, [])
+        return Launch(attempt, tx.execute(its_agent).scalar() or batch.agent, _advice(tx, session))
     if (messages := blobs.find(tx, session, INPUT)) is not None:
         asked = preview([Msg.model_validate(message) for message in messages[:1]])
         title = clip(visible(" ".join(asked.split())), 100) or None
         details = SessionDetails(owner=batch.owner, labels=batch.labels, title=title)
         sessions.create(tx, session, details, agent=batch.agent)
     return Launch(attempt, batch.agent, messages)
+
+
+def _advice(tx: Transaction, session: str) -> list[Json]:
+    """What a retry tells the model if its last answer was not whole.
+
+    A plain resume would have it go on from that answer, and the result would be only the rest.
+    Regenerating would drop the reply's calls, and have the model make them all again.
+    """
+    latest = select(session_rows.c.reply_id).where(session_rows.c.id == session).scalar_subquery()
+    stored = tx.execute(select(replies.c.result).where(replies.c.id == latest)).scalar()
+    if not (stored and (flaw := flaw_of(Result.model_validate(decode(stored))))):
+        return []
+    advice = f"{flaw} If you can, answer again from the start, briefly. Your tool calls stand."
+    return [Msg(name="perdure", content=advice).dump()]
 
 
 def _gives_way() -> ColumnElement[bool]:

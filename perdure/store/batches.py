@@ -6,10 +6,10 @@ from typing import Any
 from sqlalchemy import ColumnElement, Row, case, delete, func, insert, select, update
 
 from perdure.core.base_record import Json
-from perdure.core.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus
+from perdure.core.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus, flaw_of
 from perdure.core.errors import InputRefused
 from perdure.core.results import FinishedReason, Result
-from perdure.store import batch_items, labelled_pages
+from perdure.store import batch_items, job_waits, labelled_pages
 from perdure.store.batch_items import IS_PARKED, UNDER_WAY, State
 from perdure.store.labelled_pages import Page
 from perdure.store.schema import batch_items as items
@@ -68,7 +68,9 @@ def progress(tx: Transaction, id: str) -> BatchProgress:
     rows = tx.execute(sums).all()
     counts = {status: count for status, count, _ in rows}
     costs = [cost for *_, cost in rows if cost is not None]
-    return BatchProgress(total=sum(counts.values()), cost=sum(costs) if costs else None, **counts)
+    waits = job_waits.count(tx, items.c.session_id, items.c.batch_id, items.c.batch_id == id)
+    fields = counts | waits.get(id, {})
+    return BatchProgress(total=sum(counts.values()), cost=sum(costs) if costs else None, **fields)
 
 
 def is_done(tx: Transaction, id: str) -> bool:
@@ -89,7 +91,11 @@ def list_items(
         .order_by(items.c.position)
     )
     these = these.where(_STATUS.in_([status])) if status else these
-    return list(map(_item, tx.execute(these.limit(limit).offset(offset))))
+    if not (page := list(map(_item, tx.execute(these.limit(limit).offset(offset))))):
+        return []
+    is_on_page = (items.c.batch_id == id) & items.c.position.between(page[0].index, page[-1].index)
+    waits = job_waits.count(tx, items.c.session_id, items.c.position, is_on_page)
+    return [item.but(**waits[item.index]) if item.index in waits else item for item in page]
 
 
 def retry_failed(tx: Transaction, id: str) -> int:
@@ -135,13 +141,17 @@ def _item(row: Row[Any]) -> BatchItem:
     )
     if item.status not in ("completed", "failed"):
         return item
-    if row.result:
-        return item.but(result=Result.model_validate(decode(row.result)))
-    is_completed = item.status == "completed"
-    stand_in = Result(
+    result = Result.model_validate(decode(row.result)) if row.result else _stand_in(row)
+    failure = flaw_of(result) or result.error or result.text
+    return item.but(result=result, failure=failure if item.status == "failed" else None)
+
+
+def _stand_in(row: Row[Any]) -> Result:
+    """For an item that has ended, and has no reply to show for it."""
+    is_completed = row.status == "completed"
+    return Result(
         reply_id=row.reply_id or "",
-        session_id=item.session,
+        session_id=row.session_id,
         finished_reason=FinishedReason.COMPLETED if is_completed else FinishedReason.INTERRUPTED,
         text="Its session has been deleted." if row.reply_id else "It was stopped in the queue.",
     )
-    return item.but(result=stand_in)

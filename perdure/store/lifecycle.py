@@ -179,7 +179,7 @@ def close_reply(
     )
     if not reply.progress.ancestors:
         reply.announce(type="reply.ended", finished_reason=ending.reason)
-        batch_items.settle(tx, reply.session, reply.id, ending.reason)
+        batch_items.settle(tx, reply.session, result)
     reply.notify(Notification())
     reply.ended_at = time.time()
     reply.progress.fences, reply.progress.text, reply.progress.output = {}, "", None

@@ -92,4 +92,6 @@ class LongWork:
         return [one for one in found if one.finished_reason or not has_ended]
 
     async def _firings(self):
-        return (await self._schedule.describe()).info.num_actions
+        """How many were not skipped."""
+        made = (await self._schedule.describe()).info.num_actions
+        return made - (await insist(self._client.get_schedule, "chaos")).skipped

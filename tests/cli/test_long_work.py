@@ -10,6 +10,7 @@ from perdure import ConfigurationError
 from perdure.cli.commands import batch_file
 from perdure.cli.process import app_loading
 from tests.cli.program import APP
+from tests.models.servers import Answer, FakeProvider
 from tests.support.common import until
 
 ASK = 'ask_user {"question": "Which hat?", "options": ["red", "blue"]}'
@@ -67,9 +68,22 @@ async def test_a_batch_that_waits_for_a_person_says_so_and_can_be_cancelled(perd
     items = json.dumps('pay {"to": "a"}') + '\n"hi"'
     ended = await perdure("batch", APP, "-", "--id", "b", input=items, code=3)
     assert [one["status"] for one in lines(ended.out)] == ["parked", "completed"]
+    assert lines(ended.out)[0]["waits_for"] == {"approver": 1}
+    for shown in (ended.err, (await perdure("batches")).out):
+        assert "1 parked; 1 call waits for approver" in shown
     await perdure("cancel-batch", "b")
     assert (await (await client.get_batch("b")).wait()).failed == 1
     assert "1 of 2 completed, 1 failed" in (await perdure("batches")).out
+
+
+async def test_a_batch_fails_on_an_answer_that_is_cut_off_until_it_is_retried(perdure):
+    Path("cut.py").write_text("import perdure\na = perdure.Agent('a', model='openai:fake')")
+    with FakeProvider(Answer("The total is $1", stop="length"), "The total is $125.") as provider:
+        options = {"input": '"Sum"', "env": provider.env}
+        cut = await perdure("batch", "cut.py", "-", code=1, **options)
+        whole = await perdure("batch", "cut.py", "-", "--retry-failed", **options)
+    assert "Line 1: The answer was cut off" in cut.err and lines(cut.out)[0]["status"] == "failed"
+    assert lines(whole.out)[0]["text"] == "The total is $125."
 
 
 def test_a_batch_file_is_read_as_people_save_it(tmp_path):
@@ -107,12 +121,26 @@ def test_a_broken_line_is_named_by_its_number(tmp_path, line, cause):
 async def test_schedules(perdure, client, world):
     command = ("schedule", world.session, "clerk", "Good morning")
     assert "bad hour" in (await perdure(*command, "--cron", "0 25 * * *", code=2)).err
-    await perdure(*command, "--every", "1000d")
+    assert (await perdure(*command, "--every", "1000d", "--overlap", "--json")).json["overlap"]
     made = await perdure(*command, "--cron", "0 9 29 2 *", "--timezone", "Asia/Tokyo", "--json")
     assert made.json["next_at"].endswith("-02-29T00:00:00+00:00")
     assert "0 9 29 2 * (Asia/Tokyo)" in (await perdure("schedules")).out
     await perdure("unschedule", world.session)
     await perdure("unschedule", world.session, code=5)
+
+
+async def test_a_schedule_shows_what_it_skipped_and_whom_it_needs(perdure, park, client, world):
+    reply = await park('pay {"to": "a"}')
+    await client.schedule(world.queue, "clerk", "Hi", every=1, session=reply.session)
+
+    async def has_skipped():
+        return "queued" in ((await client.get_schedule(world.queue)).last_skip_reason or "")
+
+    await until(has_skipped)
+    listed = await perdure("schedules")
+    await client.unschedule(world.queue)
+    assert "1 call waits for approver" in listed.out and "SKIPPED" in listed.out
+    assert f"{world.queue} last skipped" in listed.err
 
 
 async def test_a_line_answers_a_question_and_wakes_a_sleeper(perdure, client, world):

@@ -73,7 +73,7 @@ async def test_each_item_of_a_batch_runs_once(stage):
     assert sorted(stage.notes("paid")) == sorted(inputs)
 
 
-async def test_each_firing_is_one_reply_even_if_no_worker_was_up(stage, world):
+async def test_each_firing_is_one_reply_or_one_skip_even_if_a_worker_is_killed(stage, world):
     client = stage.client
     await client.schedule(world.session, "echo", "tick", every=1)
     schedule = client.temporal.get_schedule_handle(world.session)
@@ -94,11 +94,11 @@ async def test_each_firing_is_one_reply_even_if_no_worker_was_up(stage, world):
 
     async def all_have_ended():
         ended = [one for one in await client.sessions() if one.finished_reason == "completed"]
-        return len(ended) == await firings()
+        return len(ended) + (await client.get_schedule(world.session)).skipped == await firings()
 
     await until(all_have_ended)
     assert {len(await client.replies(one.id)) for one in await client.sessions()} == {1}
-    assert len(await client.sessions()) == await firings()
+    assert len(await client.sessions()) < await firings()
 
 
 @both_stores

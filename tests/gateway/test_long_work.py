@@ -6,7 +6,7 @@ from perdure import ask_user_tool
 from perdure.testing import call
 from tests.gateway.conftest import frames_of
 from tests.gateway.shop import outcome, say, settled, shop
-from tests.support.common import agent
+from tests.support.common import agent, until
 
 
 async def test_an_admins_jobs_stay_in_its_tenant(gateway, world):
@@ -27,6 +27,11 @@ async def test_an_admins_jobs_stay_in_its_tenant(gateway, world):
                 outcome(await admin.post("/v1/batches", json=body | {"id": "c"} | change))
                 == refusal
             )
+
+        async def waits():
+            return (await admin.get("/v1/batches/a%2Fb")).json()["progress"]["waits_for"]
+
+        assert await until(waits) == {"approver": 1}
         await admin.post("/v1/batches/a%2Fb/cancel")
         await (await g.client.get_batch("a/b")).wait()
         page = (await admin.get("/v1/batches/a%2Fb/items?limit=1&offset=1")).json()
@@ -36,6 +41,8 @@ async def test_an_admins_jobs_stay_in_its_tenant(gateway, world):
         path = f"/v1/schedules/{world.queue}"
         body = {"agent": "shop", "input": "Hi", "cron": "0 9 29 2 *", "timezone": "Asia/Tokyo"}
         assert (await admin.put(path, json=body)).json()["next_at"].endswith("02-29T00:00:00+00:00")
+        overlapping = (await admin.put(path, json=body | {"overlap": True})).json()
+        assert [overlapping[name] for name in ("overlap", "skipped", "waits_for")] == [True, 0, {}]
         assert "Mars" in (await admin.put(path, json=body | {"timezone": "Mars"})).json()["detail"]
         await g.client.ensure_session(world.session, labels={"tenant": "globex"})
         anothers = await admin.put(path, json=body | {"session": world.session})

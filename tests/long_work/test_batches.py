@@ -19,7 +19,7 @@ from perdure import (
     tool,
 )
 from perdure.activities import dispatch_batch
-from perdure.models import Prices
+from perdure.models import Prices, StopChunk
 from perdure.store.batch_items import chores
 from perdure.store.schema import batch_items, blobs
 from perdure.temporal_api import batch_workflow_id
@@ -62,7 +62,9 @@ async def test_results_come_in_order_within_the_concurrency_and_only_once(world)
         assert [one.text for one in await batch.results()] == [f"re {text}" for text in inputs]
         progress = await batch.progress()
         assert (progress.completed, progress.cost, progress.is_done) == (10, 20, True)
-        assert len(await (await client.batch("helper", ["other"], id="b")).results()) == 10
+        with pytest.raises(InputRefused, match="other items") as refusal:
+            await client.batch("helper", ["other"], id="b")
+        assert refusal.value.code == "id_taken"
         assert len(await client.sessions(owner="ana", labels={"job": "x"})) == 10
         assert [one.progress for one in await client.batches(owner="ana")] == [progress]
         assert await client.batches(labels={"job": "y"}) == []
@@ -94,6 +96,9 @@ async def test_items_that_wait_for_a_person_or_sleep_do_not_hold_up_the_rest(wor
         batch = await client.batch("helper", ["pay", "nap", "a", "b"], concurrency=1)
         await when(batch, completed=2, parked=2)
         payer, sleeper = await batch.items(status="parked")
+        assert (payer.waits_for, sleeper.waits_for) == ({"approver": 1}, {})
+        [listed] = await client.batches()
+        assert str(listed.progress) == "2 of 4 completed, 2 parked; 1 call waits for approver"
         await (await client.reply(payer.session)).confirm("call_1")
         await client.start("helper", "up", session=sleeper.session, on_busy="steer")
         assert [one.text for one in await batch.results()] == ["late", "late", "ok", "ok"]
@@ -119,6 +124,32 @@ async def test_a_retry_resumes_what_failed_and_repeats_no_effect(world):
         assert [one.text for one in await batch.results()] == ["paid"] * 3
         assert [m.text for m in await client.history(failed.session) if m.role == "user"] == ["b"]
     assert sorted(pay.runs) == ["a", "b", "c"]
+
+
+@both_stores
+async def test_an_answer_that_is_not_whole_has_failed_and_a_retry_asks_for_it_again(world):
+    pay = recorder(permission="allow")
+    flawed = {"cut off": ["The total is $1", StopChunk("length")], "empty": ""}
+    flawed["refused"] = ["No.", StopChunk("refusal")]
+
+    def answer(request):
+        last = request.messages[-1]
+        is_told = "answer again" in last.text and asked(request) in last.text
+        return "The total is $125." if is_told else flawed[asked(request)]
+
+    helper = agent(lambda r: call("pay", x=asked(r)), answer, tools=[pay])
+    async with world.serve(helper) as client:
+        batch = await client.batch("helper", list(flawed))
+        assert str(await batch.wait()) == "0 of 3 completed, 3 failed"
+        items = await batch.items(status="failed")
+        assert [one.result.stop_reason for one in items] == ["length", "empty", "refusal"]
+        assert all(one.title in one.failure for one in items)
+        assert await batch.retry_failed() == 3
+        assert [one.text for one in await batch.results()] == ["The total is $125."] * 3
+        assert [(one.status, one.failure) for one in await batch.items()] == [
+            ("completed", None)
+        ] * 3
+    assert sorted(pay.runs) == sorted(flawed)
 
 
 @both_stores

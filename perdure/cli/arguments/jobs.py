@@ -96,6 +96,9 @@ def schedule(
         str | None,
         Option("--session", "-s", metavar="ID", help="Queue on this one. Default: a new one each."),
     ] = None,
+    overlap: Annotated[
+        bool, Option("--overlap", help="Fire even while the last reply is running.")
+    ] = False,
     owner: Owner = None,
     label: Labels = None,
     as_json: AsJson = False,
@@ -113,6 +116,7 @@ def schedule(
         "at": None if at is None else user_input.time(at, "--at"),
         "timezone": timezone,
         "session": session,
+        "overlap": overlap,
         "owner": owner,
         "labels": user_input.labels(label),
     }

@@ -25,14 +25,15 @@ from perdure.cli.terminal.screen import command, count, err, out
 from perdure.client import Client
 from perdure.client.batch import Batch
 from perdure.core.base_record import Json
-from perdure.core.batch_records import BatchItem
-from perdure.core.errors import ConfigurationError, InputRefused
+from perdure.core.batch_records import BatchItem, BatchProgress
+from perdure.core.errors import ConfigurationError
 from perdure.core.session_details import SessionDetails
 from perdure.core.text import clip
 from perdure.in_process import connected
 
 _FAILURES_SHOWN = 5
 _RESULT_FIELDS = {"finished_reason", "text", "output", "stop_reason", "error", "usage"}
+_TROUBLE_FIELDS = {"failure", "waits_for", "in_doubt"}
 
 
 @dataclass(frozen=True)
@@ -72,19 +73,29 @@ async def _run(client: Client, agent: str, lines: Sequence[Line], options: Optio
             return Exit.CTRL_C
     items = await batch.items()
     _write(_results(lines, items), options.output)
+    return _report(lines, items, await batch.progress())
+
+
+def _report(lines: Sequence[Line], items: Sequence[BatchItem], progress: BatchProgress) -> Exit:
+    """Say what is left for a person to do."""
+    if progress.in_doubt:
+        err.say(
+            f"{count(progress.in_doubt, 'call')} may have happened. See `perdure unsettled`.",
+            style="yellow",
+        )
     if waiting := sum(item.result is None for item in items):
         err.say(
             f"Not ended: {count(waiting, 'item')}. See `perdure pending` and `perdure sessions "
             "--status waiting`, and then run this again."
         )
         return Exit.WAITING
-    results = ((line, item.result) for line, item in zip(lines, items, strict=True))
-    failed = [(line, one) for line, one in results if one and one.finished_reason != "completed"]
-    for line, result in failed[:_FAILURES_SHOWN]:
-        err.say(f"Line {line.number}: {clip(result.error or result.text, 300)}", style="red")
+    failed = [pair for pair in zip(lines, items, strict=True) if pair[1].status == "failed"]
+    for line, item in failed[:_FAILURES_SHOWN]:
+        err.say(f"Line {line.number}: {clip(item.failure or '', 300)}", style="red")
     if failed:
         err.say(f"To resume {count(len(failed), 'failed item')}, add --retry-failed.")
-    return Exit.FAILED if failed else Exit.OK
+        return Exit.FAILED
+    return Exit.WAITING if progress.in_doubt else Exit.OK
 
 
 async def _take_up(client: Client, agent: str, lines: Sequence[Line], options: Options) -> Batch:
@@ -96,11 +107,6 @@ async def _take_up(client: Client, agent: str, lines: Sequence[Line], options: O
     batch = await client.batch(
         agent, inputs, id=id, concurrency=options.concurrency, owner=owner, labels=labels
     )
-    if not batch.has_given_inputs:
-        raise InputRefused(
-            f"Batch {id!r} was started with other items or another agent, so its results would "
-            "not fit these lines. Give another --id."
-        )
     if options.retry_failed:
         await batch.retry_failed()
     return batch
@@ -135,7 +141,8 @@ def _results(lines: Sequence[Line], items: Sequence[BatchItem]) -> Iterator[Json
     for line, item in zip(lines, items, strict=True):
         result = item.result.model_dump(include=_RESULT_FIELDS) if item.result else {}
         about = item.model_dump(include={"index", "status", "session", "cost"})
-        yield {"line": line.number} | line.passed_on | about | result
+        trouble = item.model_dump(include=_TROUBLE_FIELDS, exclude_defaults=True)
+        yield {"line": line.number} | line.passed_on | about | trouble | result
 
 
 def _write(results: Iterator[Json], output: Path | None) -> None:

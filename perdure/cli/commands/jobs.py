@@ -1,5 +1,7 @@
 """`schedule`, `schedules`, `unschedule`, `batches` and `cancel-batch`."""
 
+from collections.abc import Sequence
+
 from perdure.cli.commands.paging import Page, fetch, show_table
 from perdure.cli.process.clients import signalling
 from perdure.cli.terminal.screen import dollars, err, local_time, out
@@ -21,7 +23,7 @@ async def schedule(id: str, agent: str, text: str, options: Json, as_json: bool)
     if as_json:
         out.json(info.model_dump())
     else:
-        show_table([_schedule_row(info)])
+        _show_schedules([info])
     if not is_served:
         err.say(f"No worker serves {agent} now. Start one, as with `perdure dev APP`.", style="dim")
 
@@ -32,7 +34,7 @@ async def schedules(page: Page, as_json: bool) -> None:
     if as_json:
         out.json([one.model_dump() for one in found[: page.limit]])
     else:
-        show_table([_schedule_row(one) for one in found[: page.limit]])
+        _show_schedules(found[: page.limit])
     page.say_if_more(len(found))
 
 
@@ -74,8 +76,17 @@ def _schedule_row(info: ScheduleInfo) -> dict[str, str]:
         "NEXT": local_time(info.next_at) if info.next_at else "paused" if info.is_paused else "-",
         "LAST": local_time(info.last_at) if info.last_at else "",
         "SESSION": info.session or info.last_session or "",
+        "NEEDS": info.needs,
+        "SKIPPED": f"{info.skipped:,}" if info.skipped else "",
         "ERROR": info.last_error or "",
     }
+
+
+def _show_schedules(found: Sequence[ScheduleInfo]) -> None:
+    show_table([_schedule_row(one) for one in found])
+    for one in found:
+        if at := one.last_skipped_at:
+            err.say(f"{one.id} last skipped {local_time(at)}: {one.last_skip_reason}", style="dim")
 
 
 def _batch_row(info: BatchInfo) -> dict[str, str]:

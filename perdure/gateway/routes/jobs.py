@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Annotated
 
 from fastapi import Depends, Query, Request, Response
-from pydantic import Field, SkipValidation, StrictInt
+from pydantic import Field, SkipValidation, StrictBool, StrictInt
 
 from perdure.core.batch_records import BatchInfo, BatchItem, ItemStatus
 from perdure.core.inputs import Input
@@ -49,6 +49,9 @@ class NewSchedule(_NewJob):
     at: datetime | None = None
     timezone: str | None = Field(default=None, description="An IANA name. By default, UTC.")
     session: str | None = Field(default=None, description="By default, a new one each time.")
+    overlap: StrictBool = Field(
+        default=False, description="Start a reply even while the last one is running or queued."
+    )
 
 
 class NewBatch(_NewJob):

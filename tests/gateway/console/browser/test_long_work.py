@@ -59,3 +59,22 @@ async def test_a_schedule_shows_its_next_firing_and_can_be_removed(console):
     await page.get_by_text("Remove…").click()
     await press(page, "Remove this schedule")
     await expect(page.get_by_text("No schedules here")).to_be_visible()
+
+
+async def test_jobs_say_whom_they_need_and_what_they_skipped(console):
+    id, refund = uuid.uuid4().hex, order("refund", order="A1", dollars=5)
+    batch = await console.client.batch("shop", [refund], id=id, labels=console.labels)
+    await console.client.schedule(id, "shop", refund, every=1, session=id, labels=console.labels)
+    page = await console.open("adam", "admin", "jobs?kind=schedules", **PHONE)
+    needs = page.get_by_role("link", name="1 call waits for approver")
+    await expect(needs).to_be_visible()
+    await expect(page.get_by_text("an earlier firing was still queued")).to_be_visible(
+        timeout=30_000
+    )
+    await console.check_accessibility(page)
+    await console.client.unschedule(id)
+    await console.go(page, f"batch?id={id}")
+    await expect(needs).to_have_count(2)
+    await console.check_accessibility(page)
+    await batch.cancel()
+    await expect(needs).to_have_count(0)
