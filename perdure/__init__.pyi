@@ -39,8 +39,11 @@ from .core.errors import ServerUnavailable as ServerUnavailable
 from .core.errors import SessionBusy as SessionBusy
 from .core.errors import StoreError as StoreError
 from .core.errors import StoreUnavailable as StoreUnavailable
+from .core.errors import ToolError as ToolError
 from .core.errors import UnknownAgent as UnknownAgent
 from .core.events import Event as Event
+from .core.holds import EarlierCall as EarlierCall
+from .core.holds import EffectStatus as EffectStatus
 from .core.inputs import Confirmation as Confirmation
 from .core.inputs import ExternalResult as ExternalResult
 from .core.limits import Limits as Limits
@@ -78,6 +81,7 @@ from .core.session_records import News as News
 from .core.session_records import ReplyInfo as ReplyInfo
 from .core.session_records import SessionInfo as SessionInfo
 from .core.session_records import SessionStatus as SessionStatus
+from .core.session_records import UnsettledCall as UnsettledCall
 from .core.session_records import UsageRow as UsageRow
 from .core.session_records import WorkerInfo as WorkerInfo
 from .core.status import ReplyStatus as ReplyStatus

@@ -13,7 +13,7 @@ from typing_extensions import TypeForm
 from perdure.core.base_record import Json, explain
 from perdure.core.context_window import READ_OFFLOADED
 from perdure.core.errors import ConfigurationError
-from perdure.core.permissions import Mode, PermissionRule, check_role
+from perdure.core.permissions import Mode, PermissionRule, check_role, names_tool
 from perdure.core.rate_limits import adopt
 from perdure.core.reply_context import ReplyContext
 from perdure.core.results import INTERRUPTION_MESSAGE, OutputT
@@ -270,6 +270,30 @@ class Agent(Generic[OutputT]):
                 if tool.name in taken:
                     raise name_taken(self, tool)
                 taken.add(tool.name)
+                tool._check_subject()
+        self._check_rules()
+
+    def _check_rules(self) -> None:
+        """A deny rule that matches nothing would let the tool run, and nobody would notice."""
+        family = _family(self)
+        is_named = any(isinstance(to, str) for member in family[1:] for to in member.handoffs)
+        if is_named or not all(map(_has_fixed_tools, family)):
+            return
+        tools = _governed_tools(self, self.all_tools)
+        for rule in unmatched_rules(self, self.all_tools):
+            names = sorted({tool.name for tool in tools})
+            raise ConfigurationError(
+                f"Agent {self.name!r}: its {rule.behavior} rule for {rule.tool_name!r} names none "
+                f"of its tools ({', '.join(names) or 'it has none'}). Correct it, or drop it."
+            )
+        for rule in self.rules:
+            named = (tool for tool in tools if names_tool(rule.tool_name, tool.name))
+            if rule.rule_content and not any(map(_judges_content, named)):
+                raise ConfigurationError(
+                    f"Agent {self.name!r}: its {rule.behavior} rule for {rule.tool_name!r} has "
+                    "rule_content, which that tool cannot judge. Leave rule_content out, or give "
+                    "the tool a match_rule."
+                )
 
     def _require(self, condition: bool, setting: str, remedy: str) -> None:
         if not condition:
@@ -342,10 +366,42 @@ class AgentTool(Tool):
             **options,
         )
         self.agent = agent
+        self._leads_to_effects = not _has_fixed_tools(agent) or any(
+            tool._leads_to_effects or not tool.is_read_only for tool in agent.tools
+        )
 
 
 def sub_agents_of(agent: Agent) -> list[Agent]:
     return [tool.agent for tool in agent.tools if isinstance(tool, AgentTool)]
+
+
+def unmatched_rules(agent: Agent, tools: Iterable[Tool | Toolset]) -> list[PermissionRule]:
+    """The agent's rules that name none of `tools`, and no known tool of a sub-agent."""
+    names = {READ_OFFLOADED, *(tool.name for tool in _governed_tools(agent, tools))}
+    return [r for r in agent.rules if not any(names_tool(r.tool_name, name) for name in names)]
+
+
+def _governed_tools(agent: Agent, own: Iterable[Tool | Toolset]) -> list[Tool]:
+    below = (tool for member in _family(agent)[1:] for tool in member.all_tools)
+    return [tool for tool in (*own, *below) if isinstance(tool, Tool)]
+
+
+def _family(agent: Agent) -> list[Agent]:
+    """The agent, and all whose calls its rules govern: its sub-agents, and their successors."""
+    family = [agent]
+    for member in family:
+        successors = () if member is agent else member.handoffs
+        related = (*sub_agents_of(member), *(one for one in successors if isinstance(one, Agent)))
+        family += (one for one in related if one not in family)
+    return family
+
+
+def _has_fixed_tools(agent: Agent) -> bool:
+    return not (agent.configure or any(isinstance(one, Toolset) for one in agent.tools))
+
+
+def _judges_content(tool: Tool) -> bool:
+    return getattr(tool.match_rule, "__func__", None) is not Tool.match_rule
 
 
 def check_handoffs(agent: Agent, served: Collection[str]) -> None:

@@ -2,15 +2,15 @@
 
 import math
 import time
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
 from perdure.activities import handoff_calls, host_affinity, sub_agent_calls
+from perdure.activities.admission import admit
 from perdure.activities.call_attempt import CallAttempt
 from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.claim_and_run import claim_and_run
-from perdure.activities.permission_check import PermissionCheck
 from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import StepKillsWorkers
@@ -19,16 +19,16 @@ from perdure.contracts.internal import ActRequest, Elsewhere
 from perdure.core import calls, suspensions
 from perdure.core.arguments import dump_json
 from perdure.core.base_record import Json
-from perdure.core.calls import MAY_HAVE_RUN, CallRecord, Change
-from perdure.core.effects import effect_key
+from perdure.core.calls import MAY_HAVE_RUN, CallRecord
+from perdure.core.doubts import WORKER_LOST
 from perdure.core.errors import InputRefused, PerdureError
-from perdure.core.messages import CallState, ResultState
+from perdure.core.messages import ResultState
 from perdure.core.state import CallOutline
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
-from perdure.store import effects, tool_calls
+from perdure.store import tool_calls
 from perdure.store.attempts import StepId
-from perdure.store.tool_calls import CallInputs
+from perdure.store.tool_calls import CallInputs, JudgeAgain
 from perdure.store.transaction import fence_of
 from perdure.tools.base import StepKind, Tool
 from perdure.tools.handoff import HandoffTool
@@ -48,7 +48,9 @@ async def act(rt: Runtime, request: ActRequest) -> CallOutline | Elsewhere:
         return await rt.store.read(tool_calls.call_inputs, *ids, request.version)
 
     async def advance() -> CallRecord:
-        return await _advance(await attempt_at(rt, await read()), request.child_closed)
+        while True:
+            with suppress(JudgeAgain):
+                return await _advance(await attempt_at(rt, await read()), request.child_closed)
 
     async def patience() -> float:
         """How long the call is left to a blocked worker: if nobody may repeat it, its timeout."""
@@ -97,7 +99,9 @@ async def _give_up(attempt: CallAttempt, why: str) -> CallRecord:
     log().error(why, tool=attempt.call.name)
     if not attempt.call.can_advance:
         return attempt.call
-    return await attempt.fail(f"{why} {MAY_HAVE_RUN}" if attempt.call.claim else why)
+    if attempt.call.was_entered and not attempt.call.read_only:
+        attempt.call, why = attempt.call.but(cause=WORKER_LOST), f"{why} {MAY_HAVE_RUN}"
+    return await attempt.fail(why)
 
 
 async def _advance(attempt: CallAttempt, child_closed: bool) -> CallRecord:
@@ -107,9 +111,11 @@ async def _advance(attempt: CallAttempt, child_closed: bool) -> CallRecord:
     if call.child:
         return await sub_agent_calls.collect(attempt, call.child, child_closed)
     tool, missing = await find_tool(attempt)
-    if call.claim and not (call.claim.repeatable and (tool is None or tool.is_idempotent)):
-        why = "its worker was lost while it ran"
-        return await attempt.commit(attempt.mark_outcome_unknown(tool, why))
+    if (claim := call.claim) and claim.was_entered:
+        if not (claim.repeatable and (tool is None or tool.is_idempotent)):
+            return await attempt.commit(attempt.mark_outcome_unknown(tool, WORKER_LOST))
+        if not claim.is_postponed:
+            attempt.call = call = call.but(cause=WORKER_LOST)
     if tool is None:
         return await attempt.fail(missing)
     attempt.kind = tool._step_kind
@@ -121,7 +127,7 @@ async def _advance(attempt: CallAttempt, child_closed: bool) -> CallRecord:
             # The call's next change stores any repair, so approvers and executors see it too.
             attempt.call = call.with_valid_input(text).but(read_only=tool.check_read_only(input))
             is_exempt = attempt.kind is StepKind.OUTPUT
-            held_back = None if is_exempt else await _check_permission(attempt, tool, input)
+            held_back = None if is_exempt else await admit(attempt, tool, input)
     except InputRefused as error:
         return await attempt.fail(f"Invalid input for {call.name}, so it did not run: {error}")
     except Exception as error:
@@ -129,33 +135,9 @@ async def _advance(attempt: CallAttempt, child_closed: bool) -> CallRecord:
         log().error("tool check raised", error=why, traceback=traceback)
         return await attempt.fail(f"{call.name} did not run: its checks raised {why}")
 
-    return await (attempt.commit(held_back) if held_back else _perform(attempt, tool, input))
-
-
-async def _check_permission(attempt: CallAttempt, tool: Tool, input: Json) -> Change | None:
-    """What becomes of the call, if it may not go ahead."""
-    call, inputs = attempt.call, attempt.inputs
-    check = PermissionCheck(attempt.agents, attempt.ctx, inputs.state, tool, input)
-    if call.state != CallState.PENDING:
-        if call.is_edited and not call.claim and await check.meets_deny_rule():
-            return _denial(call, "A deny rule covers the edited input.")
-        return None
-    if inputs.details.dropped_calls and not call.read_only:
-        key, session = effect_key(call.name, call.input), attempt.reply.root_session
-        is_repeat = await attempt.rt.store.read(effects.was_dropped, session, key)
-        check = replace(check, is_repeat=is_repeat)
-    verdict = await check.decide()
-    if verdict.behavior == "deny":
-        return _denial(call, verdict.reason)
-    if verdict.behavior == "ask":
-        wait = replace(attempt.wait(tool, role=verdict.answered_by), reason=verdict.reason)
-        return calls.ask(call, check.suggested_rules(), wait)
-    return None
-
-
-def _denial(call: CallRecord, reason: str) -> Change:
-    notice = f"Permission to use {call.name} was denied. {reason}".strip()
-    return calls.finish(call, ResultState.DENIED, notice)
+    if held_back:
+        return await attempt.commit(held_back, as_judged=True)
+    return await _perform(attempt, tool, input)
 
 
 async def _perform(attempt: CallAttempt, tool: Tool, input: Json) -> CallRecord:
@@ -164,7 +146,7 @@ async def _perform(attempt: CallAttempt, tool: Tool, input: Json) -> CallRecord:
             return await claim_and_run(attempt, tool, input)
         case StepKind.EXTERNAL:
             wait = attempt.wait(tool, for_result=True)
-            return await attempt.commit(calls.submit(attempt.call, wait))
+            return await attempt.commit(calls.submit(attempt.call, wait), as_judged=True)
         case StepKind.SUB_AGENT:
             return await sub_agent_calls.delegate(attempt, cast(AgentTool, tool), input["task"])
         case StepKind.SLEEP:

@@ -10,7 +10,7 @@ from perdure.activities.offloading import truncate
 from perdure.activities.permission_check import default_role
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent
-from perdure.core import calls
+from perdure.core import calls, doubts
 from perdure.core.base_record import Json
 from perdure.core.calls import CallRecord, Change, Wait
 from perdure.core.messages import Output, ResultState, ToolResultBlock
@@ -27,6 +27,8 @@ class CallAttempt:
         self.rt, self.inputs, self.agents = rt, inputs, agents
         self.reply, self.call = inputs.reply, inputs.call
         self.kind = StepKind.RUN
+        self.was_entered = self.call.was_entered
+        """Like the call's own, but a claim of this attempt's does not count until the tool does."""
         self.buffer = rt.buffer(self.reply.id, fence_of(self.call.id))
         self.ctx = rt.context(self.reply, inputs.details, self.buffer.emit)
         self.key = uuid5(
@@ -50,12 +52,14 @@ class CallAttempt:
         )
 
     def mark_outcome_unknown(self, tool: Tool | None, why: str, kept: Output = "") -> Change:
-        log().warning("tool outcome unknown", tool=self.call.name, why=why)
-        metrics.outcome_unknown(self.reply.agent, self.call.name)
-        # Whoever had to approve the call also says whether it runs again.
-        role = self.call.answered_by if self.call.was_approved else None
-        wait = self.wait(tool, role=role) if tool and tool.on_unknown == "ask" else None
-        return calls.mark_outcome_unknown(self.call, why, wait, kept)
+        call = self.call
+        if call.read_only:
+            return calls.finish(call, ResultState.ERROR, f"{call.name} failed: {why}.", kept=kept)
+        log().warning("tool outcome unknown", tool=call.name, why=why)
+        metrics.outcome_unknown(self.reply.agent, call.name)
+        # Whoever has to approve the call also says whether it runs again.
+        wait = self.wait(tool, role=call.answered_by) if tool and tool.on_unknown == "ask" else None
+        return doubts.mark_outcome_unknown(call, why, wait, kept)
 
     async def finish(
         self,
@@ -65,9 +69,12 @@ class CallAttempt:
         sent: Output = "",
         unsent: Output = "",
         metadata: Json | None = None,
+        private: bool = False,
     ) -> Change:
         kept = await self.truncate(sent or unsent, state)
-        return calls.finish(self.call, state, notice, kept=kept, unsent=unsent, metadata=metadata)
+        return calls.finish(
+            self.call, state, notice, kept=kept, unsent=unsent, metadata=metadata, private=private
+        )
 
     async def truncate(self, output: Output, state: ResultState = ResultState.ERROR) -> Output:
         if self.kind is StepKind.PAGE:
@@ -76,12 +83,18 @@ class CallAttempt:
         return await truncate(self.agent, self.rt.offloader(self.agent), self.ctx, result)
 
     async def fail(self, notice: str) -> CallRecord:
-        return await self.commit(calls.finish(self.call, ResultState.ERROR, clip(notice, 4000)))
+        """The notice is for the model. It often quotes an exception, so it is always private."""
+        failed = calls.finish(self.call, ResultState.ERROR, clip(notice, 4000), private=True)
+        return await self.commit(failed)
 
-    async def commit(self, change: Change, *, if_steered: Change | None = None) -> CallRecord:
+    async def commit(
+        self, change: Change, *, if_steered: Change | None = None, as_judged: bool = False
+    ) -> CallRecord:
+        """With `as_judged`, this raises `JudgeAgain` if the grounds of the change are gone."""
+        grounds = self.inputs.grounds if as_judged else None
         notifies = change.call.is_waiting and await self.rt.will_notify(self.reply, self.agents)
         call = await self.rt.store.write(
-            tool_calls.advance, self.buffer.batch(), change, if_steered
+            tool_calls.advance, self.buffer.batch(), change, if_steered, grounds
         )
         if notifies:
             self.rt.notifier.wake()

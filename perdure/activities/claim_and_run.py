@@ -5,6 +5,7 @@ import time
 from functools import partial
 
 from perdure import metrics, tracing
+from perdure.activities.admission import is_still_admitted
 from perdure.activities.call_attempt import CallAttempt
 from perdure.activities.cancellation_guards import uninterrupted
 from perdure.activities.deps import DepsFailed, OpenDeps, open_deps
@@ -12,14 +13,15 @@ from perdure.activities.tool_execution import Execution, ToolOutcome
 from perdure.core import calls, suspensions
 from perdure.core.base_record import Json
 from perdure.core.calls import MAY_HAVE_RUN, CallRecord, Change, Claim
-from perdure.core.errors import OutcomeUnknown
+from perdure.core.errors import ToolError
 from perdure.core.messages import Output, ResultState, text_of
 from perdure.core.text import clip
 from perdure.log import log
 from perdure.middleware import ToolRequest
-from perdure.redaction import describe, traceback_of
+from perdure.redaction import describe, redact, traceback_of
 from perdure.store import tool_calls
 from perdure.store.documents import Superseded
+from perdure.store.tool_calls import JudgeAgain
 from perdure.tools.base import StepKind, Tool, ToolContext
 from perdure.tools.waiting import Later
 
@@ -40,28 +42,35 @@ async def claim_and_run(attempt: CallAttempt, tool: Tool, input: Json) -> CallRe
                 attempt.rt.permit(tool.rate_limit) as permit,
                 open_deps(deps, attempt.ctx, attempt.rt.limits) as opened,
             ):
-                if not (retry or await _claim(attempt, tool)):
+                if not (retry or await _claim(attempt, tool, input)):
                     opened.tool_error = Superseded(attempt.call.id)
                     return attempt.call
                 execution, outcome = await _run_once(attempt, tool, input, opened)
                 permit.outlasting = execution.outlasting
         except DepsFailed as error:
-            again = " again" if attempt.call.claim else ""
+            again = " again" if attempt.was_entered else ""
             return await attempt.fail(f"{tool.name} did not run{again}. {error}")
+        attempt.was_entered |= execution.was_entered
+        if not attempt.call.read_only and (cause := _doubt_after(tool, execution, outcome, opened)):
+            attempt.call = attempt.call.but(cause=cause)
         if outcome not in (ToolOutcome.RAISED, ToolOutcome.TIMED_OUT):
             break
-    call = await uninterrupted(_record(attempt, tool, execution, outcome, opened.closing_error))
+    call = await uninterrupted(_record(attempt, tool, execution, outcome, opened))
     if outcome is ToolOutcome.MIDDLEWARE_RAISED and isinstance(execution.error, Exception):
         raise execution.error
     return call
 
 
-async def _claim(attempt: CallAttempt, tool: Tool) -> bool:
+async def _claim(attempt: CallAttempt, tool: Tool, input: Json) -> bool:
     """False if the call has moved on meanwhile."""
+    if tool.rate_limit and not await is_still_admitted(attempt, tool, input):
+        raise JudgeAgain
     store, buffer = attempt.rt.store, attempt.buffer
     start = calls.start(attempt.call, Claim(token=buffer.token, repeatable=tool.is_idempotent))
     write = store.write if tool.is_idempotent else store.write_durably
-    attempt.call = await write(tool_calls.advance, buffer.batch(), start)
+    attempt.call = await write(
+        tool_calls.advance, buffer.batch(), start, grounds=attempt.inputs.grounds
+    )
     return attempt.call == start.call
 
 
@@ -98,14 +107,14 @@ async def _record(
     tool: Tool,
     execution: Execution,
     outcome: ToolOutcome,
-    closing_error: DepsFailed | None,
+    deps: OpenDeps,
 ) -> CallRecord:
     """Commit how the run ended. If the call was given up on, keep any result aside."""
     keep = partial(_keep_late_result, attempt)
     try:
         if outcome is ToolOutcome.CANCELLED and not await attempt.rt.is_stopping(attempt.reply.id):
             raise Superseded(attempt.call.id)
-        change = await _change_for(attempt, tool, execution, outcome, closing_error)
+        change = await _change_for(attempt, tool, execution, outcome, deps)
         call = await attempt.commit(change)
     except BaseException:
         execution.on_late_result(keep)
@@ -115,36 +124,61 @@ async def _record(
     return call
 
 
+def _doubt_after(
+    tool: Tool, execution: Execution, outcome: ToolOutcome, deps: OpenDeps
+) -> str | None:
+    """Why a run may have taken effect, though it has no result that says so."""
+    if not execution.was_entered:
+        return None
+    if outcome is ToolOutcome.CANCELLED:
+        return "it was interrupted"
+    if outcome is ToolOutcome.TIMED_OUT:
+        return _timed_out(tool)
+    if deps.closing_error:  # which may have been a failed commit
+        return clip(f"it had run when this happened: {deps.closing_error}", 4000)
+    if not (error := execution.doubt):
+        return None
+    if isinstance(error, Later) and not tool.is_idempotent:
+        return "Later was raised after it had begun, but it is not marked idempotent"
+    return _described(tool, error)
+
+
 async def _change_for(
-    attempt: CallAttempt,
-    tool: Tool,
-    execution: Execution,
-    outcome: ToolOutcome,
-    closing_error: DepsFailed | None,
+    attempt: CallAttempt, tool: Tool, execution: Execution, outcome: ToolOutcome, deps: OpenDeps
 ) -> Change:
     finish = partial(attempt.finish, sent=execution.output, metadata=execution.metadata)
-    error = clip(tool.mask_error(describe(execution.error)), 4000) if execution.error else ""
-    if outcome in _WITHOUT_FAULT and closing_error:  # which may have been a failed commit
-        cause = clip(str(closing_error), 4000)
-        return await finish(
-            ResultState.ERROR, f"After the tool had returned: {cause} {MAY_HAVE_RUN}"
-        )
-    if outcome is ToolOutcome.RETURNED:
+    finish = partial(finish, private=execution.is_private)
+    call, error = attempt.call, execution.error
+    if outcome is ToolOutcome.CANCELLED:
+        return await finish(ResultState.INTERRUPTED, _interruption_notice(call, execution))
+    if deps.closing_error and execution.was_entered and outcome in _WITHOUT_FAULT:
+        if call.read_only:
+            notice = clip(f"After the tool had returned: {deps.closing_error}", 4000)
+            return await finish(ResultState.ERROR, notice, private=True)
+    elif isinstance(error, Later) and outcome is ToolOutcome.POSTPONED:
+        assert call.claim is not None
+        claim = call.claim.but(is_postponed=True, was_entered=attempt.was_entered)
+        return suspensions.sleep(call.but(claim=claim), time.time() + error.after)
+    elif outcome is ToolOutcome.RETURNED and not (execution.doubt and call.cause):
         past = execution.cut_off
         return await finish(execution.state, f"[Cut off. {past}]" if past else "")
-    if isinstance(execution.error, Later) and outcome is ToolOutcome.POSTPONED:
-        return suspensions.sleep(attempt.call, time.time() + execution.error.after)
-    if isinstance(execution.error, Later) and not tool.is_idempotent:
-        error = f"{tool.name} raised Later, but is not marked idempotent, so it cannot run again."
-        return await finish(ResultState.ERROR, f"{error} {MAY_HAVE_RUN}")
-    if outcome is ToolOutcome.CANCELLED:
-        return await finish(ResultState.INTERRUPTED, _interruption_notice(tool, execution))
-    if outcome is ToolOutcome.TIMED_OUT:
-        error = f"{tool.name} timed out after {tool.timeout:g} s"
-    unsure = outcome is ToolOutcome.TIMED_OUT or isinstance(execution.error, OutcomeUnknown)
-    if unsure and not tool.is_idempotent:
-        return attempt.mark_outcome_unknown(tool, error, await attempt.truncate(execution.output))
-    return await finish(ResultState.ERROR, error)
+    if call.cause:
+        return attempt.mark_outcome_unknown(
+            tool, call.cause, await attempt.truncate(execution.output)
+        )
+    if isinstance(error, ToolError):
+        return await finish(ResultState.ERROR, clip(tool.mask_error(redact(str(error))), 4000))
+    if outcome is ToolOutcome.TIMED_OUT or error is None:
+        return await finish(ResultState.ERROR, _timed_out(tool))
+    return await finish(ResultState.ERROR, _described(tool, error), private=True)
+
+
+def _described(tool: Tool, error: BaseException) -> str:
+    return clip(tool.mask_error(describe(error)), 4000)
+
+
+def _timed_out(tool: Tool) -> str:
+    return f"{tool.name} timed out after {tool.timeout:g} s"
 
 
 def _keep_late_result(attempt: CallAttempt, output: Output) -> None:
@@ -155,9 +189,13 @@ def _keep_late_result(attempt: CallAttempt, output: Output) -> None:
     task.add_done_callback(_late_writes.discard)
 
 
-def _interruption_notice(tool: Tool, execution: Execution) -> str:
-    if execution.returned:
-        return "The call was interrupted, but the tool had returned by the time it could stop."
-    if not execution.stopped:
-        return f"The call was interrupted, but the tool could not be stopped. {MAY_HAVE_RUN}"
-    return "The call was interrupted." + ("" if tool.is_read_only else f" {MAY_HAVE_RUN}")
+def _interruption_notice(call: CallRecord, execution: Execution) -> str:
+    if not execution.was_entered:
+        what = "The call was interrupted before it ran."
+    elif execution.returned:
+        what = "The call was interrupted, but the tool had returned by the time it could stop."
+    elif not execution.stopped:
+        what = "The call was interrupted, but the tool could not be stopped."
+    else:
+        what = "The call was interrupted."
+    return f"{what} {MAY_HAVE_RUN}" if call.cause else what

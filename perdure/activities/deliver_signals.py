@@ -81,11 +81,18 @@ async def _answer(rt: Runtime, reply: StoredReply, key: str, raw: RawSignal) -> 
             found = await store.read(judge_signals.check, reply.id, confirmations, sent_at)
             for answer in confirmations:
                 await judge_edit(rt, *found[answer.call_id], answer)
-        return await store.write(judge_signals.confirm, reply.id, key, confirmations, sent_at)
-    results = read_answers(ExternalResult, payload, rt.limits)
-    found = await store.read(judge_signals.check, reply.id, results, sent_at)
-    truncated = {r.call_id: await _truncate(rt, *found[r.call_id], r) for r in results}
-    return await store.write(judge_signals.give_results, reply.id, key, results, sent_at, truncated)
+        outcome, woken = await store.write(
+            judge_signals.confirm, reply.id, key, confirmations, sent_at
+        )
+    else:
+        results = read_answers(ExternalResult, payload, rt.limits)
+        found = await store.read(judge_signals.check, reply.id, results, sent_at)
+        truncated = {r.call_id: await _truncate(rt, *found[r.call_id], r) for r in results}
+        outcome, woken = await store.write(
+            judge_signals.give_results, reply.id, key, results, sent_at, truncated
+        )
+    await send_wakeups(rt.api(), woken)
+    return outcome
 
 
 async def _truncate(

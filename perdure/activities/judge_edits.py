@@ -30,7 +30,7 @@ async def judge_edit(
     try:
         input, _ = await validate(attempt, tool, answer.raw_input)
         with as_ordinary_failures():
-            check = PermissionCheck(attempt.agents, attempt.ctx, inputs.state, tool, input)
+            check = PermissionCheck(attempt.agents, attempt.ctx, inputs.grounds, tool, input)
             verdict = await check.decide()
     except InputRefused as error:
         raise InputRefused(f"The edited input is not valid: {error}", code="invalid_edit") from None

@@ -15,11 +15,12 @@ from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.reply_agents import ReplyAgents, context_of
 from perdure.agent import Agent
 from perdure.core.errors import ConfigurationError, StoreError
+from perdure.core.messages import Msg
 from perdure.core.state import with_jitter
 from perdure.log import log
 from perdure.middleware import Middleware
 from perdure.redaction import describe
-from perdure.store import Store, lifecycle, notifications
+from perdure.store import Store, lifecycle, message_queue, notifications
 from perdure.store.attempts import FATAL_DEATHS
 from perdure.store.documents import ReplyDetails
 from perdure.store.notifications import Delivery
@@ -121,7 +122,7 @@ class Notifier:
     async def _hooks(self, delivery: Delivery) -> dict[str, Hook]:
         if (found := await self._store.read(_load, delivery.reply_id)) is None:
             return {}  # its session has been deleted
-        reply, details, result = found
+        reply, details, result, unread = found
         agents = await self._agents.as_far_as_known(reply, details)
         # In a rolling deploy, this worker may be one that lacks the middleware.
         if not listeners(agents) and delivery.notification.failures < _TRIES_WITHOUT_LISTENER:
@@ -130,7 +131,7 @@ class Notifier:
         hooks: list[Hook]
         if call := delivery.notification.call:
             ctx = context_of([*reply.progress.ancestors, own][0], details)
-            call = call.but(owner=details.owner, labels=details.labels)
+            call = call.but(owner=details.owner, labels=details.labels, unread=unread)
             layers = listeners(agents)
             hooks = [partial(layer.on_waiting, ctx, call) for layer in layers]
         else:
@@ -141,10 +142,13 @@ class Notifier:
         return dict(zip(keys, hooks, strict=True))
 
 
-def _load(tx: Transaction, reply_id: str) -> tuple[StoredReply, ReplyDetails, Any] | None:
+def _load(
+    tx: Transaction, reply_id: str
+) -> tuple[StoredReply, ReplyDetails, Any, list[Msg]] | None:
     if (reply := tx.find_reply(reply_id)) is None:
         return None
-    return reply, reply.details(), lifecycle.result_of(tx, reply_id)
+    unread = message_queue.unread(tx, reply.root_session)
+    return reply, reply.details(), lifecycle.result_of(tx, reply_id), unread
 
 
 async def _run(hook: Hook) -> Exception | None:

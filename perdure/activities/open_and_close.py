@@ -35,14 +35,14 @@ from perdure.core.state import LoopSettings
 from perdure.core.text import clip, visible
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
-from perdure.store import hosts, interrupts, lifecycle, message_queue, queries
+from perdure.store import forks, hosts, interrupts, lifecycle, message_queue, queries
 from perdure.store.attempts import StepId
 from perdure.store.documents import Interrupted, ReplyDetails, ReplyEnded
 from perdure.store.event_writer import write_events
 from perdure.store.interrupts import StopCause
 from perdure.store.lifecycle import Opening
 from perdure.store.message_queue import ReplyInput
-from perdure.store.transaction import StoredReply
+from perdure.store.transaction import StoredReply, Transaction
 from perdure.temporal_api import fairness_key
 
 
@@ -53,7 +53,7 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
     await rt.hand_back_if_lacking([start.agent])
     opening, asked = _opening(rt, start, request.run_id)
     try:
-        reply = await rt.fail_fast_store.write(lifecycle.open_reply, opening)
+        reply = await rt.fail_fast_store.write(_open, opening)
     except (InputRefused, StoreError) as error:
         if not isinstance(error, StoreUnavailable):  # it never will open, so let the queue move on
             await rt.fail_fast_store.write(message_queue.give_up, opening.session, opening.reply_id)
@@ -81,6 +81,11 @@ async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:
         return opened.but(error=prepared.error, error_type=prepared.error_type)
     settings = rt.settings_of(prepared).but(fairness_key=fairness_key(details.owner))
     return opened.but(settings=settings)
+
+
+def _open(tx: Transaction, opening: Opening) -> StoredReply:
+    forks.set_apart(tx, opening.session)
+    return lifecycle.open_reply(tx, opening)
 
 
 async def _prepare(

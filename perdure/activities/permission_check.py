@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 
 from perdure.agent import Agent
 from perdure.core.base_record import Json
-from perdure.core.effects import REPEAT_REASON
+from perdure.core.holds import Effect, reason_for_hold
 from perdure.core.permissions import (
     APPROVER,
     Behavior,
@@ -14,11 +15,12 @@ from perdure.core.permissions import (
     PermissionDecision,
     PermissionRule,
     decide,
+    names_tool,
     reason_for,
     strictest,
 )
 from perdure.core.reply_context import ReplyContext
-from perdure.store.documents import SessionState
+from perdure.store.tool_calls import Grounds
 from perdure.tools.base import Tool
 
 
@@ -32,15 +34,13 @@ class Verdict:
 @dataclass(frozen=True)
 class PermissionCheck:
     agents: Sequence[Agent]
-    """Those of the reply's ancestors, and last its own."""
+    """The agents of the reply's ancestors, and last its own."""
     ctx: ReplyContext
-    state: SessionState
+    grounds: Grounds
     tool: Tool
     input: Json
-    is_repeat: bool = False
-    """Whether the call has an effect, and one like it was dropped after it had run."""
 
-    async def decide(self) -> Verdict:
+    async def decide(self, holders: Sequence[Effect] = ()) -> Verdict:
         """A sub-agent's call is judged under each ancestor's mode too, and the strictest wins."""
         read_only = self.tool.check_read_only(self.input)
         verdicts: dict[Behavior, Verdict] = {}
@@ -49,18 +49,18 @@ class PermissionCheck:
             role = self._role(own)
             rules = await self._matching(judge, role)
             matched = {rule.behavior for rule in rules}
-            behavior = decide(judge.mode, matched, read_only, own)
-            reason = reason_for(behavior, rules, own)
-            # An ask rule outranks the tool's own denial. This one must only ever add a check, or
-            # Regenerate would let someone approve what the tool forbids.
-            if self.is_repeat and behavior != "deny":
-                behavior, reason = decide(judge.mode, {"ask"}, read_only, own), REPEAT_REASON
+            usual = decide(judge.mode, matched, read_only, own)
+            behavior = decide(judge.mode, matched, read_only, own, is_held=bool(holders))
+            is_for_hold = holders and usual != "deny"
+            reason = reason_for_hold(holders) if is_for_hold else reason_for(behavior, rules, own)
             verdicts.setdefault(behavior, Verdict(behavior, reason, role))
         return verdicts[strictest(verdicts)]
 
-    async def meets_deny_rule(self) -> bool:
-        matching = [rule for judge in self.agents for rule in await self._matching(judge, None)]
-        return any(rule.behavior == "deny" for rule in matching)
+    def subject(self) -> str | None:
+        """A digest of what the call is about, since the subject itself may be of any size."""
+        context = self._context(self.agents[-1])
+        subject = self.tool.subject_of(self.input, context)
+        return None if subject is None else sha256(ascii(subject).encode()).hexdigest()[:32]
 
     def suggested_rules(self) -> list[PermissionRule]:
         return self.tool.suggested_rules(self.input, self._context(self.agents[-1]))
@@ -74,19 +74,19 @@ class PermissionCheck:
         ctx = self.ctx
         return PermissionContext(judge.mode, directories, ctx.owner, ctx.labels, ctx.metadata)
 
-    async def _matching(self, judge: Agent, role: str | None) -> list[PermissionRule]:
+    async def _matching(self, judge: Agent, role: str) -> list[PermissionRule]:
         """The rules that cover the call, which would otherwise ask for `role`."""
         limited = (
             one.rule
-            for one in self.state.limited_rules
+            for one in self.grounds.limited_rules
             if one.rule.behavior != "allow" or role in one.roles
         )
-        remembered = [*self.state.rules, *limited]
+        remembered = [*self.grounds.rules, *limited]
         return [
             rule
             for holder in dict.fromkeys([self.agents[-1], judge])
             for rule in (*holder.rules, *remembered)
-            if rule.tool_name == self.tool.name
+            if names_tool(rule.tool_name, self.tool.name)
             and await self._covers(rule, self._context(judge, holder))
         ]
 

@@ -114,6 +114,7 @@ async def _finished(prompt: Prompt, stream: TurnStream, limits: Limits) -> Finis
             concurrent=tool.is_concurrency_safe if (tool := prompt.tools.get(block.name)) else True,
             flaw=_NOT_OFFERED if block.name in stream.not_offered else turn.flaw(block.id),
             is_pinned=prompt.has_affinity and tool is not None and tool._step_kind is StepKind.RUN,
+            may_have_effect=tool is not None and (tool._leads_to_effects or not tool.is_read_only),
         )
         for block in blocks
         if isinstance(block, ToolCallBlock)

@@ -19,7 +19,7 @@ from perdure.activities.offloading import ReadOffloaded, StoreOffloader
 from perdure.activities.rate_limiter import Permit, RateLimiter
 from perdure.activities.reply_agents import ReplyAgents, context_of
 from perdure.activities.running_steps import Steps
-from perdure.agent import Agent, name_taken
+from perdure.agent import Agent, name_taken, unmatched_rules
 from perdure.contracts.internal import LEASES_PER_HEARTBEAT_TIMEOUT
 from perdure.core.base_record import now
 from perdure.core.events import Custom, Event
@@ -28,6 +28,7 @@ from perdure.core.rate_limits import RateLimit
 from perdure.core.reply_context import ReplyContext
 from perdure.core.state import LoopSettings
 from perdure.core.text import clip
+from perdure.log import log
 from perdure.middleware import Offloader
 from perdure.store import Store, lifecycle, queries, workers
 from perdure.store.documents import ReplyDetails
@@ -70,6 +71,7 @@ class Runtime:
         self.contexts = ContextCache()
         self.event_writer = EventWriter(self.store)
         self._reader = ReadOffloaded(self.store)
+        self._unmatched: set[tuple[str, str]] = set()
 
     async def agents_for(self, reply: StoredReply, details: ReplyDetails) -> list[Agent]:
         """Those that govern a reply: its ancestors', and last its own."""
@@ -147,7 +149,18 @@ class Runtime:
                 raise name_taken(agent, tool)
         if self.agents.is_served(agent) and any(isinstance(one, Toolset) for one in agent.tools):
             await self._publish(agent, sorted(by_name.keys() - unpublished))
+        self._warn_of_unmatched_rules(agent, tools)
         return by_name
+
+    def _warn_of_unmatched_rules(self, agent: Agent, tools: Sequence[Tool]) -> None:
+        """`Agent` refuses such a rule, unless its tools are known only now."""
+        for rule in unmatched_rules(agent, tools) if agent.rules else ():
+            if (agent.name, rule.tool_name) not in self._unmatched:
+                self._unmatched.add((agent.name, rule.tool_name))
+                log().warning(
+                    f"The {rule.behavior} rule for {rule.tool_name!r} names none of the tools that "
+                    f"agent {agent.name!r} has now. Check its spelling, and any server's prefix."
+                )
 
     async def _publish(self, agent: Agent, tool_names: list[str]) -> None:
         """Tell peers which tools an agent has here. A toolset's are known only once listed."""

@@ -27,7 +27,9 @@ async def delegate(attempt: CallAttempt, tool: AgentTool, task: str) -> CallReco
     )
     reply_input = ReplyInput(messages=[Msg(content=task)], metadata=attempt.ctx.metadata)
     batch, change = attempt.buffer.batch(), calls.delegate(attempt.call, child)
-    return await attempt.rt.store.write(tool_calls.delegate, batch, change, reply_input)
+    return await attempt.rt.store.write(
+        tool_calls.delegate, batch, change, reply_input, attempt.inputs.grounds
+    )
 
 
 async def collect(attempt: CallAttempt, child: SubAgent, child_closed: bool) -> CallRecord:
@@ -42,7 +44,8 @@ async def collect(attempt: CallAttempt, child: SubAgent, child_closed: bool) -> 
         report = f"{child.agent} ended as {result.finished_reason}. {result.text}"
         if last_text := await store.read(tool_calls.last_text, child.id):
             report += f"\nIts last text was:\n{last_text}"
-        return await attempt.commit(await attempt.finish(ResultState.ERROR, unsent=report))
+        failed = await attempt.finish(ResultState.ERROR, unsent=report, private=bool(result.error))
+        return await attempt.commit(failed)
     # An answer that was written out may have a code fence, or slips that were repaired.
     text = result.text if result.output is None else dump_json(result.output)
     notice = f"[{child.agent} {_STOPPED[result.stop_reason]}]" if result.stop_reason else ""

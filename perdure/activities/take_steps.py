@@ -15,19 +15,25 @@ from perdure.activities.reason import reason
 from perdure.activities.runtime import Runtime
 from perdure.contracts.internal import MODEL_FAILURE, ActRequest, ReasonRequest, StepsTaken
 from perdure.core.errors import ModelError
-from perdure.core.loop import Act, can_carry_on, next_action
+from perdure.core.loop import Act, begins_effect, can_carry_on, next_action
 from perdure.core.state import CallOutline, ReplyState
 from perdure.core.text import clip
 
 # No step begins past these, so the workflow is never far behind. Under local execution it would
 # see no signal for about that long anyway.
 _SECONDS, _MOST_STEPS = 2.0, 50
+# Nobody reacts to a step that is over sooner, so it is not worth a round through the server.
+_SLOW_STEP = 0.5
 
 
 async def take_steps(rt: Runtime, state: ReplyState) -> StepsTaken:
     deadline = time.monotonic() + _SECONDS
     steps: list[str] = []
+    was_slow = False
     while can_carry_on(state, action := next_action(state)):
+        if was_slow and begins_effect(action):
+            break
+        began = time.monotonic()
         try:
             if isinstance(action, Act):
                 call = await _act(rt, ActRequest.of(state, action.batch[0]))
@@ -45,12 +51,13 @@ async def take_steps(rt: Runtime, state: ReplyState) -> StepsTaken:
                 state = state.after_error(failure.message, MODEL_FAILURE)
             else:
                 state = state.after_failure(failure)
-            return StepsTaken(steps=(*steps, failure.message), state=state)
+            return StepsTaken(steps=(*steps, failure.message), state=state, was_slow=was_slow)
+        was_slow |= time.monotonic() - began > _SLOW_STEP
         # A step that is finishing can absorb a cancellation, so the next would not hear of it.
         must_stop = activity.is_cancelled() or activity.is_worker_shutdown()
         if must_stop or time.monotonic() > deadline or len(steps) == _MOST_STEPS:
             break
-    return StepsTaken(steps=steps, state=state)
+    return StepsTaken(steps=steps, state=state, was_slow=was_slow)
 
 
 async def _act(rt: Runtime, request: ActRequest) -> CallOutline:

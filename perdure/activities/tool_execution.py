@@ -15,6 +15,7 @@ from perdure.core.calls import deltas
 from perdure.core.chunks import ToolChunk
 from perdure.core.errors import ConfigurationError, LimitExceeded
 from perdure.core.limits import Limits
+from perdure.core.lost_requests import may_have_taken_effect
 from perdure.core.messages import DataBlock, Output, ResultState, blocks_of, join_output
 from perdure.core.reply_context import ReplyContext
 from perdure.core.text import utf8_size
@@ -48,6 +49,10 @@ class Execution:
         self.metadata: Json = {}
         self.error: BaseException | None = None
         self.cut_off: LimitExceeded | None = None
+        self.was_entered = False
+        self.tool_error: BaseException | None = None
+        """What the tool itself last raised. Middleware may have made `error` of it, or nothing."""
+        self.is_private = False
         self.returned = False
         """Whether the tool came to its own end, even if that was after it was told to stop."""
         self.outlasting: asyncio.Task[None] | None = None
@@ -56,13 +61,22 @@ class Execution:
         self._ctx = replace(ctx, cancellation=threading.Event())
         self._limits, self._room = limits, limits.tool_output_bytes
         self._parts: list[io.StringIO | DataBlock] = []
-        self._entered = False
-        self._tool_error: BaseException | None = None
+        self._unanswered: BaseException | None = None
         self._on_late_result: Callable[[Output], None] | None = None
 
     @property
     def stopped(self) -> bool:
         return self.outlasting is None
+
+    @property
+    def doubt(self) -> BaseException | None:
+        """The exception after which the tool may have taken effect, unknown to the model."""
+        if self._unanswered:
+            return self._unanswered
+        if isinstance(self.error, Later):
+            return self.error if self.was_entered and not self._tool.is_idempotent else None
+        has_done_its_work = self.was_entered and self.tool_error is None
+        return self.error if has_done_its_work else None
 
     @property
     def output(self) -> Output:
@@ -82,9 +96,9 @@ class Execution:
         if task.done():
             if self.error is None:
                 return ToolOutcome.RETURNED
-            if isinstance(self.error, Later) and self._tool.is_idempotent:
+            if isinstance(self.error, Later) and (self._tool.is_idempotent or not self.was_entered):
                 return ToolOutcome.POSTPONED
-            is_tools = self.error is self._tool_error or not middleware
+            is_tools = self.error is self.tool_error or not middleware
             return ToolOutcome.RAISED if is_tools else ToolOutcome.MIDDLEWARE_RAISED
         self._ctx.cancellation.set()
         task.cancel()
@@ -119,23 +133,31 @@ class Execution:
             self._on_late_result(self.output)
 
     async def _enter(self, request: ToolRequest) -> AsyncIterator[ToolChunk]:
-        if self._entered and not self._tool.is_idempotent:
+        if self._ctx.cancelled:  # middleware has outlasted the call, which is known not to have run
+            raise asyncio.CancelledError
+        if self.was_entered and not self._tool.is_idempotent:
             raise ConfigurationError(
                 f"Middleware ran {self._tool.name} twice in one call. Mark the tool idempotent, "
                 "or call `next` once."
             )
-        self._entered = True
+        self.was_entered, self.tool_error = True, None
         try:
             async with aclosing(run_tool(self._tool, self._ctx, request.input)) as chunks:
                 async for chunk in chunks:
                     yield chunk
-        except BaseException as error:
-            self._tool_error = error
+        except GeneratorExit:  # its reader has stopped, which is no failure of the tool's
             raise
+        except BaseException as error:
+            self.tool_error = error
+            if isinstance(error, asyncio.CancelledError) or may_have_taken_effect(error):
+                self._unanswered = error
+            raise
+        self._unanswered = None
 
     async def _take(self, chunk: ToolChunk) -> None:
         if chunk.state not in (None, ResultState.RUNNING):
             self.state = ResultState(str(chunk.state))
+        self.is_private |= chunk.private
         if chunk.metadata:
             self.metadata |= as_json_data(chunk.metadata)
         for block in blocks_of(chunk.output):
@@ -171,7 +193,7 @@ class Execution:
 
     async def _send(self, output: Output, size: int) -> None:
         if self.stopped and self._on_late_result is None:
-            self._buffer.emit(deltas(self._ctx.call_id, output), size=size)
+            self._buffer.emit(deltas(self._ctx.call_id, output, private=self.is_private), size=size)
             # Even if another attempt has taken over, a side effect is better finished than not.
             with suppress(Superseded):
                 await self._buffer.make_room()

@@ -14,15 +14,18 @@ from perdure import settings
 from perdure.client.connection import connect_temporal
 from perdure.client.history_deletion import delete_histories
 from perdure.client.job_starter import JobStarter
-from perdure.client.reply import Reply
-from perdure.core.base_record import new_id
-from perdure.core.errors import InputRefused, NotFound, StoreUnavailable
+from perdure.client.reply import BRIEFLY, Reply
+from perdure.core.base_record import new_id, now
+from perdure.core.calls import Decision
+from perdure.core.errors import InputRefused, NotFound, SessionBusy, StoreUnavailable
+from perdure.core.holds import EarlierCall
+from perdure.core.inputs import Settlement, read
 from perdure.core.limits import Limits
 from perdure.core.messages import Msg
 from perdure.core.session_details import Labels, read_details
-from perdure.core.session_records import SessionInfo
+from perdure.core.session_records import CallAudit, SessionInfo
 from perdure.importing import HistoryFormat, read_history
-from perdure.store import Store, cleanup, forks, hosts, message_queue, queries, sessions
+from perdure.store import Store, cleanup, doubts, forks, hosts, message_queue, queries, sessions
 from perdure.store.documents import Origin
 from perdure.store.sessions import busy
 from perdure.temporal_api import TemporalApi
@@ -121,28 +124,42 @@ class Client(JobStarter):
         details = read_details(self.limits, None, labels, title)
         new_labels = None if labels is None else details.labels
         hidden = None if hidden is None else bool(hidden)
-        await self._store.write(sessions.change, id, title, new_labels, hidden)
+        await self._store.bulk.write(forks.change, id, title, new_labels, hidden)
         return await self.session(id)
 
     async def fork(
-        self, session: str, *, before: str | None = None, to: str | None = None
+        self,
+        session: str,
+        *,
+        before: str | None = None,
+        to: str | None = None,
+        owner: str | None = None,
+        title: str | None = None,
     ) -> SessionInfo:
         """A new session with the conversation as it was. What its calls have done still stands.
 
         Args:
             before: The id of the first message to leave out, or of a call in the first such turn.
             to: The id of the new session.
+            owner: Whose it is, and `title` what it is called. By default it has its source's.
         """
+        details = read_details(self.limits, owner, None, title)
         self.limits.check_id(session, "session id")
         if to is not None:
             self.limits.check_id(to, "session id")
             await self._check_not_taken(to)
-        return await self._store.bulk.write(forks.fork, session, _position(before), to or new_id())
+        cut, to = _position(before), to or new_id()
+        return await self._store.bulk.write(forks.fork, session, cut, to, details)
 
     async def rewind(self, session: str, *, before: str) -> SessionInfo:
         """Like `fork`, in place. Returns a new session that keeps the conversation as it was."""
         await self._check_idle(session)
         return await self._store.bulk.write(forks.rewind, session, _position(before) or "")
+
+    async def would_drop(self, session: str, *, before: str | None = None) -> list[EarlierCall]:
+        """The effects whose calls a rewind would drop, or with no `before`, `regenerate`."""
+        self.limits.check_id(session, "session id")
+        return await self._store.bulk.read(forks.would_drop, session, _position(before))
 
     async def regenerate(
         self, session: str, *, agent: "str | Agent | None" = None, reply_id: str | None = None
@@ -192,6 +209,32 @@ class Client(JobStarter):
         origin, _ = await self._store.read(forks.what_to_start, session)
         return origin.agent or None
 
+    async def settle(
+        self,
+        session: str,
+        call_id: str,
+        *,
+        happened: bool,
+        output: str | None = None,
+        by: str | None = None,
+    ) -> CallAudit:
+        """Say whether a call that is in doubt took effect. The model is told.
+
+        If it did, the calls that it holds do not run. If not, they go on by their own permissions.
+
+        Args:
+            output: What the call would have returned, such as a receipt.
+            by: Who says so, for the record.
+        """
+        fields = {"call_id": call_id, "happened": happened, "output": output, "by": by}
+        said = read(Settlement, fields, "settlement")
+        if root := (await self.session(session)).root:
+            raise InputRefused(f"That is a sub-agent's. Settle on {root!r}.", code="sub_agent")
+        decision = Decision(verdict="settled", at=now(), **said.model_dump(exclude={"call_id"}))
+        woken = await self._store.write_durably(doubts.settle, (session, call_id), decision)
+        await send_wakeups(self._api, woken)
+        return next(call for call in await self.calls(session) if call.id == call_id)
+
     async def release(self, session: str) -> SessionInfo:
         """Free a session from its host. Its next tool call, or one that waits, binds it anew."""
         if root := (await self.session(session)).root:
@@ -219,14 +262,21 @@ class Client(JobStarter):
         self.limits.check_id(session, "session id")
         details = read_details(self.limits, owner, labels, title)
         name = None if agent is None else self._name_of(agent)
-        read = await asyncio.to_thread(read_history, messages, format, self.limits)
+        known = await asyncio.to_thread(read_history, messages, format, self.limits)
         await self._check_not_taken(session)
-        return await self._store.bulk.write(forks.import_history, session, read, details, name)
+        return await self._store.bulk.write(forks.import_history, session, known, details, name)
 
-    async def delete(self, session: str) -> None:
-        """Erase an idle session and its sub-agents, from the store and from Temporal."""
+    async def delete(self, session: str, *, stop: bool = False) -> None:
+        """Erase a session from the store and Temporal, with its sub-agents and what rewinds kept.
+
+        Args:
+            stop: First stop its work, as `stop` does. Otherwise it must be idle.
+        """
         if root := (await self.session(session)).root:
             raise InputRefused(f"That is a sub-agent's. Delete {root!r} instead.", code="sub_agent")
+        if stop:
+            await self.stop(session)
+            await self._wait_until_idle(session)
         await self._check_idle(session)
         # If the store went first and Temporal then failed, nothing would say which histories are
         # left. So Temporal goes first, and a failed attempt can be repeated.
@@ -251,6 +301,20 @@ class Client(JobStarter):
         has_queue = await self._store.read(message_queue.next_queued, session)
         if has_queue or await self._api.open_run_once_settled(session):
             raise busy(session)
+
+    async def _wait_until_idle(self, session: str) -> None:
+        """A worker has to end each withdrawn reply. This gives up once none has for a while."""
+        first, since = None, time.monotonic()
+        while time.monotonic() - since < BRIEFLY:
+            with suppress(SessionBusy):
+                return await self._check_idle(session)
+            if first != (first := await self._store.read(message_queue.next_queued, session)):
+                since = time.monotonic()
+            await asyncio.sleep(0.05)
+        raise SessionBusy(
+            f"Session {session!r} has been told to stop, but no worker has ended its reply yet. "
+            "See that one is up, and delete it again."
+        )
 
     async def _started_before(self, session: str, reply_id: str | None) -> Reply | None:
         if reply_id is not None:

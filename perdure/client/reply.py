@@ -139,6 +139,8 @@ class Reply(Generic[OutputT]):
         by: str | None = None,
         rerun: int | None = None,
         roles: Iterable[str] | None = None,
+        happened: bool | None = None,
+        version: int | None = None,
     ) -> Receipt:
         """Approve a call.
 
@@ -149,19 +151,34 @@ class Reply(Generic[OutputT]):
             by: Who approves, for the record.
             rerun: The call's `rerun` number, to run again one whose outcome is unknown.
             roles: Those that the approver may answer for. An edit or a rule then gives no more.
+            happened: Whether the calls in doubt that hold this one took effect, if that is known.
+                The approval settles them either way.
+            version: The call's `version` as the approver saw it. The approval is then refused if
+                a message has come since.
         """
-        answer = {"call_id": call_id, "confirmed": True, "input": input, "remember": remember}
+        answer: Json = {"call_id": call_id, "confirmed": True, "input": input, "remember": remember}
         rules = None if rules is None else list(rules)
-        roles = None if roles is None else [roles] if isinstance(roles, str) else list(roles)
-        return await self.answer(
-            [answer | {"rules": rules, "by": by, "rerun": rerun, "roles": roles}]
-        )
+        answer |= {"rules": rules, "by": by, "rerun": rerun, "roles": _listed(roles)}
+        return await self.answer([answer | {"happened": happened, "version": version}])
 
     async def deny(
-        self, call_id: str, *, reason: str | None = None, by: str | None = None
+        self,
+        call_id: str,
+        *,
+        reason: str | None = None,
+        by: str | None = None,
+        roles: Iterable[str] | None = None,
+        happened: bool | None = None,
+        version: int | None = None,
     ) -> Receipt:
-        """Deny a call. The model is told the `reason`."""
-        answer = {"call_id": call_id, "confirmed": False, "reason": reason, "by": by}
+        """Deny a call. The model is told the `reason`.
+
+        Args:
+            happened: Settles the calls in doubt that hold this one. Without it they stay in doubt,
+                and hold the model's next try too.
+        """
+        answer: Json = {"call_id": call_id, "confirmed": False, "reason": reason, "by": by}
+        answer |= {"roles": _listed(roles), "happened": happened, "version": version}
         return await self.answer([answer])
 
     async def submit(
@@ -295,6 +312,10 @@ class Reply(Generic[OutputT]):
             return None, 0
         is_parked = status.status == "parked" and not (self._unjudged or self._must_end)
         return status if is_parked or status.status == "ended" else None, status.offset or 0
+
+
+def _listed(roles: Iterable[str] | None) -> list[str] | None:
+    return None if roles is None else [roles] if isinstance(roles, str) else list(roles)
 
 
 def _may_park(event: Event | None) -> bool:

@@ -18,7 +18,7 @@ from perdure.core.results import OutputT
 from perdure.core.session_details import Labels, SessionDetails, read_details
 from perdure.large_work import MANY_PARTS, off_loop_if
 from perdure.log import log
-from perdure.store import queries, sessions
+from perdure.store import message_queue, queries, sessions
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.store.sessions import busy
 from perdure.submit import submit
@@ -124,12 +124,24 @@ class ReplyStarter(TokenKeeper):
         return self._handle(session, latest.id, latest.agent)
 
     async def interrupt(self, session: str) -> None:
-        """Interrupt a session's open reply, if it has one."""
+        """Interrupt a session's open reply, if it has one. An unread message starts the next."""
         try:
             reply = await self.reply(session)
         except NotFound:
             return
         await reply.interrupt()
+
+    async def stop(self, session: str) -> list[Msg]:
+        """Stop all of a session's work: its open reply, and the messages that wait to be read.
+
+        Returns:
+            Those messages, oldest first, for their sender to have back.
+        """
+        self.limits.check_id(session, "session id")
+        # The messages go first, or the end of the reply would start the next one with them.
+        unread = await self._store.bulk.write_durably(message_queue.withdraw_all, session)
+        await self.interrupt(session)
+        return unread
 
     async def _check_not_taken(self, session: str) -> None:
         """A start that sets no owner makes no row until a worker opens its reply.

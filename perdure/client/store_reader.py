@@ -23,10 +23,20 @@ from perdure.core.session_records import (
     ReplyInfo,
     SessionInfo,
     SessionStatus,
+    UnsettledCall,
     UsageRow,
     WorkerInfo,
 )
-from perdure.store import Store, agent_registry, answered_calls, listings, queries, usage, workers
+from perdure.store import (
+    Store,
+    agent_registry,
+    answered_calls,
+    listings,
+    queries,
+    unsettled_calls,
+    usage,
+    workers,
+)
 from perdure.store.listings import Query
 from perdure.store.usage import GROUPS, UsageQuery
 
@@ -158,6 +168,43 @@ class StoreReader:
         """How many calls `pending` would list."""
         query = self._query(owner, labels, agent, answered_by, any_of, None, 0)
         return await self._store.bulk.read(listings.count_pending, query)
+
+    async def unsettled(
+        self,
+        session: str | None = None,
+        *,
+        limit: int | None = None,
+        offset: int = 0,
+        owner: str | None = None,
+        labels: Labels | None = None,
+        agent: str | None = None,
+        answered_by: Collection[str] | None = None,
+        any_of: Sequence[Match] | None = None,
+        is_waiting: bool | None = None,
+    ) -> list[UnsettledCall]:
+        """The calls that may have taken effect, oldest first, with the filters of `pending`.
+
+        Args:
+            is_waiting: False leaves out the calls that `pending` lists too.
+        """
+        if session is not None:
+            self.limits.check_id(session, "session id")
+        query = self._query(owner, labels, agent, answered_by, any_of, limit, offset)
+        return await self._store.bulk.read(unsettled_calls.oldest_first, session, query, is_waiting)
+
+    async def count_unsettled(
+        self,
+        *,
+        owner: str | None = None,
+        labels: Labels | None = None,
+        agent: str | None = None,
+        answered_by: Collection[str] | None = None,
+        any_of: Sequence[Match] | None = None,
+        is_waiting: bool | None = None,
+    ) -> int:
+        """How many calls `unsettled` would list."""
+        query = self._query(owner, labels, agent, answered_by, any_of, None, 0)
+        return await self._store.bulk.read(unsettled_calls.count, query, is_waiting)
 
     async def answered(
         self,

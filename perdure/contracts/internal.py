@@ -138,6 +138,8 @@ class StepsTaken(Record):
     steps: tuple[str, ...]
     """What each was, for people who read the history."""
     state: ReplyState
+    was_slow: bool = False
+    """Whether one took so long that a person may have sent a signal meanwhile."""
 
 
 class Elsewhere(Record):

@@ -7,8 +7,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from perdure.core.base_record import Json, Record, Timestamp
+from perdure.core.holds import EarlierCall
 from perdure.core.inputs import Input
-from perdure.core.messages import CallState
+from perdure.core.messages import CallState, Msg
 from perdure.core.permissions import PermissionRule
 from perdure.core.results import FinishedReason, Result
 from perdure.core.state import CallOutline
@@ -88,6 +89,8 @@ class PendingCall(Record):
     """In seconds since the epoch."""
     is_question: bool = False
     """Whether it is `ask_user`. Its input has the `question`, and perhaps `options`."""
+    is_held: bool = False
+    """Whether it asks because an earlier call may have done the same."""
     agent: str | None = None
     """The one that made the call, which may be a sub-agent."""
     owner: str | None = None
@@ -99,6 +102,12 @@ class PendingCall(Record):
     suggested_rules: list[PermissionRule] = Field(default_factory=list)
     version: int = 0
     """It rises whenever the call changes. An answer that names it fits only this wait."""
+    held_by: list[EarlierCall] = Field(default_factory=list)
+    """The first ten of the earlier calls that hold it: those in doubt, then the most similar."""
+    unread: list[Msg] = Field(default_factory=list)
+    """The messages that were sent to its session, and that the model has not seen."""
+    cause: str | None = None
+    """Why its own outcome is unknown. This may quote an exception."""
 
     @property
     def question(self) -> tuple[str, list[str]]:
@@ -132,7 +141,7 @@ class Status(Record):
 
     def as_answer(self) -> Json:
         """As the query gives it."""
-        left_out = {"labels", "suggested_rules", "version", "is_question"}
+        left_out = {"labels", "suggested_rules", "version", "is_question", "held_by", "unread"}
         return self.model_dump(exclude_none=True, exclude={"pending": {"__all__": left_out}})
 
 

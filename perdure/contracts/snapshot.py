@@ -1,9 +1,10 @@
 """All that a chat window shows of a session."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from perdure.contracts.public import PendingCall
 from perdure.core.draft import Draft
+from perdure.core.holds import EarlierCall
 from perdure.core.messages import Msg
 from perdure.core.session_records import SessionInfo
 
@@ -23,3 +24,5 @@ class Snapshot:
     unread: list[Msg]
     """The steering and queued messages that are not in the history yet."""
     offset: int
+    dropped: list[EarlierCall] = field(default_factory=list)
+    """The effects that stand, though a rewind or a fork has dropped their calls."""

@@ -58,3 +58,5 @@ class ToolChunk:
     output: Output = ""
     state: ResultState | Literal["success", "error", "denied", "interrupted"] | None = None
     metadata: Json | None = None
+    private: bool = False
+    """Whether its text is the cause of a failure, which the gateway keeps from the role `user`."""

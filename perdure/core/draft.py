@@ -120,16 +120,19 @@ class Draft:
                         growing.deltas = [answer.raw_input]
             case ev.ToolResultStart(tool_call_id=id, tool_call_name=name):
                 self._begin(ToolResultBlock(id=id, name=name, output="", state=ResultState.RUNNING))
-                self._set_state((False, id), CallState.ALLOWED)
+                self._set((False, id), state=CallState.ALLOWED)
             case ev.ToolResultTextDelta():
                 self._grow((True, event.tool_call_id), event.delta)
+                if event.private:
+                    self._set((True, event.tool_call_id), private=True)
             case ev.ToolResultDataDelta():
                 source = DataSource(media_type=event.media_type, data=event.data, url=event.url)
                 data = DataBlock(id=event.block_id, source=source)
                 self._grow((True, event.tool_call_id), [data])
             case ev.ToolResultEnd(tool_call_id=id):
-                self._set_state((True, id), event.state)
-                self._set_state((False, id), CallState.FINISHED)
+                metadata = {"outcome_unknown": True} if event.outcome_unknown else {}
+                self._set((True, id), state=event.state, metadata=metadata)
+                self._set((False, id), state=CallState.FINISHED)
 
     def _begin(self, block: Block) -> None:
         self._blocks[isinstance(block, ToolResultBlock), block.id] = _Growing(block)
@@ -138,6 +141,6 @@ class Draft:
         if growing := self._blocks.get(key):
             growing.deltas.append(delta)
 
-    def _set_state(self, key: tuple[bool, str], state: CallState | ResultState) -> None:
+    def _set(self, key: tuple[bool, str], **fields: object) -> None:
         if growing := self._blocks.get(key):
-            growing.block = growing.block.but(state=state)
+            growing.block = growing.block.but(**fields)

@@ -120,6 +120,10 @@ class ModelError(PerdureError):
         self.blames = blames
 
 
+class ToolError(PerdureError):
+    """Raised by a tool to say that it did nothing. Its message is meant for the user too."""
+
+
 class OutcomeUnknown(PerdureError):
     """Raised by a tool that cannot tell whether its effect happened; `on_unknown` then applies."""
 

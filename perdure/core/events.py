@@ -118,6 +118,8 @@ class ToolResultTextDelta(_Event):
     type: Literal["TOOL_RESULT_TEXT_DELTA"] = "TOOL_RESULT_TEXT_DELTA"
     tool_call_id: str
     delta: str
+    private: bool | None = None
+    """Set if `delta` has the cause of a failure, which the gateway keeps from the role `user`."""
 
 
 class ToolResultDataDelta(_Event):
@@ -137,6 +139,8 @@ class ToolResultEnd(_Event):
     type: Literal["TOOL_RESULT_END"] = "TOOL_RESULT_END"
     tool_call_id: str
     state: ResultState
+    outcome_unknown: bool | None = None
+    """Set if the call may have taken effect, whatever its `state` says."""
 
 
 class RequireUserConfirm(_Event):

@@ -35,7 +35,10 @@ class Answer(Input):
     answer_id: str | None = Field(default=None, max_length=64)
     """Echoed by the event that accepts or refuses this answer."""
     version: int | None = None
-    """That of the `PendingCall` which its author saw. If the call has changed, it is refused."""
+    """That of the `PendingCall` which its author saw. If the call has changed, it is refused.
+
+    A message that has come since counts as a change only for an approval.
+    """
 
 
 class Confirmation(Answer):
@@ -48,11 +51,17 @@ class Confirmation(Answer):
     """Add the call's suggested rules to the session's."""
     reason: str | None = None
     rerun: int | None = None
+    happened: StrictBool | None = None
+    """Whether the calls in doubt that hold this one took effect, which settles them.
+
+    Without this, an approval settles them as not known, and a denial leaves them in doubt.
+    """
     roles: list[str] | None = None
     """The roles that its author may answer for, which it then gives no more than.
 
     An edited input is judged before it is accepted, and a remembered rule lifts only asks for these
-    roles. Without this, the sender is trusted with everything. `"*"` stands for every role.
+    roles. Only doubts that ask for them are settled. Without this, the sender is trusted with
+    everything. `"*"` stands for every role.
     """
 
     @field_validator("input")
@@ -88,6 +97,15 @@ class ExternalResult(Answer):
             return json.dumps(output, ensure_ascii=False)
         except (TypeError, RecursionError) as error:
             raise ValueError(f"give text, blocks or a JSON value ({error})") from None
+
+
+class Settlement(Input):
+    """What a person has found out about a call that is in doubt."""
+
+    call_id: str
+    happened: StrictBool
+    output: str | None = Field(default=None, max_length=10_000)
+    by: str | None = None
 
 
 def _are_blocks(items: Sequence[Any]) -> bool:

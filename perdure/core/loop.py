@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from perdure.core.messages import ResultState
+from perdure.core.messages import CallState, ResultState
 from perdure.core.results import Ending, FinishedReason
 from perdure.core.state import CallOutline, ReplyState
 
@@ -67,6 +67,12 @@ def can_carry_on(state: ReplyState, action: Action) -> bool:
         case Act([call]):
             return state.settings.local and not (call.child or call.is_pinned)
     return False
+
+
+def begins_effect(action: Action) -> bool:
+    """Whether it may start a tool with an effect that nobody has approved."""
+    batch = action.batch if isinstance(action, Act) else ()
+    return any(call.may_have_effect and call.state == CallState.PENDING for call in batch)
 
 
 def batches(calls: Sequence[CallOutline]) -> Iterator[list[CallOutline]]:

@@ -132,6 +132,9 @@ class ToolResultBlock(Record):
     output: Output
     state: ResultState
     metadata: Json = Field(default_factory=dict)
+    """It has `outcome_unknown` if the call may have taken effect."""
+    private: bool | None = None
+    """Set if `output` has the cause of a failure, which the gateway keeps from the role `user`."""
 
     @property
     def text(self) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
 
@@ -35,7 +36,10 @@ def check_role(answered_by: object, of: str) -> None:
 
 
 class PermissionRule(Record):
-    """Without `rule_content` it matches every call of the tool; otherwise `match_rule` judges."""
+    """A rule for the tools that `tool_name` names, in which `*` stands for any text.
+
+    Without `rule_content` it matches every call. Otherwise the tool's `match_rule` judges it.
+    """
 
     # A mistyped `rule_content` must not widen a rule to the whole tool.
     model_config = ConfigDict(extra="forbid")
@@ -92,13 +96,25 @@ _TABLE: dict[str, tuple[Behavior | None, ...]] = {
     "allow rule":  ("allow", "allow",      "deny",  "allow", "allow"),
     "otherwise":   ("ask",   "ask",        "deny",  "allow", "deny"),
 }
+# What a call gets at best while `holds.holding` finds an earlier one that may have done the same.
+_HELD: tuple[Behavior, ...] = (
+                    "ask",   "ask",        "ask",   "ask",   "deny"
+)
 # fmt: on
 
 
 def decide(
-    mode: Mode, matched: Collection[Behavior], read_only: bool, own: PermissionDecision
+    mode: Mode,
+    matched: Collection[Behavior],
+    read_only: bool,
+    own: PermissionDecision,
+    is_held: bool = False,
 ) -> Behavior:
-    """Decide one call, given the behaviours of the rules that match it and the tool's answer."""
+    """Decide one call, given the behaviours of the rules that match it and the tool's answer.
+
+    A hold only ever adds a check. Were it a row of the table, it would outrank some denial, and a
+    person could approve what the tool forbids.
+    """
     applies = {
         "deny rule": "deny" in matched,
         "ask rule": "ask" in matched,
@@ -110,7 +126,13 @@ def decide(
         "otherwise": True,
     }
     column = _MODES.index(mode)
-    return next(entry for check, row in _TABLE.items() if applies[check] and (entry := row[column]))
+    usual = next(entry for name, row in _TABLE.items() if applies[name] and (entry := row[column]))
+    return strictest([usual, _HELD[column]]) if is_held else usual
+
+
+def names_tool(pattern: str, name: str) -> bool:
+    """Whether a rule's `tool_name`, in which `*` stands for any text, names a tool."""
+    return fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 def reason_for(
@@ -119,13 +141,14 @@ def reason_for(
     """Why a call asks or is denied: the tool's own message, or else the rule."""
     if own.behavior == behavior and own.message:
         return own.message
-    if behavior != "ask":
+    if behavior == "allow":
         return ""
     for rule in matching:
-        if rule.behavior == "ask":
+        if rule.behavior == behavior:
             content = f" with {rule.rule_content}" if rule.rule_content else ""
-            return f"An ask rule covers {rule.tool_name}{content}."
-    return "No rule allows this call without approval."
+            kind = "An ask" if behavior == "ask" else "A deny"
+            return f"{kind} rule covers {rule.tool_name}{content}."
+    return "No rule allows this call without approval." if behavior == "ask" else ""
 
 
 def strictest(behaviors: Iterable[Behavior]) -> Behavior:

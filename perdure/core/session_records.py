@@ -1,12 +1,12 @@
 """What a client reads about sessions and the agents that serve them."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from perdure.core.base_record import Record, Timestamp, now
-from perdure.core.calls import Decision
+from perdure.core.calls import CallRecord, Decision
 from perdure.core.messages import CallState, Msg, ResultState, Usage
 from perdure.core.results import FinishedReason
 from perdure.core.session_details import SessionDetails
@@ -93,7 +93,15 @@ class ReplyInfo(Record):
 class News(Record):
     """Something that has just happened in a session or in one of its sub-agents."""
 
-    type: Literal["reply.started", "call.waiting", "call.answered", "reply.ended"]
+    type: Literal[
+        "reply.started",
+        "call.waiting",
+        "call.changed",
+        "call.answered",
+        "call.in_doubt",
+        "call.settled",
+        "reply.ended",
+    ]
     at: Timestamp = Field(default_factory=now)
     session: str
     reply_id: str
@@ -140,10 +148,45 @@ class CallAudit(Record):
     reason: str | None = None
     late_result: str | None = None
     """What the tool returned after the call had been given up on."""
+    in_doubt: bool = False
+    """Whether it may have taken effect, and nobody has settled that."""
+    happened: bool | None = None
+    """What a person has said of its unknown outcome."""
+    cause: str | None = None
+    """Why its outcome is or was unknown. This may quote an exception."""
+    overruled: str | None = None
+    """Why it was denied after a person had approved it."""
+
+    @classmethod
+    def of(cls, call: CallRecord, **more: Any) -> Self:
+        return cls.model_validate(dict(call) | {"happened": call.happened} | more)
+
+
+class UnsettledCall(Record):
+    """A call that may have taken effect, and waits for a person to say whether it did."""
+
+    id: str
+    name: str
+    input: str
+    session: str
+    reply_id: str
+    agent: str
+    """The agent that made the call, which may be a sub-agent."""
+    owner: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    answered_by: str
+    """The role that may settle it."""
+    since: Timestamp
+    cause: str | None = None
+    """Why its outcome is unknown. This may quote an exception."""
+    late_result: str | None = None
+    """What the tool returned after the call had been given up on."""
+    is_waiting: bool = False
+    """Whether its reply waits for it, because of `on_unknown="ask"`. Then it is pending too."""
 
 
 class AnsweredCall(CallAudit):
-    """A call whose wait has ended: by an answer, at its deadline, or with its reply."""
+    """A call that was answered or settled, or whose wait expired or ended with its reply."""
 
     session: str
     agent: str

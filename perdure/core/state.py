@@ -74,6 +74,10 @@ class CallOutline(Record):
     """Whether it must run on its session's host."""
     awaits_host: str | None = None
     successor: Successor | None = None
+    may_have_effect: bool = False
+    """Whether its tool was not marked read-only when the model proposed it."""
+    is_held: bool = False
+    """Whether it asks because an earlier call may have done the same."""
 
     @property
     def can_advance(self) -> bool:

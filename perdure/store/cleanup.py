@@ -2,6 +2,8 @@
 
 from sqlalchemy import delete, select, update
 
+from perdure.store import doubts, forks
+from perdure.store.effects import own_calls
 from perdure.store.message_queue import next_queued
 from perdure.store.schema import (
     blobs,
@@ -24,23 +26,39 @@ from perdure.store.transaction import Transaction
 
 def runs_of(tx: Transaction, session: str) -> dict[str, list[str]]:
     """The first run of every reply of a session and of its sub-agents, by workflow id."""
-    family = select(sessions.c.id).where((sessions.c.id == session) | (sessions.c.root == session))
-    runs: dict[str, list[str]] = {}
-    every = select(replies.c.session_id, replies.c.run_id).where(replies.c.session_id.in_(family))
-    for workflow_id, run_id in tx.execute(every):
-        runs.setdefault(workflow_id, []).append(run_id)
+    runs: dict[str, list[str]] = {id: [] for id in _with_sub_agents(tx, session)}
+    for member, its_runs in runs.items():
+        its_runs += tx.execute(
+            select(replies.c.run_id).where(replies.c.session_id == member)
+        ).scalars()
     return runs
 
 
 def erase(tx: Transaction, session: str) -> bool:
-    """Delete a session and its sub-agents, unless a reply is open or queued. Usage stays."""
+    """Delete a session and all that was kept for it, unless a reply is open or queued.
+
+    Usage stays, and so do its forks.
+    """
+    tx.lock_session(session)
     this = select(sessions.c.reply_id).where(sessions.c.id == session).with_for_update()
     latest = select(replies.c.ended_at).where(replies.c.id == tx.execute(this).scalar())
     is_open = any(ended_at is None for ended_at in tx.execute(latest).scalars())
     if is_open or next_queued(tx, session):
         return False
-    children = tx.execute(select(sessions.c.id).where(sessions.c.root == session)).scalars()
-    for member in [session, *children]:
+    kept = select(sessions.c.id).where(sessions.c.kept_for == session)
+    for id in tx.execute(kept).scalars().all():
+        _delete(tx, id)
+    forks.leave(tx, session)
+    doubts.leave_to_forks(tx, session)
+    _delete(tx, session)
+    return True
+
+
+def _delete(tx: Transaction, session: str) -> None:
+    # Its id may be taken again, by a stranger whose calls must hold nothing in these forks.
+    source = tx.execute(select(sessions.c.source).where(sessions.c.id == session)).scalar()
+    tx.execute(update(sessions).where(sessions.c.source == session).values(source=source))
+    for member in _with_sub_agents(tx, session):
         its_replies = select(replies.c.id).where(replies.c.session_id == member)
         for table in (events, signal_outcomes, interrupts, notifications):
             tx.execute(delete(table).where(table.c.reply_id.in_(its_replies)))
@@ -49,7 +67,11 @@ def erase(tx: Transaction, session: str) -> bool:
         tx.execute(delete(sessions).where(sessions.c.id == member))
     tx.execute(delete(news).where(news.c.session_id == session))
     tx.execute(delete(calls).where(calls.c.root_session == session))
-    return True
+
+
+def _with_sub_agents(tx: Transaction, session: str) -> list[str]:
+    """A sub-agent that never opened has no row. Only its call tells that its task is stored."""
+    return [session, *(call.child.id for call, _ in own_calls(tx, session) if call.child)]
 
 
 def prune(tx: Transaction, ended_before: float) -> int:

@@ -1,41 +1,113 @@
-"""The effects of a session's calls, wherever those calls were made."""
+"""The effects that a session must not repeat unasked, wherever their calls were made.
 
-from collections.abc import Iterator, Sequence
+A call in doubt is read from its own row, so that settling it once ends it for every fork. The table
+`effects` has the rest: the calls that came from a fork or an import, were dropped or were settled.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from sqlalchemy import bindparam, delete, insert, select, update
 
 from perdure.core.calls import CallRecord
-from perdure.core.effects import Effect, notice_of
+from perdure.core.effects import effect_of, notice_of
+from perdure.core.holds import CallRef, EarlierCall, Effect
+from perdure.store.filters import IS_IN_DOUBT
 from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import calls, decode, effects, encode, replies, sessions
 from perdure.store.transaction import Transaction
 
-_DROPPED = Prepared(
-    select(effects.c.id)
-    .where(effects.c.session_id == bindparam("session"), effects.c.key == bindparam("key"))
-    .where(effects.c.call_id.is_(None))
-    .limit(1)
+_SOURCE = Prepared(select(sessions.c.source).where(sessions.c.id == bindparam("session")))
+_DOUBTS = Prepared(
+    select(calls.c.record)
+    .where(calls.c.root_session == bindparam("session"), IS_IN_DOUBT)
+    .order_by(calls.c.in_doubt_since)
 )
+_OF_SESSION = select(effects.c.id, effects.c.body).order_by(effects.c.id)
+_OF_SESSION = _OF_SESSION.where(effects.c.session_id == bindparam("session"))
+_TOLD = _OF_SESSION.where(effects.c.is_told)
+_TOLD_OF_TOOL = _TOLD.where(effects.c.tool == bindparam("name"))
 
 
-def was_dropped(tx: Transaction, session: str, key: str) -> bool:
-    return bool(_DROPPED.rows(tx.connection, session=session, key=key))
+def that_may_hold(tx: Transaction, session: str, tool: str) -> list[Effect]:
+    """A tool's calls that are in doubt here or in a source, or that were dropped or settled."""
+    told = tx.execute(_TOLD_OF_TOOL, {"session": session, "name": tool})
+    found = {(effect := _effect(body)).ref: effect for _, body in told}
+    for doubt in doubts(tx, [session, *sources(tx, session)]):
+        if doubt.name == tool:
+            is_dropped = doubt.ref in found and found[doubt.ref].is_dropped
+            found[doubt.ref] = doubt.but(status="in_doubt", is_dropped=is_dropped)
+    return list(found.values())
+
+
+def doubts(tx: Transaction, of_sessions: Iterable[str]) -> Iterator[Effect]:
+    for session in of_sessions:
+        for (record,) in _DOUBTS.rows(tx.connection, session=session):
+            if effect := effect_of(CallRecord.model_validate(decode(record)), session):
+                yield effect
+
+
+def dropped(tx: Transaction, session: str) -> list[EarlierCall]:
+    told = (_effect(body) for _, body in tx.execute(_TOLD, {"session": session}))
+    return standing(tx, session, [effect for effect in told if effect.is_dropped])
+
+
+def standing(tx: Transaction, session: str, some: Sequence[Effect]) -> list[EarlierCall]:
+    """For people: the effects that happened or may have, with those in doubt marked so."""
+    open = {one.ref for one in doubts(tx, [session, *sources(tx, session)])} if some else set()
+    return [
+        (effect.but(status="in_doubt") if effect.ref in open else effect).shown()
+        for effect in some
+        if effect.status != "did_not_happen"
+    ]
+
+
+def sources(tx: Transaction, session: str) -> Iterator[str]:
+    """The session that this one was forked from, that one's source, and so on."""
+    while session := _SOURCE.value(tx.connection, session=session):
+        yield session
+
+
+def forks(tx: Transaction, session: str) -> list[str]:
+    """A session's forks, and theirs."""
+    found, level = [], [session]
+    while level:
+        these = select(sessions.c.id).where(sessions.c.source.in_(level), sessions.c.base.is_(None))
+        found += (level := list(tx.execute(these).scalars()))
+    return found
 
 
 def read(tx: Transaction, session: str) -> list[Effect]:
-    """Those that a session has from its latest cut. Its later calls are in their own table."""
-    these = select(effects.c.body).where(effects.c.session_id == session).order_by(effects.c.id)
-    return [Effect.model_validate(decode(body)) for body in tx.execute(these).scalars()]
+    return [_effect(body) for _, body in tx.execute(_OF_SESSION, {"session": session})]
 
 
 def replace(tx: Transaction, session: str, new: Sequence[Effect]) -> None:
     tx.execute(delete(effects).where(effects.c.session_id == session))
-    unique = list(dict.fromkeys(new))
-    if rows := [{"key": e.key, "call_id": e.call_id, "body": encode(dict(e))} for e in unique]:
+    if rows := [{"tool": e.name, "is_told": e.is_told, "body": encode(e.compact())} for e in new]:
         tx.execute(insert(effects).values(session_id=session), rows)
-    notice = notice_of(unique)
-    this = update(sessions).where(sessions.c.id == session)
-    tx.execute(this.values(dropped_calls=notice and encode(notice)))
+    _tell_model(tx, session, [effect for effect in new if effect.is_told])
+
+
+def revise(
+    tx: Transaction, session: str, ref: CallRef, revised: Callable[[Effect | None], Effect | None]
+) -> None:
+    """Change what a session keeps about one call, or begin to keep something."""
+    rows = ((id, _effect(body)) for id, body in tx.execute(_OF_SESSION, {"session": session}).all())
+    id, old = next(((id, effect) for id, effect in rows if effect.ref == ref), (None, None))
+    if (new := revised(old)) is None or new == old:
+        return
+    row = {"tool": new.name, "is_told": new.is_told, "body": encode(new.compact())}
+    if old:
+        tx.execute(update(effects).where(effects.c.id == id).values(row))
+    else:
+        tx.execute(insert(effects).values(session_id=session, **row))
+    told = tx.execute(_TOLD, {"session": session})
+    _tell_model(tx, session, [_effect(body) for _, body in told])
+
+
+def clear(tx: Transaction, session: str, refs: Collection[CallRef]) -> None:
+    """A person has approved a call in the place of these."""
+    for ref in refs:
+        revise(tx, session, ref, lambda effect: effect and effect.but(is_cleared=True))
 
 
 def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]:
@@ -53,3 +125,13 @@ def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]
         while reply_id in parents:
             reply_id, under = parents[reply_id]
         yield call, under
+
+
+def _tell_model(tx: Transaction, session: str, told: Sequence[Effect]) -> None:
+    notice = notice_of(told)
+    this = update(sessions).where(sessions.c.id == session)
+    tx.execute(this.values(dropped_calls=encode(notice or "") if told else None))
+
+
+def _effect(body: str) -> Effect:
+    return Effect.model_validate(decode(body))

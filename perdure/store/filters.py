@@ -19,6 +19,7 @@ from perdure.store.schema import calls, labels, replies, sessions
 from perdure.store.transaction import Transaction
 
 IS_WAITING = calls.c.waiting_since.is_not(None)
+IS_IN_DOUBT = calls.c.in_doubt_since.is_not(None)
 IS_SUSPENDED = calls.c.wakes_at.is_not(None) | calls.c.awaits_host.is_not(None)
 # The filters' subqueries have names of their own for the tables, which the outer query may use too.
 _calls, _labels, _replies, _sessions = (one.alias() for one in (calls, labels, replies, sessions))

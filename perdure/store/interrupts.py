@@ -7,7 +7,7 @@ from sqlalchemy import bindparam, select
 
 from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import interrupts
-from perdure.store.transaction import Transaction
+from perdure.store.transaction import StoredReply, Transaction
 
 _REQUESTED = Prepared(
     select(interrupts.c.reply_id).where(IsAmong(interrupts.c.reply_id, bindparam("ids")))
@@ -29,6 +29,12 @@ def request(tx: Transaction, reply_id: str) -> None:
     for that long, so the worker also looks here.
     """
     tx.insert_if_new(interrupts, reply_id=reply_id)
+
+
+def is_requested(tx: Transaction, reply: StoredReply) -> bool:
+    """Whether a client has interrupted a reply or an ancestor. It locks none of them."""
+    ids = [reply.id, *(ancestor.reply_id for ancestor in reply.progress.ancestors)]
+    return bool(_REQUESTED.rows(tx.connection, ids=IsAmong.pack(ids)))
 
 
 def find(tx: Transaction, reply_ids: Collection[str]) -> dict[str, StopCause]:

@@ -14,10 +14,10 @@ from perdure.core.calls import CallRecord, Decision
 from perdure.core.errors import InputRefused
 from perdure.core.events import ExternalExecutionResult, InputRefusedEvent, UserConfirmResult
 from perdure.core.inputs import Answer, Confirmation, ExternalResult
-from perdure.core.messages import Output, ResultState, ToolCallBlock, ToolResultBlock
+from perdure.core.messages import Output, ToolCallBlock, ToolResultBlock
 from perdure.core.model_turn import is_usable_id
 from perdure.core.permissions import EVERY_ROLE, LimitedRule, PermissionRule
-from perdure.store import checkpoints, message_queue
+from perdure.store import checkpoints, doubts, effects, message_queue
 from perdure.store.documents import Entry
 from perdure.store.message_queue import Submission
 from perdure.store.schema import calls, decode, encode, entries, replies, sessions, signal_outcomes
@@ -99,12 +99,12 @@ def check_before_sending(tx: Transaction, reply_id: str, answers: Sequence[Answe
 
 def confirm(
     tx: Transaction, reply_id: str, key: str, answers: Sequence[Confirmation], sent_at: datetime
-) -> SignalOutcome:
+) -> tuple[SignalOutcome, Sequence[Wakeup]]:
     root = tx.reply(reply_id)
     if outcome := find_outcome(tx, reply_id, key):
-        return outcome
+        return outcome, []
     found = check(tx, reply_id, answers, sent_at)
-    # These two were for judging the answer, and a reader of an earlier release would refuse them.
+    # The roles and the version were only for judging the answer.
     shown = [answer.but(roles=None, version=None) for answer in answers]
     root.emit(UserConfirmResult(confirm_results=shown, answer_id=answers[0].answer_id))
     for answer in answers:
@@ -114,7 +114,24 @@ def confirm(
         reply.apply(change := life.confirm(call, answer, sent_at))
         if change.call.input != call.input:
             _replace_input(tx, reply.session, change.call)
-    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(found)))
+    # A settlement moves other waiting calls on, so it comes once all of these have their answers.
+    woken = [w for a in answers for w in _settle_by(tx, *found[a.call_id], a, sent_at)]
+    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(found))), woken
+
+
+def _settle_by(
+    tx: Transaction, reply: StoredReply, asked: CallRecord, answer: Confirmation, at: datetime
+) -> list[Wakeup]:
+    """End the doubts and the holds that an answer speaks for."""
+    if not answer.confirmed and answer.happened is None:
+        return []
+    if asked.in_doubt:
+        return doubts.after_settling(tx, reply, reply.call(asked.id), is_news=not answer.confirmed)
+    settlement = Decision(verdict="settled", at=at, by=answer.by, happened=answer.happened)
+    woken = doubts.settle_holders(tx, asked, settlement, answer.roles)
+    if answer.confirmed:
+        effects.clear(tx, reply.root_session, asked.clears)
+    return woken
 
 
 def give_results(
@@ -124,26 +141,23 @@ def give_results(
     answers: Sequence[ExternalResult],
     sent_at: datetime,
     truncated: Mapping[str, Output],
-) -> SignalOutcome:
+) -> tuple[SignalOutcome, Sequence[Wakeup]]:
     root = tx.reply(reply_id)
     if outcome := find_outcome(tx, reply_id, key):
-        return outcome
+        return outcome, []
     found = check(tx, reply_id, answers, sent_at)
     changes = [
-        life.finish(
-            life.decided(found[a.call_id][1], Decision(verdict="submitted", at=sent_at, by=a.by)),
-            ResultState(a.state),
-            kept=truncated[a.call_id],
-            unsent=a.output,
-            metadata=a.metadata,
-        )
-        for a in answers
+        life.give_result(found[a.call_id][1], a, truncated[a.call_id], sent_at) for a in answers
     ]
     results: list[ToolResultBlock] = [change.result for change in changes if change.result]
     root.emit(ExternalExecutionResult(execution_results=results, answer_id=answers[0].answer_id))
+    woken = []
     for change in changes:
-        found[change.call.id][0].apply(change)
-    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(found)))
+        reply, asked = found[change.call.id]
+        reply.apply(change)
+        if asked.in_doubt:
+            woken += doubts.after_settling(tx, reply, change.call, is_news=False)
+    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(found))), woken
 
 
 def refuse(

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sqlalchemy import bindparam, func, select
@@ -12,7 +12,7 @@ from perdure.core.base_record import Json, moment
 from perdure.core.calls import CallRecord
 from perdure.core.session_records import Match, ReplyInfo, SessionInfo, SessionStatus
 from perdure.core.status import ReplyStatus, reply_status
-from perdure.store import filters, usage
+from perdure.store import filters, message_queue, usage
 from perdure.store.documents import lost
 from perdure.store.filters import IS_SUSPENDED, IS_WAITING, Filter
 from perdure.store.lifecycle import result_of
@@ -126,6 +126,8 @@ def pending(tx: Transaction, session: str | None, query: Query | None = None) ->
     query = query or Query()
     wanted = filters_of_calls(query)
     these = filters.calls_by_time(tx, _PENDING, wanted, session, calls.c.waiting_since)
+    rows = tx.execute(these.limit(query.limit).offset(query.offset)).all()
+    unread = message_queue.with_unread(tx, {row.root_session for row in rows}) if rows else {}
     return [
         PendingCall.of(
             CallRecord.model_validate(decode(row.record)),
@@ -135,8 +137,9 @@ def pending(tx: Transaction, session: str | None, query: Query | None = None) ->
             owner=row.owner,
             labels=decode(row.labels or "{}"),
             since=moment(row.waiting_since),
+            unread=unread.get(row.root_session, []),
         )
-        for row in tx.execute(these.limit(query.limit).offset(query.offset))
+        for row in rows
     ]
 
 
@@ -153,6 +156,12 @@ def filters_of_calls(query: Query) -> list[Filter]:
     if query.agent is not None:
         wanted.append(filters.called_by(query.agent))
     return wanted
+
+
+def filters_of_past_calls(query: Query) -> list[Filter]:
+    """The index for an agent holds only its open replies, which is all that waiting calls need."""
+    by_agent = [] if query.agent is None else [Filter(filters.called_by(query.agent).holds)]
+    return [*filters_of_calls(replace(query, agent=None)), *by_agent]
 
 
 def list_replies(tx: Transaction, session: str) -> list[ReplyInfo]:

@@ -7,7 +7,7 @@ started a reply of its own, a later one could steer an earlier reply, and so ove
 steering therefore belongs to the open reply, or else to the very next one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,7 +19,7 @@ from perdure.core.errors import InputRefused, SessionBusy
 from perdure.core.events import UserMessage
 from perdure.core.messages import Msg, preview
 from perdure.store import agent_registry, blobs, sessions, steering_effects
-from perdure.store.prepared_statements import Prepared
+from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import decode, encode, pending_messages
 from perdure.store.transaction import StoredReply, Transaction
 from perdure.store.wakeups import Wakeup
@@ -33,6 +33,12 @@ _IN_STATE = (
 _ALL, _FIRST = Prepared(_IN_STATE), Prepared(_IN_STATE.limit(1))
 _DESTINATION = Prepared(
     select(pending_messages.c.reply_id).where(_IN_SESSION, pending_messages.c.id == bindparam("id"))
+)
+_WITH_UNREAD = Prepared(
+    select(pending_messages.c.session_id)
+    .where(IsAmong(pending_messages.c.session_id, bindparam("ids")))
+    .where((pending_messages.c.state == "steering") | (pending_messages.c.state == "queued"))
+    .distinct()
 )
 _CHANGE = Prepared(update(pending_messages).where(pending_messages.c.position == bindparam("row")))
 
@@ -139,6 +145,8 @@ def submit(tx: Transaction, submission: Submission, running: str | None) -> Plac
         current: str | None = running
     else:
         current = latest.id if latest and latest.ended_at is None else None
+    if latest and latest.id == current:
+        steering_effects.outdate_cards(tx, latest)
     if on_busy == "steer" and (reader := current or (first_queued and first_queued.reply_id)):
         _add(tx, submission, "steering", reader)
         if not (latest and latest.id == reader):
@@ -211,10 +219,29 @@ def withdraw(tx: Transaction, session: str, reply_id: str) -> bool:
     this = select(pending_messages.c.start).where(_queued(session, reply_id)).with_for_update()
     if start := tx.execute(this).scalar():
         blob_id = decode(start)["parcel"]
-        reply_input = blobs.get(tx, session, blob_id) | {"withdrawn": True}
+        reply_input = ReplyInput(messages=[], metadata={}, withdrawn=True).dump()
         blobs.discard(tx, session, blob_id)
         blobs.put(tx, session, blob_id, reply_input)
     return bool(start)
+
+
+def withdraw_all(tx: Transaction, session: str) -> list[Msg]:
+    """Take back every message that the model has not seen, and return them."""
+    tx.lock_session(session)
+    tx.latest_reply(session)  # its lock keeps a turn from taking them meanwhile
+    messages = unread(tx, session)
+    for message in (steering := _steering(tx, session)):
+        blobs.discard(tx, session, message.start["parcel"])
+    _change(tx, steering, state="taken")
+    for row in _ALL.rows(tx.connection, session=session, state="queued"):
+        withdraw(tx, session, _message(row).reply_id)
+    return messages
+
+
+def with_unread(tx: Transaction, sessions: Iterable[str]) -> dict[str, list[Msg]]:
+    """The unread messages of those sessions that have any."""
+    rows = _WITH_UNREAD.rows(tx.connection, ids=IsAmong.pack(sessions))
+    return {session: unread(tx, session) for (session,) in rows}
 
 
 def next_queued(tx: Transaction, session: str) -> Message | None:

@@ -14,15 +14,12 @@ from perdure.core.events import EVENT, Event
 from perdure.core.messages import Msg, ToolCallBlock
 from perdure.core.session_records import CallAudit, Context
 from perdure.core.status import finished_turns
-from perdure.store import judge_signals, listings, message_queue
+from perdure.store import effects, judge_signals, listings, message_queue, transcripts
 from perdure.store.documents import Entry, ReplyDetails
 from perdure.store.filters import IS_WAITING
 from perdure.store.lifecycle import result_of
-from perdure.store.schema import calls, decode, entries, events, replies
+from perdure.store.schema import calls, decode, events, replies
 from perdure.store.transaction import StoredReply, Transaction
-from perdure.store.turns import ENTRIES, read_entries
-
-_ENTRIES_AT_ONCE = 500
 
 find_reply, latest_reply = Transaction.find_reply, Transaction.latest_reply
 
@@ -45,9 +42,7 @@ def history(tx: Transaction, session: str, limit: int | None = None, offset: int
 
 
 def latest_messages(tx: Transaction, session: str, blocks: int) -> list[Msg]:
-    these = select(entries.c.body).where(entries.c.session_id == session)
-    bodies = tx.execute(these.order_by(entries.c.id.desc()).limit(blocks)).scalars().all()
-    return group((Entry.model_validate(decode(body)) for body in reversed(bodies)), [])
+    return group(map(_entry, transcripts.latest(tx, session, blocks)), [])
 
 
 def stored_events(
@@ -67,7 +62,9 @@ def context(tx: Transaction, session: str) -> Context:
     if listings.find_session(tx, session) is None:
         return Context(messages=[])
     state = tx.session_state(session)
-    messages = group((entry for _, entry in read_entries(tx, session, state.context_after)), [])
+    messages = group(
+        (_entry(body) for _, body in transcripts.read(tx, session, state.context_after)), []
+    )
     return Context(summary=state.summary, messages=_completed(tx, session, messages))
 
 
@@ -92,6 +89,7 @@ def snapshot(tx: Transaction, session: str) -> Snapshot | None:
         pending=listings.pending(tx, session),
         unread=message_queue.unread(tx, session),
         offset=reply.last_offset if reply else 0,
+        dropped=effects.dropped(tx, session),
     )
 
 
@@ -153,9 +151,11 @@ def audit(tx: Transaction, session: str) -> list[CallAudit]:
         .order_by(replies.c.created_at, calls.c.turn, calls.c.position)
     )
     return [
-        CallAudit.model_validate(
-            dict(CallRecord.model_validate(decode(record)))
-            | {"reply_id": reply_id, "late_result": late and decode(late), "answered_by": role}
+        CallAudit.of(
+            CallRecord.model_validate(decode(record)),
+            reply_id=reply_id,
+            late_result=late and decode(late),
+            answered_by=role,
         )
         for record, reply_id, late, role in tx.execute(every)
     ]
@@ -163,17 +163,15 @@ def audit(tx: Transaction, session: str) -> list[CallAudit]:
 
 def _stream_messages(tx: Transaction, session: str) -> Iterator[list[Json]]:
     """The entries of each message, as `group` has them. It reads no further than its caller."""
-    after, last = 0, None
+    last = None
     message: list[Json] = []
-    while page := ENTRIES.rows(tx.connection, session=session, after=after, most=_ENTRIES_AT_ONCE):
-        for body in (decode(text) for _, text in page):
-            key = body["head"]["id"], body["head"]["role"]
-            if message and (body.get("opens") or key != last):
-                yield message
-                message = []
-            message.append(body)
-            last = key
-        after = page[-1][0]
+    for body in (decode(text) for _, text in transcripts.read(tx, session)):
+        key = body["head"]["id"], body["head"]["role"]
+        if message and (body.get("opens") or key != last):
+            yield message
+            message = []
+        message.append(body)
+        last = key
     if message:
         yield message
 
@@ -194,13 +192,18 @@ def _whole_replies(split: Iterable[list[Json]], enough: int | None = None) -> li
     return messages
 
 
+def _entry(body: str) -> Entry:
+    return Entry.model_validate(decode(body))
+
+
 def _message_of(bodies: list[Json]) -> Msg:
     return Msg.model_validate(bodies[0]["head"] | {"content": [body["block"] for body in bodies]})
 
 
 def _completed(tx: Transaction, session: str, messages: list[Msg]) -> list[Msg]:
     """With what only the replies' own rows know."""
-    ids = select(replies.c.id).where(replies.c.session_id == session)
+    holders = [part.session for part in transcripts.parts(tx, session)]
+    ids = select(replies.c.id).where(replies.c.session_id.in_(holders))
     stored = tx.replies(set(tx.execute(ids).scalars()) & {message.id for message in messages})
     return [
         _complete(m, stored[m.id]) if m.role == "assistant" and m.id in stored else m

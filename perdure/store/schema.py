@@ -20,7 +20,7 @@ from sqlalchemy import (
 
 from perdure.store.large_transactions import count_document
 
-REVISION = "0004"
+REVISION = "0005"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -101,11 +101,19 @@ sessions = Table(
     Column("labels", Text),
     Column("title", Text),
     Column("forked_from", Text),
-    Column("dropped_calls", Text),  # what the model is told of them
+    Column("dropped_calls", Text),  # what the model is told of them, and of settled ones
     _flag("hidden"),
     Column("rewinds", Integer, nullable=False, server_default="0"),
     Column("handoffs", Text),  # from which agent to which
     Column("host", Text),  # where its tools run, if an agent of it has affinity
+    Column("source", Text),  # `forked_from`, or the nearest before that which has not been erased
+    Column("kept_for", Text),  # the session whose rewind made it, and with which it is erased
+    Column("base", Text),  # see transcripts.py
+    Column("base_until", BigInteger),
+    *(
+        _partial_index(f"perdure_sessions_{name}", name, where=f"{name} IS NOT NULL")
+        for name in ("source", "kept_for", "base")
+    ),
     Index("perdure_sessions_recent", "root", "updated_at"),
     Index("perdure_sessions_agent", "agent", "updated_at"),
     Index("perdure_sessions_hidden", "hidden", "updated_at"),
@@ -165,16 +173,16 @@ checkpoints = Table(
     Column("body", Text, nullable=False),
 )
 
-# What was done by the calls that a session has from a fork or an import, or has dropped.
+# What was done by the calls that a session has from a fork or an import, dropped or settled.
 effects = Table(
     "perdure_effects",
     metadata,
     Column("id", _Serial, primary_key=True),
     Column("session_id", Text, nullable=False),
-    Column("key", Text, nullable=False),
-    Column("call_id", Text),
-    Column("body", Text, nullable=False),
-    Index("perdure_effects_key", "session_id", "key"),
+    Column("body", Text, nullable=False),  # an Effect
+    Column("tool", Text, nullable=False, server_default=""),
+    _flag("is_told"),
+    Index("perdure_effects_tool", "session_id", "tool"),
 )
 
 calls = Table(
@@ -190,9 +198,14 @@ calls = Table(
     Column("record", Text, nullable=False),
     Column("late_result", Text),
     Column("answered_at", Double),  # when its latest wait ended
-    Column("answered_by", Text),  # set once it has waited
+    Column("answered_by", Text),  # set once it has waited, or been in doubt
     Column("wakes_at", Double),
     Column("awaits_host", Text),
+    Column("in_doubt_since", Double),
+    _partial_index("perdure_calls_doubts", "root_session", where="in_doubt_since IS NOT NULL"),
+    _partial_index(
+        "perdure_calls_oldest_doubt", "in_doubt_since", where="in_doubt_since IS NOT NULL"
+    ),
     Index("perdure_calls_turn", "reply_id", "turn"),
     _partial_index(
         "perdure_calls_suspended",

@@ -10,17 +10,13 @@ from perdure.core.errors import InputRefused, SessionBusy
 from perdure.core.session_details import SessionDetails
 from perdure.store.documents import SessionState
 from perdure.store.prepared_statements import Prepared
-from perdure.store.schema import checkpoints, effects, encode, labels, sessions
+from perdure.store.schema import encode, labels, sessions
 from perdure.store.transaction import Transaction
 
 _IS_SESSION = sessions.c.id == bindparam("session")
 _OWNER = Prepared(select(sessions.c.owner).where(_IS_SESSION))
 _LOCK = Prepared(select(sessions.c.reply_id).where(_IS_SESSION).with_for_update())
 _CHANGE = Prepared(update(sessions).where(_IS_SESSION))
-_FORGET = [
-    Prepared(delete(table).where(table.c.session_id == bindparam("session")))
-    for table in (labels, checkpoints, effects)
-]
 _TOUCH_LABELS = Prepared(update(labels).where(labels.c.session_id == bindparam("session")))
 
 
@@ -34,9 +30,6 @@ def create(tx: Transaction, session: str, details: SessionDetails, **columns: An
         "memory": encode(SessionState().dump()),
     } | columns
     if is_new := tx.insert_if_new(sessions, id=session, **row):
-        # A client of an earlier release leaves these behind when it deletes a session.
-        for forget in _FORGET:
-            forget.run(tx.connection, [{"session": session}])
         _index_labels(tx, session, details.labels, row["updated_at"])
     return is_new
 

@@ -1,4 +1,7 @@
-"""What a steering message does to a parked reply: it ends sleeps, and answers a question."""
+"""What a message does to a parked reply.
+
+A steering message ends sleeps, and answers a question. Any message outdates the cards of approvers.
+"""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -40,6 +43,14 @@ def apply(tx: Transaction, root: StoredReply, messages: Sequence[Msg]) -> list[W
     if changed:
         root.progress.heeded = root.progress.received
     return wakeups.add(tx, changed)
+
+
+def outdate_cards(tx: Transaction, root: StoredReply) -> None:
+    """The workflow need not hear of the new versions. It learns of them with the next change."""
+    for reply, call in _calls(tx, root, IS_WAITING, calls.c.waiting_since):
+        if call.state == CallState.ASKING:
+            reply.save(life.note_message(call))
+            reply.announce(type="call.changed", call_id=call.id, answered_by=call.answered_by)
 
 
 def has_come_early(tx: Transaction, reply: StoredReply) -> bool:

@@ -1,19 +1,50 @@
 """Moving a tool call on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import bindparam, case, exists, select, update
 
 from perdure.core.calls import CallRecord, Change
+from perdure.core.holds import Effect
 from perdure.core.messages import CallState, TextBlock, text_of
+from perdure.core.permissions import LimitedRule, PermissionRule
 from perdure.core.results import Result
-from perdure.store import blobs, lifecycle, steering_effects
+from perdure.store import blobs, effects, interrupts, lifecycle, steering_effects
 from perdure.store.documents import Entry, EventBatch, Interrupted, ReplyDetails, SessionState, lost
+from perdure.store.filters import IS_IN_DOUBT
 from perdure.store.message_queue import ReplyInput
-from perdure.store.schema import calls, decode, encode, entries
+from perdure.store.prepared_statements import Prepared
+from perdure.store.schema import calls, decode, encode, entries, sessions
 from perdure.store.transaction import StoredReply, Transaction
+
+# One statement tells that most sessions have no effect which could hold a call.
+_MAY_HOLD = case(
+    (sessions.c.source.is_not(None) | sessions.c.dropped_calls.is_not(None), 1),
+    (exists().where(calls.c.root_session == sessions.c.id, IS_IN_DOUBT), 1),
+    else_=0,
+)
+_SESSION = Prepared(
+    select(sessions.c.memory, _MAY_HOLD).where(sessions.c.id == bindparam("session"))
+)
+
+
+class JudgeAgain(Exception):
+    """The grounds on which a call was judged have changed since."""
+
+
+@dataclass(frozen=True)
+class Grounds:
+    """All in the store on which it depends whether a call may go ahead."""
+
+    rules: Sequence[PermissionRule]
+    limited_rules: Sequence[LimitedRule]
+    """The rules that the root's session remembers, which its sub-agents share."""
+    earlier: Sequence[Effect]
+    has_unread: bool
+    """Whether the call's own reply has a steering message that the model has not seen."""
 
 
 @dataclass(frozen=True)
@@ -23,19 +54,30 @@ class CallInputs:
     reply: StoredReply
     details: ReplyDetails
     call: CallRecord
-    state: SessionState
-    """That of the root's session, whose remembered rules its sub-agents share."""
+    grounds: Grounds
 
 
 def call_inputs(tx: Transaction, reply_id: str, call_id: str, known_version: int) -> CallInputs:
     reply = tx.unended_reply(reply_id)
     if (call := reply.call(call_id)).version < known_version:
         raise lost(f"what became of call {call_id!r}")
-    return CallInputs(reply, reply.details(), call, tx.session_state(reply.root_session))
+    return CallInputs(reply, reply.details(), call, _grounds(tx, reply, call.name))
+
+
+def _grounds(tx: Transaction, reply: StoredReply, tool: str) -> Grounds:
+    [(memory, may_hold)] = _SESSION.rows(tx.connection, session=reply.root_session)
+    state = SessionState.model_validate(decode(memory))
+    earlier = effects.that_may_hold(tx, reply.root_session, tool) if may_hold else []
+    has_unread = reply.progress.read < reply.progress.received
+    return Grounds(state.rules, state.limited_rules, earlier, has_unread)
 
 
 def advance(
-    tx: Transaction, batch: EventBatch, change: Change, if_steered: Change | None = None
+    tx: Transaction,
+    batch: EventBatch,
+    change: Change,
+    if_steered: Change | None = None,
+    grounds: Grounds | None = None,
 ) -> CallRecord:
     """Apply a change, unless the call has moved on. Either way, return the call as it is.
 
@@ -45,6 +87,8 @@ def advance(
     Args:
         if_steered: Takes the place of a sleep or a question if a message has come since the turn
             began. That message was too early to end the wait, and would lie unread behind it.
+        grounds: What the call was judged on. If that has changed, this raises `JudgeAgain`. So a
+            claim is committed together with the proof that nothing holds or denies it.
     """
     reply = tx.unended_reply(batch.reply_id)
     if if_steered and steering_effects.has_come_early(tx, reply):
@@ -56,6 +100,10 @@ def advance(
     # act after the interrupt, so its claim is refused.
     if reply.progress.stopping and change.call.state == CallState.ALLOWED:
         raise Interrupted(reply.id)
+    if grounds and not change.call.read_only and interrupts.is_requested(tx, reply):
+        raise Interrupted(reply.id)
+    if grounds and grounds != _grounds(tx, reply, current.name):
+        raise JudgeAgain
     reply.retract_output(change, batch.token)
     reply.take_fence(batch)
     reply.apply(change)
@@ -64,9 +112,11 @@ def advance(
     return change.call
 
 
-def delegate(tx: Transaction, batch: EventBatch, change: Change, task: ReplyInput) -> CallRecord:
+def delegate(
+    tx: Transaction, batch: EventBatch, change: Change, task: ReplyInput, grounds: Grounds
+) -> CallRecord:
     """Like `advance`, and leave the sub-agent its task."""
-    if (call := advance(tx, batch, change)).child:
+    if (call := advance(tx, batch, change, grounds=grounds)).child:
         blobs.put(tx, call.child.id, call.child.id, task.dump())
     return call
 

@@ -332,20 +332,32 @@ class StoredReply:
         rows = _TURN.rows(self._tx.connection, **keys)
         return [CallRecord.model_validate(decode(record)) for (record,) in rows]
 
+    def save(self, call: CallRecord, **columns: Any) -> None:
+        row = {"root": self.root_session, "call": call.id, "record": encode(call.compact())}
+        _SAVE_CALL.run(self._tx.connection, [row | columns])
+
     def apply(self, change: Change) -> None:
         call = change.call
-        row: Json = {"record": encode(call.compact()), "waiting_since": None}
-        row |= {"wakes_at": call.wakes_at, "awaits_host": call.awaits_host}
+        row: Json = {
+            "waiting_since": None,
+            "wakes_at": call.wakes_at,
+            "awaits_host": call.awaits_host,
+        }
         if call.is_waiting:
             row |= {"waiting_since": time.time(), "answered_by": call.answered_by}
         if change.ends_wait:
             row["answered_at"] = time.time()
-        _SAVE_CALL.run(self._tx.connection, [{"root": self.root_session, "call": call.id} | row])
+        row["in_doubt_since"] = time.time() if call.in_doubt else None
+        if call.in_doubt:
+            row["answered_by"] = call.answered_by
+        self.save(call, **row)
         self.emit(*change.events)
         if change.result:
             self.add_blocks([change.result])
         if change.ends_wait:
             self.announce(type="call.answered", call_id=call.id, answered_by=call.answered_by)
+        if call.in_doubt and change.result:
+            self.announce(type="call.in_doubt", call_id=call.id, answered_by=call.answered_by)
         if call.is_waiting:
             self._begin_wait(change, datetime.fromtimestamp(row["waiting_since"], UTC))
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Integer, bindparam, insert, select, union_all
+from sqlalchemy import bindparam, insert, select, union_all
 
 from perdure.core.base_record import new_id
 from perdure.core.calls import CallRecord
@@ -20,11 +20,10 @@ from perdure.store.schema import calls, decode, encode, entries
 from perdure.store.transaction import StoredReply, Transaction
 
 TURN = "turn"
-ENTRIES = Prepared(
+_ENTRIES = Prepared(
     select(entries.c.id, entries.c.body)
     .where(entries.c.session_id == bindparam("session"), entries.c.id > bindparam("after"))
     .order_by(entries.c.id)
-    .limit(bindparam("most", type_=Integer))
 )
 # A fork's calls are in its transcript alone, and a sub-agent's or a dropped one are not there.
 _IS_TAKEN = Prepared(
@@ -174,7 +173,7 @@ def is_call_id_taken(tx: Transaction, session: str, call_id: str) -> bool:
 
 
 def read_entries(tx: Transaction, session: str, after: int) -> list[tuple[int, Entry]]:
-    rows = ENTRIES.rows(tx.connection, session=session, after=after, most=2**31 - 1)
+    rows = _ENTRIES.rows(tx.connection, session=session, after=after)
     return [(id, Entry.model_validate(decode(body))) for id, body in rows]
 
 

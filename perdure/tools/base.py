@@ -1,9 +1,10 @@
 """What the runtime asks of a tool."""
 
+import json
 import re
 import threading
 from abc import ABC
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import Enum, auto
@@ -70,6 +71,7 @@ class ToolOptions(TypedDict, total=False):
     external_timeout: timedelta | float | None
     answered_by: str | None
     rate_limit: RateLimit | None
+    subject: str | Sequence[str] | Callable[[Json], object] | None
 
 
 class StepKind(Enum):
@@ -98,6 +100,8 @@ class Tool:
 
     _reads_exact_numbers = False
     """Whether its input may hold `19.90` as written, which takes a subclass of float."""
+    _leads_to_effects = False
+    """Whether a call may have effects through other calls, even if it is read-only itself."""
 
     def __init__(
         self, name: str, description: str, input_schema: Json, **options: Unpack[ToolOptions]
@@ -125,6 +129,8 @@ class Tool:
         )
         self.answered_by = options.get("answered_by")
         self.rate_limit = adopt(options.get("rate_limit"), f"Tool {name}")
+        subject = options.get("subject")
+        self._subject = [subject] if isinstance(subject, str) else subject
         self.retries = options.get("retries", 0)
         self.on_unknown = options.get("on_unknown", "report")
         self.timeout = seconds(options.get("timeout"), "timeout")
@@ -161,8 +167,32 @@ class Tool:
         return self.is_read_only
 
     def match_rule(self, rule: PermissionRule, input: Json, context: PermissionContext) -> bool:
-        """Whether a rule for this tool that has `rule_content` covers this call."""
-        return False
+        """Whether a rule for this tool that has `rule_content` covers this call.
+
+        A tool that does not override this cannot judge. So it lets no such rule allow a call, and
+        takes every other to match.
+        """
+        return rule.behavior != "allow"
+
+    def subject_of(self, input: Json, context: PermissionContext) -> str | None:
+        """What a call is about. A call in doubt holds no later one that is about something else."""
+        if self._subject is None:
+            return None
+        if callable(self._subject):
+            values = [self._subject(input)]
+        else:
+            fields = self.input_schema.get("properties", {})
+            values = [input.get(name, fields[name].get("default")) for name in self._subject]
+        # "INV-7" and "inv-7 " may well be one invoice, and to hold a call is the safe mistake.
+        return None if None in values else json.dumps([str(v).strip().casefold() for v in values])
+
+    def _check_subject(self) -> None:
+        names = () if callable(self._subject) else self._subject or ()
+        if unknown := set(names).difference(known := self.input_schema.get("properties", {})):
+            raise ConfigurationError(
+                f"Tool {self.name!r}: subject names {min(unknown)!r}, which is no parameter. "
+                f"Choose from {', '.join(known) or 'its parameters'}, or give a function."
+            )
 
     def suggested_rules(self, input: Json, context: PermissionContext) -> list[PermissionRule]:
         """What "always allow" means for this call."""
@@ -198,6 +228,12 @@ def seconds(duration: timedelta | float | None, name: str) -> float | None:
     return value
 
 
+def _is_subject(subject: object) -> bool:
+    if isinstance(subject, list | tuple):
+        return bool(subject) and all(isinstance(name, str) for name in subject)
+    return subject is None or isinstance(subject, str) or callable(subject)
+
+
 def _check_options(name: str, options: ToolOptions) -> None:
     check_role(options.get("answered_by"), f"Tool {name!r}")
     permission, retries = options.get("permission", "ask"), options.get("retries", 0)
@@ -210,6 +246,8 @@ def _check_options(name: str, options: ToolOptions) -> None:
         problem = f"permission is {permission!r}. Use one of {', '.join(get_args(_Answer))}"
     elif options.get("on_unknown", "report") not in ("report", "ask"):
         problem = f"on_unknown is {options['on_unknown']!r}. Use 'report' or 'ask'"
+    elif not _is_subject(options.get("subject")):
+        problem = f"subject is {options['subject']!r}. Give parameters' names, or a function"
     elif not isinstance(retries, int) or retries < 0:
         problem = f"retries is {retries!r}. Give a whole number, 0 or more"
     elif retries and not options.get("idempotent", options.get("read_only")):

@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 from temporalio import workflow
@@ -24,10 +25,11 @@ with workflow.unsafe.imports_passed_through():
         CompressRequest,
         Elsewhere,
         ReasonRequest,
+        RefreshRequest,
         StepsTaken,
     )
     from perdure.core.base_record import Record
-    from perdure.core.loop import Act, Compress, Park, Reason, can_carry_on
+    from perdure.core.loop import Act, Compress, Park, Reason, begins_effect, can_carry_on
     from perdure.core.results import Ending
     from perdure.core.state import CallOutline, Failure, Reasoned, ReplyState, with_jitter
 
@@ -48,6 +50,7 @@ class Loop:
         self._handler = handler
         self._sub_agents = sub_agents
         self._steps = 0
+        self._may_have_missed_signals = False
         self._too_large: ReplyState | None = None
         self._held: set[str] = set()
         """Calls that poll, and are left to the next run so that this one can come to an end."""
@@ -62,6 +65,8 @@ class Loop:
                     return ending
                 case _ if self._needs_new_run():
                     return None
+                case action if self._may_have_missed_signals and begins_effect(action):
+                    await self._until_stopped(self._take_signals())
                 case action if can_carry_on(live.state, action) and workflow.patched(_SHARED_STEPS):
                     await self._until_stopped(self._take_steps())
                 case Reason():
@@ -84,7 +89,21 @@ class Loop:
         with handler.deferring_answers(*calls), handler.falling_behind():
             taken = StepsTaken.model_validate(await self._work(Activity.STEPS, live.state, summary))
             self._steps += len(taken.steps) - 1
+            self._may_have_missed_signals |= taken.was_slow
             live.update(live.state.after_steps(taken.state))
+
+    async def _take_signals(self) -> None:
+        """Go through the server once, before a tool with an effect starts.
+
+        A workflow that runs local activities sees no signal until its task ends. A bare `message`
+        or `interrupt` that came while the model wrote would be read only after the payment.
+        """
+        state, self._may_have_missed_signals = self._live.state, False
+        timeout = timedelta(seconds=state.settings.heartbeat_timeout)
+        request = RefreshRequest(reply_id=state.reply_id)
+        priority = activity_calls.priority_of(state.settings)
+        self._steps += 1
+        await activity_calls.remote(Activity.REFRESH, request, timeout, "take signals", priority)
 
     async def _reason(self) -> None:
         state = self._live.state

@@ -89,6 +89,8 @@ def _waiting(call: PendingCall) -> str:
     else:
         signal, heading = Signal.CONFIRM, "Waiting for approval of"
         answer["confirmed"] = True
+    if call.is_held:
+        heading = "An earlier call may have done the same. Waiting for approval of"
     if call.outcome_unknown:
         heading = "May already have run. Waiting for approval to repeat"
         answer["rerun"] = call.rerun

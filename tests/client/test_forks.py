@@ -1,5 +1,7 @@
 """Fork, rewind, regenerate and resume. None of them undoes the world."""
 
+import json
+
 import pytest
 from sqlalchemy import delete
 
@@ -16,7 +18,7 @@ from perdure import (
     UnknownAgent,
     tool,
 )
-from perdure.core.effects import REPEAT_REASON, effect_key
+from perdure.core.effects import effect_key
 from perdure.store import forks, schema
 from perdure.testing import ScriptedModel, call
 from tests.support.common import agent, both_stores, recorder, results_of
@@ -48,8 +50,10 @@ async def texts(client, session):
     return [message.text for message in await client.history(session)]
 
 
-async def reasons(client, session):
-    return [waiting.reason for waiting in await client.pending(session)]
+async def holders(client, session):
+    """For each held call, the input of the earlier call that is nearest to it."""
+    waiting = await client.pending(session)
+    return [json.loads(one.held_by[0].input)["x"] for one in waiting if one.held_by]
 
 
 def test_inputs_are_the_same_however_they_are_written():
@@ -139,7 +143,7 @@ async def test_what_is_refused_changes_nothing(world):
         assert (await client.history(session), len(await client.sessions())) == (history, 1)
         fork = await client.fork(session, before="pay 1")
         await say(client, fork.id, "pay 1")
-        assert await reasons(client, fork.id) == [REPEAT_REASON]  # the first may yet be approved
+        assert await holders(client, fork.id) == ["1"]  # the first may yet be approved
 
 
 @both_stores
@@ -183,7 +187,7 @@ async def test_regenerate_never_pays_twice_unasked(world, mode):
             told.startswith("Be kind.") and '- pay {"x": "1"} (ran)' in told and "look" not in told
         )
         if mode != "dont_ask":
-            assert waiting[0].reason == REPEAT_REASON
+            assert "has taken effect, in a part of this conversation that was" in waiting[0].reason
             await again.confirm(waiting[0].id)
         await again.result()
         assert len(pay.runs) == (1 if mode == "dont_ask" else 2)
@@ -209,20 +213,21 @@ async def test_that_holds_through_a_sub_agent_a_compression_and_a_fork_of_a_fork
         for text in ("clerk pay 1", "pay 1"):
             last = await client.fork(grandchild.id)
             await say(client, last.id, text)
-            assert await reasons(client, last.id) == [REPEAT_REASON]
+            assert await holders(client, last.id) == ["1"]
             assert '- pay {"x": "1"} (ran)' in helper.model.requests[-1].system_prompt
 
         await say(client, grandchild.id, "pay 2")
+        assert await holders(client, grandchild.id) == ["1"]
         await say(client, child.id, "pay 1")  # nothing was dropped from this one
-    assert pay.runs == ["1", "2", "1"]
+    assert pay.runs == ["1", "1"]
 
 
 async def test_what_counts_as_having_run(world):
-    @tool
+    @tool(subject="x")
     def fail(x: str):
         raise OSError
 
-    tools = [recorder(), recorder("outside", external=True), fail]
+    tools = [recorder(subject="x"), recorder("outside", external=True), fail]
     helper = agent(obey, tools=tools)
     session = world.session
     async with world.serve(helper) as client:
@@ -242,12 +247,11 @@ async def test_what_counts_as_having_run(world):
         for text in (*answers, "pay edited"):
             fork = await client.fork(session, before="pay denied")
             await say(client, fork.id, text)
-            repeats += [text] if await reasons(client, fork.id) == [REPEAT_REASON] else []
+            repeats += [text] if await holders(client, fork.id) else []
 
-    assert repeats == ["pay proposed", "fail 1", "outside 1", "pay edited"]
+    assert repeats == ["pay proposed", "outside 1", "pay edited"]
     assert helper.model.requests[-1].system_prompt.splitlines()[1:] == [
         '- pay {"x": "edited"} (ran)',
-        '- fail {"x": "1"} (may have run)',
         '- outside {"x": "1"} (may have run)',
     ]
 

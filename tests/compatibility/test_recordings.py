@@ -8,7 +8,6 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
 from perdure import Worker
-from perdure.core.effects import REPEAT_REASON
 from perdure.testing import call
 from perdure.workflows import WORKFLOWS
 from tests.compatibility.record import RECORDINGS, contents, parked_agent
@@ -87,4 +86,5 @@ async def test_a_recorded_session_can_be_found_and_forked_without_paying_twice(w
         fork = await client.fork(info.id, before=info.reply_id)  # its sub-agent has paid
         status = await (await client.resume(fork.id, agent="helper")).wait()
 
-    assert [waiting.reason for waiting in status.pending] == [REPEAT_REASON]
+    [waiting] = status.pending
+    assert [(one.name, one.status) for one in waiting.held_by] == [("pay", "happened")]

@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.core import calls
+from perdure.core import calls, doubts
 from perdure.core.base_record import now
 from perdure.core.calls import CallRecord, Claim
 from perdure.core.errors import InputRefused
@@ -82,7 +82,7 @@ class Simulation:
         self.check_order(call)
         kind = self.kinds[call.id]
         if call.claim:
-            self.apply(calls.mark_outcome_unknown(call, "lost", self.draw(None, calls.Wait())))
+            self.apply(doubts.mark_outcome_unknown(call, "lost", self.draw(None, calls.Wait())))
         elif kind in ("invalid", "denied"):
             self.apply(calls.finish(call, ResultState("error" if kind == "invalid" else kind)))
         elif call.state == "pending" and "gated" in kind:

@@ -4,7 +4,6 @@ import asyncio
 import os
 import subprocess
 
-from perdure.core.effects import REPEAT_REASON
 from tests.support.common import both_stores, results_of, until
 from tests.support.forking import start_python
 from tests.support.processes import ROOT, WorkerProcess
@@ -65,4 +64,4 @@ async def test_a_kill_at_each_point_loses_nothing_and_repeats_no_effect(world, t
             regenerating = asyncio.create_task(client.regenerate(world.session))
             await revive()
             [waiting] = (await (await regenerating).wait()).pending
-            assert (waiting.reason, reached("pay")) == (REPEAT_REASON, 1)
+            assert ([one.is_dropped for one in waiting.held_by], reached("pay")) == ([True], 1)

@@ -1,0 +1,101 @@
+"""Settling a call that is in doubt, and all that follows in its session and that one's forks."""
+
+from collections.abc import Collection
+from functools import partial
+
+from sqlalchemy import select
+
+from perdure.core import doubts
+from perdure.core.calls import CallRecord, Decision
+from perdure.core.effects import effect_of
+from perdure.core.holds import CallRef, Effect
+from perdure.core.model_turn import is_usable_id
+from perdure.core.permissions import EVERY_ROLE
+from perdure.store import effects, wakeups
+from perdure.store.filters import IS_WAITING
+from perdure.store.schema import calls
+from perdure.store.transaction import StoredReply, Transaction
+from perdure.store.wakeups import Wakeup
+
+
+def settle(tx: Transaction, ref: CallRef, settlement: Decision) -> list[Wakeup]:
+    """Raises `InputRefused` unless the call is in doubt."""
+    found = _find(tx, ref)
+    if found and settlement in found[1].decisions:  # this transaction has run before
+        return []
+    doubts.check_in_doubt(ref[1], found and found[1])
+    assert found is not None
+    reply, call = found
+    reply.apply(change := doubts.settle(call, settlement))
+    woken = wakeups.add(tx, [reply.session] if call.is_waiting else [])
+    return woken + after_settling(tx, reply, change.call, is_news=not call.is_waiting)
+
+
+def settle_holders(
+    tx: Transaction, held: CallRecord, settlement: Decision, roles: Collection[str] | None
+) -> list[Wakeup]:
+    """Settle the doubts that a call's card showed, as far as the person's roles reach."""
+    woken = []
+    for earlier in held.held_by:
+        may_settle = roles is None or not {earlier.answered_by, EVERY_ROLE}.isdisjoint(roles)
+        found = _find(tx, earlier.ref) if earlier.status == "in_doubt" and may_settle else None
+        if found and found[1].in_doubt:
+            woken += settle(tx, earlier.ref, settlement)
+    return woken
+
+
+def after_settling(
+    tx: Transaction, reply: StoredReply, call: CallRecord, *, is_news: bool
+) -> list[Wakeup]:
+    """For a call that has just ceased to be in doubt.
+
+    Args:
+        is_news: Whether the model has yet to learn of it, since the call's result does not say.
+    """
+    session, settlement, changed = reply.root_session, call.decisions[-1], []
+    reply.announce(type="call.settled", call_id=call.id, answered_by=call.answered_by)
+    if effect := effect_of(call, session):
+        effect = effect.but(is_settled=is_news, output=settlement.output)
+    for member in [session, *effects.forks(tx, session)]:
+        if effect:
+            effects.revise(tx, member, effect.ref, partial(_settled, effect))
+        for held_in, held in _waiting_calls(tx, member):
+            if held.is_held and (session, call.id) in held.holders:
+                held_in.apply(doubts.end_hold(held, settlement))
+                changed.append(held_in.session)
+    return wakeups.add(tx, changed)
+
+
+def leave_to_forks(tx: Transaction, session: str) -> None:
+    """A session is being erased, so nobody can settle its doubts. Its forks keep the holds."""
+
+    def kept(doubt: Effect, known: Effect | None) -> Effect:
+        return (known or doubt.but(input="", cause=None)).but(is_dropped=True)
+
+    for doubt in list(effects.doubts(tx, [session])):
+        for fork in effects.forks(tx, session):
+            effects.revise(tx, fork, doubt.ref, partial(kept, doubt))
+
+
+def _settled(effect: Effect, known: Effect | None) -> Effect | None:
+    if known is None:
+        return effect if effect.is_settled else None
+    return known.but(status=effect.status, output=effect.output, is_settled=effect.is_settled)
+
+
+def _find(tx: Transaction, ref: CallRef) -> tuple[StoredReply, CallRecord] | None:
+    session, call_id = ref
+    if not is_usable_id(call_id):
+        return None
+    this = select(calls.c.root_reply, calls.c.reply_id)
+    row = tx.execute(this.where(calls.c.root_session == session, calls.c.id == call_id)).first()
+    if row is None:
+        return None
+    reply = tx.replies(row)[row.reply_id]
+    return reply, reply.call(call_id)
+
+
+def _waiting_calls(tx: Transaction, session: str) -> list[tuple[StoredReply, CallRecord]]:
+    these = select(calls.c.id).where(calls.c.root_session == session, IS_WAITING)
+    found = (_find(tx, (session, id)) for id in tx.execute(these).scalars().all())
+    return [one for one in found if one and one[1].is_waiting]
