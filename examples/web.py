@@ -57,10 +57,20 @@ async def follow(
 
 @routes.post("/calls/{call_id}")
 async def answer(
-    caller: Caller, session: str, call_id: str, approved: Annotated[bool, Body(embed=True)]
+    caller: Caller,
+    session: str,
+    call_id: str,
+    approved: Annotated[bool, Body()],
+    version: Annotated[int | None, Body()] = None,
 ) -> dict[str, str]:
+    # Given the version that the person saw, an approval is refused if a message has come since.
     give = caller.confirm if approved else caller.deny
-    return {"status": await give(session, call_id)}
+    return {"status": await give(session, call_id, version=version)}
+
+
+@routes.post("/stop")
+async def stop(caller: Caller, session: str) -> dict[str, list[str]]:
+    return {"unread": [message.text for message in await caller.stop(session)]}
 
 
 @asynccontextmanager

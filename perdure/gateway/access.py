@@ -14,16 +14,19 @@ from perdure.contracts.public import OnBusy, PendingCall
 from perdure.contracts.snapshot import Snapshot
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused, NotFound
+from perdure.core.holds import EarlierCall
 from perdure.core.inputs import Confirmation, ExternalResult, count_parts, read, read_messages
 from perdure.core.messages import Msg, blocks_of
 from perdure.core.permissions import PermissionRule
 from perdure.core.session_details import Labels
 from perdure.core.session_records import CallAudit, ReplyInfo, SessionInfo
+from perdure.core.text import clip
 from perdure.gateway import inputs
-from perdure.gateway.authorisation import Act, Subject, answers_for, authorise
+from perdure.gateway.authorisation import Act, Call, Subject, authorise, roles_in
 from perdure.gateway.lists import Lists
 from perdure.gateway.offered_agents import OfferedAgents
 from perdure.gateway.principal import Principal
+from perdure.gateway.screened_client import screened
 from perdure.large_work import MANY_PARTS, off_loop_if
 
 
@@ -31,13 +34,14 @@ class Access:
     """The client as one caller may use it.
 
     Every method raises `NotFound` for what the caller may not see, and `InputRefused` with the code
-    `forbidden` for what it may see but not do. A `key` makes an act idempotent.
+    `forbidden` for what it may see but not do. A `key` makes an act idempotent. What a method
+    returns has a notice in place of each cause of failure that the caller may not read.
     """
 
     def __init__(self, client: Client, agents: OfferedAgents, principal: Principal) -> None:
         self.principal, self.agents = principal, agents
         self.lists = Lists(client, principal)
-        self._client = client
+        self._client = screened(client, principal)
 
     async def session(self, id: str) -> SessionInfo:
         """A session's details and status. Whoever may read its root may read a sub-agent's."""
@@ -76,6 +80,11 @@ class Access:
         await self.session(session)
         return await self._client.pending(session)
 
+    async def would_drop(self, session: str, before: str | None = None) -> list[EarlierCall]:
+        """The effects whose calls a rewind would drop; or, with no `before`, a regenerate."""
+        await self.session(session)
+        return await self._client.would_drop(session, before=before)
+
     async def reply(self, session: str, reply_id: str | None = None) -> Reply:
         """A reply to read, by default the latest.
 
@@ -84,13 +93,17 @@ class Access:
         await self.session(session)
         return await self._client.reply(session, reply_id)
 
-    def may(self, act: Act, session: Subject, call: PendingCall | None = None) -> bool:
-        """Whether the caller may do that to a session. To answer or amend, give the call too."""
+    def may(self, act: Act, session: Subject, call: Call | None = None) -> bool:
+        """Whether the caller may do that to a session. For an act on a call, give the call too."""
         return authorise(self.principal, act, session, call) is None
 
     def may_answer(self, call: PendingCall) -> bool:
         """Whether the caller may answer a waiting call."""
         return self.may(Act.ANSWER, call, call)
+
+    def may_settle(self, call: Call) -> bool:
+        """Whether the caller may say what became of a call in doubt."""
+        return self.may(Act.SETTLE, call, call)
 
     async def start(
         self,
@@ -109,6 +122,8 @@ class Access:
         """Start a reply or steer one, in a session that is made for the caller if it is new.
 
         Args:
+            owner: An admin that names the owner passes on that owner's words. Otherwise what it
+                writes in another's session is signed with its id.
             origin: The gateway's own note of how the messages came. It becomes their metadata.
         """
         read_input = partial(read_messages, input, self._client.limits)
@@ -125,6 +140,8 @@ class Access:
         await self.agents.check(agent, info)
         info = info or await self._create(session, owner or self.principal.id, labels, title)
         _check_is_root(info)
+        if owner is None and self._is_anothers(info):
+            input = messages = [inputs.signed(one, self.principal.id) for one in messages]
         return await self._client.start(
             agent,
             input if isinstance(input, str) else messages,
@@ -138,9 +155,14 @@ class Access:
         )
 
     async def interrupt(self, session: str) -> None:
-        """Stop the session's open reply, if it has one."""
+        """End the session's open reply, if it has one. An unread message then starts the next."""
         await self._to_drive(session)
         await self._client.interrupt(session)
+
+    async def stop(self, session: str) -> list[Msg]:
+        """End the open reply and start no other. Returns the messages that were still unread."""
+        await self._to_drive(session)
+        return await self._client.stop(session)
 
     async def resume(
         self, session: str, *, agent: str | None = None, key: str | None = None
@@ -166,11 +188,20 @@ class Access:
     async def fork(
         self, session: str, *, before: str | None = None, to: str | None = None
     ) -> SessionInfo:
-        """Copy a session, or the start of it, to a new one with the same owner and labels."""
-        await self._to_drive(session)
+        """Copy a session, or the start of it, to a new one with the same labels.
+
+        An admin's fork of another's session is the admin's, and its title says what it is.
+        """
+        info = await self._to_drive(session)
         if to is not None:
             await check_not_reserved(self._client, to)
-        return await self._client.fork(session, before=before, to=to)
+        if not self._is_anothers(info):
+            return await self._client.fork(session, before=before, to=to)
+        title = f"Fork of {info.owner}'s chat: {info.title or info.id}"
+        title = clip(title, self._client.limits.title_bytes - len("…".encode()))
+        return await self._client.fork(
+            session, before=before, to=to, owner=self.principal.id, title=title
+        )
 
     async def update(
         self,
@@ -180,19 +211,25 @@ class Access:
         labels: Labels | None = None,
         hidden: bool | None = None,
     ) -> SessionInfo:
-        """Set whichever is given. Only an admin may set labels."""
+        """Set whichever is given. Only an admin may set labels. An owner's hiding stops it too."""
         info = await self._to_drive(session)
         if labels is not None:
             self._require([Act.SET_DETAILS], info)
             labels = inputs.with_own_labels(self.principal, labels)
+        if hidden and info.owner == self.principal.id:
+            await self._client.stop(session)
         return await self._client.update_session(session, title=title, labels=labels, hidden=hidden)
 
-    async def delete(self, session: str) -> None:
-        """An admin erases a session. Its owner only hides it, so that the record stays."""
+    async def delete(self, session: str, *, stop: bool = False) -> None:
+        """An admin erases a session. Its owner stops and hides it, so that the record stays.
+
+        Args:
+            stop: Stop a busy session first. Without it, an admin is refused one.
+        """
         if self.may(Act.ERASE, await self._to_drive(session)):
-            await self._client.delete(session)
+            await self._client.delete(session, stop=stop)
         else:
-            await self._client.update_session(session, hidden=True)
+            await self.update(session, hidden=True)
 
     async def release(self, session: str) -> SessionInfo:
         """Free a session from the host that runs its tools. Only an admin may."""
@@ -208,6 +245,7 @@ class Access:
         remember: bool = False,
         rules: list[PermissionRule] | None = None,
         rerun: int | None = None,
+        happened: bool | None = None,
         version: int | None = None,
     ) -> Receipt:
         """Approve a waiting call in the caller's name.
@@ -217,21 +255,29 @@ class Access:
             remember: Allow such calls for the rest of the session. This takes an approver too.
             rules: Rules to add to the session. Only an admin may give them.
             rerun: The call's `rerun`, to run again one whose outcome is unknown.
-            version: That of the call as the caller saw it. If it has changed, this is refused.
+            happened: Settles the calls in doubt that hold this one, if the caller may.
+            version: That of the call as the caller saw it. If the call has changed, or a message
+                has come since, this is refused.
         """
-        fields = {"input": input, "remember": remember, "rules": rules, "rerun": rerun}
-        answer = read(Confirmation, {"call_id": call_id, "confirmed": True} | fields, "answer")
+        fields = {"call_id": call_id, "confirmed": True, "happened": happened, "rerun": rerun}
+        amendments = {"input": input, "remember": remember, "rules": rules}
+        answer = read(Confirmation, fields | amendments, "answer")
         acts = [Act.ADD_RULES] if rules else []
         if input is not None or remember:
             acts.append(Act.AMEND)
-            answer = answer.but(roles=sorted(answers_for(self.principal)))
         return await self._answer(session, answer, acts, version)
 
     async def deny(
-        self, session: str, call_id: str, *, reason: str | None = None, version: int | None = None
+        self,
+        session: str,
+        call_id: str,
+        *,
+        reason: str | None = None,
+        happened: bool | None = None,
+        version: int | None = None,
     ) -> Receipt:
         """Deny a waiting call in the caller's name. The model is told the reason."""
-        fields = {"call_id": call_id, "confirmed": False, "reason": reason}
+        fields = {"call_id": call_id, "confirmed": False, "reason": reason, "happened": happened}
         return await self._answer(session, read(Confirmation, fields, "answer"), [], version)
 
     async def submit(
@@ -252,6 +298,24 @@ class Access:
             acts.append(Act.AMEND)
         return await self._answer(session, answer, acts, version)
 
+    async def settle(
+        self, session: str, call_id: str, *, happened: bool, output: str | None = None
+    ) -> CallAudit:
+        """Say in the caller's name whether a call in doubt took effect.
+
+        Args:
+            output: What came of it, for the model. This takes an approver, and not the owner.
+        """
+        _check_is_root(info := await self.session(session))
+        unsettled = await self._client.unsettled(session)
+        call = next((one for one in unsettled if one.id == call_id), None)
+        if call is None:
+            raise _not_in_doubt(call_id, await self._client.calls(session))
+        self._require([Act.SETTLE] if output is None else [Act.SETTLE, Act.AMEND], info, call)
+        return await self._client.settle(
+            session, call_id, happened=happened, output=output, by=self.principal.id
+        )
+
     async def _answer(
         self,
         session: str,
@@ -261,7 +325,8 @@ class Access:
     ) -> Receipt:
         """The call may be answered, and then wait for another role, before this answer is judged.
 
-        So the answer names the version of the call against which it was authorised.
+        So the answer names no later version than the one against which it was authorised. The
+        worker judges an earlier one, since a message outdates an approval but no other answer.
         """
         _check_is_root(info := await self.session(session))
         pending = await self._client.pending(session)
@@ -269,13 +334,30 @@ class Access:
         if call is None:
             raise _not_waiting(answer.call_id, await self._client.calls(session))
         self._require([Act.ANSWER, *acts], info, call)
-        if version not in (None, call.version):
+        version = call.version if version is None else version
+        if version > call.version:
             raise InputRefused("The call has changed. Read it again.", code="call_changed")
+        if isinstance(answer, Confirmation):
+            answer = answer.but(roles=await self._roles_for(call))
         reply = await self._client.reply(session, call.reply_id)
-        return await reply.answer([answer.but(by=self.principal.id, version=call.version)])
+        return await reply.answer([answer.but(by=self.principal.id, version=version)])
+
+    async def _roles_for(self, call: PendingCall) -> list[str]:
+        """An answer also settles the doubts that hold its call, if they ask for one of these.
+
+        A fork's call can be held by a doubt of its source, where the caller may have no say.
+        """
+        roles = set(roles_in(self.principal, call))
+        for source in {one.session for one in call.held_by if one.session != call.session}:
+            doubts = await self._client.unsettled(source)
+            roles -= {doubt.answered_by for doubt in doubts if not self.may_settle(doubt)}
+        return sorted(roles)
+
+    def _is_anothers(self, session: SessionInfo) -> bool:
+        return session.owner not in (None, self.principal.id)
 
     def _require(
-        self, acts: Iterable[Act], session: SessionInfo | None, call: PendingCall | None = None
+        self, acts: Iterable[Act], session: SessionInfo | None, call: Call | None = None
     ) -> None:
         for act in acts:
             if refusal := authorise(self.principal, act, session, call):
@@ -341,6 +423,15 @@ def _check_is_root(session: SessionInfo) -> None:
         raise InputRefused(
             f"That is a sub-agent's. Use session {session.root!r}.", code="sub_agent"
         )
+
+
+def _not_in_doubt(call_id: str, calls: Iterable[CallAudit]) -> InputRefused:
+    call = next((call for call in calls if call.id == call_id), None)
+    if call is None:
+        return InputRefused("The session has no such call.", code="no_such_call")
+    if any(decision.verdict == "settled" for decision in call.decisions):
+        return _not_waiting(call_id, [call])
+    return InputRefused("The call is not in doubt, so it needs no settling.", code="not_in_doubt")
 
 
 def _not_waiting(call_id: str, calls: Iterable[CallAudit]) -> InputRefused:

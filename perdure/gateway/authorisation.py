@@ -13,11 +13,12 @@ from enum import Enum
 from perdure.contracts.public import PendingCall
 from perdure.core.permissions import APPROVER, EVERY_ROLE, OWNER, is_role
 from perdure.core.session_details import has_labels
-from perdure.core.session_records import Match, News, SessionInfo
+from perdure.core.session_records import Match, News, SessionInfo, UnsettledCall
 from perdure.gateway.principal import Principal
 
 USER, ADMIN = "user", "admin"
-Subject = SessionInfo | PendingCall | News
+Call = PendingCall | UnsettledCall
+Subject = SessionInfo | Call | News
 """A session; or a call or a piece of news, which knows its owner, its labels and one role."""
 
 
@@ -31,7 +32,8 @@ class Act(Enum):
     SET_DETAILS = "set an owner, labels or metadata"
     SEND_UNCHECKED = "send an attachment by URL, provider extras or another speaker's message"
     ANSWER = "answer this call"
-    AMEND = "edit this call's input, remember the answer or give an attachment by URL"
+    SETTLE = "say whether this call happened"
+    AMEND = "edit this call's input, remember the answer, or give an output or an attachment by URL"
     ADD_RULES = "send rules"
     RELEASE = "release this session from its host"
     RUN_JOBS = "use schedules and batches"
@@ -45,14 +47,14 @@ class Refusal:
 
 
 def authorise(
-    caller: Principal, act: Act, session: Subject | None, call: PendingCall | None = None
+    caller: Principal, act: Act, session: Subject | None, call: Call | None = None
 ) -> Refusal | None:
     """Why a caller may not do something, or None if it may.
 
     Args:
         session: None stands for one that the caller is about to start. For a sub-agent's, give
             its root.
-        call: The one that is to be answered.
+        call: The one that is to be answered or settled.
     """
     if session and not has_labels(session.labels, caller.labels):
         return Refusal(is_hidden=True)
@@ -64,9 +66,9 @@ def authorise(
     if session and not (is_owner or roles & _roles_asked(session)):
         return Refusal(is_hidden=True)
 
-    asked = call and (call.answered_by or APPROVER)
-    is_approver = asked in roles and not is_own
-    is_for_owner = is_owner and asked == OWNER and not (call and call.outcome_unknown)
+    asked = (call.answered_by or APPROVER) if call else None
+    is_approver = session is not None and is_approver_of(caller, asked, session.owner)
+    is_for_owner = is_owner and asked == OWNER and not (call and _asks_about_its_outcome(call))
     match act:
         case Act.READ:
             return None
@@ -74,8 +76,8 @@ def authorise(
             is_allowed, needs = is_owner, "the role user"
         case Act.DRIVE:
             is_allowed, needs = is_owner, "its owner"
-        case Act.ANSWER | Act.AMEND:
-            is_allowed = is_approver or (is_for_owner and act is Act.ANSWER)
+        case Act.ANSWER | Act.SETTLE | Act.AMEND:
+            is_allowed = is_approver or (is_for_owner and act is not Act.AMEND)
             role = APPROVER if asked == OWNER else ADMIN if asked == USER else asked
             needs = f"someone with the role {role}" + (", other than its owner" if is_own else "")
         case (
@@ -100,6 +102,18 @@ def answers_for(caller: Principal) -> frozenset[str]:
     return roles | {OWNER} if APPROVER in roles else roles
 
 
+def is_approver_of(caller: Principal, role: str | None, owner: str | None) -> bool:
+    """Whether a call that asks for that role, in that owner's session, is the caller's to judge."""
+    return owner != caller.id and role in answers_for(caller)
+
+
+def roles_in(caller: Principal, session: Subject) -> frozenset[str]:
+    """Those that a caller answers for in one session. In its own, no other role of it counts."""
+    if ADMIN not in caller.roles and session.owner == caller.id:
+        return frozenset({OWNER} if USER in caller.roles else ())
+    return answers_for(caller)
+
+
 def readable(caller: Principal, *, own_hidden: bool) -> list[Match] | None:
     """`Act.READ` as a list's `any_of`, beside the caller's labels. None stands for everything."""
     if ADMIN in caller.roles:
@@ -118,6 +132,11 @@ def answerable(caller: Principal) -> list[Match] | None:
     own = [Match(owner=caller.id, answered_by=(OWNER,))] if USER in caller.roles else []
     roles = tuple(sorted(answers_for(caller)))
     return [*own, Match(not_owner=caller.id, answered_by=roles)] if roles else own
+
+
+def _asks_about_its_outcome(call: Call) -> bool:
+    """Its answer may be its result, and an owner must not write what a server's tool said."""
+    return call.outcome_unknown if isinstance(call, PendingCall) else call.is_waiting
 
 
 def _roles_asked(session: Subject) -> set[str | None]:

@@ -13,6 +13,7 @@ from perdure.gateway.principal import Principal
 
 # An agent's name and a version 5 UUID, which whoever knows the call can work out in advance.
 _SUB_AGENTS_ID = re.compile(r"(?P<agent>.+)-[0-9a-f]{12}5[0-9a-f]{3}[89ab][0-9a-f]{15}", re.DOTALL)
+_SIGNATURE = re.compile(r"\A\[Written by [^\n]*, not by this chat's owner\]\n")
 
 
 def reply_id_for(session: str, caller: str, purpose: str, key: str | None) -> str | None:
@@ -46,6 +47,28 @@ def acts_of_sending(messages: Sequence[Msg]) -> Iterable[Act]:
             yield Act.SET_DETAILS
         if not (is_from_user(message) and is_plain(message.content)):
             yield Act.SEND_UNCHECKED
+
+
+def signed(message: Msg, author: str) -> Msg:
+    """A user's message that someone else wrote in that user's session.
+
+    Models and stock chats take every such message for the owner's, and show no name. So the text
+    itself says who wrote it. Anyone can type those words, but only an admin can set the metadata.
+    """
+    if not is_from_user(message):
+        return message
+    content = [  # an edit of a signed message comes back with the signature
+        block.but(text=unsigned(block.text)) if isinstance(block, TextBlock) else block
+        for block in message.content
+        if not (isinstance(block, TextBlock) and _SIGNATURE.fullmatch(block.text))
+    ]
+    signature = TextBlock(text=f"[Written by {author}, not by this chat's owner]\n")
+    metadata = message.metadata | {"written_by": author}
+    return message.but(content=[signature, *content], metadata=metadata)
+
+
+def unsigned(text: str) -> str:
+    return _SIGNATURE.sub("", text)
 
 
 def is_from_user(message: Msg) -> bool:

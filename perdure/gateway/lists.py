@@ -12,15 +12,23 @@ from perdure.client import Client
 from perdure.contracts.public import PendingCall
 from perdure.core.errors import NotFound
 from perdure.core.session_details import Labels
-from perdure.core.session_records import Match, News, SessionInfo, SessionStatus, UsageRow
+from perdure.core.session_records import (
+    Match,
+    News,
+    SessionInfo,
+    SessionStatus,
+    UnsettledCall,
+    UsageRow,
+)
 from perdure.gateway import authorisation
 from perdure.gateway.authorisation import ADMIN, USER, Act, authorise
 from perdure.gateway.principal import Principal
+from perdure.gateway.screened_client import screened
 
 
 class Lists:
     def __init__(self, client: Client, principal: Principal) -> None:
-        self._client, self._principal = client, principal
+        self._client, self._principal = screened(client, principal), principal
 
     async def sessions(
         self,
@@ -64,11 +72,6 @@ class Lists:
         """With `answerable`, only those that ask for the caller, as an inbox shows them."""
         if (labels := self.within(labels)) is None:
             return []
-        any_of: list[Match] | None
-        if answerable:
-            any_of = authorisation.answerable(self._principal)
-        else:
-            any_of = authorisation.readable(self._principal, own_hidden=True)
         return await self._client.pending(
             session,
             limit=limit,
@@ -77,7 +80,35 @@ class Lists:
             labels=labels,
             agent=agent,
             answered_by=answered_by,
-            any_of=any_of,
+            any_of=self._calls(answerable),
+        )
+
+    async def unsettled(
+        self,
+        session: str | None = None,
+        *,
+        limit: int | None = None,
+        offset: int = 0,
+        owner: str | None = None,
+        labels: Labels | None = None,
+        agent: str | None = None,
+        answered_by: Collection[str] | None = None,
+        answerable: bool = False,
+        is_waiting: bool | None = None,
+    ) -> list[UnsettledCall]:
+        """The calls in doubt. With `is_waiting=False`, without those that `pending` lists too."""
+        if (labels := self.within(labels)) is None:
+            return []
+        return await self._client.unsettled(
+            session,
+            limit=limit,
+            offset=offset,
+            owner=owner,
+            labels=labels,
+            agent=agent,
+            answered_by=answered_by,
+            any_of=self._calls(answerable),
+            is_waiting=is_waiting,
         )
 
     async def usage(
@@ -114,6 +145,11 @@ class Lists:
                         yield news
 
         return visible()
+
+    def _calls(self, answerable: bool) -> list[Match] | None:
+        if answerable:
+            return authorisation.answerable(self._principal)
+        return authorisation.readable(self._principal, own_hidden=True)
 
     async def _may_see(self, news: News) -> bool:
         """An approver also reads a session for an earlier call, which only the store knows of."""

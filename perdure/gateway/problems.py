@@ -1,5 +1,6 @@
 """Errors as RFC 9457 problem details."""
 
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -7,7 +8,7 @@ from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from perdure.core.base_record import Record
+from perdure.core.base_record import Record, new_id
 from perdure.core.errors import (
     InputRefused,
     NotFound,
@@ -16,8 +17,10 @@ from perdure.core.errors import (
     StoreError,
 )
 from perdure.core.text import clip
+from perdure.gateway.authorisation import ADMIN
 from perdure.gateway.json_response import JsonResponse
 from perdure.log import log
+from perdure.redaction import describe
 
 MEDIA_TYPE = "application/problem+json"
 # Any other refusal is of something that fits badly with the state of its session: a conflict.
@@ -43,7 +46,6 @@ _UNAVAILABLE = (
     "The gateway cannot use {} just now, so a change may or may not have been made. "
     "Try again, with the same Idempotency-Key if you sent one."
 )
-_UNEXPECTED = "The gateway failed. Its log has the cause."
 
 
 class Problem(Record):
@@ -67,8 +69,8 @@ class HttpError(PerdureError):
         self.status, self.code, self.headers = status, code, headers
 
 
-def problem_of(error: Exception) -> Problem:
-    """What a caller is told of an error. What it is not told goes to the log."""
+def problem_of(error: Exception, request: Request | None = None) -> Problem:
+    """What a caller is told of an error. Give the request, so that an admin is told the cause."""
     match error:
         case HttpError():
             return _problem(error.status, error.code, str(error))
@@ -77,22 +79,20 @@ def problem_of(error: Exception) -> Problem:
         case NotFound(code=code):
             return _problem(404, code, _DETAILS[code])
         case ServerUnavailable() | StoreError():
-            log().warning(str(error))
             part = "its store" if isinstance(error, StoreError) else "Temporal"
-            return _problem(503, error.code, _UNAVAILABLE.format(part))
+            detail = f"{_UNAVAILABLE.format(part)} {_trace(error, request, log().warning)}"
+            return _problem(503, error.code, detail)
         case PerdureError(code="fell_behind"):
             return _problem(503, error.code, str(error))
         case RequestValidationError():
             return _problem(422, InputRefused.code, _explain(error))
         case HTTPException(status_code=status):
             return _problem(status, HTTPStatus(status).name.lower(), str(error.detail))
-    if isinstance(error, PerdureError):  # the server logs any other, with its traceback
-        log().error(str(error))
-    return _problem(500, "error", _UNEXPECTED)
+    return _problem(500, "error", f"The gateway failed. {_trace(error, request, log().error)}")
 
 
 async def respond_with_problem(request: Request, error: Exception) -> JsonResponse:
-    problem = problem_of(error)
+    problem = problem_of(error, request)
     headers = dict(getattr(error, "headers", None) or {})
     if problem.status == 401:
         headers.setdefault("WWW-Authenticate", "Bearer")
@@ -107,6 +107,15 @@ def documented(descriptions: dict[int, str]) -> dict[int | str, dict[str, Any]]:
     return {
         status: {"description": why, "content": content} for status, why in descriptions.items()
     }
+
+
+def _trace(error: Exception, request: Request | None, write: Callable[..., object]) -> str:
+    """Log a failure's cause under a new reference, and say as much as the caller may read."""
+    cause, reference = describe(error), new_id()[:12]
+    write(cause, reference=reference)
+    access = getattr(request.state, "access", None) if request else None
+    is_admin = access is not None and ADMIN in access.principal.roles
+    return f"{cause} Reference: {reference}" if is_admin else f"Reference: {reference}"
 
 
 def _problem(status: int, code: str, detail: str) -> Problem:

@@ -115,7 +115,7 @@ class EventStream(Response):
                     hang_up(receive),
                 )
             except Exception as error:
-                await end(self._on_problem(problem_of(error)))
+                await end(self._on_problem(problem_of(error, self._request)))
                 # An application's own `authenticate` may refuse with an `HTTPException`.
                 if not isinstance(error, PerdureError | HTTPException):
                     raise  # for the server to log

@@ -41,7 +41,7 @@ CHAT = "/v1/agents/{agent}"
 RUN = {"threadId": "{session}", "runId": "r", "messages": []}
 EDIT = {"approved": True, "editedArgs": {"cents": "many"}}
 RUN_WITH_EDIT = RUN | {
-    "resume": [{"interruptId": "call_1:0", "status": "resolved", "payload": EDIT}]
+    "resume": [{"interruptId": "call_1:1", "status": "resolved", "payload": EDIT}]
 }
 SAID = {
     "id": "{caller}",
@@ -68,10 +68,12 @@ TABLE = [
     ("GET", "/v1/agents", None, CALLERS_ALL, 200),
     ("GET", "/v1/sessions", None, CALLERS_ALL, 200),
     ("GET", "/v1/pending", None, CALLERS_ALL, 200),
+    ("GET", "/v1/unsettled", None, CALLERS_ALL, 200),
     ("GET", "/v1/usage", None, CALLERS_ALL, 200),
     ("GET", "/v1/watch", None, CALLERS_ALL, 200),
     ("GET", SESSION, None, READERS, 200),
     ("GET", SESSION + "/messages", None, READERS, 200),
+    ("GET", SESSION + "/would-drop", None, READERS, 200),
     ("GET", SESSION + "/replies/{reply_id}", None, READERS, 200),
     ("GET", SESSION + "/replies/{reply_id}/events", None, READERS, 200),
     ("GET", CHAT + "/ai-sdk/{session}/messages", None, READERS, 200),
@@ -95,6 +97,9 @@ TABLE = [
     ("POST", CALL + "/deny", STALE, ANSWERERS, 409),
     ("POST", CALL + "/submit", STALE | {"output": "paid"}, ANSWERERS, 409),
     ("POST", CALL + "/submit", STALE | {"output": "paid", "metadata": {"a": 1}}, ADMINS, 409),
+    ("POST", CALL + "/deny", STALE | {"happened": True}, ANSWERERS, 409),
+    # The call is not in doubt, which any reader may learn. test_doubt.py has who may settle one.
+    ("POST", CALL + "/settle", {"happened": True}, READERS, 409),
     ("POST", SESSION + "/release", None, ADMINS, 200),
     ("GET", "/v1/schedules", None, having("admin"), 200),
     ("GET", "/v1/batches", None, having("admin"), 200),
@@ -143,6 +148,7 @@ TABLE = [
     ("POST", "/stop", OF_SESSION, DRIVERS, 200),
     ("POST", "/send", OF_SESSION | {"agent": "shop", "text": "Hello"}, DRIVERS, 200),
     ("POST", SESSION + "/interrupt", None, DRIVERS, 204),
+    ("POST", SESSION + "/stop", None, DRIVERS, 200),
     ("POST", CHAT + "/ag-ui", RUN | {"messages": [SAID]}, DRIVERS, 200),
     (
         "POST",

@@ -49,7 +49,9 @@ async def test_the_document_describes_every_answer(gateway, world, tmp_path, mon
                     if parameter["in"] == "path":
                         ids = known[parameter["name"]][: 1 if "_id}" in path else 2]
                         parameter["schema"]["enum"] = ids + ODD_IDS * bool(EXAMPLES)
-                if method == "delete" or path.endswith("/interrupt"):  # the rest need those two
+                if method == "delete" or path.endswith(
+                    ("/interrupt", "/stop")
+                ):  # the rest need both
                     operation["parameters"][0]["schema"]["enum"] = [f"{world.session}-absent"]
         document["components"]["schemas"]["NewMessage"]["properties"]["agent"]["enum"] = ["shop"]
         chats = {
@@ -104,11 +106,15 @@ async def test_values_that_no_schema_foresees_give_no_5xx(gateway, world):
         ("POST", "-idle/rewind", ['{"before": X}']),
         ("POST", "-idle/regenerate", ['{"agent": X}']),
         ("POST", "/calls/call_1/confirm", ['{"input": {"cents": [X]}}', '{"input": X}']),
+        ("POST", "/calls/call_1/settle", ['{"happened": true, "output": X}', '{"happened": X}']),
         ("POST", "/calls/call_1/submit", ['{"output": X}', '{"output": "", "metadata": {"a": X}}']),
     ]
     queries = ["usage?since=0001-01-01T00:00%2B10:00", "usage?by=labels.%00", "usage?by=labels."]
+    queries.append(f"sessions/{world.session}/would-drop?before=%00")
     queries += [
-        f"{path}?{name}=%00" for path in ("pending", "watch") for name in ("session", "owner")
+        f"{path}?{name}=%00"
+        for path in ("pending", "unsettled", "watch")
+        for name in ("session", "owner")
     ]
     async with gateway(shop()) as g:
         admin = await g.caller("adam", "admin")

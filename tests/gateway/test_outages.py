@@ -15,7 +15,7 @@ from tests.support.temporal_server import TemporalServer
 HELLO = {"agent": "shop", "input": "Hello"}
 
 
-async def test_a_frozen_temporal(world, monkeypatch):
+async def test_a_frozen_temporal(world, monkeypatch, caplog):
     # Now only the gateway can end the wait.
     monkeypatch.setattr(temporal_api, "RPC_TIMEOUT", timedelta(minutes=10))
     async with (
@@ -23,13 +23,19 @@ async def test_a_frozen_temporal(world, monkeypatch):
         world.connect(server.address) as client,
         gateway_on(client, agents=["shop"]) as g,
     ):
-        alice = await g.caller("alice", "user")
+        alice, admin = await g.caller("alice", "user"), await g.caller("adam", "admin")
         server.freeze()
-        sent, ready = await asyncio.gather(
-            alice.post("/v1/sessions/s/messages", json=HELLO), alice.get("/readyz")
+        sent, ready, admins = await asyncio.gather(
+            alice.post("/v1/sessions/s/messages", json=HELLO),
+            alice.get("/readyz"),
+            admin.post("/v1/sessions/t/messages", json=HELLO),
         )
         assert outcome(sent) == outcome(ready) == (503, "server_unavailable")
         assert sent.headers["retry-after"] and server.address not in sent.text + ready.text
+        assert server.address in admins.json()["detail"]
+        reference = sent.json()["detail"].rpartition("Reference: ")[2]
+        (line,) = (line for line in caplog.messages if reference in line)
+        assert server.address in line
         assert outcome(await alice.get("/healthz")) == outcome(await alice.get("/v1/agents")) == 200
 
         server.process.send_signal(signal.SIGCONT)

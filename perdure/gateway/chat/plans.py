@@ -7,6 +7,7 @@ user's, and its answers to the calls that wait right now.
 
 import hashlib
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -21,8 +22,9 @@ from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.inputs import Confirmation, ExternalResult
 from perdure.core.messages import CallState, DataBlock, Msg
-from perdure.gateway.chat.thread import question_id
-from perdure.gateway.inputs import is_from_user
+from perdure.gateway.inputs import is_from_user, unsigned
+
+_VERSION = re.compile("[0-9]{1,9}")
 
 
 class Lenient(BaseModel):
@@ -36,6 +38,7 @@ class Approval:
     is_approved: bool
     reason: str | None = None
     input: Json | None = None
+    happened: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ def plan_message(input: ChatInput, snapshot: Snapshot | None) -> Send | None:
 def plan_answers(
     input: ChatInput, pending: list[PendingCall]
 ) -> list[tuple[PendingCall, Confirmation | ExternalResult]]:
-    """The answers that fit a waiting call. The others are late, repeated or invented."""
+    """The answers for calls that wait. The others are late, repeated or invented."""
     return [(call, answer) for call in pending if (answer := _answer(input, call))]
 
 
@@ -115,19 +118,34 @@ def _answer(input: ChatInput, call: PendingCall) -> Confirmation | ExternalResul
         output = given.output
         text = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
         state = "error" if given.is_error else "success"
-        return ExternalResult(call_id=call.id, output=text, state=state)
-    if call.state == CallState.ASKING and (approval := input.approvals.get(question_id(call))):
-        if not approval.is_approved:
-            return Confirmation(call_id=call.id, confirmed=False, reason=approval.reason)
-        rerun = call.rerun or None
-        return Confirmation(call_id=call.id, confirmed=True, input=approval.input, rerun=rerun)
+        return ExternalResult(call_id=call.id, output=text, state=state, version=call.version)
+    if call.state != CallState.ASKING:
+        return None
+    for question, approval in reversed(input.approvals.items()):
+        call_id, _, version = question.rpartition(":")
+        if call_id == call.id and _VERSION.fullmatch(version):
+            return _confirmation(call, approval, int(version), input.message)
     return None
+
+
+def _confirmation(
+    call: PendingCall, approval: Approval, seen: int, sent: Msg | None
+) -> Confirmation | None:
+    """A message outdates an approval, unless the two came together. It outdates no denial."""
+    answer = Confirmation(call_id=call.id, confirmed=False, happened=approval.happened)
+    if not approval.is_approved:
+        return answer.but(reason=approval.reason, version=seen)
+    came_together = bool(sent and call.unread and call.unread[-1].id == sent.id)
+    if call.version not in (seen, seen + came_together):
+        return None
+    rerun = call.rerun or None
+    return answer.but(confirmed=True, input=approval.input, rerun=rerun, version=call.version)
 
 
 def _content(message: Msg) -> list[str | None]:
     """As much of a message as both protocols carry to the client and back unchanged."""
     files = (block.source for block in message.content if isinstance(block, DataBlock))
-    return [message.text, *(source.data or source.url for source in files)]
+    return [unsigned(message.text), *(source.data or source.url for source in files)]
 
 
 def _check(message: Msg) -> None:

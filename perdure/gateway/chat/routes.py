@@ -19,7 +19,6 @@ from perdure.gateway.chat.ai_sdk.history import history
 from perdure.gateway.chat.ai_sdk.input import AiSdkRequest, Continuation, UiMessage
 from perdure.gateway.chat.plans import ChatInput
 from perdure.gateway.chat.serving import Accepted
-from perdure.gateway.chat.thread import Thread
 from perdure.gateway.json_response import JsonResponse
 from perdure.gateway.routing import Caller, api_router
 from perdure.gateway.service import service_of
@@ -118,7 +117,7 @@ async def list_ai_sdk_messages(
     await access.agents.check(agent)
     if (snapshot := await serving.find(access, session)) is None:
         return JsonResponse([])
-    thread = Thread(snapshot, access.may_answer)
+    thread = await serving.read_thread(access, snapshot)
     return JsonResponse(history(thread, is_old=ai_sdk_input.is_old(version)))
 
 

@@ -15,10 +15,10 @@ from perdure.core.inputs import Confirmation, ExternalResult, read_messages
 from perdure.core.limits import Limits
 from perdure.gateway.access import Access
 from perdure.gateway.chat.plans import ChatInput, plan_answers, plan_message
-from perdure.gateway.chat.thread import Change, Thread, Translator
+from perdure.gateway.chat.thread import Change, Thread, Translator, is_unknown
 from perdure.gateway.results import result_of
 
-# Someone else, a deadline or the same request a moment earlier got there first.
+# Someone else, a message, a deadline or the same request a moment earlier got there first.
 _OUTRACED = ("already_answered", "call_changed", "expired", "not_waiting", "wrong_rerun")
 
 
@@ -67,8 +67,8 @@ async def accept(access: Access, agent: str, input: ChatInput, limits: Limits) -
             reply = await access.reply(input.session)
     accepted = Accepted(snapshot, reply)
     for call, answer in plan_answers(input, snapshot.pending):
-        await _answer(access, call, answer)
-        accepted.answered.append(call)
+        if await _answer(access, call, answer):
+            accepted.answered.append(call)
     return accepted
 
 
@@ -78,7 +78,14 @@ async def thread_of(access: Access, accepted: Accepted) -> Thread:
     if reply and reply.id != snapshot.session.reply_id:
         await _next_event(reply, after=0)
         snapshot = await access.snapshot(snapshot.session.id)
-    return Thread(snapshot, access.may_answer)
+    return await read_thread(access, snapshot)
+
+
+async def read_thread(access: Access, snapshot: Snapshot) -> Thread:
+    """A transcript is never rewritten, so what became of a call in doubt is read beside it."""
+    has_doubt = any(is_unknown(block) for one in snapshot.transcript for block in one.content)
+    calls = await access.calls(snapshot.session.id) if has_doubt else []
+    return Thread(snapshot, access.may_answer, {call.id: call.happened for call in calls})
 
 
 async def follow(
@@ -132,19 +139,25 @@ async def _rewind(access: Access, snapshot: Snapshot, before: str) -> None:
             raise
 
 
-async def _answer(access: Access, call: PendingCall, answer: Confirmation | ExternalResult) -> None:
-    session, id, version = call.session, call.id, call.version
+async def _answer(access: Access, call: PendingCall, answer: Confirmation | ExternalResult) -> bool:
+    """Whether it was taken. If not, the response shows what stands, or asks again."""
+    session, id, version = call.session, call.id, answer.version
     try:
         if isinstance(answer, ExternalResult):
             await access.submit(session, id, answer.output, state=answer.state, version=version)
         elif answer.confirmed:
-            edit, rerun = answer.input, answer.rerun
-            await access.confirm(session, id, input=edit, rerun=rerun, version=version)
+            edit, rerun, happened = answer.input, answer.rerun, answer.happened
+            await access.confirm(
+                session, id, input=edit, rerun=rerun, happened=happened, version=version
+            )
         else:
-            await access.deny(session, id, reason=answer.reason, version=version)
+            reason, happened = answer.reason, answer.happened
+            await access.deny(session, id, reason=reason, happened=happened, version=version)
     except InputRefused as error:
         if error.code not in _OUTRACED:
             raise
+        return False
+    return True
 
 
 async def _next_event(reply: Reply, after: int) -> None:

@@ -4,7 +4,7 @@ A stream starts from a snapshot and goes on with events. Both become the same fe
 here, so a client that joins late, or again, is sent the same conversation as one that never left.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -25,9 +25,11 @@ from perdure.core.messages import (
     ToolCallBlock,
     ToolResultBlock,
     join_output,
+    text_of,
 )
 from perdure.core.results import Result
 from perdure.core.session_records import CallAudit
+from perdure.gateway.chat import wording
 from perdure.gateway.inputs import is_from_user
 
 _APPROVED = "The call was approved. Its result goes to the sub-agent that made it."
@@ -64,6 +66,9 @@ class Call:
     output: list[Output] = field(default_factory=list)
     state: ResultState | None = None
     """That of its result, once it has one."""
+    outcome_unknown: bool = False
+    happened: bool | None = None
+    """What a person has found, if its outcome was unknown."""
 
     @property
     def input(self) -> str:
@@ -73,8 +78,14 @@ class Call:
     def result(self) -> Output:
         return join_output(*self.output)
 
-    def finish(self, state: ResultState, *output: Output) -> None:
+    @property
+    def result_text(self) -> str:
+        text = text_of(self.result)
+        return wording.in_doubt(text, self.happened) if self.outcome_unknown else text
+
+    def finish(self, state: ResultState, *output: Output, outcome_unknown: bool = False) -> None:
         self.is_visible, self.waiting, self.state, self.output = True, None, state, list(output)
+        self.outcome_unknown = outcome_unknown
 
 
 @dataclass(eq=False)
@@ -139,12 +150,19 @@ class Translator(Protocol):
 
 
 def question_id(call: PendingCall) -> str:
-    """A call whose outcome is unknown asks again, and an earlier answer must not count for that."""
-    return f"{call.id}:{call.rerun}"
+    """An answer comes back with this, and so names the version of the call that its author saw."""
+    return f"{call.id}:{call.version}"
 
 
 class Thread:
-    def __init__(self, snapshot: Snapshot, may_answer: Callable[[PendingCall], bool]) -> None:
+    """`findings` says, by call id, what people have found of the calls that were in doubt."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        may_answer: Callable[[PendingCall], bool],
+        findings: Mapping[str, bool | None] | None = None,
+    ) -> None:
         self.session = snapshot.session
         self.offset = snapshot.offset
         self.has_ended = snapshot.draft is None
@@ -152,6 +170,7 @@ class Thread:
         self.items: list[Msg | Turn] = []
         """Users' messages and the model's turns, oldest first."""
         self.unread = list(snapshot.unread)
+        self.dropped = snapshot.dropped
         self._texts: dict[str, tuple[Turn, Text]] = {}
         self._calls: dict[str, tuple[Turn, Call]] = {}
         self._turn: Turn | None = None
@@ -160,6 +179,8 @@ class Thread:
         if snapshot.draft:
             self._read_draft(snapshot.draft.message.content)
         self.set_waiting(snapshot.pending)
+        for id, (_, call) in self._calls.items():
+            call.happened = (findings or {}).get(id)
 
     @property
     def waiting(self) -> list[PendingCall]:
@@ -189,9 +210,10 @@ class Thread:
                 call.is_approved = True
                 call.finish(ResultState.SUCCESS, _APPROVED)
             case "denied":
-                call.finish(ResultState.DENIED, _DENIED)
+                call.finish(ResultState.DENIED, _DENIED, outcome_unknown=audit.outcome_unknown)
             case _:
-                call.finish(audit.result or ResultState.INTERRUPTED, _CLOSED)
+                state = audit.result or ResultState.INTERRUPTED
+                call.finish(state, _CLOSED, outcome_unknown=audit.in_doubt)
 
     @property
     def _latest_calls(self) -> list[Call]:
@@ -205,7 +227,7 @@ class Thread:
             if not isinstance(block, ToolResultBlock):
                 self._add(turn := turn or self._begin_turn(message.id), block)
             elif found := self._calls.get(block.id):
-                found[1].finish(block.state, block.output)
+                found[1].finish(block.state, block.output, outcome_unknown=is_unknown(block))
                 turn = None
 
     def _read_draft(self, blocks: list[Block]) -> None:
@@ -312,7 +334,7 @@ class Thread:
                 self._calls[event.tool_call_id][1].output.append([data])
             case ev.ToolResultEnd():
                 turn, call = self._calls[event.tool_call_id]
-                call.finish(event.state, *call.output)
+                call.finish(event.state, *call.output, outcome_unknown=bool(event.outcome_unknown))
                 yield CallChanged(turn, call)
 
     def _pending(
@@ -340,7 +362,7 @@ class Thread:
         if call.is_nested and is_approved:
             call.finish(ResultState.SUCCESS, _APPROVED)
         elif call.is_nested:
-            call.finish(ResultState.DENIED, _DENIED)
+            call.finish(ResultState.DENIED, _DENIED, outcome_unknown=_may_have_run(call.waiting))
         elif is_approved:
             call.waiting = None
         else:
@@ -350,5 +372,17 @@ class Thread:
     def _close_nested(self, unless: Iterable[str] = ()) -> Iterator[Change]:
         for call in self._latest_calls:
             if call.is_nested and call.waiting and call.id not in unless:
-                call.finish(ResultState.INTERRUPTED, _CLOSED)
+                may_have_run = _may_have_run(call.waiting)
+                call.finish(ResultState.INTERRUPTED, _CLOSED, outcome_unknown=may_have_run)
                 yield CallChanged(self._calls[call.id][0], call)
+
+
+def is_unknown(block: Block) -> bool:
+    """Whether it is the result of a call that may have taken effect."""
+    return isinstance(block, ToolResultBlock) and bool(block.metadata.get("outcome_unknown"))
+
+
+def _may_have_run(call: PendingCall | None) -> bool:
+    if call is None:
+        return False
+    return call.outcome_unknown or (call.state == CallState.SUBMITTED and not call.is_question)

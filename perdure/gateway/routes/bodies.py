@@ -8,11 +8,12 @@ from pydantic import Field, SkipValidation, StrictBool, StrictInt
 from perdure.client.reply import Receipt
 from perdure.contracts.public import OnBusy, PendingCall, Status
 from perdure.core.base_record import Json, Record
+from perdure.core.holds import EarlierCall
 from perdure.core.inputs import Input
 from perdure.core.messages import DataBlock, Msg, TextBlock
 from perdure.core.permissions import PermissionRule
 from perdure.core.results import Result
-from perdure.core.session_records import SessionInfo
+from perdure.core.session_records import SessionInfo, UnsettledCall
 from perdure.gateway.access import Access
 
 T = TypeVar("T")
@@ -42,6 +43,14 @@ def waiting(caller: Access, calls: list[PendingCall]) -> list[WaitingCall]:
     return [WaitingCall.model_construct(**dict(c), can_answer=caller.may_answer(c)) for c in calls]
 
 
+class CallInDoubt(UnsettledCall):
+    can_settle: bool = Field(description="Whether this caller may.")
+
+
+def in_doubt(caller: Access, calls: list[UnsettledCall]) -> list[CallInDoubt]:
+    return [CallInDoubt.model_construct(**dict(c), can_settle=caller.may_settle(c)) for c in calls]
+
+
 class SessionSnapshot(Record):
     """A session at one instant. The events of `session.reply_id` after `offset` carry it on."""
 
@@ -50,6 +59,7 @@ class SessionSnapshot(Record):
     draft: Msg | None = Field(description="The open reply so far. It replaces its stored part.")
     pending: list[WaitingCall]
     unread: list[Msg] = Field(description="Steering and queued messages, not yet in the history.")
+    dropped: list[EarlierCall] = Field(description="Effects that stand, though a rewind cut them.")
     offset: int
 
 
@@ -62,6 +72,10 @@ class Started(Record):
     reply_id: str = Field(description="The reply that reads the message.")
 
 
+class Stopped(Record):
+    unread: list[Msg] = Field(description="The messages that were withdrawn, oldest first.")
+
+
 class Answered(Record):
     status: Receipt = Field(description="`queued` if no worker has judged the answer yet.")
 
@@ -72,7 +86,9 @@ class NewMessage(Input):
     input: SkipValidation[MessageInput]
     on_busy: OnBusy = "refuse"
     title: str | None = Field(default=None, description="For a session that is new.")
-    owner: str | None = Field(default=None, description="Admins only. By default, the caller.")
+    owner: str | None = Field(
+        default=None, description="Admins only: whose session and words these are."
+    )
     labels: dict[str, str] | None = Field(default=None, description="Admins only.")
     metadata: Json | None = Field(default=None, description="Admins only.")
 
@@ -98,7 +114,9 @@ class Rewind(Input):
 
 class _Answer(Input):
     version: StrictInt | None = Field(
-        default=None, description="That of the call as you saw it. Refused if it has changed."
+        default=None,
+        description="That of the call as you saw it. The answer is refused if the call has "
+        "changed, and an approval also if a message has come since.",
     )
     by: Any = Field(default=None, description="Ignored: it is always the caller.")
 
@@ -106,15 +124,26 @@ class _Answer(Input):
         return {name: value for name, value in self if name != "by"}
 
 
-class Confirm(_Answer):
+class _Verdict(_Answer):
+    happened: StrictBool | None = Field(
+        default=None, description="Settles the calls in doubt that hold this one."
+    )
+
+
+class Confirm(_Verdict):
     input: Json | str | None = Field(default=None, description="Replaces the model's input.")
     remember: StrictBool = False
     rules: list[PermissionRule] | None = Field(default=None, description="Admins only.")
     rerun: StrictInt | None = Field(default=None, description="Runs an unknown outcome again.")
 
 
-class Deny(_Answer):
+class Deny(_Verdict):
     reason: str | None = None
+
+
+class Settle(Input):
+    happened: StrictBool
+    output: str | None = Field(default=None, description="What came of it, for the model.")
 
 
 class Submit(_Answer):

@@ -1,17 +1,23 @@
-"""Answering a call that waits."""
+"""Answering a call that waits, and settling one that is in doubt."""
+
+from typing import Any
 
 from fastapi import Response
 
 from perdure.client.reply import Receipt
+from perdure.core.session_records import CallAudit
 from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.routes.bodies import Answered, Confirm, Deny, Submit
+from perdure.gateway.routes.bodies import Answered, Confirm, Deny, Settle, Submit
 from perdure.gateway.routing import Caller, api_router
 
 router = api_router("/v1/sessions/{session}/calls/{call_id}")
-router.responses[202] = {"model": Answered, "description": "The answer waits for a worker."}
+_ANSWER: dict[str, Any] = {
+    "response_model": Answered,
+    "responses": {202: {"model": Answered, "description": "The answer waits for a worker."}},
+}
 
 
-@router.post("/confirm", response_model=Answered)
+@router.post("/confirm", **_ANSWER)
 async def confirm(
     caller: Caller, session: str, call_id: str, body: Confirm | None = None
 ) -> Response:
@@ -19,16 +25,22 @@ async def confirm(
     return _answered(await caller.confirm(session, call_id, **(body or Confirm()).keywords()))
 
 
-@router.post("/deny", response_model=Answered)
+@router.post("/deny", **_ANSWER)
 async def deny(caller: Caller, session: str, call_id: str, body: Deny | None = None) -> Response:
     """Deny a call. The model is told the reason."""
     return _answered(await caller.deny(session, call_id, **(body or Deny()).keywords()))
 
 
-@router.post("/submit", response_model=Answered)
+@router.post("/submit", **_ANSWER)
 async def submit(caller: Caller, session: str, call_id: str, body: Submit) -> Response:
     """Give the result of an external call, or of one whose outcome is unknown."""
     return _answered(await caller.submit(session, call_id, **body.keywords()))
+
+
+@router.post("/settle", response_model=CallAudit)
+async def settle(caller: Caller, session: str, call_id: str, body: Settle) -> Response:
+    """Say whether a call in doubt took effect. It needs no worker."""
+    return JsonResponse(await caller.settle(session, call_id, **dict(body)))
 
 
 def _answered(receipt: Receipt) -> Response:

@@ -1,4 +1,4 @@
-"""What spans sessions: agents, sessions, waiting calls, usage and news."""
+"""What spans sessions: agents, sessions, waiting calls, calls in doubt, usage and news."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -11,7 +11,7 @@ from pydantic import Field
 from perdure.core.inputs import Input
 from perdure.core.session_records import AgentInfo, SessionInfo, SessionStatus, UsageRow
 from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.routes.bodies import Page, WaitingCall, page, waiting
+from perdure.gateway.routes.bodies import CallInDoubt, Page, WaitingCall, in_doubt, page, waiting
 from perdure.gateway.routing import Caller, api_router
 from perdure.gateway.sse import EventStream, documented_stream, frame
 
@@ -51,6 +51,10 @@ class PendingFilters(Filters, Paging):
     answerable: bool = Field(default=False, description="Only those that ask for the caller.")
 
 
+class UnsettledFilters(PendingFilters):
+    is_waiting: bool | None = Field(default=None, description="Whether `pending` lists it too.")
+
+
 class UsageFilters(Filters):
     by: list[str] = Field(default=[], description="owner, agent, model, day or labels.NAME")
     since: datetime | None = None
@@ -81,6 +85,13 @@ async def list_pending(caller: Caller, filters: Annotated[PendingFilters, Query(
     return JsonResponse(page(waiting(caller, found), filters.limit, filters.offset))
 
 
+@router.get("/unsettled", response_model=Page[CallInDoubt])
+async def list_unsettled(caller: Caller, filters: Annotated[UnsettledFilters, Query()]) -> Response:
+    """The calls that may have taken effect, until someone says whether they did. Oldest first."""
+    found = await caller.lists.unsettled(**filters.keywords())
+    return JsonResponse(page(in_doubt(caller, found), filters.limit, filters.offset))
+
+
 @router.get("/usage", response_model=Page[UsageRow])
 async def list_usage(caller: Caller, filters: Annotated[UsageFilters, Query()]) -> Response:
     """Tokens and cost: one row for each group, or one for all."""
@@ -94,7 +105,7 @@ async def watch(
     filters: Annotated[NewsFilters, Query()],
     last_event_id: Annotated[int | None, Header(ge=0, description="Up to an hour ago.")] = None,
 ) -> Response:
-    """Live news that a reply began, a call waits or was answered, or a reply ended."""
+    """Live news that a reply began or ended, or that a call waits, is in doubt or has moved on."""
     visible = caller.lists.watch(**filters.keywords(), after=last_event_id)
 
     async def frames() -> AsyncGenerator[bytes]:

@@ -6,6 +6,7 @@ from urllib.parse import quote
 from fastapi import Query, Request, Response
 
 from perdure.client import Reply
+from perdure.core.holds import EarlierCall
 from perdure.core.messages import Msg
 from perdure.core.session_records import SessionInfo
 from perdure.gateway.json_response import JsonResponse
@@ -30,14 +31,14 @@ async def get_session(caller: Caller, session: str) -> Response:
 
 @router.patch("", response_model=SessionInfo)
 async def update_session(caller: Caller, session: str, body: bodies.SessionChange) -> Response:
-    """Set whichever is given."""
+    """Set whichever is given. An owner who hides a session stops it too."""
     return JsonResponse(await caller.update(session, **dict(body)))
 
 
 @router.delete("", status_code=204)
-async def delete_session(caller: Caller, session: str) -> None:
-    """An admin erases an idle session. Its owner only hides it from their own list."""
-    await caller.delete(session)
+async def delete_session(caller: Caller, session: str, stop: bool = False) -> None:
+    """An admin erases it, a busy one only with `stop`. Its owner stops it and hides it."""
+    await caller.delete(session, stop=stop)
 
 
 @router.get("/messages", response_model=Page[Msg])
@@ -61,9 +62,15 @@ async def send_message(
     return _started(request, await caller.start(session=session, key=idempotency_key, **dict(body)))
 
 
+@router.post("/stop", response_model=bodies.Stopped)
+async def stop(caller: Caller, session: str) -> Response:
+    """A chat's Stop: end the open reply, and take back every message that is still unread."""
+    return JsonResponse(bodies.Stopped(unread=await caller.stop(session)))
+
+
 @router.post("/interrupt", status_code=204)
 async def interrupt(caller: Caller, session: str) -> None:
-    """Stop the open reply, if there is one."""
+    """End the open reply, if there is one. An unread message then starts the next."""
     await caller.interrupt(session)
 
 
@@ -77,6 +84,12 @@ async def resume(
 ) -> Response:
     """Carry the work on after an error, an interrupt or a limit, or from a fork or a rewind."""
     return _started(request, await caller.resume(session, key=idempotency_key, **dict(body or {})))
+
+
+@router.get("/would-drop", response_model=Page[EarlierCall])
+async def would_drop(caller: Caller, session: str, before: str | None = None) -> Response:
+    """The effects whose calls a rewind would drop; or, with no `before`, a regenerate."""
+    return JsonResponse(bodies.page(await caller.would_drop(session, before)))
 
 
 @router.post("/regenerate", status_code=202, response_model=Started)
@@ -94,7 +107,7 @@ async def regenerate(
 
 @router.post("/fork", status_code=201, response_model=SessionInfo)
 async def fork(caller: Caller, session: str, body: bodies.Fork | None = None) -> Response:
-    """A new session with the conversation as it was, and the same owner and labels."""
+    """A new session with the conversation as it was. An admin's fork of another's is its own."""
     return JsonResponse(await caller.fork(session, **dict(body or {})), 201)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from perdure import Agent, ModelError, ToolResultBlock, tool
+from perdure import Agent, ModelError, OutcomeUnknown, ToolResultBlock, tool
 from perdure.models import Model, TextChunk, ThinkingChunk
 from perdure.testing import ScriptedModel, call
 
@@ -33,7 +33,20 @@ async def locate_exactly() -> str:
     """The user's address, if they allow it."""
 
 
+@tool(answered_by="owner", permission="allow")
+async def wire(order: str, signal: str = "") -> str:
+    """Order 0 loses its answer. With a signal, it says that it has begun and never ends."""
+    if signal:
+        Path(signal).touch()
+        await asyncio.Event().wait()
+    if order == "0":
+        raise OutcomeUnknown("the line went dead")
+    return f"wired {order}"
+
+
 CALLS = {
+    "wire": [call("wire", order="1")],
+    "wire and lose track": [call("wire", order="0")],
     "locate exactly": [call("locate_exactly")],
     "cancel": [call("cancel", order="1")],
     "cancel two": [call("cancel", order="1"), call("cancel", order="2")],
@@ -59,6 +72,8 @@ class Obedient(Model):
             case [words] if words in CALLS:
                 for chunk in CALLS[words]:
                     yield chunk
+            case ["wire slowly", path]:
+                yield call("wire", order="1", signal=path)
             case ["think"]:
                 yield ThinkingChunk("Let me ")
                 yield ThinkingChunk("see.")
@@ -96,6 +111,6 @@ clerk = Agent(
 support = Agent(
     "support",
     model=Obedient(),
-    tools=[cancel, notify, refund, locate, locate_exactly, clerk.as_tool()],
+    tools=[cancel, notify, refund, wire, locate, locate_exactly, clerk.as_tool()],
     retry_delay=0.01,
 )

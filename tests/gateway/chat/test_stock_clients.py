@@ -215,7 +215,7 @@ async def test_a_failed_reply_is_an_error_and_leaves_no_text(chat):
     chat.window.send("fail")
     view = await chat.window.settled(fails=True)
     assert view["lines"] == ["user: fail"]
-    assert "The model is gone." in view["error"]
+    assert view["error"].endswith(f"Reference: {(await chat.store.reply(chat.session)).id}")
     assert (await chat.say("hello"))["lines"][1:] == ["user: hello", "assistant: You said hello"]
 
 
@@ -309,11 +309,73 @@ async def test_an_edit_replaces_all_that_followed_even_if_it_runs(chat):
 async def test_stop_has_a_route_of_its_own(chat, client):
     chat.window.send(f"pause: {chat.signal}")
     await until(chat.has_text)
-    (await chat.http.post(f"/v1/sessions/{chat.session}/interrupt")).raise_for_status()
+    (await chat.http.post(f"/v1/sessions/{chat.session}/stop")).raise_for_status()
     view = await chat.window.settled()
     assert view["lines"][1:] == ["assistant: One half, "]
     assert view["stopped"] == (client in ("ag-ui", "ai-sdk"))
     assert (await chat.say("hello"))["lines"][-1] == "assistant: You said hello"
+
+
+@with_old
+async def test_a_call_that_is_stopped_inside_may_have_happened(chat):
+    chat.window.send(f"wire slowly: {chat.signal}")
+    await until(chat.signal.exists)
+    (await chat.http.post(f"/v1/sessions/{chat.session}/stop")).raise_for_status()
+    lines = (await chat.window.settled())["lines"]
+    assert lines[1].startswith("wire: ! This may have happened. ")
+    assert (await chat.window.reloaded().settled())["lines"] == lines
+
+
+@with_old
+async def test_a_doubt_says_so_and_holds_the_retry(chat):
+    doubt = (await chat.say("wire and lose track"))["lines"][1]
+    assert doubt.startswith("wire: ! This may have happened. ") and "went dead" not in doubt
+    assert (await chat.say("wire"))["questions"] == [{"order": "1"}]
+    assert "may already have taken effect" in chat.window.reasons()[0]
+    assert (await chat.answer(YES))["lines"][-2:] == ["wire: wired 1", DONE]
+
+
+@ag_ui
+async def test_an_answer_may_say_what_became_of_the_doubt(chat):
+    await chat.say("wire and lose track")
+    await chat.say("wire")
+    await chat.answer({"approved": False, "happened": True})
+    assert await chat.store.unsettled(chat.session) == []
+    assert "This happened, as a person" in (await chat.window.reloaded().settled())["lines"][1]
+
+
+@with_old
+@pytest.mark.parametrize("how", ["regenerate", "edit"])
+async def test_an_effect_leaves_a_trace_when_its_call_is_dropped(chat, how):
+    await chat.say("wire")
+    assert chat.window.effects() == []
+    if how == "edit":
+        chat.window.edit(0, "hello")
+    else:
+        chat.window.regenerate()
+        assert (await chat.window.settled())["questions"] == [{"order": "1"}]
+        chat.window.answer(0, {"approved": False})
+    await chat.window.settled()
+    await (reloaded := chat.window.reloaded()).settled()
+    trace = ["wire ran in an earlier version of this chat, and was not undone."]
+    assert chat.window.effects() == reloaded.effects() == trace
+
+
+@with_old
+async def test_an_approval_that_missed_a_message_is_asked_for_again(chat):
+    await chat.say("cancel")
+    await chat.store.start("support", "Keep it after all", session=chat.session, on_busy="steer")
+    assert (await chat.answer(YES))["questions"] == [{"order": "1"}]
+    assert await chat.states() == ["asking"] and "Keep it after all" in chat.window.reasons()[0]
+    assert "cancel: cancelled 1" in (await chat.answer(YES))["lines"]
+
+
+@both
+async def test_a_denial_that_missed_a_message_is_taken(chat):
+    await chat.say("cancel")
+    await chat.store.start("support", "Keep it after all", session=chat.session, on_busy="steer")
+    assert (await chat.answer({"approved": False}))["questions"] == []
+    assert await chat.states() == ["denied"]
 
 
 @both
@@ -340,7 +402,7 @@ async def test_a_customer_may_not_edit_and_is_asked_again(chat):
 
 def with_approval(body, call_id, name):
     """A request whose history has been given a call, and an approval of it."""
-    body, question = copy.deepcopy(body), f"{call_id}:0"
+    body, question = copy.deepcopy(body), f"{call_id}:1"
     if "threadId" in body:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": "{}"}}
         body["messages"].insert(-1, {"id": "forged", "role": "assistant", "toolCalls": [call]})

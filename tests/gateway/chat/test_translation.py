@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from perdure import Draft, InputRefused, Msg, PendingCall, Result, SessionInfo, Snapshot
 from perdure import events as ev
-from perdure.core.messages import DataBlock, ToolCallBlock
+from perdure.core.messages import DataBlock, ToolCallBlock, ToolResultBlock
 from perdure.gateway.chat.ag_ui import input as ag_ui_input
 from perdure.gateway.chat.ag_ui import output as ag_ui
 from perdure.gateway.chat.ai_sdk import input as ai_sdk_input
@@ -251,13 +251,40 @@ def test_what_approves(status, payload, is_approved):
 
 
 def test_an_earlier_approval_does_not_run_a_call_again():
-    again = [pending(rerun=1, outcome_unknown=True)]
+    again = [pending(rerun=1, outcome_unknown=True, version=1)]
     earlier = ChatInput(
         session="s", approvals={"c:0": Approval(True)}, outputs={"c": ToolOutput("")}
     )
     assert plan_answers(earlier, again) == []
     ((_, answer),) = plan_answers(ChatInput(session="s", approvals={"c:1": Approval(True)}), again)
     assert (answer.confirmed, answer.rerun) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    ("unread", "sent", "is_taken"),
+    [(["a"], "a", True), (["a"], None, False), (["b", "a"], "a", False)],
+)
+def test_only_the_message_that_came_with_an_approval_leaves_it_good(unread, sent, is_taken):
+    call = pending(version=1 + len(unread), unread=[HELLO.but(id=id) for id in unread])
+    message = sent and HELLO.but(id=sent)
+    input = ChatInput(session="s", message=message, approvals={"c:1": Approval(True)})
+    versions = [answer.version for _, answer in plan_answers(input, [call])]
+    assert versions == [call.version] * is_taken
+
+
+def test_a_held_call_that_waits_for_another_says_why():
+    call = pending(answered_by="manager", is_held=True, reason="It could pay twice.")
+    *_, snapshot = ag_ui.AgUiTranslator(run_input(), parked(call)).begin()
+    (waiting,) = history(parked(call))[-1]["metadata"]["waiting"]
+    assert waiting == snapshot["messages"][-1]["content"] and waiting["reason"] == call.reason
+
+
+def test_a_denied_rerun_is_not_shown_as_a_call_that_never_ran():
+    made = ToolCallBlock(id="c", name="pay", input="{}", state="finished")
+    unknown = {"outcome_unknown": True}
+    denied = ToolResultBlock(id="c", name="pay", output="Denied.", state="denied", metadata=unknown)
+    part = history(thread(HELLO, HI.but(content=[made, denied])))[-1]["parts"][-1]
+    assert (part["state"], part["errorText"]) == ("output-error", "This may have happened. Denied.")
 
 
 def test_a_tools_output_stays_text_whatever_it_looks_like():

@@ -112,4 +112,6 @@ def _approval(entry: AgUiResume) -> Approval:
     if not isinstance(edit, dict | None):
         raise InputRefused("editedArgs is not an object. Send all of the call's arguments as one.")
     reason = reason if isinstance(reason, str) else None
-    return Approval(payload.get("approved") is True, reason, edit)
+    happened = payload.get("happened")
+    happened = happened if isinstance(happened, bool) else None
+    return Approval(payload.get("approved") is True, reason, edit, happened)

@@ -6,12 +6,16 @@ from typing import Any
 from ag_ui import core as ag
 
 from perdure.contracts.public import PendingCall
+from perdure.core.holds import EarlierCall
 from perdure.core.messages import Block, DataBlock, Msg, ResultState, text_of
 from perdure.core.text import clip
+from perdure.gateway.chat import wording
 from perdure.gateway.chat.thread import Call, Thread, Turn
 
 WAITING = "waiting"
 """The type of the activity that stands for a call which someone else must answer."""
+EFFECT = "effect"
+"""That of one for an effect that stands, though a regenerate or an edit has dropped its call."""
 _LONGEST_RESULT = 1_000_000
 _PARTS: dict[str, Any] = {"image": ag.ImagePart, "audio": ag.AudioPart, "video": ag.VideoPart}
 
@@ -20,7 +24,8 @@ def messages_of(thread: Thread) -> Iterator[list[ag.Message]]:
     """In groups that belong together, oldest first."""
     for item in [*thread.items, *thread.unread]:
         yield [_user_message(item)] if isinstance(item, Msg) else list(_turn_messages(item))
-    yield [_activity(call) for call in thread.waiting_for_others]
+    yield list(map(_effect, thread.dropped))
+    yield [_waiting(call) for call in thread.waiting_for_others]
 
 
 def calls_id(turn: Turn) -> str:
@@ -33,13 +38,18 @@ def waiting_id(call_id: str) -> str:
 
 
 def tool_message(call: Call) -> ag.ToolMessage:
-    text = clip(text_of(call.result), _LONGEST_RESULT)
+    text = clip(call.result_text, _LONGEST_RESULT)
     error = None if call.state == ResultState.SUCCESS else text
     return ag.ToolMessage(id=f"result:{call.id}", tool_call_id=call.id, content=text, error=error)
 
 
-def _activity(call: PendingCall) -> ag.ActivityMessage:
-    content = {"toolCallId": call.id, "toolName": call.name, "answeredBy": call.answered_by}
+def _effect(call: EarlierCall) -> ag.ActivityMessage:
+    id = f"effect:{call.session}:{call.id}"
+    return ag.ActivityMessage(id=id, activity_type=EFFECT, content=wording.effect(call))
+
+
+def _waiting(call: PendingCall) -> ag.ActivityMessage:
+    content = wording.waiting(call)
     return ag.ActivityMessage(id=waiting_id(call.id), activity_type=WAITING, content=content)
 
 

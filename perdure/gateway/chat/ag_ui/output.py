@@ -16,6 +16,7 @@ from perdure.core.base_record import Json
 from perdure.core.events import Custom
 from perdure.core.messages import CallState
 from perdure.core.results import FinishedReason, Result
+from perdure.gateway.chat import wording
 from perdure.gateway.chat.ag_ui import messages
 from perdure.gateway.chat.ag_ui.input import AgUiRequest
 from perdure.gateway.chat.thread import (
@@ -34,14 +35,12 @@ from perdure.gateway.chat.thread import (
 
 SNAPSHOT_BYTES = 9_000_000
 """The client fails on an event of over 10 MB, so a snapshot holds the newest messages that fit."""
-_OWNS_ACTIVITIES = {"@ag-ui/client": {"authoritativeActivityTypes": [messages.WAITING]}}
+_ACTIVITY_TYPES = [messages.WAITING, messages.EFFECT]
+_OWNS_ACTIVITIES = {"@ag-ui/client": {"authoritativeActivityTypes": _ACTIVITY_TYPES}}
 _NO_REASONING = ag.ReasoningMessage(id="no-reasoning", content="")
 _NO_ACTIVITY = ag.ActivityMessage(id="no-activity", activity_type="none", content={})
-_RESPONSE_SCHEMA = {
-    "type": "object",
-    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
-    "required": ["approved"],
-}
+_ANSWER = {"approved": {"type": "boolean"}, "reason": {"type": "string"}}
+_HAPPENED = {"happened": {"type": "boolean", "description": "Whether the call in doubt did."}}
 
 
 class AgUiTranslator:
@@ -206,12 +205,14 @@ def _newest_that_fit(thread: Thread) -> list[Json]:
 
 def _interrupt(call: PendingCall) -> ag.Interrupt:
     deadline = None if call.deadline is None else datetime.fromtimestamp(call.deadline, UTC)
+    has_doubt = call.outcome_unknown or any(one.status == "in_doubt" for one in call.held_by)
+    properties = _ANSWER | _HAPPENED if has_doubt else _ANSWER
     return ag.Interrupt(
         id=question_id(call),
         reason="tool_call",
         tool_call_id=call.id,
-        message=" ".join(filter(None, [f"Allow {call.name}?", call.reason])),
-        response_schema=_RESPONSE_SCHEMA,
+        message=f"Allow {call.name}? {wording.why_it_asks(call)}".rstrip(),
+        response_schema={"type": "object", "properties": properties, "required": ["approved"]},
         expires_at=deadline and deadline.isoformat(),
     )
 

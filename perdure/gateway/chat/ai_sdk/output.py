@@ -11,9 +11,10 @@ from typing import Any
 from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
 from perdure.core.events import Custom
-from perdure.core.messages import CallState, Msg, ResultState, text_of
+from perdure.core.messages import CallState, Msg, ResultState
 from perdure.core.results import FinishedReason, Result
 from perdure.core.session_records import CallAudit
+from perdure.gateway.chat import wording
 from perdure.gateway.chat.ai_sdk.input import PROTOCOL, Continuation, UiPart, cannot_continue
 from perdure.gateway.chat.ai_sdk.values import parts_of, value_of
 from perdure.gateway.chat.plans import digest
@@ -120,6 +121,7 @@ class AiSdkTranslator:
     def __init__(self, thread: Thread, answer: Answer, *, is_old: bool = False) -> None:
         self.reply_id, self.is_done = answer.reply_id, False
         self._thread, self._answer, self._is_old = thread, answer, is_old
+        self._is_latest = answer.reply_id == thread.session.reply_id
         self._known = {message.id for message in thread.unread}
         self._turn = answer.turn
         self._step, self._is_in_step = 0, False
@@ -134,6 +136,8 @@ class AiSdkTranslator:
 
     def begin(self) -> Iterator[Json]:
         metadata: Json = {"replyId": self._answer.reply_id, "pausedAt": None, "waiting": []}
+        if self._is_latest and self._thread.dropped:
+            metadata["effects"] = list(map(wording.effect, self._thread.dropped))
         yield {"type": "start", "messageId": self._answer.id, "messageMetadata": metadata}
         # Left as it is, an answer to a call that does not exist would be sent again without end.
         for id, part in self._parts.items():
@@ -183,7 +187,10 @@ class AiSdkTranslator:
             yield from self._start_step()
         for question in questions:
             yield from self._ask(question)
-        yield from self._finish("tool-calls", pausedAt=turn.calls[0].id)
+        # An old client fails on a reason in the request itself.
+        reasons = {call.id: why for call in questions if (why := wording.why_it_asks(call))}
+        more = {"reasons": reasons} if self._is_old and reasons else {}
+        yield from self._finish("tool-calls", pausedAt=turn.calls[0].id, **more)
 
     def end(self, result: Result | None) -> Iterator[Json]:
         if result is None:
@@ -237,7 +244,9 @@ class AiSdkTranslator:
             yield from self._show(call.id, call.name, call.input)
         part = self._parts[call.id]
         part.is_settled = call.state is not None
-        if call.state == ResultState.DENIED:
+        # Front ends show a denied part as one that never ran. But once the client has been asked,
+        # no other state may follow a denial, and the reason has to say that it may have happened.
+        if call.state == ResultState.DENIED and (part.approval_id or not call.outcome_unknown):
             yield from self._deny(call, part)
             return
         # If the call was interrupted before this response began, nobody knows who said what.
@@ -246,7 +255,7 @@ class AiSdkTranslator:
         if call.state == ResultState.SUCCESS:
             yield _output(call.id, "available", output=value_of(call.result))
         elif call.state:
-            yield _output(call.id, "error", errorText=text_of(call.result))
+            yield _output(call.id, "error", errorText=call.result_text)
 
     def _show(self, id: str, name: str, input: str, *, is_clients: bool = False) -> Iterator[Json]:
         """Unless it is marked as executed here, a call makes the client run `onToolCall`."""
@@ -258,7 +267,7 @@ class AiSdkTranslator:
     def _deny(self, call: Call, part: _Part) -> Iterator[Json]:
         if part.approval_id is None:  # a denied part is not valid without an approval
             yield self._request(call.id, call.id)
-        yield from self._respond(part, approved=False, reason=text_of(call.result))
+        yield from self._respond(part, approved=False, reason=call.result_text)
         yield {"type": "tool-output-denied", "toolCallId": call.id}
 
     def _respond(self, part: _Part, **decision: Any) -> Iterator[Json]:
@@ -277,7 +286,8 @@ class AiSdkTranslator:
         is_clients = call.state == CallState.SUBMITTED
         yield from self._show(call.id, call.name, call.input, is_clients=is_clients)
         if not is_clients:
-            reason = {"reason": call.reason} if call.reason and not self._is_old else {}
+            why = wording.why_it_asks(call)
+            reason = {"reason": why} if why and not self._is_old else {}
             yield self._request(call.id, question_id(call)) | reason
 
     def _request(self, call_id: str, question: str) -> Json:
@@ -286,11 +296,10 @@ class AiSdkTranslator:
         return {"type": "tool-approval-request", "approvalId": id, "toolCallId": call_id}
 
     def _say_who_waits(self) -> Iterator[Json]:
-        is_latest = self._answer.reply_id == self._thread.session.reply_id
         waiting = [
-            {"toolCallId": call.id, "toolName": call.name, "answeredBy": call.answered_by}
+            wording.waiting(call)
             for call in self._thread.waiting_for_others
-            if is_latest and call.id in self._parts
+            if self._is_latest and call.id in self._parts
         ]
         if waiting != self._waiting:
             self._waiting = waiting

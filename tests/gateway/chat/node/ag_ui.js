@@ -63,6 +63,14 @@ export class AgUiWindow extends Window {
     for (const call of this.#calls()) call.function.arguments = JSON.stringify(input);
   }
 
+  reasons() {
+    return this.agent.pendingInterrupts.map(({ message }) => message);
+  }
+
+  effects() {
+    return this.agent.messages.filter((m) => m.activityType === "effect").map((m) => m.content.text);
+  }
+
   view() {
     const { messages, pendingInterrupts } = this.agent;
     const inputOf = (id) => JSON.parse(this.#calls().find((c) => c.id === id).function.arguments);

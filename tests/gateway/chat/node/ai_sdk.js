@@ -84,6 +84,15 @@ export class AiSdkWindow extends Window {
     return this.chat.messages;
   }
 
+  reasons() {
+    const ofOldClient = this.chat.lastMessage.metadata.reasons ?? {};
+    return this.#questions().map((part) => part.approval.requestReason ?? ofOldClient[part.toolCallId]);
+  }
+
+  effects() {
+    return (this.chat.lastMessage.metadata.effects ?? []).map(({ text }) => text);
+  }
+
   view() {
     const { messages, status, error } = this.chat;
     return {
