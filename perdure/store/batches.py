@@ -1,6 +1,6 @@
 """Batches as their senders see them: storing one, reading it, and asking to stop or retry it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, Row, case, delete, func, insert, select, update
@@ -68,9 +68,12 @@ def progress(tx: Transaction, id: str) -> BatchProgress:
     rows = tx.execute(sums).all()
     counts = {status: count for status, count, _ in rows}
     costs = [cost for *_, cost in rows if cost is not None]
-    waits = job_waits.count(tx, items.c.session_id, items.c.batch_id, items.c.batch_id == id)
-    fields = counts | waits.get(id, {})
+    fields = counts | waits(tx, id)
     return BatchProgress(total=sum(counts.values()), cost=sum(costs) if costs else None, **fields)
+
+
+def waits(tx: Transaction, id: str) -> Json:
+    return _count_waits(tx, items.c.batch_id, items.c.batch_id == id).get(id, {})
 
 
 def is_done(tx: Transaction, id: str) -> bool:
@@ -94,8 +97,8 @@ def list_items(
     if not (page := list(map(_item, tx.execute(these.limit(limit).offset(offset))))):
         return []
     is_on_page = (items.c.batch_id == id) & items.c.position.between(page[0].index, page[-1].index)
-    waits = job_waits.count(tx, items.c.session_id, items.c.position, is_on_page)
-    return [item.but(**waits[item.index]) if item.index in waits else item for item in page]
+    found = _count_waits(tx, items.c.position, is_on_page)
+    return [item.but(**found[item.index]) if item.index in found else item for item in page]
 
 
 def retry_failed(tx: Transaction, id: str) -> int:
@@ -121,6 +124,12 @@ def remove(tx: Transaction, id: str) -> None:
     tx.execute(delete(blobs).where(blobs.c.session_id.in_(its), blobs.c.id == batch_items.INPUT))
     tx.execute(delete(items).where(items.c.batch_id == id))
     tx.execute(delete(batches).where(batches.c.id == id))
+
+
+def _count_waits(
+    tx: Transaction, key: ColumnElement[Any], only: ColumnElement[bool]
+) -> Mapping[Any, Json]:
+    return job_waits.count(tx, items.c.session_id, key, only, items.c.state.in_(UNDER_WAY))
 
 
 def _of(id: str, *states: State) -> ColumnElement[bool]:

@@ -33,10 +33,10 @@ def take(tx: Transaction, id: str, firing: Firing, task_queue: str) -> Scheduled
         return Skipped(REMOVED)
     log = schedules.ensure_log(tx, info)
     reply = ScheduledReply(session=info.session or firing.reply_id, id=firing.reply_id)
-    if opened := tx.peek_replies([reply.id]):
-        return reply.but(session=opened[0].session)
     if message_queue.is_queued(tx, reply.session, reply.id):
         return reply
+    if opened := tx.peek_replies([reply.id]):
+        return reply.but(session=opened[0].session)
     status = _status(tx, log.last_reply)
     reason = why_skipped(firing, log.served_until, status, overlap=info.overlap, only_at=info.at)
     if reason:

@@ -23,6 +23,14 @@ tools = [helper.as_tool()]
 model = ScriptedModel(call("transfer_to_billing"))
 triage = Agent("triage", model=model, handoffs=[billing], tools=tools)
 """
+BANK = """
+from perdure import Agent, tool
+from perdure.testing import ScriptedModel, call
+@tool(permission="allow")
+def pay():
+    raise TimeoutError
+payer = Agent("payer", model=ScriptedModel(call("pay"), "I could not tell."), tools=[pay])
+"""
 
 
 def lines(text):
@@ -84,6 +92,13 @@ async def test_a_batch_fails_on_an_answer_that_is_cut_off_until_it_is_retried(pe
         whole = await perdure("batch", "cut.py", "-", "--retry-failed", **options)
     assert "Line 1: The answer was cut off" in cut.err and lines(cut.out)[0]["status"] == "failed"
     assert lines(whole.out)[0]["text"] == "The total is $125."
+
+
+async def test_a_batch_that_completes_with_a_call_in_doubt_still_needs_a_person(perdure):
+    Path("bank.py").write_text(BANK)
+    ended = await perdure("batch", "bank.py", "-", input='"Pay"', code=3)
+    assert [(one["status"], one["in_doubt"]) for one in lines(ended.out)] == [("completed", 1)]
+    assert "1 call may have happened. See `perdure unsettled`." in ended.err
 
 
 def test_a_batch_file_is_read_as_people_save_it(tmp_path):

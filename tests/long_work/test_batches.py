@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from pydantic import BaseModel
-from sqlalchemy import select, update
+from sqlalchemy import select, text, update
 
 from perdure import (
     InputRefused,
@@ -20,11 +20,13 @@ from perdure import (
 )
 from perdure.activities import dispatch_batch
 from perdure.models import Prices, StopChunk
+from perdure.store import batches
 from perdure.store.batch_items import chores
 from perdure.store.schema import batch_items, blobs
 from perdure.temporal_api import batch_workflow_id
 from perdure.testing import ScriptedModel, call
 from tests.long_work.test_rate_limits import Gauge
+from tests.store.test_growth import rows_visited
 from tests.support.common import agent, both_stores, recorder, until
 
 
@@ -150,6 +152,69 @@ async def test_an_answer_that_is_not_whole_has_failed_and_a_retry_asks_for_it_ag
             ("completed", None)
         ] * 3
     assert sorted(pay.runs) == sorted(flawed)
+
+
+def slow_bank():
+    """A payment that goes through, and whose answer never comes."""
+    paid = []
+
+    @tool(permission="allow", timeout=0.5)
+    async def pay(x: str) -> str:
+        paid.append(x)
+        await asyncio.Event().wait()
+
+    return pay, paid
+
+
+@both_stores
+async def test_an_item_that_would_pay_again_after_a_timeout_parks_and_says_so(world):
+    pay, paid = slow_bank()
+    helper = agent(call("pay", x="first"), call("pay", x="again"), "done", tools=[pay])
+    async with world.serve(helper) as client:
+        batch = await client.batch("helper", ["a"])
+        await when(batch, parked=1)
+        [item], progress = await batch.items(), await batch.progress()
+        assert item.needs == progress.needs == "1 call waits for approver, 1 call may have happened"
+        await (await client.reply(item.session)).deny("call_2", happened=True)
+        assert str(await batch.wait()) == "1 of 1 completed"
+    assert paid == ["first"]
+
+
+@both_stores
+async def test_a_retry_does_not_pay_again_unasked_after_a_payment_in_doubt(world):
+    (pay, paid), is_down = slow_bank(), True
+
+    def go_on(request):
+        return ModelError("the provider is down") if is_down else call("pay", x="again")
+
+    async with world.serve(agent(call("pay", x="first"), go_on, tools=[pay])) as client:
+        batch = await client.batch("helper", ["a"])
+        assert str(await batch.wait()) == "0 of 1 completed, 1 failed; 1 call may have happened"
+        is_down = False
+        await batch.retry_failed()
+        await when(batch, parked=1, waits_for={"approver": 1}, in_doubt=1)
+    assert paid == ["first"]
+
+
+@both_stores
+async def test_counting_waits_costs_no_more_for_a_large_batch(world):
+    rows = 20_000
+
+    def add_completed_items(tx):
+        numbers = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < :rows)"
+        insert = "INSERT INTO perdure_batch_items (batch_id, position, session_id, state, attempt)"
+        values = "SELECT 'b', i, 's' || i, 'completed', 0 FROM n"
+        tx.execute(text(f"{numbers} {insert} {values}"), {"rows": rows})
+        if tx.connection.dialect.name == "postgresql":  # as autovacuum would
+            tx.execute(text("ANALYZE"))
+
+    helper = agent(call("pay", x="first"), call("pay", x="again"), tools=[slow_bank()[0]])
+    async with world.serve(helper) as client:
+        await when(await client.batch("helper", ["a"], id="b"), parked=1)
+        store = client._store.bulk
+        await store.write(add_completed_items)
+        assert await store.read(batches.waits, "b") == {"waits_for": {"approver": 1}, "in_doubt": 1}
+        assert await store.write(rows_visited, lambda tx: batches.waits(tx, "b")) < rows / 20
 
 
 @both_stores

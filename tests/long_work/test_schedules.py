@@ -18,7 +18,15 @@ from temporalio.client import (
     ScheduleUpdate,
 )
 
-from perdure import InputRefused, NotFound, SyncClient, UnknownAgent, Worker, temporal_schedules
+from perdure import (
+    InputRefused,
+    NotFound,
+    SyncClient,
+    UnknownAgent,
+    Worker,
+    temporal_schedules,
+    tool,
+)
 from perdure.core.firings import Firing, why_skipped
 from perdure.store.schema import decode, encode, schedules
 from perdure.testing import call
@@ -201,6 +209,23 @@ async def test_one_reply_queues_behind_a_parked_one_and_later_firings_are_skippe
     info = await when(client, world.queue, lambda info: info.skipped > before.skipped + 1)
     assert info.needs == "1 call waits for approver"
     assert len((await client.snapshot(world.session)).unread) == 1
+
+
+@both_stores
+async def test_a_schedule_counts_the_doubts_of_all_its_firings_until_they_are_settled(world):
+    @tool(permission="allow")
+    def pay():
+        raise TimeoutError
+
+    async with world.serve(agent(call("pay"), "done", tools=[pay])) as client:
+        await client.schedule(world.queue, "helper", "x", cron=NEVER_SOON)
+        for year in (2020, 2024):
+            [fired] = await fire(client, world.queue, datetime(year, 2, 29, tzinfo=UTC))
+            await (await client.reply(fired["session"])).result()
+        assert (await client.get_schedule(world.queue)).needs == "2 calls may have happened"
+        await client.settle(fired["session"], "call_1", happened=False)
+        assert [one.in_doubt for one in await client.schedules()] == [1]
+        await client.unschedule(world.queue)
 
 
 def test_a_schedule_that_fires_once_never_skips_that_firing():
