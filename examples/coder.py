@@ -32,7 +32,7 @@ coder = Agent(
         # A rule belongs to one tool, so keep each of them away from the secrets.
         *(
             PermissionRule(tool_name=name, rule_content=".env", behavior="deny")
-            for name in ("read", "grep", "write", "edit")
+            for name in ("read", "grep", "write", "edit", "shell")
         ),
     ],
     max_iters=100,

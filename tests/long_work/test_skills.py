@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from perdure import ConfigurationError, InputRefused, Skills, ToolContext, Toolset, workspace_tools
+from perdure import ConfigurationError, Skills, ToolContext, ToolError, Toolset, workspace_tools
 from perdure.testing import call
 from tests.support.common import agent, recorder, results_of
 
@@ -119,11 +119,11 @@ def test_a_skill_cannot_read_outside_its_folder(tmp_path):
     skills, ctx = Skills(tmp_path / "skills"), ToolContext(working_directories=(tmp_path,))
     assert skills.names == ["refunds"] and "leaves its folder" in skills.problems[0]
     for path in ["../../secret.md", str(secret), "link", "up/secret.md", "~/x", "a\0b"]:
-        with pytest.raises(InputRefused, match="outside the skill's folder"):
+        with pytest.raises(ToolError, match="outside the skill's folder"):
             skills.read_skill_file(ctx, "refunds", path)
-    with pytest.raises(OSError, match="not a regular file"):
+    with pytest.raises(ToolError, match="not a regular file"):
         skills.read_skill_file(ctx, "refunds", "pipe")
-    with pytest.raises(InputRefused, match="The skills are refunds"):
+    with pytest.raises(ToolError, match="The skills are refunds"):
         skills.load_skill("../thief")
     assert "link" not in skills.load_skill("refunds")
 

@@ -109,9 +109,10 @@ def build(rig):
         if name.startswith("append") or name == "put":
             with (rig.folder / "ledger").open("a") as ledger:
                 print(input["text"], file=ledger)
+        is_slow = name == "append_and_wait" or (name == "put" and input["text"] == "slow")
         if name == "append_and_die":
             os.kill(os.getpid(), signal.SIGKILL)
-        while name == "append_and_wait" and not rig.get("release"):
+        while is_slow and not rig.get("release"):
             await asyncio.sleep(0.01)
         if name == "refuse":
             raise MCPError(wire.INVALID_PARAMS, "not like that")

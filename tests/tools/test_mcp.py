@@ -3,9 +3,11 @@ import importlib
 import sys
 from contextlib import aclosing
 
+import psutil
 import pytest
 
 from perdure.core.errors import ConfigurationError, InputRefused, OutcomeUnknown, PerdureError
+from perdure.core.lost_requests import may_have_taken_effect
 from perdure.tools.mcp import MCPServer
 from tests.tools.harness import call, is_gone, until, verdict
 from tests.tools.mcp_server import TOOLS, Rig
@@ -66,7 +68,36 @@ async def test_while_a_server_is_down(rig):
         assert await tools_of(server) == tools
         with pytest.raises(PerdureError, match="append was not called") as caught:
             await call(tools["append"], {"text": "a"})
-        assert not isinstance(caught.value, OutcomeUnknown)
+        assert not may_have_taken_effect(caught.value)
+
+
+async def test_a_refused_connection_is_plain_even_while_another_call_is_under_way(rig):
+    rig.start_http()
+    async with aclosing(MCPServer.http(rig.url)) as server:
+        tools = await tools_of(server)
+        async with server._channel().client():  # a connection in use is not checked first
+            rig.kill()
+            with pytest.raises(PerdureError, match="append was not called") as caught:
+                await call(tools["append"], {"text": "a"})
+    assert not may_have_taken_effect(caught.value)
+
+
+async def test_a_server_that_does_not_start_in_time_leaves_no_doubt():
+    server = MCPServer.stdio(
+        sys.executable, "-c", "import sys; sys.stdin.read()", connect_timeout=0.3
+    )
+    async with aclosing(server):
+        with pytest.raises(PerdureError, match="in time; append was not called") as caught:
+            await server._call("append", {}, None)
+    assert not may_have_taken_effect(caught.value)
+
+
+async def test_a_stdio_server_gets_none_of_the_workers_secrets(rig, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "planted")
+    async with aclosing(MCPServer.stdio(*rig.command, env={"NOTES_TOKEN": "named"})) as server:
+        await server.tools()
+        environment = psutil.Process(rig.pid).environ()
+    assert environment["NOTES_TOKEN"] == "named" and "planted" not in environment.values()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import tracemalloc
 import psutil
 import pytest
 
-from perdure.core.errors import InputRefused, PerdureError
+from perdure.core.errors import ToolError
 from perdure.tools.workspace import searching
 from tests.tools.harness import is_gone, until, use
 
@@ -51,7 +51,7 @@ async def test_read_media(file, data, kind):
     [block] = (await use("read", file.parent, path="f")).output
     assert (block.source.media_type, base64.b64decode(block.source.data)) == (kind, data)
     file.write_bytes(data + bytes(6_000_000))
-    with pytest.raises(InputRefused, match="over 5 MB"):
+    with pytest.raises(ToolError, match="over 5 MB"):
         await on(file, "read")
 
 
@@ -66,14 +66,14 @@ async def test_read_media(file, data, kind):
 )
 async def test_a_fifo_is_refused(file, name, input):
     os.mkfifo(file)
-    with pytest.raises(OSError, match="not a regular file"):
+    with pytest.raises(ToolError, match="not a regular file"):
         await on(file, name, **input)
 
 
 async def test_binaries_are_refused_or_reported(file):
     file.write_bytes(b"a\0b")
     os.mkfifo(file.with_name("pipe"))
-    with pytest.raises(OSError, match="binary"):
+    with pytest.raises(ToolError, match="binary"):
         await on(file, "read")
     found = await use("grep", file.parent, pattern="a")
     assert found.text.startswith("[No line matches.]\n[Binary") and found.text.endswith(": f]")
@@ -100,7 +100,7 @@ async def test_edit_keeps_mixed_endings_and_foreign_bytes(file):
     file.write_bytes(b"caf\xe9\na\r\nb\nc\r\n")
     assert "not UTF-8" in await on(file, "read")
     await on(file, "edit", old_text="a\nb\nc", new_text="a\n\\1\nc")
-    with pytest.raises(InputRefused, match="mix two encodings"):
+    with pytest.raises(ToolError, match="mix two encodings"):
         await on(file, "edit", old_text="\\1", new_text="é")
     assert file.read_bytes() == b"caf\xe9\na\r\n\\1\nc\r\n"
 
@@ -108,7 +108,7 @@ async def test_edit_keeps_mixed_endings_and_foreign_bytes(file):
 @pytest.mark.parametrize(("old", "why"), [("x", "not in"), ("b", "2 times"), ("aa", "2 times")])
 async def test_edit_needs_one_match(file, old, why):
     file.write_text("aaa b b")
-    with pytest.raises(InputRefused, match=why):
+    with pytest.raises(ToolError, match=why):
         await on(file, "edit", old_text=old, new_text="c")
     assert file.read_text() == "aaa b b"
 
@@ -135,7 +135,7 @@ async def test_write_makes_folders_and_keeps_modes_and_links(tmp_path):
     await on(link, "write", content="two\r\n")
     assert (file.read_bytes(), file.stat().st_mode & 0o777) == (b"two\r\n", 0o751)
     file.chmod(0o444)
-    with pytest.raises(InputRefused, match="read-only"):
+    with pytest.raises(ToolError, match="read-only"):
         await on(link, "write", content="three")
 
 
@@ -145,7 +145,7 @@ async def test_a_failed_write_leaves_the_old_file(file, monkeypatch):
 
     file.write_text("old")
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(ToolError, match="No space"):
         await on(file, "write", content="new")
     assert [entry.read_text() for entry in file.parent.iterdir()] == ["old"]
 
@@ -223,7 +223,7 @@ async def test_a_disk_that_fills_up_spares_a_linked_file(file, monkeypatch):
     file.with_name("twin").hardlink_to(file)
     pwrite = os.pwrite
     monkeypatch.setattr(os, "pwrite", fill_up)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(ToolError, match="No space"):
         await on(file, "write", content="new and longer")
     assert [entry.read_text() for entry in file.parent.iterdir()] == ["old", "old"]
 
@@ -254,14 +254,14 @@ async def test_searches_say_when_they_are_cut(tmp_path):
 
 
 async def test_grep_explains_a_bad_pattern(tmp_path):
-    with pytest.raises(PerdureError, match="not a Python regular expression"):
+    with pytest.raises(ToolError, match="not a Python regular expression"):
         await use("grep", tmp_path, pattern="f(")
 
 
 async def test_a_pathological_pattern_is_stopped(file, monkeypatch):
     monkeypatch.setattr(searching, "SEARCH_SECONDS", 1)
     file.write_text("a" * 100 + "!")
-    with pytest.raises(PerdureError, match="stopped after 1 s"):
+    with pytest.raises(ToolError, match="stopped after 1 s"):
         await on(file, "grep", pattern="(a+)+$")
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from perdure.core.errors import InputRefused
-from perdure.core.permissions import PermissionContext
+from perdure.core.errors import InputRefused, ToolError
+from perdure.core.permissions import PermissionContext, PermissionRule
 from perdure.tools.workspace import permissions
 from tests.tools.harness import TOOLS, call, use, verdict
 
@@ -54,7 +54,7 @@ async def test_file_tools_stay_inside(root, name, path, monkeypatch):
     monkeypatch.setenv("HOME", str(outside))
     input = INPUTS[name] | {"path": path.format(outside=outside)}
     assert await verdict(TOOLS[name], input, [root], "bypass", allow="**") == "deny"
-    with pytest.raises(InputRefused, match=r"outside the working directories|loop of links"):
+    with pytest.raises(ToolError, match=r"outside the working directories|loop of links"):
         await use(name, root, **input)
     assert {file.name: file.read_text() for file in outside.iterdir()} == {"file": "private"}
 
@@ -62,7 +62,7 @@ async def test_file_tools_stay_inside(root, name, path, monkeypatch):
 async def test_a_path_that_no_system_opens_is_refused_before_it_is_resolved(root):
     path = "src/../" * 1000 + "src/a.py"
     assert await verdict(TOOLS["read"], {"path": path}, [root]) == "deny"
-    with pytest.raises(InputRefused, match="over 4096 characters"):
+    with pytest.raises(ToolError, match="over 4096 characters"):
         await use("read", root, path=path)
 
 
@@ -86,11 +86,26 @@ async def test_a_second_directory_is_inside_too(root):
     assert await verdict(TOOLS["read"], {"path": "out-file"}, roots, deny="./file") == "deny"
 
 
+async def test_a_rule_covers_a_path_outside_its_own_agents_directories(root):
+    """A sub-agent may work where its parent does not."""
+    file, context = root / "secrets/key", PermissionContext("default", (root / "src",))
+    rule = PermissionRule(tool_name="read", rule_content=f"{root}/secrets", behavior="deny")
+    assert TOOLS["read"].match_rule(rule, {"path": str(file)}, context)
+
+
+@pytest.mark.parametrize("name", ["write", "edit"])
+def test_a_change_is_about_its_resolved_path(root, name):
+    context = PermissionContext("default", (root,))
+    paths = ["secrets/key", "alias/key", "./src/../secrets/key", str(root / "secrets/key"), ".env"]
+    subjects = [TOOLS[name].subject_of({"path": path}, context) for path in paths]
+    assert subjects == [str(root / "secrets/key")] * 4 + [str(root / ".env")]
+
+
 @pytest.mark.parametrize("name", TOOLS)
 async def test_no_working_directory(name):
     input = {"command": "true"} if name == "shell" else INPUTS[name] | {"path": "a"}
     assert await verdict(TOOLS[name], input, mode="bypass", allow="a") == "deny"
-    with pytest.raises(InputRefused, match="working_directories="):
+    with pytest.raises(ToolError, match="working_directories="):
         await call(TOOLS[name], input)
 
 

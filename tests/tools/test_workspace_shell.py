@@ -5,7 +5,7 @@ from subprocess import PIPE
 
 import pytest
 
-from perdure import ConfigurationError, OutcomeUnknown, workspace_tools
+from perdure import ConfigurationError, OutcomeUnknown, ToolError, workspace_tools
 from perdure.tools.base import ToolContext
 from perdure.tools.running import run_tool
 from tests.tools.harness import TOOLS, call, is_gone, until, use
@@ -68,7 +68,7 @@ def test_unusable_variables_are_refused_and_not_quoted(env):
 
 
 async def test_a_missing_folder_is_an_error(tmp_path):
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(ToolError, match=r"No such file or directory: .*gone"):
         await use("shell", tmp_path / "gone", command="true")
 
 

@@ -5,7 +5,7 @@ import unicodedata
 
 import pytest
 
-from perdure.core.errors import InputRefused
+from perdure.core.errors import ToolError
 from tests.tools.harness import use
 
 TEXT = "menu\ncafé\n"
@@ -67,20 +67,20 @@ async def test_read_says_what_it_could_not_decode(on, data):
 
 @pytest.mark.parametrize("old_text", ["café", "caf\ufffd"])
 async def test_edit_says_why_it_cannot_match(on, old_text):
-    with pytest.raises(InputRefused, match="not UTF-8, so old_text cannot be matched"):
+    with pytest.raises(ToolError, match="not UTF-8, so old_text cannot be matched"):
         await on(TEXT.encode("cp1252"), "edit", old_text=old_text, new_text="tea")
 
 
 async def test_edit_refuses_utf_16_that_is_cut_short(on):
-    with pytest.raises(OSError, match="f is not valid UTF-16"):
+    with pytest.raises(ToolError, match="f is not valid UTF-16"):
         await on(TEXT.encode("utf-16")[:-1], "edit", old_text="menu", new_text="tea")
 
 
 @pytest.mark.parametrize("data", UNREADABLE.values(), ids=UNREADABLE)
 async def test_other_encodings_are_named(on, data):
     cause = "UTF-32, and UTF-16 without a byte order mark"
-    with pytest.raises(OSError, match=cause):
+    with pytest.raises(ToolError, match=cause):
         await on(data, "read")
-    with pytest.raises(OSError, match=cause):
+    with pytest.raises(ToolError, match=cause):
         await on(data, "edit", old_text="m", new_text="n")
     assert "UTF-32, unmarked UTF-16" in await on(data, "grep", pattern="menu")

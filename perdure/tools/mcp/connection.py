@@ -135,6 +135,11 @@ async def http_transport(url: str, headers: dict[str, str]) -> AsyncIterator[Any
         raise
 
 
+def never_connected(error: Exception) -> bool:
+    """Whether an HTTP request failed before any of it was sent."""
+    return isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+
+
 def cause_of(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]

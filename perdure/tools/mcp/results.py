@@ -32,8 +32,9 @@ def chunk_of(result: wire.CallToolResult) -> ToolChunk:
             blocks.append(TextBlock(text=gap + (redact(part) if result.is_error else part)))
         else:
             blocks.append(part)
-    metadata = None if data is None or result.is_error else {"structured_content": data}
-    return ToolChunk(blocks, "error" if result.is_error else None, metadata)
+    if result.is_error:  # which is often an exception's text, as the server's SDK caught it
+        return ToolChunk(blocks, "error", private=True)
+    return ToolChunk(blocks, metadata=None if data is None else {"structured_content": data})
 
 
 def _part(item: wire.ContentBlock) -> _Part:

@@ -20,7 +20,7 @@ from perdure.log import log
 from perdure.redaction import keep_secret
 from perdure.tools.base import PORTABLE_NAME, Tool, ToolOptions, Toolset, seconds
 from perdure.tools.functions.secret_masking import CREDENTIAL_NAME
-from perdure.tools.mcp.connection import Channel, Opener, cause_of, http_transport
+from perdure.tools.mcp.connection import Channel, Opener, cause_of, http_transport, never_connected
 from perdure.tools.mcp.listing import list_tools
 from perdure.tools.mcp.tool import RemoteTool, portable
 
@@ -157,15 +157,21 @@ class MCPServer(Toolset):
                 sent = True
                 return await client.call_tool(name, input)
         except Exception as error:
-            if not sent:
-                raise self._unreachable(f"{cause_of(error)}; {name} was not called") from None
-            answered = isinstance(error, MCPError) and error.code not in _INCONCLUSIVE
-            if answered or isinstance(error, SessionNotFoundError):
-                raise PerdureError(f"{self.label} refused {name}: {cause_of(error)}") from None
-            raise OutcomeUnknown(
-                f"{name} was sent to {self.label}, but no result came back ({cause_of(error)}). "
-                "Check whether it took effect before calling it again."
-            ) from None
+            failure = self._failure(name, error, sent=sent and not never_connected(error))
+        # Raised out here, it has no timeout or lost connection as its context, which the runtime
+        # would take for a sign that the call may have arrived.
+        raise failure
+
+    def _failure(self, name: str, error: Exception, *, sent: bool) -> PerdureError:
+        if not sent:
+            return self._unreachable(f"{cause_of(error)}; {name} was not called")
+        answered = isinstance(error, MCPError) and error.code not in _INCONCLUSIVE
+        if answered or isinstance(error, SessionNotFoundError):
+            return PerdureError(f"{self.label} refused {name}: {cause_of(error)}")
+        return OutcomeUnknown(
+            f"{name} was sent to {self.label}, but no result came back ({cause_of(error)}). "
+            "Check whether it took effect before calling it again."
+        )
 
     def _channel(self) -> Channel:
         loop = asyncio.get_running_loop()

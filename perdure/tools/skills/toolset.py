@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perdure.core.errors import ConfigurationError, InputRefused
+from perdure.core.errors import ConfigurationError, InputRefused, ToolError
 from perdure.core.messages import DataBlock
 from perdure.core.reply_context import ReplyContext
 from perdure.core.text import clip, scrub
@@ -20,6 +20,7 @@ from perdure.tools.skills.skill_files import BrokenSkill, Skill, find_skill_file
 from perdure.tools.workspace.globs import Glob
 from perdure.tools.workspace.paths import Workspace
 from perdure.tools.workspace.reading import read
+from perdure.tools.workspace.refusals import as_refusals
 
 _FILES_LISTED, _ENTRIES_SEEN = 100, 5000
 _INTRODUCTION = (
@@ -77,7 +78,7 @@ class Skills(Toolset):
         try:
             skill = read_skill(file)
         except BrokenSkill as error:
-            raise InputRefused(f"{file} {error}.") from None
+            raise ToolError(f"{file} {error}.") from None
         if not (files := _other_files(skill)):
             return skill.instructions or skill.description
         where = f"The skill's folder is {skill.folder}. Read these with read_skill_file:"
@@ -101,10 +102,11 @@ class Skills(Toolset):
         try:
             Workspace((folder,)).locate(path)
         except (InputRefused, ValueError):
-            raise InputRefused(
+            raise ToolError(
                 f"{clip(path, 200)!r} is outside the skill's folder. load_skill lists its files."
             ) from None
-        return read(replace(ctx, working_directories=(folder,)), path, offset)
+        with as_refusals():
+            return read(replace(ctx, working_directories=(folder,)), path, offset)
 
     def _add(self, file: Path) -> None:
         try:
@@ -116,7 +118,7 @@ class Skills(Toolset):
 
     def _named(self, name: str) -> Skill:
         if name not in self._skills:
-            raise InputRefused(
+            raise ToolError(
                 f"There is no skill {clip(name, 80)!r}. The skills are {', '.join(self._skills)}."
             )
         return self._skills[name]

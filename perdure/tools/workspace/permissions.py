@@ -10,11 +10,13 @@ from perdure.core.errors import InputRefused
 from perdure.core.permissions import PermissionContext, PermissionDecision, PermissionRule
 from perdure.core.text import scrub
 from perdure.log import log
+from perdure.tools.base import ToolContext
 from perdure.tools.functions.function_tool import FunctionTool
 from perdure.tools.workspace import command_rules, path_rules
 from perdure.tools.workspace.globs import Glob, escape
 from perdure.tools.workspace.path_rules import Covers
-from perdure.tools.workspace.paths import Workspace
+from perdure.tools.workspace.paths import Workspace, resolve
+from perdure.tools.workspace.refusals import as_refusals
 
 # How long a rule check may look through a folder before it assumes the worst.
 _LOOKAHEAD_SECONDS = 2.0
@@ -54,15 +56,26 @@ class WorkspaceTool(FunctionTool[..., Any]):
 
 
 class FileTool(WorkspaceTool):
+    async def run(self, ctx: ToolContext, input: Json) -> Any:
+        with as_refusals():
+            return await super().run(ctx, input)
+
+    def subject_of(self, input: Json, context: PermissionContext) -> str | None:
+        try:
+            return str(resolve(Workspace(context.working_directories).absolute(_path(input))))
+        except InputRefused:
+            return _path(input)
+
     def match_rule(self, rule: PermissionRule, input: Json, context: PermissionContext) -> bool:
         if rule.behavior != "allow" and path_rules.is_malformed(rule.rule_content or ""):
             return _fail_closed(rule)
         workspace = Workspace(context.working_directories)
         try:
-            spelled, real = workspace.absolute(_path(input)), workspace.locate(_path(input))
+            spelled = workspace.absolute(_path(input))
         except InputRefused:
             return False  # the call is refused whatever the rules say
-        covers = path_rules.coverage(rule, workspace)
+        # The path may be outside these directories, if the rule is a parent's and the call is not.
+        covers, real = path_rules.coverage(rule, workspace), resolve(spelled)
         if covers(spelled, real):
             return True
         return rule.behavior != "allow" and self._reaches(covers, workspace, real, input)
@@ -109,6 +122,9 @@ class ShellTool(WorkspaceTool):
         super().validate(input)
         if not input["command"].strip():
             raise InputRefused("command is blank. Give a command to run.")
+
+    def subject_of(self, input: Json, context: PermissionContext) -> str:
+        return " ".join(input["command"].split())
 
     def match_rule(self, rule: PermissionRule, input: Json, context: PermissionContext) -> bool:
         if rule.behavior != "allow" and command_rules.is_malformed(rule.rule_content or ""):

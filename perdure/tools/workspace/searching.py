@@ -16,7 +16,7 @@ import webencodings
 
 import perdure
 from perdure.core.base_record import Json
-from perdure.core.errors import InputRefused, PerdureError
+from perdure.core.errors import InputRefused, PerdureError, ToolError
 from perdure.core.text import scrub
 from perdure.tools.base import ToolContext
 from perdure.tools.child_environment import child_environment
@@ -122,7 +122,7 @@ def _files(ctx: ToolContext, top: Path, scope: Glob) -> Iterator[tuple[Path, Pat
     deadline = time.monotonic() + SEARCH_SECONDS
     for found in Workspace(ctx.working_directories).walk(top, scope):
         if ctx.cancelled or time.monotonic() > deadline:
-            raise PerdureError(f"Listing {top} was stopped before its end. Narrow the path.")
+            raise ToolError(f"Listing {top} was stopped before its end. Narrow the path.")
         if found:
             yield found
 
@@ -140,12 +140,14 @@ async def _matches(job: Json) -> AsyncGenerator[tuple[int, int | None, str]]:
         async for row in search.stdout:
             yield json.loads(row)
         if await search.wait() == -signal.SIGALRM:
-            raise PerdureError(
+            raise ToolError(
                 f"The search was stopped after {SEARCH_SECONDS} s. "
                 "Simplify the pattern, or narrow the path or glob."
             )
         if search.returncode:
             complaint = (await search.stderr.read()).decode(errors="replace").strip()
+            if search.returncode == text_files.BAD_PATTERN:
+                raise ToolError(complaint)
             raise PerdureError(complaint or f"The search ended with code {search.returncode}.")
     finally:
         with suppress(ProcessLookupError):

@@ -22,6 +22,7 @@ from perdure.tools.base import ToolContext
 from perdure.tools.child_environment import Variables, check_variables, child_environment
 from perdure.tools.workspace.paths import Workspace
 from perdure.tools.workspace.process_groups import count_running
+from perdure.tools.workspace.refusals import as_refusals
 
 _HEAD_CHARACTERS = 30_000
 _TAIL_CHARACTERS = 20_000
@@ -60,7 +61,8 @@ class Shell:
             timeout: The seconds after which the command is ended.
         """
         run = _Run(child_environment(self._variables))
-        folder = Workspace(ctx.working_directories).base
+        with as_refusals():
+            folder = Workspace(ctx.working_directories).base
         # A task of its own keeps the timeout, and finishes the killing, whatever the reader does.
         supervisor = asyncio.create_task(run.supervise(command, folder, timeout))
         supervisor.add_done_callback(lambda _: run.head.put_nowait(None))
@@ -116,16 +118,17 @@ class _Run(asyncio.SubprocessProtocol):
 
     async def _launch(self, command: str, folder: Path, stdin: int) -> asyncio.SubprocessTransport:
         bash = shutil.which("bash") or "/bin/sh"
-        process, _ = await asyncio.get_running_loop().subprocess_exec(
-            lambda: self,
-            *(bash, "-c", _LAUNCHER, "launcher", bash, "-c", "--", command),
-            cwd=folder,
-            env=self._environment,
-            stdin=stdin,
-            stdout=PIPE,
-            stderr=STDOUT,
-            start_new_session=True,
-        )
+        with as_refusals():
+            process, _ = await asyncio.get_running_loop().subprocess_exec(
+                lambda: self,
+                *(bash, "-c", _LAUNCHER, "launcher", bash, "-c", "--", command),
+                cwd=folder,
+                env=self._environment,
+                stdin=stdin,
+                stdout=PIPE,
+                stderr=STDOUT,
+                start_new_session=True,
+            )
         return process
 
     def rest(self) -> str:

@@ -20,6 +20,8 @@ from unicodedata import is_normalized, normalize
 from perdure.text_decoding import NotText, is_flawed, open_text
 
 HEAD_BYTES = 8192
+BAD_PATTERN = 3
+"""The exit code of a search whose pattern does not compile."""
 _SEARCHED_WIDTH = 1_000_000
 _SHOWN_WIDTH = 400
 
@@ -100,7 +102,9 @@ def _main() -> None:
     try:
         pattern = re.compile(job["pattern"], re.IGNORECASE if job["ignore_case"] else 0)
     except (re.error, OverflowError, RecursionError) as error:
-        sys.exit(f"The pattern is not a Python regular expression: {error}. Correct or escape it.")
+        complaint = f"The pattern is not a Python regular expression: {error}."
+        print(complaint, "Correct or escape it.", file=sys.stderr)
+        sys.exit(BAD_PATTERN)
     for index, path in enumerate(job["paths"]):
         for number, text in _search(pattern, Path(path)):
             print(json.dumps([index, number, text]), flush=True)
