@@ -10,15 +10,19 @@ from temporalio.client import Client as Temporal
 from temporalio.service import RPCError
 
 from perdure import settings
+from perdure.agent import Agent
 from perdure.cli.commands.doctor_findings import Finding
 from perdure.cli.commands.doctor_models import ModelUse, call_models, distinct_models
+from perdure.cli.commands.doctor_rules import check_rules
 from perdure.cli.process import app_loading
 from perdure.cli.process.clients import NoStore, reading
 from perdure.cli.process.exit_codes import Exit
 from perdure.cli.process.live_workers import live_workers
-from perdure.cli.terminal.screen import count, out
+from perdure.cli.terminal.screen import age, count, out
+from perdure.client import Client
 from perdure.client.connection import connect_temporal, temporal_settings
 from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
+from perdure.core.base_record import now
 from perdure.core.errors import PerdureError
 from perdure.core.session_records import WorkerInfo
 from perdure.embedded.server import is_running
@@ -34,7 +38,7 @@ _KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 @dataclass
 class Checkup:
     findings: list[Finding] = field(default_factory=list)
-    agents: list[str] = field(default_factory=list)
+    agents: dict[str, Agent] = field(default_factory=dict)
     """The app's."""
     models_to_call: list[ModelUse] = field(default_factory=list)
 
@@ -50,15 +54,16 @@ def check_app(name: str | None, with_calls: bool = False) -> Checkup:
     loaded = Finding("app", "ok", f"{name} has {', '.join(agents)}")
     uses = distinct_models(agents.values())
     if with_calls:
-        return Checkup([loaded], list(agents), uses)
+        return Checkup([loaded], agents, uses)
     keys = dict.fromkeys(_check_model(use.model) for use in uses)
-    return Checkup([loaded, *keys], list(agents))
+    return Checkup([loaded, *keys], agents)
 
 
 async def doctor(app: Checkup, as_json: bool) -> Exit:
     store, registry = await _check_store()
-    temporal = [finding async for finding in _check_temporal(registry, app.agents)]
-    findings = [store, *temporal, *app.findings, *await call_models(app.models_to_call)]
+    temporal = [finding async for finding in _check_temporal(registry, list(app.agents))]
+    rules, models = await check_rules(app.agents), await call_models(app.models_to_call)
+    findings = [*store, *temporal, *app.findings, *rules, *models]
     is_healthy = all(finding.status != "problem" for finding in findings)
     if as_json:
         out.json({"ok": is_healthy, "checks": [asdict(finding) for finding in findings]})
@@ -95,18 +100,33 @@ class _Registry:
     workers: list[WorkerInfo]
 
 
-async def _check_store() -> tuple[Finding, _Registry | None]:
+async def _check_store() -> tuple[list[Finding], _Registry | None]:
     """Also what workers have registered in it, if that can be known."""
     try:
         async with reading() as client:
             agents = [agent.name for agent in await client.agents(live=False)]
             registry = _Registry(agents, await client.workers())
+            doubts = await _check_doubts(client)
     except NoStore as absence:
         note = Finding("store", "note", f"{absence} The first worker creates it.")
-        return note, _Registry([], [])
+        return [note], _Registry([], [])
     except PerdureError as error:
-        return _problem("store", error), None
-    return Finding("store", "ok", client.store_name), registry
+        return [_problem("store", error)], None
+    return [Finding("store", "ok", client.store_name), doubts], registry
+
+
+async def _check_doubts(client: Client) -> Finding:
+    """A doubt is no problem of the deployment, so a health check must not fail on it."""
+    oldest, number = await client.unsettled(limit=1), await client.count_unsettled()
+    if not (oldest and number):
+        return Finding("doubts", "ok", "no call is in doubt")
+    return Finding(
+        "doubts",
+        "note",
+        f"{count(number, 'call')} may have happened. The oldest has been in doubt for "
+        f"{age(now() - oldest[0].since)}. List them with `perdure unsettled`, find out, and say "
+        "so with `perdure settle`.",
+    )
 
 
 async def _check_temporal(registry: _Registry | None, wanted: list[str]) -> AsyncIterator[Finding]:

@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TextIO
 
 from rich.cells import cell_len, chop_cells
@@ -42,6 +42,14 @@ def command(name: str, *arguments: str, options: Sequence[str] = ()) -> str:
 
 def local_time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def age(span: timedelta) -> str:
+    """In its largest whole unit."""
+    for unit in ("day", "hour", "minute"):
+        if (whole := span // timedelta(**{f"{unit}s": 1})) > 0:
+            return count(whole, unit)
+    return "less than a minute"
 
 
 def label_list(labels: Mapping[str, str]) -> str:
