@@ -46,6 +46,17 @@ def wire() -> str:
 
 
 @tool(permission="allow")
+def send(to: str) -> str:
+    """Send money through a bank that pays, and the first time does not answer."""
+    is_first = not Path("ledger").exists()
+    with Path("ledger").open("a") as ledger:
+        ledger.write(f"{to}\n")
+    if is_first:
+        raise TimeoutError("the bank is slow")
+    return f"sent to {to}"
+
+
+@tool(permission="allow")
 async def hold() -> str:
     """Run until there is a file called `release`."""
     Path("holding").touch()
@@ -66,7 +77,7 @@ def leak() -> str:
     raise RuntimeError(f"bad key {os.environ['OPENAI_API_KEY']}")
 
 
-TOOLS = [pay, offer, measure, wire, hold, whoami, leak, ask_user_tool(), sleep_tool()]
+TOOLS = [pay, offer, measure, wire, send, hold, whoami, leak, ask_user_tool(), sleep_tool()]
 
 
 def obey(request):

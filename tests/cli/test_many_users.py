@@ -1,5 +1,6 @@
 """Owners, labels, cost, forks and `resume`."""
 
+import getpass
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -75,11 +76,16 @@ async def test_a_fork_is_resumed_and_asks_before_it_pays_again(perdure, client, 
 
     forked = await perdure("fork", session, "--before", "call_1", "--to", fork)
     info = await client.session(fork)
-    assert forked.out == f"{fork}\n"
-    assert (info.owner, info.labels, info.title) == ("ann", {"tenant": "a"}, "Rent")
+    assert forked.out == f"{fork}\n" and "The earlier pay call_1 of session" in forked.err
+    assert (info.owner, info.labels) == (f"cli:{getpass.getuser()}", {"tenant": "a"})
+    assert info.title == "Fork of ann's chat: Rent"
+    assert [one.id for one in await client.sessions(owner="ann")] == [session]
+    hers = (await perdure("fork", session, "--owner", "ann", "--json")).json
+    assert (hers["owner"], hers["title"]) == ("ann", "Rent")
 
-    parked = await perdure("resume", APP, fork, code=3)
-    assert "Reason  The same call ran" in parked.err and "Role    approver" in parked.err
+    parked = await perdure("resume", APP, fork, "--yes", code=3)
+    assert "happened, though the conversation no longer shows it" in parked.err
+    assert "Effects that stand" in (await perdure("show", fork)).out
     assert Path("ledger").read_text() == "a\n"
 
 

@@ -41,7 +41,7 @@ async def test_ctrl_c_interrupts_the_reply_and_not_the_chat(perdure):
     await chat.answer(">", "hold")
     await until(Path("holding").exists)
     chat.press("\x03")
-    await chat.expect("I was interrupted")
+    await chat.expect("may have happened", "I was interrupted", "perdure settle")
     await chat.answer(">", 'pay {"to": "a"}')
     await chat.expect(MENU)
     chat.press("\x03")
@@ -86,7 +86,7 @@ async def test_external_calls_and_unknown_outcomes(perdure):
     await chat.answer("Result:", "2 m")
     await chat.expect("Outcome success: 2 m")
     await chat.answer(">", "wire")
-    await chat.expect("may or may not have taken effect")
+    await chat.expect("may have happened")
     await chat.answer(MENU, "y")  # a habit must not be enough
     await chat.expect("may repeat its effect")
     await chat.answer(MENU, "r")

@@ -1,6 +1,6 @@
-"""Commands that answer a reply."""
+"""Commands that answer a reply, or say what became of a call."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option, Typer
 
@@ -18,37 +18,47 @@ from perdure.cli.arguments.shared import (
 commands = Typer()
 
 CallId = Annotated[str, Argument(metavar="CALL_ID", help="As `perdure pending` lists it.")]
+InSession = Annotated[str | None, Argument(metavar="SESSION", help="Default: all sessions.")]
+ForRoles = Annotated[
+    list[str] | None,
+    Option("--role", metavar="NAME", help="Only those that ask for this role. May be repeated."),
+]
+AnyLimit = Annotated[int | None, Option(min=1, metavar="N", help="How many to list. Default: all.")]
+Version = Annotated[
+    int | None,
+    Option(min=0, metavar="N", help="Only if it is still as you saw it. `pending` gives N."),
+]
+_HAPPENED = "--happened/--did-not-happen"
+EarlierHappened = Annotated[
+    bool | None,
+    Option(_HAPPENED, show_default=False, help="Also settle the earlier call, which is in doubt."),
+]
+
+
+def _filters(
+    owner: str | None, label: list[str] | None, agent: str | None, role: list[str] | None
+) -> dict[str, Any]:
+    from perdure.cli.terminal.user_input import labels
+
+    return {"owner": owner, "labels": labels(label), "agent": agent, "answered_by": role or None}
 
 
 @commands.command()
 def pending(
-    session: Annotated[
-        str | None, Argument(metavar="SESSION", help="Default: all sessions.")
-    ] = None,
+    session: InSession = None,
     owner: OfOwner = None,
     label: WithLabels = None,
     agent: OfAgent = None,
-    role: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="Only those that ask for this role. May be repeated."),
-    ] = None,
-    limit: Annotated[
-        int | None, Option(min=1, metavar="N", help="How many to list. Default: all.")
-    ] = None,
+    role: ForRoles = None,
+    limit: AnyLimit = None,
     offset: Offset = 0,
     as_json: AsJson = False,
 ) -> None:
     """List the calls that wait for someone, oldest first."""
     from perdure.cli.commands import lists, paging
-    from perdure.cli.terminal import user_input
 
-    filters = {
-        "owner": owner,
-        "labels": user_input.labels(label),
-        "agent": agent,
-        "answered_by": role or None,
-    }
-    execute(lists.pending(session, paging.Page(limit, offset, filters), as_json))
+    page = paging.Page(limit, offset, _filters(owner, label, agent, role))
+    execute(lists.pending(session, page, as_json))
 
 
 @commands.command()
@@ -63,18 +73,24 @@ def approve(
     ] = False,
     rerun: Annotated[
         int | None,
-        Option(metavar="N", help="Run again a call that may have run. `pending` gives N."),
+        Option(metavar="N", help="Run again a call that may have happened. `pending` gives N."),
     ] = None,
+    version: Version = None,
+    happened: EarlierHappened = None,
     by: By = None,
     as_json: AsJson = False,
 ) -> None:
-    """Let a waiting call run."""
-    from perdure.cli.commands import answer_and_interrupt
+    """Let a waiting call run.
+
+    A call that is held, or has unread messages, needs --version. Without it, the call is shown and
+    not approved.
+    """
+    from perdure.cli.commands import answers
     from perdure.cli.terminal import user_input
 
     edit = None if input is None else user_input.json_object(input, "--input")
-    answer = {"confirmed": True, "input": edit, "remember": remember, "rerun": rerun}
-    execute(answer_and_interrupt.send(session, call_id, answer, by, "Approved", as_json))
+    terms = {"input": edit, "remember": remember, "rerun": rerun, "happened": happened}
+    execute(answers.approve(session, call_id, terms, version, by, as_json))
 
 
 @commands.command()
@@ -82,14 +98,16 @@ def deny(
     session: Session,
     call_id: CallId,
     reason: Annotated[str | None, Option(metavar="TEXT", help="What the model is told.")] = None,
+    version: Version = None,
+    happened: EarlierHappened = None,
     by: By = None,
     as_json: AsJson = False,
 ) -> None:
     """Refuse a waiting call."""
-    from perdure.cli.commands import answer_and_interrupt
+    from perdure.cli.commands import answers
 
-    answer = {"confirmed": False, "reason": reason}
-    execute(answer_and_interrupt.send(session, call_id, answer, by, "Denied", as_json))
+    terms = {"reason": reason, "version": version, "happened": happened}
+    execute(answers.deny(session, call_id, terms, by, as_json))
 
 
 @commands.command()
@@ -114,19 +132,66 @@ def submit(
     """
     if (output is None) == (file is None):
         raise BadParameter("Give one of OUTPUT, - and --file.")
-    from perdure.cli.commands import answer_and_interrupt
+    from perdure.cli.commands import answers
     from perdure.cli.terminal import user_input
 
-    text = user_input.read_text(file or "-") if output in (None, "-") else output
-    answer = {"output": text, "state": state}
-    execute(
-        answer_and_interrupt.send(session, call_id, answer, by, "Submitted the result of", as_json)
-    )
+    text = user_input.read_text(file or "-") if output is None or output == "-" else output
+    execute(answers.submit(session, call_id, text, state, by, as_json))
 
 
 @commands.command()
-def interrupt(session: Session, as_json: AsJson = False) -> None:
-    """Stop a session's open reply, if it has one."""
-    from perdure.cli.commands import answer_and_interrupt
+def unsettled(
+    session: InSession = None,
+    owner: OfOwner = None,
+    label: WithLabels = None,
+    agent: OfAgent = None,
+    role: ForRoles = None,
+    limit: AnyLimit = None,
+    offset: Offset = 0,
+    as_json: AsJson = False,
+) -> None:
+    """List the calls that may have happened, oldest first."""
+    from perdure.cli.commands import lists, paging
 
-    execute(answer_and_interrupt.interrupt(session, as_json))
+    page = paging.Page(limit, offset, _filters(owner, label, agent, role))
+    execute(lists.unsettled(session, page, as_json))
+
+
+@commands.command()
+def settle(
+    session: Session,
+    call_id: Annotated[str, Argument(metavar="CALL_ID", help="As `perdure unsettled` lists it.")],
+    happened: Annotated[
+        bool | None, Option(_HAPPENED, show_default=False, help="What you have found out.")
+    ] = None,
+    output: Annotated[
+        str | None, Option(metavar="TEXT", help="What came of it, such as a receipt.")
+    ] = None,
+    by: By = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a call in doubt took effect.
+
+    If it did, the calls that it holds do not run. If it did not, they are judged by their own
+    permissions, and so may run at once.
+    """
+    if happened is None:
+        raise BadParameter("Give --happened or --did-not-happen.")
+    from perdure.cli.commands import answers
+
+    execute(answers.settle(session, call_id, happened, output, by, as_json))
+
+
+@commands.command()
+def interrupt(
+    session: Session,
+    everything: Annotated[
+        bool,
+        Option("--all", help="Also take back the unread messages, so that no next reply starts."),
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Stop a session's open reply, if it has one."""
+    from perdure.cli.commands import interrupt
+
+    execute(interrupt.interrupt(session, everything, as_json))

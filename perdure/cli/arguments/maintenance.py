@@ -17,12 +17,16 @@ def fork(
         Option(metavar="ID", help="The first message or call to leave out, as `show` lists it."),
     ] = None,
     to: Annotated[str | None, Option(metavar="ID", help="The new session's name.")] = None,
+    owner: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Whose it is. Default: yours, if the session has an owner."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Copy a session, or the start of it, and print the new one's id."""
     from perdure.cli.commands import fork
 
-    execute(fork.fork(session, before, to, as_json))
+    execute(fork.fork(session, before, to, owner, as_json))
 
 
 @commands.command()
@@ -37,12 +41,15 @@ def release(session: Session, as_json: AsJson = False) -> None:
 def delete(
     session: Session,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+    stop: Annotated[
+        bool, Option("--stop", help="First stop its open reply and its queued messages.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Erase an idle session, in the store and Temporal."""
+    """Erase a session, in the store and Temporal."""
     from perdure.cli.commands import delete_and_prune
 
-    execute(delete_and_prune.delete(session, yes, as_json))
+    execute(delete_and_prune.delete(session, yes, stop, as_json))
 
 
 @commands.command()
@@ -67,11 +74,11 @@ def doctor(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check the server, store, workers and keys.
+    """Check the server, store, workers, keys and calls in doubt.
 
-    With APP, also checks that it loads, that its models have their keys, and that its agents are
-    served. Changes nothing, and calls no model without --models. The exit code is 1 if anything is
-    broken.
+    With APP, also checks that it loads, that its models have their keys, that its rules name its
+    tools, and that its agents are served. Calls no tool, and no model without --models. The exit
+    code is 1 if anything is broken.
     """
     if models and app is None:
         raise BadParameter("--models needs an APP, as in: perdure doctor app.py --models")

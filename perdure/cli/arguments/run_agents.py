@@ -24,7 +24,12 @@ Labels = Annotated[
 ]
 Title = Annotated[str | None, Option(metavar="TEXT", help="A new session's title.")]
 Yes = Annotated[
-    bool, Option("--yes", "-y", help="Approve every call, other than one that may have run.")
+    bool,
+    Option(
+        "--yes",
+        "-y",
+        help="Approve calls, but none that is held, may have happened or has unread messages.",
+    ),
 ]
 Grace = Annotated[
     float,
@@ -82,7 +87,7 @@ def chat(
 ) -> None:
     """Talk to an agent, and approve its calls.
 
-    Starts a server and a worker if none is running. Ctrl-C interrupts a reply, and Ctrl-D leaves.
+    Starts a server and a worker if none is running. Ctrl-C stops a reply, and Ctrl-D leaves.
     Piped input is read as one message a line.
     """
     from perdure.cli.commands import run_and_chat

@@ -5,17 +5,24 @@ from datetime import timedelta
 from perdure.cli.process.clients import reading, signalling
 from perdure.cli.process.exit_codes import Exit
 from perdure.cli.terminal import prompts
-from perdure.cli.terminal.screen import count, err, out
-from perdure.core.errors import ConfigurationError
+from perdure.cli.terminal.screen import command, count, err, out
+from perdure.core.errors import ConfigurationError, SessionBusy
 
 
-async def delete(session: str, yes: bool, as_json: bool) -> Exit:
+async def delete(session: str, yes: bool, stop: bool, as_json: bool) -> Exit:
     async with signalling() as client:
         await client.session(session)
-        if not (yes or await _is_sure(session)):
+        if not (yes or await _is_sure(session, len(await client.unsettled(session)))):
             err.say("Nothing was deleted.")
             return Exit.FAILED
-        await client.delete(session)
+        try:
+            await client.delete(session, stop=stop)
+        except SessionBusy:
+            if stop:
+                raise
+            raise SessionBusy(
+                f"Session {session!r} has an open or queued reply. Add --stop to end that first."
+            ) from None
     if as_json:
         out.json({"deleted": session})
     else:
@@ -23,9 +30,12 @@ async def delete(session: str, yes: bool, as_json: bool) -> Exit:
     return Exit.OK
 
 
-async def _is_sure(session: str) -> bool:
+async def _is_sure(session: str, in_doubt: int) -> bool:
     if not prompts.can_ask():
         raise ConfigurationError("There is no terminal to ask at. Add --yes to delete the session.")
+    if in_doubt:
+        doubts, listing = count(in_doubt, "call"), command("unsettled", session)
+        err.say(f"{doubts} of it may have happened. See `{listing}`.", style="yellow")
     choices = {"yes": "Erase its transcript, events and Temporal history.", "no": "Keep it."}
     try:
         return await prompts.choose(f"Erase {session} for good?", choices) == "yes"

@@ -1,38 +1,78 @@
-"""`pending`, `sessions`, `usage` and `events`."""
+"""`pending`, `unsettled`, `sessions`, `usage` and `events`."""
 
 import json
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from perdure.cli.commands.paging import Page, fetch, show_table
 from perdure.cli.process.clients import cost_of, find_reply, reading
-from perdure.cli.terminal import call_display
-from perdure.cli.terminal.screen import count, dollars, err, exact, local_time, out
+from perdure.cli.terminal import call_display, doubt_display
+from perdure.cli.terminal.screen import command, count, dollars, err, exact, local_time, out
 from perdure.client import Client, Reply
 from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
 from perdure.core.events import Event
-from perdure.core.session_records import SessionInfo, UsageRow
+from perdure.core.session_records import SessionInfo, UnsettledCall, UsageRow
+
+T = TypeVar("T", PendingCall, UnsettledCall)
 
 
 async def pending(session: str | None, page: Page, as_json: bool) -> None:
-    waiting: list[PendingCall]
+    in_doubt = 0
+
+    async def read(client: Client) -> list[PendingCall]:
+        nonlocal in_doubt
+        if session is None:
+            in_doubt = await client.count_unsettled(is_waiting=False, **page.filters)
+        else:
+            in_doubt = len(await client.unsettled(session, is_waiting=False, **page.filters))
+        return await client.pending(session, **page.query)
+
+    def show(call: PendingCall) -> None:
+        call_display.show_waiting(out, call)
+        call_display.show_origin(out, call)
+        call_display.show_answers(out, call)
+
+    _show_calls(await _fetch_calls(read, session, page, "waiting"), page, as_json, show)
+    if in_doubt:
+        listing = command("unsettled", *filter(None, [session]))
+        err.say(f"{count(in_doubt, 'call')} may have happened. See `{listing}`.", style="yellow")
+
+
+async def unsettled(session: str | None, page: Page, as_json: bool) -> None:
+    async def read(client: Client) -> list[UnsettledCall]:
+        return await client.unsettled(session, **page.query)
+
+    def show(call: UnsettledCall) -> None:
+        doubt_display.show_unsettled(out, call)
+        call_display.show_origin(out, call)
+        doubt_display.show_settlements(out, call)
+
+    _show_calls(await _fetch_calls(read, session, page, "in doubt"), page, as_json, show)
+
+
+async def _fetch_calls(
+    read: Callable[[Client], Awaitable[list[T]]], session: str | None, page: Page, state: str
+) -> list[T]:
     such = "such call" if page.is_narrowed else "call"
     if session is None:
-        waiting = await fetch(lambda client: client.pending(**page.query), f"No {such} is waiting.")
-    else:
-        async with reading() as client:
-            await client.session(session)
-            if not (waiting := await client.pending(session, **page.query)):
-                err.say(f"No {such} of that session is waiting.")
+        return await fetch(read, f"No {such} is {state}.")
+    async with reading() as client:
+        await client.session(session)
+        if not (calls := await read(client)):
+            err.say(f"No {such} of that session is {state}.")
+    return calls
+
+
+def _show_calls(calls: list[T], page: Page, as_json: bool, show: Callable[[T], None]) -> None:
     if as_json:
-        out.json([call.model_dump() for call in waiting[: page.limit]])
+        out.json([call.model_dump() for call in calls[: page.limit]])
     else:
-        for call in waiting[: page.limit]:
-            if call is not waiting[0]:
+        for number, call in enumerate(calls[: page.limit]):
+            if number:
                 out.line()
-            call_display.show_waiting(out, call)
-            call_display.show_origin(out, call)
-            call_display.show_answers(out, call)
-    page.say_if_more(len(waiting))
+            show(call)
+    page.say_if_more(len(calls))
 
 
 async def sessions(page: Page, as_json: bool) -> None:

@@ -15,19 +15,19 @@ from perdure.cli.commands.worker import with_worker
 from perdure.cli.process.app_loading import App
 from perdure.cli.process.clients import find_session, require_store
 from perdure.cli.process.exit_codes import Exit, complain
-from perdure.cli.terminal import call_display, prompts, user_input
+from perdure.cli.terminal import call_display, doubt_display, prompts, user_input
 from perdure.cli.terminal.approval_prompts import Decider
 from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.follow_reply import Follower
-from perdure.cli.terminal.screen import command, err, out
+from perdure.cli.terminal.screen import command, err, exact, out, readable
 from perdure.client import Client, Reply
 from perdure.contracts.public import STATUS_QUERY, OnBusy, Status
 from perdure.core.base_record import Json, new_id
 from perdure.core.errors import ConfigurationError, InputRefused, NotFound, PerdureError
-from perdure.core.messages import TextBlock
+from perdure.core.messages import Msg, TextBlock
 from perdure.core.results import FinishedReason, Result
 from perdure.core.session_details import SessionDetails, has_labels
-from perdure.core.session_records import SessionInfo
+from perdure.core.session_records import SessionInfo, UnsettledCall
 from perdure.in_process import connected
 
 _NOT_WHOLE = {
@@ -66,7 +66,7 @@ async def chat(app: App, options: Options) -> Exit:
         return await with_worker(conversation.client, app, lambda: talk(conversation))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Conversation:
     client: Client
     app: App
@@ -75,6 +75,10 @@ class Conversation:
     decider: Decider
     as_json: bool
     details: SessionDetails
+    withdrawn: list[Msg] = field(default_factory=list)
+    """The unread messages that Ctrl-C took back in the latest turn."""
+    _told: set[str] = field(default_factory=set)
+    """The calls in doubt of which the user knows, so that a chat does not nag."""
 
     async def turn(self, text: str | None) -> Exit:
         """See one reply through: a new one to `text`, or else the session's latest."""
@@ -88,11 +92,17 @@ class Conversation:
     async def _follow(self, opening: Awaitable[Reply]) -> Exit:
         screen = out if out.is_terminal and not self.as_json else err
         view = View(screen, None if self.as_json else out)
-        follower = Follower(view, self.decider.decide, self.decider.wait_out)
+        follower = Follower(self.client, view, self.decider.decide, self.decider.wait_out)
         outcome = await follower.follow(opening)
+        self.withdrawn = follower.withdrawn
+        unsettled = await self.client.unsettled(self.session, is_waiting=False)
         if self.as_json:
-            out.json(self._as_json(outcome))
+            out.json(self._as_json(outcome, unsettled))
+        await self._tell_fates(view.doubted - {call.id for call in unsettled})
         code = self._parked(outcome) if isinstance(outcome, Status) else self._ended(outcome)
+        call_display.show_withdrawn(err, self.withdrawn)
+        doubt_display.warn_of(err, [call for call in unsettled if call.id not in self._told])
+        self._told |= {call.id for call in unsettled}
         return Exit.CTRL_C if follower.interrupted else code
 
     async def is_open(self) -> bool:
@@ -109,7 +119,8 @@ class Conversation:
         if known := await find_session(self.client, self.session):
             agent, waiting = known.agent_for(agent), await self.client.pending(self.session)
             wants_message = bool(known.wakes_at) or any(call.is_question for call in waiting)
-        on_busy: OnBusy = "steer" if wants_message else "refuse"
+        # The replies of messages that were taken back may still be ending.
+        on_busy: OnBusy = "steer" if wants_message else "queue" if self.withdrawn else "refuse"
         details = dict(self.details)
         return await self.client.start(
             agent, text, session=self.session, on_busy=on_busy, **details
@@ -124,8 +135,16 @@ class Conversation:
                 await run.query(STATUS_QUERY, rpc_timeout=timedelta(seconds=20))
         return reply
 
-    def _as_json(self, outcome: Result | Status) -> Json:
-        head = {"session_id": self.session, "reply_id": outcome.reply_id}
+    async def _tell_fates(self, settled: set[str]) -> None:
+        """The events say only that these calls may have happened, and a person has said more."""
+        for call in await self.client.calls(self.session) if settled else ():
+            if call.id in settled:
+                err.say(exact(f"{call.name} {call.id} {call_display.fate(call)}."), style="dim")
+
+    def _as_json(self, outcome: Result | Status, unsettled: list[UnsettledCall]) -> Json:
+        head: Json = {"session_id": self.session, "reply_id": outcome.reply_id}
+        head["unsettled"] = [call.model_dump() for call in unsettled]
+        head["withdrawn"] = [message.dump() for message in self.withdrawn]
         if isinstance(outcome, Status):
             return head | outcome.model_dump(
                 include={"status", "pending", "wakes_at", "awaits_host"}
@@ -196,10 +215,10 @@ async def _chat_from_pipe(conversation: Conversation) -> Exit:
 
 async def _chat_at_terminal(conversation: Conversation) -> Exit:
     err.say((conversation.agent, "bold"), f", in session {conversation.session}")
-    err.say("Ctrl-C interrupts a reply, and Ctrl-D leaves.", style="dim")
+    err.say("Ctrl-C stops a reply, and Ctrl-D leaves.", style="dim")
     history = await _recall(conversation)
     code = await conversation.turn(None) if await conversation.is_open() else Exit.OK
-    while code != Exit.WAITING and (text := await _next_message(history)) is not None:
+    while code != Exit.WAITING and (text := await _next_message(conversation, history)) is not None:
         try:
             code = await conversation.turn(text)
         except InputRefused as refusal:
@@ -222,13 +241,16 @@ async def _recall(conversation: Conversation) -> History:
     return InMemoryHistory([message.text for message in messages if message.role == "user"])
 
 
-async def _next_message(history: History) -> str | None:
+async def _next_message(conversation: Conversation, history: History) -> str | None:
+    """What Ctrl-C took back is offered again, to send, edit or clear."""
+    typed = readable("\n".join(message.text for message in conversation.withdrawn))
     err.line()
     while True:
         try:
-            if (text := await prompts.ask("> ", history)).strip():
+            if (text := await prompts.ask("> ", history, typed)).strip():
                 return text
         except prompts.CtrlC:
             err.say("Ctrl-D leaves.", style="dim")
         except EOFError:
             return None
+        typed = ""

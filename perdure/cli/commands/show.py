@@ -4,11 +4,14 @@ from itertools import pairwise
 
 from perdure.cli.process.clients import cost_of, reading
 from perdure.cli.terminal import call_display
-from perdure.cli.terminal.screen import dollars, label_list, local_time, out
+from perdure.cli.terminal.screen import dollars, exact, label_list, local_time, out
+from perdure.contracts.snapshot import Snapshot
+from perdure.core.calls import Decision
 from perdure.core.messages import (
     CallState,
     DataBlock,
     Msg,
+    ResultState,
     TextBlock,
     ToolCallBlock,
     ToolResultBlock,
@@ -22,8 +25,8 @@ _SESSION_FIELDS = {"owner", "labels", "title", "forked_from", "wakes_at", "host"
 
 async def show(session: str, as_json: bool) -> None:
     async with reading() as client:
-        info = await client.session(session)
-        messages, audits = await client.history(session), await client.calls(session)
+        snapshot, audits = await client.snapshot(session), await client.calls(session)
+        info, messages = snapshot.session, snapshot.history
         replies, cost = await client.replies(session), await cost_of(client, session)
     latest = next((reply for reply in replies if reply.id == info.reply_id), None)
     error = latest.error if latest and latest.finished_reason == FinishedReason.ERROR else None
@@ -36,6 +39,9 @@ async def show(session: str, as_json: bool) -> None:
             | info.model_dump(include=_SESSION_FIELDS)
             | {"messages": [message.dump() for message in messages]}
             | {"calls": [audit.model_dump() for audit in audits]}
+            | {"pending": [call.model_dump() for call in snapshot.pending]}
+            | {"unread": [message.dump() for message in snapshot.unread]}
+            | {"dropped": [call.model_dump() for call in snapshot.dropped]}
         )
         return
     unshown = {audit.id: audit for audit in audits}
@@ -43,6 +49,7 @@ async def show(session: str, as_json: bool) -> None:
         _show_message(message, unshown)
     heading = "Calls of sub-agents" + (", and calls that were dropped" if info.rewinds else "")
     _show_other_calls(heading, list(unshown.values()))
+    _show_open_matters(snapshot)
     facts = {
         "Title": info.title,
         "Agent": info.agent if info.handoffs else None,
@@ -94,24 +101,56 @@ def _show_call(
     call_display.show_head(out, call.name, call.id)
     out.quote(call_display.input_lines(call.input))
     for decision in audit.decisions if audit else ():
-        verdict = call_display.verdict(decision.verdict, decision.by, decision.reason)
-        out.say(f"  {verdict}", (f"  {local_time(decision.at)}", "dim"))
-        if decision.replaced_input is not None:
-            out.say("  The approval edited the input, which had been:")
-            out.quote(call_display.input_lines(decision.replaced_input), "dim")
-    if state := result.state if result else audit.result if audit else None:
-        call_display.show_state(
-            out, state, "outcome unknown" if audit and audit.outcome_unknown else ""
-        )
+        _show_decision(decision)
+    state = result.state if result else audit.result if audit else None
+    if audit and audit.outcome_unknown and state == ResultState.SUCCESS:
+        call_display.show_state(out, state, f"The run in doubt {call_display.fate(audit)}.")
+    elif audit and audit.outcome_unknown:
+        call_display.show_state(out, call_display.fate(audit))
+        call_display.show_facts(out, {"Cause": audit.cause})
+    elif result and result.metadata.get("outcome_unknown"):  # a fork has no audit of its source's
+        call_display.show_state(out, call_display.MAY_HAVE_HAPPENED)
     else:
-        out.say(f"  → {call.state}", style="yellow")
-        if audit and audit.state in (CallState.ASKING, CallState.SUBMITTED):
-            call_display.show_wait(out, audit.answered_by, audit.reason)
+        call_display.show_state(out, state or call.state)
+    if audit and audit.state in (CallState.ASKING, CallState.SUBMITTED):
+        call_display.show_wait(out, audit.answered_by, audit.reason)
     if result:
         call_display.show_preview(out, call_display.output_text(result.output), "dim")
-    if audit and audit.late_result is not None:
-        out.say("  It returned after it was given up on. The model never saw this:", style="yellow")
-        out.quote([audit.late_result])
+    if audit:
+        call_display.show_facts(out, {"Stopped": audit.overruled})
+        call_display.show_late_result(out, audit.late_result)
+
+
+def _show_decision(decision: Decision) -> None:
+    what: str = decision.verdict
+    if what == "settled":
+        found = (
+            "not known" if decision.happened is None else call_display.happening(decision.happened)
+        )
+        what = f'settled as "{found}"'
+    verdict = call_display.verdict(what, decision.by, decision.reason or decision.output)
+    out.say(f"  {verdict}", (f"  {local_time(decision.at)}", "dim"))
+    if decision.replaced_input is not None:
+        out.say("  The approval edited the input, which had been:")
+        out.quote(call_display.input_lines(decision.replaced_input), "dim")
+
+
+def _show_open_matters(snapshot: Snapshot) -> None:
+    """What the transcript does not tell: effects that stand, holds, and unread messages."""
+    if snapshot.dropped:
+        out.say("Effects that stand", style="bold")
+        for earlier in snapshot.dropped:
+            call_display.show_earlier(out, earlier, snapshot.session.id)
+        out.line()
+    for call in snapshot.pending:
+        if call.held_by:
+            out.say(exact(f"What holds {call.name} {call.id}"), style="bold")
+            call_display.show_holders(out, call)
+            out.line()
+    if snapshot.unread:
+        out.say("Unread messages", style="bold")
+        call_display.show_unread(out, snapshot.unread)
+        out.line()
 
 
 def _tokens(usage: Usage) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from perdure.background import first_of
 from perdure.cli.terminal import call_display, prompts, user_input
@@ -17,10 +17,20 @@ from perdure.core.messages import CallState, ToolCallBlock
 _LATER = {"later": "Leave it waiting. It can be answered from any shell."}
 _DENY = {"no": "Deny it, and tell the model why."}
 _SUBMIT = {"submit": "Type its result.", "fail": "Type the error that it ended with."}
+_EARLIER = {
+    "happened": "You have checked, and it took effect.",
+    "did-not": "You have checked, and it took no effect.",
+    "unknown": "You cannot tell.",
+}
 
 
-class _Settled(Exception):
-    """The call stopped waiting while the question was open."""
+class _Changed(Exception):
+    """While the question was open, the call stopped waiting or became another than was shown."""
+
+
+def is_routine(call: PendingCall) -> bool:
+    """Whether a call may be approved by someone who has not looked at it."""
+    return call.state == CallState.ASKING and not (call.rerun or call.held_by or call.unread)
 
 
 async def find_waiting(reply: Reply, request: ToolCallBlock) -> PendingCall | None:
@@ -34,38 +44,48 @@ async def find_waiting(reply: Reply, request: ToolCallBlock) -> PendingCall | No
 @dataclass(frozen=True)
 class Decider:
     yes: bool
-    """Whether to approve without asking. That never covers running a call again."""
+    """Whether to approve routine calls without asking."""
     by: str | None
     steer: Callable[[str], Awaitable[object]] | None = None
     """Sends the open reply a message."""
     reads_pipe: bool = False
     """Whether the next line of stdin answers a question."""
+    _left: set[tuple[str, int]] = field(default_factory=set)
+    """The id and version of each call that was left waiting, so that none is shown twice."""
 
     async def decide(self, reply: Reply, request: ToolCallBlock, view: View) -> bool:
         """Deal with a request, and say whether its call is left waiting."""
-        if not (call := await find_waiting(reply, request)):
-            return False
+        call = await find_waiting(reply, request)
+        while call and (call.id, call.version) not in self._left:
+            try:
+                if (answer := await self._choose(reply, call, view)) is None:
+                    self._left.add((call.id, call.version))
+                    return True
+                stamp = {"call_id": call.id, "by": self.by, "version": call.version}
+                await reply.answer([answer | stamp])
+                return False
+            except _Changed:
+                pass
+            except InputRefused as refusal:
+                if refusal.code != "call_changed":
+                    err.say(f"  {refusal}", style="yellow")
+                    return await find_waiting(reply, request) is not None
+            call = await find_waiting(reply, request)
+            news = "It has changed, so look again." if call else "It no longer waits for you."
+            err.say(f"  {news}", style="yellow")
+        return call is not None
+
+    async def _choose(self, reply: Reply, call: PendingCall, view: View) -> Json | None:
         height = view.present(call)
-        try:
-            if self.yes and call.state == CallState.ASKING and not call.rerun:
-                answer: Json | None = {"confirmed": True}
-            elif call.is_question and self.reads_pipe:
-                line = await user_input.read_message()
-                answer = None if line is None else {"output": call_display.chosen(call, line)}
-            elif prompts.can_ask():
-                _warn_if_tall(call, height)
-                answer = await first_of(_ask(call, request), _until_settled(reply, request))
-            else:
-                answer = None
-            if answer:
-                await reply.answer([answer | {"call_id": call.id, "by": self.by}])
-        except _Settled:
-            err.say("  It no longer waits for you.", style="yellow")
-            return False
-        except InputRefused as refusal:
-            err.say(f"  {refusal}", style="yellow")
-            return await find_waiting(reply, request) is not None
-        return answer is None
+        if self.yes and is_routine(call):
+            return {"confirmed": True}
+        if call.is_question and self.reads_pipe:
+            line = await user_input.read_message()
+            return None if line is None else {"output": call_display.chosen(call, line)}
+        if not prompts.can_ask():
+            return None
+        _warn_if_tall(call, height)
+        return await first_of(_ask(call), _until_changed(reply, call))
 
     async def wait_out(self, reply: Reply, status: Status, view: View) -> bool:
         """Offer to wake a reply from a long sleep, and say whether it is left as it is."""
@@ -97,47 +117,68 @@ async def _ask_for_text(prompt: str) -> str:
 def _warn_if_tall(call: PendingCall, height: int) -> None:
     if height > err.height - 5:
         err.say(
-            f"  The input takes {height:,} lines, and begins above this screen. Scroll up, or see "
+            f"  This takes {height:,} lines, and begins above this screen. Scroll up, or see "
             f"`{command('pending', call.session)} | less`.",
             style="bold yellow",
         )
 
 
-async def _until_settled(reply: Reply, request: ToolCallBlock) -> None:
-    while await find_waiting(reply, request):
+async def _until_changed(reply: Reply, shown: PendingCall) -> None:
+    def is_as_shown(call: PendingCall) -> bool:
+        return (call.id, call.version) == (shown.id, shown.version)
+
+    while any(map(is_as_shown, (await reply.status()).pending)):
         await asyncio.sleep(0.2)
-    raise _Settled
+    raise _Changed
 
 
-async def _ask(call: PendingCall, request: ToolCallBlock) -> Json | None:
+async def _ask(call: PendingCall) -> Json | None:
+    """The answer, or None if the call is left waiting."""
     try:
         if call.is_question:
             return {"output": call_display.chosen(call, await _ask_for_text("Answer: "))}
-        match await prompts.choose(*_question(call, request)):
-            case "yes" | "rerun":
-                return {"confirmed": True, "rerun": call.rerun or None}
-            case "always":
-                return {"confirmed": True, "remember": True}
-            case "no":
-                reason = await prompts.ask("Why not? (optional) ")
-                return {"confirmed": False, "reason": reason.strip() or None}
-            case "submit":
-                return {"output": await prompts.ask("Result: ")}
-            case "fail":
-                return {"output": await prompts.ask("Error: "), "state": "error"}
+        happened = None
+        if doubts := call_display.doubts_of(call):
+            earlier = ", ".join(f"{one.name} {one.id}" for one in doubts)
+            word = await prompts.choose(f"What became of {earlier}?", _EARLIER | _LATER)
+            if word == "later":
+                return None
+            happened = {"happened": True, "did-not": False}.get(word)
+        return await _ask_what_to_do(call, happened)
     except EOFError:
-        pass
+        return None
+
+
+async def _ask_what_to_do(call: PendingCall, happened: bool | None) -> Json | None:
+    match await prompts.choose(*_question(call, happened)):
+        case "yes" | "run" | "rerun":
+            return {"confirmed": True, "rerun": call.rerun or None, "happened": happened}
+        case "always":
+            return {"confirmed": True, "remember": True}
+        case "no":
+            reason = await prompts.ask("Why not? (optional) ")
+            return {"confirmed": False, "reason": reason.strip() or None, "happened": happened}
+        case "submit":
+            return {"output": await prompts.ask("Result: ")}
+        case "fail":
+            return {"output": await prompts.ask("Error: "), "state": "error"}
     return None
 
 
-def _question(call: PendingCall, request: ToolCallBlock) -> tuple[str, dict[str, str]]:
+def _question(call: PendingCall, happened: bool | None) -> tuple[str, dict[str, str]]:
+    """Where a call may repeat an effect, `yes` is no choice, so that a habit cannot approve it."""
     if call.state == CallState.SUBMITTED:
         return f"How did {call.name} go?", _SUBMIT | _LATER
     if call.rerun:
         again = {"rerun": "Run it again, though that may repeat its effect."}
         return f"Run {call.name} again?", again | _DENY | _SUBMIT | _LATER
+    if call.held_by:
+        is_first = happened is False and call.held_by == call_display.doubts_of(call)
+        run = "Run it, this once." if is_first else "Run it, though that may repeat an effect."
+        question = f"Run {call.name} {'now' if is_first else 'as well'}?"
+        return question, {"run": run} | _DENY | _LATER
     choices = {"yes": "Run it, this once."} | _DENY
-    if rules := request.suggested_rules:
+    if rules := call.suggested_rules:
         scope = ", ".join(f"{r.tool_name} ({r.rule_content or 'any input'})" for r in rules)
         choices["always"] = f"Run it, and for the rest of this session allow {scope}."
     return f"Allow {call.name}?", choices | _LATER

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,11 +10,21 @@ from perdure.cli.terminal.screen import Screen, command, count, exact, label_lis
 from perdure.contracts.public import PendingCall, Status
 from perdure.core.arguments import dump_json, parse_arguments
 from perdure.core.errors import InputRefused
+from perdure.core.holds import EarlierCall
 from perdure.core.limits import Limits
-from perdure.core.messages import CallState, Output, ResultState, TextBlock, blocks_of
-from perdure.core.session_records import SessionInfo
+from perdure.core.messages import (
+    CallState,
+    DataBlock,
+    Msg,
+    Output,
+    ResultState,
+    TextBlock,
+    blocks_of,
+)
+from perdure.core.session_records import CallAudit, SessionInfo, UnsettledCall
 
-_STATE_STYLES = {ResultState.SUCCESS: "green", ResultState.ERROR: "red"}
+MAY_HAVE_HAPPENED = "may have happened"
+_STATE_STYLES: dict[str, str] = {ResultState.SUCCESS: "green", ResultState.ERROR: "red"}
 _PREVIEW_LINES, _PREVIEW_CHARS = 6, 600
 # Only before a line that has something on it, so that blank lines cannot pad an input.
 _LINE_START = re.compile(r"(?<=\n)(?=[ \t]*\S)")
@@ -56,26 +66,89 @@ def show_preview(screen: Screen, text: str, style: str = "") -> None:
         screen.say(f"  … and {count(more, 'more character')}", style="dim")
 
 
-def show_state(screen: Screen, state: ResultState, whose: str = "") -> None:
-    screen.say("  → ", (state, _STATE_STYLES.get(state, "yellow")), (whose and f"  {whose}", "dim"))
+def show_state(screen: Screen, state: ResultState | str, whose: str = "") -> None:
+    style = _STATE_STYLES.get(state, "yellow")
+    screen.say("  → ", (state, style), (whose and f"  {whose}", "dim"))
+
+
+def fate(call: CallAudit) -> str:
+    """What is known of a call that has been in doubt, and on whose word."""
+    by = call.decisions[-1].by if call.decisions else None
+    return happening(call.happened) + (f", says {by}" if by and call.happened is not None else "")
+
+
+def happening(happened: bool | None) -> str:
+    return {True: "happened", False: "did not happen", None: MAY_HAVE_HAPPENED}[happened]
 
 
 def show_waiting(screen: Screen, call: PendingCall) -> int:
-    """A call that waits, with every character of its input. Returns the input's height."""
+    """A call that waits, with every character of what its approver must weigh.
+
+    Returns:
+        The height of what is quoted.
+    """
     if call.is_question:
         question, options = call.question
         show_head(screen, call.name, call.id, "  waits for an answer")
         return screen.quote([question, *(f"{n}. {one}" for n, one in enumerate(options, 1))])
-    need = "a result" if call.state == CallState.SUBMITTED else "approval"
-    show_head(screen, call.name, call.id, f"  waits for {'a decision' if call.rerun else need}")
+    show_head(screen, call.name, call.id, f"  {_need(call)}")
     height = screen.quote(input_lines(call.input))
     show_wait(screen, call.answered_by, call.reason)
-    if call.outcome_unknown:
-        screen.say("  It was started before, and may or may not have taken effect.", style="yellow")
     if call.deadline:
         deadline = datetime.fromtimestamp(call.deadline, UTC)
         screen.say(f"  It expires at {local_time(deadline)}.", style="dim")
+    return height + show_holders(screen, call) + show_unread(screen, call.unread)
+
+
+def _need(call: PendingCall) -> str:
+    if call.outcome_unknown:
+        return f"{MAY_HAVE_HAPPENED}, and waits for a decision"
+    if call.held_by:
+        return "is held, and waits for a decision"
+    return "waits for a result" if call.state == CallState.SUBMITTED else "waits for approval"
+
+
+def show_holders(screen: Screen, call: PendingCall) -> int:
+    """The earlier calls that hold this one. Returns the height of their inputs."""
+    return sum(show_earlier(screen, earlier, call.session) for earlier in call.held_by)
+
+
+def show_earlier(screen: Screen, call: EarlierCall, session: str) -> int:
+    place = "" if call.session == session else f" of session {call.session}"
+    what = "happened" if call.status == "happened" else MAY_HAVE_HAPPENED
+    dropped = ", though the conversation no longer shows it" if call.is_dropped else ""
+    line = f"  The earlier {call.name} {call.id}{place} {what}{dropped}:"
+    screen.say(exact(line), style="yellow")
+    height = screen.quote(input_lines(call.input))
+    show_facts(screen, {"Cause": call.cause})
     return height
+
+
+def show_unread(screen: Screen, messages: Sequence[Msg]) -> int:
+    """Returns the height of the messages."""
+    height = 0
+    for message in messages:
+        screen.say(f"  The agent has not read this from {exact(message.name)}:", style="yellow")
+        height += screen.quote([message_text(message)])
+    return height
+
+
+def show_withdrawn(screen: Screen, messages: Sequence[Msg]) -> None:
+    for message in messages:
+        screen.say(f"Taken back unread, from {exact(message.name)}:", style="yellow")
+        screen.quote([message_text(message)])
+
+
+def message_text(message: Msg) -> str:
+    return output_text([one for one in message.content if isinstance(one, TextBlock | DataBlock)])
+
+
+def show_late_result(screen: Screen, result: str | None) -> None:
+    if result is not None:
+        screen.say(
+            "  It returned after it was given up on. The model never saw this:", style="yellow"
+        )
+        screen.quote([result])
 
 
 def chosen(question: PendingCall, text: str) -> str:
@@ -86,30 +159,45 @@ def chosen(question: PendingCall, text: str) -> str:
 
 
 def show_wait(screen: Screen, role: str | None, reason: str | None) -> None:
-    if reason:
-        screen.say(("  Reason  ", "dim"), exact(reason))
-    if role:
-        screen.say(("  Role    ", "dim"), exact(role))
+    show_facts(screen, {"Reason": reason, "Role": role})
 
 
-def show_origin(screen: Screen, call: PendingCall) -> None:
+def show_origin(screen: Screen, call: PendingCall | UnsettledCall) -> None:
     """For a list, whose reader does not know the session."""
-    facts = {"Agent": call.agent, "Owner": call.owner, "Labels": label_list(call.labels)}
+    show_facts(
+        screen, {"Agent": call.agent, "Owner": call.owner, "Labels": label_list(call.labels)}
+    )
+
+
+def show_facts(screen: Screen, facts: Mapping[str, str | None]) -> None:
     for name, value in facts.items():
         if value:
             screen.say((f"  {name:<8}", "dim"), exact(value))
 
 
 def show_answers(screen: Screen, call: PendingCall) -> None:
-    """The commands that answer a call."""
-    ids, ways = (call.session, call.id), []
-    if call.state == CallState.ASKING:
-        rerun = ["--rerun", str(call.rerun)] if call.rerun else []
-        ways += [command("approve", *ids, options=rerun), command("deny", *ids)]
-    if call.state == CallState.SUBMITTED or call.outcome_unknown:
-        ways.append(command("submit", *ids, "ANSWER" if call.is_question else "OUTPUT"))
-    for way in ways:
+    """The commands that answer a call. An approval fits only the version that was shown."""
+
+    def offer(name: str, *arguments: str, options: Sequence[str] = ()) -> None:
+        way = command(name, call.session, call.id, *arguments, options=options)
         screen.say(f"  {way}", style="cyan")
+
+    version = ["--version", str(call.version)]
+    if doubts_of(call):
+        screen.say("  If the earlier call happened:", style="dim")
+        offer("deny", options=[*version, "--happened"])
+        screen.say("  If it did not:", style="dim")
+        offer("approve", options=[*version, "--did-not-happen"])
+    elif call.state == CallState.ASKING:
+        offer("approve", options=[*version, *(["--rerun", str(call.rerun)] if call.rerun else [])])
+        offer("deny")
+    if call.state == CallState.SUBMITTED or call.outcome_unknown:
+        offer("submit", "ANSWER" if call.is_question else "OUTPUT")
+
+
+def doubts_of(call: PendingCall) -> list[EarlierCall]:
+    """The earlier calls that an answer to this one can settle."""
+    return [earlier for earlier in call.held_by if earlier.status == "in_doubt"]
 
 
 def until(waiter: Status | SessionInfo) -> str:

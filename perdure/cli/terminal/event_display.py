@@ -19,6 +19,8 @@ class View:
 
     def __init__(self, screen: Screen, answer_to: Screen | None = out) -> None:
         self.screen, self._answer_to = screen, answer_to
+        self.doubted: set[str] = set()
+        """The ids of the calls that were shown as ones that may have happened."""
         self._draft, self._stream = Draft(), Stream(screen)
         self._printed: set[str] = set()
         self._calls: dict[str, ToolCallBlock] = {}
@@ -46,7 +48,7 @@ class View:
                 self._show_running()
             case ev.ToolResultEnd():
                 self._running.discard(event.tool_call_id)
-                self._show_result(event.tool_call_id)
+                self._show_result(event)
                 self._show_running()
             case ev.UserMessage():
                 self._remark(f"A message joins: {' '.join(m.text for m in event.messages)}")
@@ -58,7 +60,7 @@ class View:
                 self._remark(f"The provider refused the request. It is sent again {change}.")
 
     def present(self, call: PendingCall) -> int:
-        """Show a waiting call whole, and return the height of its input."""
+        """Show a waiting call whole, and return the height of what is quoted."""
         self.pause()
         self._printed.add(call.id)
         self._last_call = call.id
@@ -111,10 +113,14 @@ class View:
                     self.screen, "\n".join(call_display.input_lines(answer.raw_input))
                 )
 
-    def _show_result(self, id: str) -> None:
+    def _show_result(self, end: ev.ToolResultEnd) -> None:
+        id, state = end.tool_call_id, str(end.state)
+        if end.outcome_unknown:
+            self.doubted.add(id)
+            state = call_display.MAY_HAVE_HAPPENED
         for block in self._draft.message.content:
             if isinstance(block, ToolResultBlock) and block.id == id:
-                call_display.show_state(self.screen, block.state, self._whose(id))
+                call_display.show_state(self.screen, state, self._whose(id))
                 call_display.show_preview(
                     self.screen, call_display.output_text(block.output), "dim"
                 )

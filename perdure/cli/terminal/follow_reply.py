@@ -10,12 +10,12 @@ from perdure.background import first_of
 from perdure.cli.process.signals import catching
 from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.prompts import CtrlC
-from perdure.client import Reply
+from perdure.client import Client, Reply
 from perdure.contracts.public import Status
 from perdure.core.base_record import now
 from perdure.core.errors import ReplyCancelled, ReplyFailed
 from perdure.core.events import RequireExternalExecution, RequireUserConfirm
-from perdure.core.messages import ToolCallBlock
+from perdure.core.messages import Msg, ToolCallBlock
 from perdure.core.results import Result
 from perdure.tools.outputs import as_json_data
 
@@ -34,21 +34,30 @@ def is_long_wait(status: Status) -> bool:
 class Follower:
     """Later events wait in the store while a question is open, so nothing prints over it."""
 
-    def __init__(self, view: View, decide: Decide, wait_out: WaitOut) -> None:
-        self.interrupted = False
-        """Whether the user has pressed Ctrl-C."""
-        self._view, self._decide, self._wait_out = view, decide, wait_out
+    def __init__(self, client: Client, view: View, decide: Decide, wait_out: WaitOut) -> None:
+        self.withdrawn: list[Msg] = []
+        """The unread messages that Ctrl-C took back."""
+        self._client, self._view, self._decide, self._wait_out = client, view, decide, wait_out
+        self._stopping: asyncio.Task[list[Msg]] | None = None
         self._handled = 0
         self._has_left_a_call = asyncio.Event()
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether the user has pressed Ctrl-C."""
+        return self._stopping is not None
+
     async def follow(self, opening: Awaitable[Reply]) -> Result | Status:
-        """The result, or the status in which the reply is parked. Ctrl-C interrupts the reply."""
+        """The result, or the status in which the reply is parked. Ctrl-C stops the session."""
         with catching(signal.SIGINT) as self._ctrl_c:
             reply = await opening
             try:
-                return await first_of(self._show(reply), self._park(reply), self._interrupt(reply))
+                outcome = await first_of(self._show(reply), self._park(reply), self._stop(reply))
             finally:
                 self._view.pause()
+            if self._stopping:
+                self.withdrawn = await self._stopping
+            return outcome
 
     async def _show(self, reply: Reply) -> Result | Status:
         async for event in reply.events():
@@ -96,10 +105,11 @@ class Follower:
         is_stuck = status == "parked" and status.offset == self._handled
         return status if is_stuck and not self._ctrl_c.is_set() else None
 
-    async def _interrupt(self, reply: Reply) -> NoReturn:
+    async def _stop(self, reply: Reply) -> NoReturn:
         await self._ctrl_c.wait()
-        self.interrupted = True
-        await reply.interrupt()
+        # The reply's end cancels this method, which must not lose the messages that were withdrawn.
+        self._stopping = asyncio.create_task(self._client.stop(reply.session))
+        await asyncio.shield(self._stopping)
         while True:
             await asyncio.sleep(5)
             self._view.screen.say("Still stopping. Ctrl-C leaves.", style="dim")

@@ -28,11 +28,13 @@ def _terminal() -> tuple[Input, Output]:
     return create_input(), create_output(sys.__stderr__)
 
 
-async def ask(question: str, history: History | None = None) -> str:
-    """A line of text. Raises `CtrlC`, or `EOFError` for Ctrl-D."""
+async def ask(question: str, history: History | None = None, typed: str = "") -> str:
+    """A line of text, which begins as `typed`. Raises `CtrlC`, or `EOFError` for Ctrl-D."""
     with create_app_session(*_terminal()), patch_stdout():
         session: PromptSession[str] = PromptSession(history=history, interrupt_exception=CtrlC)
-        return await session.prompt_async([("bold", exact(question))], handle_sigint=False)
+        return await session.prompt_async(
+            [("bold", exact(question))], default=typed, handle_sigint=False
+        )
 
 
 async def choose(question: str, choices: Mapping[str, str]) -> str:

@@ -73,7 +73,7 @@ class Story:
         await self._start_worker("Start a worker")
         self._step("Ask for a refund")
         out.say(("> ", "bold"), _REQUEST)
-        follower = Follower(View(out), self._decide, self._decider.wait_out)
+        follower = Follower(self._client, View(out), self._decide, self._decider.wait_out)
         outcome = await follower.follow(
             self._client.start("support", _REQUEST, session=self._session)
         )

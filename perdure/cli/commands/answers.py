@@ -1,0 +1,127 @@
+"""`approve`, `deny`, `submit` and `settle`."""
+
+import asyncio
+from contextlib import suppress
+
+from perdure.cli.process.clients import reading, signalling
+from perdure.cli.process.exit_codes import Exit
+from perdure.cli.terminal import call_display, doubt_display
+from perdure.cli.terminal.screen import err, out
+from perdure.cli.terminal.user_input import signature
+from perdure.client import Client, Reply
+from perdure.client.reply import Receipt
+from perdure.contracts.public import PendingCall, Status
+from perdure.core.base_record import Json
+from perdure.core.errors import InputRefused
+from perdure.core.events import ToolResultStart
+
+QUEUED = "It takes effect when a worker runs."
+# An approved call may wait long for a rate limit or a host, and `approve` does not stay for that.
+_START_SECONDS = 10
+
+
+async def approve(
+    session: str, call_id: str, terms: Json, version: int | None, by: str | None, as_json: bool
+) -> Exit:
+    async with signalling() as client:
+        reply = await client.reply(session)
+        status = await reply.status()
+        if (call := _find(status, call_id)) and version is None:
+            if call.held_by or call.unread:
+                raise _look_first(call, "has more to it than its input", "version_needed")
+            version = call.version
+        try:
+            answer = terms | {"confirmed": True, "version": version}
+            receipt = await _send(reply, call_id, answer, by)
+        except InputRefused as refusal:
+            if refusal.code == "call_changed" and (call := _find(await reply.status(), call_id)):
+                raise _look_first(call, "has changed since you saw it", refusal.code) from None
+            raise
+        overruled = None
+        if receipt == "accepted":
+            await _until_started(reply, call_id, status.offset or 0)
+            overruled = await _why_overruled(client, session, call_id)
+    if overruled and not as_json:
+        out.say(f"Approved {call_id}, but it was denied and did not run. {overruled}")
+    else:
+        _report(reply, call_id, receipt, "Approved", as_json, overruled=overruled)
+    return Exit.REFUSED if overruled else Exit.OK
+
+
+async def deny(session: str, call_id: str, terms: Json, by: str | None, as_json: bool) -> None:
+    async with signalling() as client:
+        reply = await client.reply(session)
+        receipt = await _send(reply, call_id, terms | {"confirmed": False}, by)
+        _report(reply, call_id, receipt, "Denied", as_json)
+        if receipt == "accepted":
+            doubt_display.warn_of(err, await client.unsettled(session, is_waiting=False))
+
+
+async def submit(
+    session: str, call_id: str, output: str, state: str, by: str | None, as_json: bool
+) -> None:
+    async with signalling() as client:
+        reply = await client.reply(session)
+        if (call := _find(await reply.status(), call_id)) and call.is_question:
+            output = call_display.chosen(call, output)
+        receipt = await _send(reply, call_id, {"output": output, "state": state}, by)
+    _report(reply, call_id, receipt, "Submitted the result of", as_json)
+
+
+async def settle(
+    session: str, call_id: str, happened: bool, output: str | None, by: str | None, as_json: bool
+) -> None:
+    async with reading() as client:
+        call = await client.settle(
+            session, call_id, happened=happened, output=output, by=signature(by)
+        )
+    if as_json:
+        out.json({"session": session} | call.model_dump())
+    else:
+        out.say(f"Settled: {call.name} {call.id} {call_display.happening(happened)}.")
+
+
+def _find(status: Status, call_id: str) -> PendingCall | None:
+    return next((call for call in status.pending if call.id == call_id), None)
+
+
+def _look_first(call: PendingCall, why: str, code: str) -> InputRefused:
+    """Show the call as it is now, and return the refusal to approve it unseen."""
+    call_display.show_waiting(err, call)
+    call_display.show_answers(err, call)
+    return InputRefused(
+        f"Call {call.id!r} {why}, so it is not approved. Read it above. "
+        f"If it should still run, approve it with --version {call.version}.",
+        code=code,
+    )
+
+
+async def _send(reply: Reply, call_id: str, answer: Json, by: str | None) -> Receipt:
+    return await reply.answer([answer | {"call_id": call_id, "by": signature(by)}])
+
+
+async def _until_started(reply: Reply, call_id: str, offset: int) -> None:
+    """Deny rules are judged again just before a call starts, so only then is an approval final."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_START_SECONDS):
+            async for event in reply.events(offset, until="parked"):
+                if isinstance(event, ToolResultStart) and event.tool_call_id == call_id:
+                    return
+
+
+async def _why_overruled(client: Client, session: str, call_id: str) -> str | None:
+    return next(
+        (call.overruled for call in await client.calls(session) if call.id == call_id), None
+    )
+
+
+def _report(
+    reply: Reply, call_id: str, receipt: Receipt, done: str, as_json: bool, **more: object
+) -> None:
+    if as_json:
+        ids = {"session": reply.session, "reply_id": reply.id, "call_id": call_id}
+        out.json(ids | {"receipt": receipt} | more)
+    elif receipt == "accepted":
+        out.say(f"{done} {call_id}.")
+    else:
+        out.say(f"The answer to {call_id} is queued. {QUEUED}")
