@@ -33,6 +33,19 @@ def assert_paid_once_by_the_second_worker(text):
     assert "The refund was paid once." in text
 
 
+async def answer(browser, owner, verb, **body):
+    """Answer the call that waits for this owner, and return how the reply ends."""
+    [call] = (await browser.get(f"/v1/pending?owner={owner}")).json()["items"]
+    session = f"/v1/sessions/{call['session']}"
+    body["version"] = call["version"]
+    assert (await browser.post(f"{session}/calls/{call['id']}/{verb}", json=body)).is_success
+
+    async def result():
+        return (await browser.get(f"{session}/replies/{call['reply_id']}")).json().get("result")
+
+    return (await until(result))["text"]
+
+
 async def assert_the_console_outlives_its_worker(demo):
     [(url, token)] = await until(
         lambda: re.findall(r"(http://\S+)/sign-in#token=(\S+)", demo.out) or demo.process.poll(),
@@ -42,21 +55,20 @@ async def assert_the_console_outlives_its_worker(demo):
     async with httpx2.AsyncClient(**options) as browser:
         assert (await browser.post("/sign-in", json={"token": token})).is_success
         inbox = (await browser.get("/inbox")).text
-        assert "teapot" in inbox and "This may already have happened" in inbox
+        assert "teapot" in inbox and "may have happened" in inbox.lower()
         for file in re.findall(r'(?:href|src)="(static/[^"]+)"', inbox):
             assert (await browser.get(file)).is_success, file
         assert "got SIGKILL" in (await browser.post("/kill-worker", json={})).json()["say"]
 
         browser.headers["Authorization"] = f"Bearer {token}"
-        [call] = (await browser.get("/v1/pending?owner=alice")).json()["items"]
-        session = f"/v1/sessions/{call['session']}"
-        assert (await browser.post(f"{session}/calls/{call['id']}/confirm")).is_success
+        assert "Paid $24.00" in await answer(browser, "alice", "confirm")
 
-        async def result():
-            state = await browser.get(f"{session}/replies/{call['reply_id']}")
-            return state.json().get("result")
-
-        assert "Paid $24.00" in (await until(result))["text"]
+        [held] = (await browser.get("/v1/pending?owner=dave")).json()["items"]
+        assert [earlier["status"] for earlier in held["held_by"]] == ["in_doubt"]
+        assert demo.out.count("$86.50 for order 58") == 1
+        said = await answer(browser, "dave", "deny", happened=True)
+        assert "not sent the refund a second time" in said
+        assert (await browser.get("/v1/unsettled")).json()["items"] == []
     demo.process.terminate()
     await demo.ended()
 

@@ -5,22 +5,22 @@ import json
 import re
 import sys
 from collections.abc import AsyncIterator, Callable
-from datetime import timedelta
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from perdure.agent import Agent
 from perdure.cli.arguments.shared import execute
+from perdure.cli.commands.demo import bank
 from perdure.cli.commands.demo.worker_process import serve
 from perdure.core.base_record import new_id
 from perdure.core.chunks import CallChunk, ThinkingChunk
-from perdure.core.errors import ModelError, OutcomeUnknown
-from perdure.core.messages import ResultState, ToolResultBlock, Usage
+from perdure.core.errors import ModelError
+from perdure.core.messages import Msg, ResultState, ToolCallBlock, ToolResultBlock, Usage
 from perdure.models.base import ModelRequest
 from perdure.models.prices import Prices
 from perdure.testing import Part, ScriptedModel
-from perdure.tools.base import Tool
+from perdure.tools.base import Tool, ToolContext
 from perdure.tools.functions.function_tool import tool
 
 _ORDERS = {
@@ -29,21 +29,20 @@ _ORDERS = {
     "42": ("teapot", 24.0),
     "58": ("coffee grinder", 86.5),
 }
-# The bank never answers about this one, so that the inbox has a call whose outcome is unknown.
-_UNANSWERED = "58"
 
 _TOUR = """I am a **scripted** model, but all else here is real. This answer is long on purpose: \
 while I write it, press the red button at the top, **Kill the worker**.
 
 The process that runs me then gets `SIGKILL`. Another starts, finds this reply where it stood, and \
-writes the answer anew. Nothing is lost, and no refund is ever paid twice. Afterwards, the \
+writes the answer anew. Nothing is lost, and no refund is repeated unasked. Afterwards, the \
 **Timeline** shows the abandoned attempt with all that it had written.
 
 | Ask me | To see |
 |---|---|
 | Refund order 17 | A call that waits for your approval |
 | Where is order 23? | A sub-agent, and a tool's live output |
-| Refund order 58 | A call whose outcome nobody knows |
+| Refund order 58 | A bank that pays and then times out, and my retry being held |
+| Show the bank statement | What was really paid |
 | Is the lamp in stock? | A call whose result a person gives |
 | Please fail | An error, and how to resume |
 
@@ -57,8 +56,9 @@ def find_order(order: str) -> dict[str, object]:
     return {"order": order, "item": item, "paid": paid}
 
 
-@tool(on_unknown="ask", confirm_timeout=timedelta(days=2))
+@tool
 def refund(
+    ctx: ToolContext,
     order: str,
     dollars: Annotated[float, Field(gt=0, le=500)],
     to: Literal["card", "store credit"] = "card",
@@ -68,9 +68,14 @@ def refund(
     Args:
         dollars: Up to 500.
     """
-    if order == _UNANSWERED:
-        raise OutcomeUnknown("the bank did not answer")
+    bank.pay(order, dollars, reference=ctx.session)
     return f"Paid ${dollars:.2f} back to the customer's {to}."
+
+
+@tool(read_only=True)
+def bank_statement() -> str:
+    """List the refunds that the bank has paid."""
+    return "\n".join(f"- {payment}" for payment in bank.statement()) or "Nothing has been paid."
 
 
 @tool(read_only=True)
@@ -102,6 +107,7 @@ def shop(model: str | None) -> Agent:
         tools=[
             find_order,
             refund,
+            bank_statement,
             check_stock,
             courier.as_tool(description="Find out where a parcel is."),
         ],
@@ -121,12 +127,14 @@ def _support_turn(request: ModelRequest) -> list[Part]:
             return [
                 f"Your refund is on its way, and should show within **three days**.\n\n> {paid}"
             ]
-        case ToolResultBlock(name="refund", text=why):
-            return [f"I could not pay that back.\n\n> {why}"]
+        case ToolResultBlock(name="refund") as failure:
+            return _after_no_refund(failure, request.messages[-1])
         case ToolResultBlock(name="check_stock", text=seen):
             return [f"The warehouse says:\n\n> {seen}"]
         case ToolResultBlock(text=answer):
             return [answer]
+    if "statement" in asked:
+        return ["I will ask the bank.", _call("bank_statement")]
     if "refund" in asked:
         thought = ThinkingChunk("A refund needs the amount that was paid, so I look that up first.")
         return [thought, "Let me look the order up.", _call("find_order", order=order)]
@@ -138,6 +146,20 @@ def _support_turn(request: ModelRequest) -> list[Part]:
     if "fail" in asked and not _has_failed(request.messages[-1].id):
         return ["Let me see", ModelError("The scripted model failed, as you asked it to.")]
     return [_TOUR]
+
+
+def _after_no_refund(failure: ToolResultBlock, reply: Msg) -> list[Part]:
+    """Like many a real model, it tries again when the bank does not answer."""
+    *earlier, last = (
+        b for b in reply.content if isinstance(b, ToolCallBlock) and b.name == "refund"
+    )
+    if failure.metadata.get("outcome_unknown") and not earlier:
+        return [
+            "The bank did not answer, so I will try again.",
+            _call("refund", **json.loads(last.input)),
+        ]
+    said = "I have not sent the refund a second time." if earlier else "I could not pay that back."
+    return [f"{said}\n\n> {failure.text}"]
 
 
 def _courier_turn(request: ModelRequest) -> list[Part]:

@@ -13,7 +13,7 @@ from fastapi import APIRouter
 from temporalio.service import RPCError
 
 from perdure.background import first_of
-from perdure.cli.commands.demo import worker_process
+from perdure.cli.commands.demo import bank, worker_process
 from perdure.cli.process.listening import listen_near, url_of
 from perdure.cli.process.signals import catching
 from perdure.cli.terminal import prompts
@@ -55,7 +55,7 @@ async def run(model: str | None) -> None:
 
 
 async def _show(client: Client, worker: "_Worker") -> None:
-    out.say("Making some history, with a failure and an unknown outcome in it…")
+    out.say("Making some history, with a failure and a payment in doubt in it…")
     await worker.is_up.wait()
     await asyncio.gather(*(_play(client, *story) for story in _HISTORY))
 
@@ -66,11 +66,20 @@ async def _show(client: Client, worker: "_Worker") -> None:
         link = sign_in_link(url_of(listener), await client.create_token("you", roles=["admin"]))
         async with serving(app, listener):
             out.say(("Console  ", "bold"), (link, "cyan"))
-            out.say("A refund waits in the inbox. In the chat, say hello and then kill the worker.")
-            out.say("Ctrl-C ends the demo, and nothing is kept.")
+            _suggest()
             if prompts.can_ask():
                 await asyncio.to_thread(webbrowser.open, link)
             await asyncio.Future()
+
+
+def _suggest() -> None:
+    out.say(
+        f"The bank timed out on the refund of order {bank.SLOW_ORDER}. The model tried again, and "
+        "that retry is held in the inbox. Settle it there. The bank's statement says:"
+    )
+    out.quote(bank.statement())
+    out.say("Then, in the chat, say hello and kill the worker.")
+    out.say("Ctrl-C ends the demo, and nothing is kept.")
 
 
 async def _play(client: Client, owner: str, tenant: str, text: str, approve: bool | None) -> None:
