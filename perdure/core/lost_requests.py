@@ -44,15 +44,15 @@ _CLASSES = {
     ),
 }
 # Database drivers and gRPC have one class for every failure, so only its words tell them apart.
-_SAYS_IT_IN_WORDS = re.compile(r"(Operational|Interface|Database|Rpc)Error")
+_SAYS_IT_IN_WORDS = re.compile(r"(Operational|Interface|Rpc)Error")
 _WORDS = {
     _Sign.NOT_SENT: re.compile(
         r"connection (refused|failed|is bad|timeout)|(can't|could not|failed to) (connect|resolve)"
         r"|could not translate host|dns resolution|errors resolving|connection to server .* failed"
     ),
     _Sign.NO_ANSWER: re.compile(
-        r"connection.*(lost|closed|reset)|(lost|closed|terminating).*connection|gone away|timed out"
-        r"|timeout|consuming input failed|ssl syscall|network error"
+        r"connection .*(lost|closed|reset)|(lost|closed|terminating) .*connection|gone away"
+        r"|timed out|timeout expired|consuming input failed|ssl syscall|network error"
     ),
 }
 _HTTP_STATUSES = (500, 502, 504)

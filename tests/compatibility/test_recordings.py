@@ -11,7 +11,7 @@ from perdure import Worker
 from perdure.testing import call
 from perdure.workflows import WORKFLOWS
 from tests.compatibility.record import RECORDINGS, contents, parked_agent
-from tests.support.common import agent, parked_status, recorder
+from tests.support.common import agent, parked_status, recorder, results_of
 
 HISTORIES = sorted(RECORDINGS.glob("*/*.json"))
 STORES = sorted(RECORDINGS.glob("*/store.db"))
@@ -68,9 +68,10 @@ async def test_a_recorded_store_opens_whole_and_its_parked_reply_goes_on(world, 
             await parked_status(client, "parked")
             reply = await client.reply("parked")
             await reply.confirm("call_2")
-            await reply.submit((await reply.wait()).pending[0].id, "outside")
 
             assert ((await reply.result()).text, pay.runs) == ("Saw steering.", ["2"])
+            # Nobody has approved the external call, and the steering message came first.
+            assert "did not start" in (await results_of(client, "parked"))["call_3"].text
             assert (await (await client.reply("parked", "queued")).result()).text == "Saw queued."
 
 

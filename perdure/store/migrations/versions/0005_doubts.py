@@ -64,8 +64,7 @@ def _find_doubts() -> None:
         FROM perdure_calls c JOIN perdure_replies r ON r.id = c.reply_id
         WHERE c.record LIKE '%outcome_unknown%' OR c.record LIKE '%"interrupted"%'
             OR c.record LIKE '%may or may not%' OR c.record LIKE '%After the tool had returned%'
-            OR c.record LIKE '%"expired"%' OR c.record LIKE '%timed out after%'
-            OR c.record LIKE '%"rerun"%'
+            OR c.record LIKE '%"expired"%' OR c.record LIKE '%"rerun"%'
     """)
     for session, id, record, since in candidates:
         cause = _cause_of_doubt(call := json.loads(record))
@@ -92,13 +91,14 @@ def _cause_of_doubt(call: Json) -> str | None:
             str(call.get("reason", "") if call.get("rerun") and not call.get("claim") else output)
             or _UNKNOWN
         )
-    if result == "interrupted" and (call.get("claim") or call.get("was_submitted")):
+    # Before format 0003 no call was marked read-only, so a repeatable one may well have been.
+    claim, was_said = call.get("claim"), "may or may not" in output
+    if result == "interrupted" and (was_said or (claim and not claim["repeatable"])):
         return "it was interrupted"
     if result == "error" and verdict == "expired":
         return "no result came within external_timeout"
-    signs = ("may or may not", "After the tool had returned", " timed out after ")
-    is_unsure = result == "error" and call.get("claim") and any(sign in output for sign in signs)
-    return str(output) if is_unsure else None
+    is_unsure = was_said or "After the tool had returned" in output
+    return str(output) if result == "error" and claim and is_unsure else None
 
 
 def _restate_effects() -> None:
