@@ -69,10 +69,9 @@ class PermissionCheck:
         return own.answered_by or default_role(self.agents[-1], self.tool)
 
     def _context(self, judge: Agent, holder: Agent | None = None) -> PermissionContext:
-        # A rule's relative paths start from the directories of the agent that has the rule.
-        directories = (holder and holder.working_directories) or self.agents[-1].working_directories
-        ctx = self.ctx
-        return PermissionContext(judge.mode, directories, ctx.owner, ctx.labels, ctx.metadata)
+        ctx, own = self.ctx, self.agents[-1].working_directories
+        of_rule = holder.working_directories if holder else ()
+        return PermissionContext(judge.mode, own, ctx.owner, ctx.labels, ctx.metadata, of_rule)
 
     async def _matching(self, judge: Agent, role: str) -> list[PermissionRule]:
         """The rules that cover the call, which would otherwise ask for `role`."""

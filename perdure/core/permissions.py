@@ -80,6 +80,8 @@ class PermissionContext:
     owner: str | None = None
     labels: dict[str, str] = field(default_factory=dict, hash=False)
     metadata: Json = field(default_factory=dict, hash=False)
+    rule_directories: tuple[Path, ...] = ()
+    """Where a rule's relative paths start, if the agent that has the rule has directories."""
 
 
 _MODES: tuple[Mode, ...] = ("default", "accept_edits", "explore", "bypass", "dont_ask")

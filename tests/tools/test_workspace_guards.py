@@ -2,7 +2,9 @@ import pytest
 
 from perdure.core.errors import InputRefused, ToolError
 from perdure.core.permissions import PermissionContext, PermissionRule
+from perdure.testing import call as calling
 from perdure.tools.workspace import permissions
+from tests.support.common import agent
 from tests.tools.harness import TOOLS, call, use, verdict
 
 INPUTS = {
@@ -91,6 +93,30 @@ async def test_a_rule_covers_a_path_outside_its_own_agents_directories(root):
     file, context = root / "secrets/key", PermissionContext("default", (root / "src",))
     rule = PermissionRule(tool_name="read", rule_content=f"{root}/secrets", behavior="deny")
     assert TOOLS["read"].match_rule(rule, {"path": str(file)}, context)
+
+
+async def test_a_parents_rule_judges_the_file_that_a_sub_agent_means(world, root):
+    def report(request):
+        return request.messages[-1].content[-1].text
+
+    child = agent(
+        calling("read", path="key"),
+        report,
+        name="child",
+        tools=[TOOLS["read"]],
+        working_directories=[root / "secrets"],
+    )
+    rule = PermissionRule(tool_name="read", rule_content="secrets/key", behavior="deny")
+    parent = agent(
+        calling("child", task="Read."),
+        report,
+        tools=[child.as_tool()],
+        working_directories=[root],
+        mode="bypass",
+        rules=[rule],
+    )
+    async with world.serve(parent) as client:
+        assert "denied" in (await (await client.start("helper", "go")).result()).text
 
 
 @pytest.mark.parametrize("name", ["write", "edit"])

@@ -16,6 +16,7 @@ from contextlib import suppress
 from functools import partial
 
 from perdure.core.errors import PerdureError
+from perdure.tools.child_environment import child_environment
 from perdure.tools.validation import regex_dialects
 from perdure.tools.validation.time_limit import Budget, OutOfTime, checkpoint, with_budget
 
@@ -67,6 +68,7 @@ class _MatchingProcess:
             [*python, "-c", _LAUNCHER, regex_dialects.__file__, *filter(os.path.isabs, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            env=child_environment(),
             start_new_session=True,  # Ctrl-C is for the worker, which may go on for its grace
         )
 

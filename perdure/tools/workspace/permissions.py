@@ -74,8 +74,9 @@ class FileTool(WorkspaceTool):
             spelled = workspace.absolute(_path(input))
         except InputRefused:
             return False  # the call is refused whatever the rules say
-        # The path may be outside these directories, if the rule is a parent's and the call is not.
-        covers, real = path_rules.coverage(rule, workspace), resolve(spelled)
+        # A parent's rule starts from the parent's directories, and the call from the sub-agent's.
+        origin = Workspace(context.rule_directories or workspace.roots)
+        covers, real = path_rules.coverage(rule, origin), resolve(spelled)
         if covers(spelled, real):
             return True
         return rule.behavior != "allow" and self._reaches(covers, workspace, real, input)
