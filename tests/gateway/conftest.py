@@ -20,7 +20,9 @@ class _Server(uvicorn.Server):
 @asynccontextmanager
 async def serving(app):
     """The URL of an ASGI app."""
-    server = _Server(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
+    # By default it drops an idle connection after 5 s, just as a client may be reusing it.
+    options = {"log_config": None, "lifespan": "off", "ws": "none", "timeout_keep_alive": 600}
+    server = _Server(uvicorn.Config(app, **options))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         task = asyncio.create_task(server.serve([listener]))

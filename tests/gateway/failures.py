@@ -46,8 +46,13 @@ def raising(error, **options):
 
 
 @tool(permission="allow")
-async def pay(cents: Annotated[int, AfterValidator(leak)]) -> str:
+async def pay(cents: Annotated[int, AfterValidator(lambda cents: leak())]) -> str:
     """Has a validator that breaks."""
+
+
+@tool(answered_by="manager")
+async def sign() -> str:
+    """Keeps its reply open, so that an earlier error is in the draft."""
 
 
 class BrokenCheck(Tool):
@@ -84,13 +89,15 @@ def agent(name, *turns, tools=None, context_size=128_000, **options):
 
 
 def failing_agents():
+    broken = RuntimeError(SECRET)
     gone = ModelError(f"the account {SECRET} has no credit")
     unsure = OutcomeUnknown(f"{SECRET} hung up")
     child = agent("child", lambda request: gone)
-    clumsy = agent("clumsy", tools=[raising(RuntimeError(SECRET))])
+    clumsy = agent("clumsy", tools=[raising(broken)])
     guarded = agent("guarded", middleware=[hook("on_reply_start")])
     return [
-        agent("tool", tools=[raising(RuntimeError(SECRET))]),
+        agent("tool", tools=[raising(broken)]),
+        agent("still-open", call("pay", cents=5), call("sign"), tools=[raising(broken), sign]),
         agent("validator", tools=[pay]),
         agent("check", tools=[BrokenCheck("pay", "Pay.", {"type": "object"})]),
         agent("deps-entering", deps=leak),

@@ -62,43 +62,53 @@ def reads(operation):
     return operation[0] == "GET" or operation[1].startswith(CHAT)
 
 
-@pytest.mark.parametrize("failing", failing_agents(), ids=lambda agent: agent.name)
+def is_for_the_cause(operation):
+    return operation[1] in (SESSION, SESSION + "/replies/{reply_id}")
+
+
+async def begin_three_ways(http, name, session):
+    """What the API and each chat protocol send as a reply fails, each in a session of its own."""
+    said = {"id": "m", "role": "user", "content": "Pay", "parts": [{"type": "text", "text": "Pay"}]}
+    bodies = {
+        SESSION + "/messages": {"agent": name, "input": "Pay"},
+        CHAT + "/ag-ui": {"threadId": f"{session}-ag-ui", "runId": "r", "messages": [said]},
+        CHAT + "/ai-sdk": {"id": f"{session}-ai-sdk", "messages": [said]},
+    }
+    ids = {"agent": name, "session": session}
+    answers = (fetch(http, "POST", path, body, **ids) for path, body in bodies.items())
+    return dict(zip(bodies, await asyncio.gather(*answers), strict=True))
+
+
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
-async def test_a_user_can_fetch_no_cause_and_an_admin_can(gateway, world, failing):
-    name, session = failing.name, world.session
-    async with gateway(failing, limits=Limits(requests_per_minute=10**6)) as g:
+async def test_a_user_can_fetch_no_cause_and_an_admin_can(gateway, world):
+    agents = failing_agents()
+    async with gateway(*agents, limits=Limits(requests_per_minute=10**6)) as g:
         alice, admin = await g.caller("alice", "user"), await g.caller("adam", "admin")
         document = (await alice.get("/openapi.json")).json()
         operations = [(m.upper(), path) for path, its in document["paths"].items() for m in its]
         reading = [*filter(reads, operations), ("GET", "/chat?session={session}")]
-
-        said = {"id": "m", "role": "user", "content": "Pay"}
-        said["parts"] = [{"type": "text", "text": "Pay"}]
-        live = {
-            "/v1/sessions/{session}/messages": {"agent": name, "input": "Pay"},
-            CHAT + "/ag-ui": {"threadId": f"{session}-ag-ui", "runId": "r", "messages": [said]},
-            CHAT + "/ai-sdk": {"id": f"{session}-ai-sdk", "messages": [said]},
-        }
-        ids = {"agent": name, "session": session}
-        answers = (fetch(alice, "POST", path, body, **ids) for path, body in live.items())
-        seen = dict(zip(live, await asyncio.gather(*answers), strict=True))
-        await (reply := await g.client.reply(session)).wait()
-
-        events = await g.client.stored_events(session, reply.id)
-        children = [e.value["session"] for e in events if getattr(e, "name", "") == "subagent"]
-        fork = await alice.post(f"/v1/sessions/{session}/fork")
-        causes = {}
-        for one in [session, *children, *([fork.json()["id"]] if fork.is_success else [])]:
-            seen |= await walk(g, alice, reading, name, one)
-        for one in [session, *children]:
-            causes |= await walk(g, admin, [("GET", SESSION + "/replies/{reply_id}")], name, one)
-            causes |= await walk(g, admin, [("GET", SESSION)], name, one)
         changing = [operation for operation in operations if not reads(operation)]
-        seen |= await walk(g, alice, changing, name, session)
 
-    assert [where for where, text in seen.items() if SECRET in text] == []
-    assert any(SECRET in text for text in causes.values())
-    assert any("Reference: " in text for text in seen.values())
+        for name in (agent.name for agent in agents):
+            seen = await begin_three_ways(alice, name, session := f"{world.session}-of-{name}")
+            await (reply := await g.client.reply(session)).wait()
+            events = await g.client.stored_events(session, reply.id)
+            customs = {event.name: event.value for event in events if event.type == "CUSTOM"}
+            assert ("request_adapted" in customs) == (name == "adapted")
+            family = [session, *([customs["subagent"]["session"]] if "subagent" in customs else [])]
+            causes = {}
+            for one in family:
+                causes |= await walk(g, admin, filter(is_for_the_cause, reading), name, one)
+            if (fork := await alice.post(f"/v1/sessions/{session}/fork")).is_success:
+                family.append(fork.json()["id"])
+            for one in family:
+                seen |= await walk(g, alice, reading, name, one)
+            seen |= await walk(g, alice, changing, name, session)
+            await g.client.stop(session)
+
+            assert [where for where, text in seen.items() if SECRET in text] == [], name
+            assert any(SECRET in text for text in causes.values()), name
 
 
 async def test_a_notice_names_the_reply_and_the_call(gateway, world):
