@@ -62,6 +62,10 @@ def reads(operation):
     return operation[0] == "GET" or operation[1].startswith(CHAT)
 
 
+def is_of_a_session(operation):
+    return operation[1].startswith((SESSION, CHAT, "/chat"))
+
+
 def is_for_the_cause(operation):
     return operation[1] in (SESSION, SESSION + "/replies/{reply_id}")
 
@@ -90,7 +94,7 @@ async def test_a_user_can_fetch_no_cause_and_an_admin_can(gateway, world):
         reading = [*filter(reads, operations), ("GET", "/chat?session={session}")]
         changing = [operation for operation in operations if not reads(operation)]
 
-        for name in (agent.name for agent in agents):
+        for name in [failing.name for failing in agents]:
             seen = await begin_three_ways(alice, name, session := f"{world.session}-of-{name}")
             await (reply := await g.client.reply(session)).wait()
             events = await g.client.stored_events(session, reply.id)
@@ -102,8 +106,9 @@ async def test_a_user_can_fetch_no_cause_and_an_admin_can(gateway, world):
                 causes |= await walk(g, admin, filter(is_for_the_cause, reading), name, one)
             if (fork := await alice.post(f"/v1/sessions/{session}/fork")).is_success:
                 family.append(fork.json()["id"])
-            for one in family:
-                seen |= await walk(g, alice, reading, name, one)
+            for one in family[1:]:
+                seen |= await walk(g, alice, filter(is_of_a_session, reading), name, one)
+            seen |= await walk(g, alice, reading, name, session)
             seen |= await walk(g, alice, changing, name, session)
             await g.client.stop(session)
 
