@@ -48,11 +48,11 @@ async def _identify(api: TemporalApi, info: ScheduleInfo, request: FiringRequest
     due_at = datetime.fromtimestamp(int(request.due_at or 0), UTC)
     at = first_of_its_name(info, due_at.timestamp())
     key = json.dumps([request.store, info.id, at.isoformat()])
-    firing = Firing(at=at, newest_at=at, reply_id=hashlib.sha256(key.encode()).hexdigest()[:32])
+    reply_id, own = hashlib.sha256(key.encode()).hexdigest()[:32], activity.info()
+    firing = Firing(at=at, newest_at=at, run_id=own.workflow_run_id or "", reply_id=reply_id)
     if (found := await temporal_schedules.find_own(api, info.id)) is None:
         return firing
-    workflow_id = activity.info().workflow_id or ""
-    kind = await temporal_schedules.kind_of_firing(api, found, workflow_id, due_at)
+    kind = await temporal_schedules.kind_of_firing(api, found, own.workflow_id or "", due_at)
     if kind != "triggered" and temporal_schedules.is_stray(found, info, due_at):
         return None
     return firing.but(kind=kind, newest_at=max([at, *temporal_schedules.recently_due(found)]))

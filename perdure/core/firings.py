@@ -21,6 +21,8 @@ _REMEMBERED_SKIPS = 100
 class Firing(Record):
     at: Timestamp
     """When it was due."""
+    run_id: str
+    """The run of its workflow. A backfill of the same time has another."""
     reply_id: str
     kind: FiringKind = "due"
     newest_at: Timestamp
@@ -40,8 +42,8 @@ class FiringLog(Record):
     last_reply: ScheduledReply | None = None
     served_until: Timestamp | None = None
     """The last reply stands for every firing that was due by this time."""
-    skips: list[Timestamp] = Field(default_factory=list)
-    """The latest firings that were skipped, so that a repeated attempt does not count again."""
+    skips: list[str] = Field(default_factory=list)
+    """The runs of the latest firings that were skipped, so that a second attempt agrees."""
 
     def after_start(self, firing: Firing, session: str) -> "FiringLog":
         if firing.kind == "backfilled":  # it makes up for the past, and holds up nothing
@@ -51,7 +53,7 @@ class FiringLog(Record):
         return self.but(last_reply=last_reply, served_until=served_until)
 
     def after_skip(self, firing: Firing) -> "FiringLog":
-        return self.but(skips=[*self.skips, firing.at][-_REMEMBERED_SKIPS:])
+        return self.but(skips=[*self.skips, firing.run_id][-_REMEMBERED_SKIPS:])
 
 
 def why_skipped(

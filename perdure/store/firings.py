@@ -37,6 +37,8 @@ def take(tx: Transaction, id: str, firing: Firing, task_queue: str) -> Scheduled
         return reply
     if opened := tx.peek_replies([reply.id]):
         return reply.but(session=opened[0].session)
+    if firing.run_id in log.skips:
+        return Skipped("An earlier attempt at this firing has skipped it.")
     status = _status(tx, log.last_reply)
     reason = why_skipped(firing, log.served_until, status, overlap=info.overlap, only_at=info.at)
     if reason:
@@ -87,8 +89,6 @@ def _status(tx: Transaction, reply: ScheduledReply | None) -> LastReplyStatus:
 def _note_skip(
     tx: Transaction, info: ScheduleInfo, log: FiringLog, firing: Firing, reason: str
 ) -> None:
-    if firing.at in log.skips:
-        return
     if (info.last_skipped_at or firing.at) <= firing.at:
         info = info.but(last_skipped_at=firing.at, last_skip_reason=reason)
     schedules.keep(tx, info.but(skipped=info.skipped + 1), log.after_skip(firing))

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 
-from perdure import Agent, RateLimit, ToolContext, sleep_tool, tool
+from perdure import Agent, InputRefused, RateLimit, ToolContext, sleep_tool, tool
 from perdure.testing import ScriptedModel, call
 from tests.chaos.checks import OTHER, REPEATED, STUCK, Breach
 from tests.chaos.ledger import Ledger
@@ -39,6 +40,23 @@ class LongWork:
         await self._client.schedule("chaos", agent, "Go.", every=_SECONDS_A_FIRING, labels=labels)
 
     async def keep_going(self):
+        async with asyncio.TaskGroup() as tasks:
+            approving = tasks.create_task(self._approve_held_calls())
+            await self._run_jobs()
+            approving.cancel()
+
+    async def _approve_held_calls(self):
+        """A reply's second payment is held if a fault has left its first in doubt."""
+        while True:
+            for job in ("batch", "schedule"):
+                for held in await insist(self._client.pending, labels={"job": job}):
+                    assert held.held_by, held
+                    reply = await insist(self._client.reply, held.session)
+                    with suppress(InputRefused):  # an earlier approval has arrived meanwhile
+                        await insist(reply.confirm, held.id)
+            await asyncio.sleep(0.5)
+
+    async def _run_jobs(self):
         """One batch after another, each sent twice, until the users go home."""
         for number in count():
             agent = f"opener-{self._executions[number % len(self._executions)]}"

@@ -28,6 +28,7 @@ from perdure import (
     tool,
 )
 from perdure.core.firings import Firing, why_skipped
+from perdure.store import firings
 from perdure.store.schema import decode, encode, schedules
 from perdure.testing import call
 from perdure.timing import first_of_its_name, longest_pause, read_timing
@@ -124,15 +125,15 @@ async def test_firings_that_waited_for_a_worker_start_one_reply(world):
         for id in (world.queue, world.session):
             handle = client.temporal.get_schedule_handle(id)
 
-            async def firings(handle=handle):
+            async def count_firings(handle=handle):
                 return (await handle.describe()).info.num_actions
 
             async def has_waited():
-                return await firings() >= 10
+                return await count_firings() >= 10
 
             await until(has_waited)
             await handle.pause()
-            made[id] = await when(client, id, lambda info: info.is_paused) and await firings()
+            made[id] = await when(client, id, lambda info: info.is_paused) and await count_firings()
 
         async with (
             world.serve(agent(echo)),
@@ -160,6 +161,18 @@ async def test_a_firing_is_skipped_while_the_last_reply_runs_unless_it_may_overl
     assert updated.skipped >= info.skipped > 0
     await when(slow, world.queue, lambda later: later.last_session != info.last_session)
     assert (await slow.session(info.last_session)).status == "running"
+
+
+async def test_a_second_attempt_at_a_skipped_firing_neither_starts_nor_counts(world, slow):
+    await slow.schedule(world.queue, "helper", "x", cron=NEVER_SOON)
+    reply = await slow.reply((await trigger(slow, world.queue))["session"])
+    at = datetime.now(UTC) + timedelta(days=1)
+    firing = Firing(at=at, newest_at=at, run_id="1", reply_id="r")
+    await slow._store.write(firings.take, world.queue, firing, world.queue)
+    slow.may_answer.set()
+    await reply.result()
+    await slow._store.write(firings.take, world.queue, firing, world.queue)
+    assert ((await slow.get_schedule(world.queue)).skipped, len(await slow.sessions())) == (1, 1)
 
 
 async def test_a_terminated_reply_holds_up_no_firing(world, slow):
@@ -230,7 +243,7 @@ async def test_a_schedule_counts_the_doubts_of_all_its_firings_until_they_are_se
 
 def test_a_schedule_that_fires_once_never_skips_that_firing():
     at = datetime(2030, 1, 1, tzinfo=UTC)
-    firing = Firing(at=at, newest_at=at, reply_id="r")
+    firing = Firing(at=at, newest_at=at, run_id="1", reply_id="r")
     assert why_skipped(firing, None, "running", overlap=False, only_at=None)
     assert why_skipped(firing, None, "running", overlap=False, only_at=at) is None
 
