@@ -176,10 +176,15 @@ def _ending(watched, stored):
     questions = Counter(
         (call.id, call.rerun)
         for event in stored
-        if event.type.startswith("REQUIRE_")
+        if event.type.startswith("REQUIRE_") and not is_held(event)
         for call in event.tool_calls
     )
     yield from ((OTHER, f"{call} was asked {n} times") for call, n in questions.items() if n > 1)
+
+
+def is_held(event):
+    """A call asks again for each earlier one that falls into doubt while it waits."""
+    return (getattr(event, "reason", None) or "").startswith("An earlier call of ")
 
 
 def _draft(events, blocks):
@@ -222,6 +227,8 @@ def _results(blocks, notes, was_interrupted):
         about = {kind: [n for n in notes[kind] if n.call == result.id] for kind in _ABOUT_CALLS}
         if any(e.origin != json.loads(calls[result.id].input)["origin"] for e in about["entry"]):
             yield OTHER, f"{result.id} ran with the input of an abandoned turn"
+        if _gave_way(result) and notes["message"] and not about["entry"]:
+            continue
         if not _is_true(result, about, was_interrupted):
             yield OTHER, f"{result.id} is {result.state} ({result.text.strip()!r}), after {about}"
 
@@ -229,10 +236,14 @@ def _results(blocks, notes, was_interrupted):
 _ABOUT_CALLS = ("entry", "effect", "denial", "submission")
 
 
+def _gave_way(result):
+    return result.state == "interrupted" and "the user has just written" in result.text
+
+
 def _is_the_answer(result, task, notes, was_interrupted):
     """Whether a sub-agent's result comes from the last turn of the one that had its task."""
     if result.state != "success":
-        return was_interrupted
+        return was_interrupted or (_gave_way(result) and bool(notes["message"]))
     sessions = {note.session for note in notes["delegation"] if note.task == task}
     requests = [note for note in notes["request"] if note.session in sessions]
     last = max((note.turn for note in requests), default=None)

@@ -17,7 +17,7 @@ _ITEMS, _SECONDS_A_FIRING = 6, 10
 
 @tool(permission="allow", rate_limit=RateLimit(concurrent=2))
 async def settle(ctx: ToolContext) -> str:
-    Ledger().note("settlement", of=ctx.session, by=ctx.agent)
+    Ledger().note("settlement", of=ctx.session, by=ctx.agent, call=ctx.call_id)
     return "settled"
 
 
@@ -29,8 +29,8 @@ def agents(execution):
 
 
 class LongWork:
-    def __init__(self, client, users, settings):
-        self._client, self._users = client, users
+    def __init__(self, client, users, ledger, settings):
+        self._client, self._users, self._ledger = client, users, ledger
         is_mixed = settings.execution == "mixed"
         self._executions = ["activities", "local"] if is_mixed else [settings.execution]
         self._schedule = client.temporal.get_schedule_handle("chaos")
@@ -40,23 +40,25 @@ class LongWork:
         await self._client.schedule("chaos", agent, "Go.", every=_SECONDS_A_FIRING, labels=labels)
 
     async def keep_going(self):
-        async with asyncio.TaskGroup() as tasks:
-            approving = tasks.create_task(self._approve_held_calls())
-            await self._run_jobs()
-            approving.cancel()
+        async with asyncio.TaskGroup() as group:
+            clerk = group.create_task(self._settle_doubts())
+            await self._send_batches()
+            clerk.cancel()
 
-    async def _approve_held_calls(self):
-        """A reply's second payment is held if a fault has left its first in doubt."""
+    async def _settle_doubts(self):
+        """Nobody attends these replies, so a payment in doubt would hold the next for good."""
         while True:
             for job in ("batch", "schedule"):
-                for held in await insist(self._client.pending, labels={"job": job}):
-                    assert held.held_by, held
-                    reply = await insist(self._client.reply, held.session)
-                    with suppress(InputRefused):  # an earlier approval has arrived meanwhile
-                        await insist(reply.confirm, held.id)
+                for doubt in await insist(self._client.unsettled, labels={"job": job}):
+                    paid = self._ledger.find("settlement", of=doubt.session, call=doubt.id)
+                    self._ledger.note("looked into", of=doubt.session, call=doubt.id)
+                    with suppress(InputRefused):  # an outage hid that it had been settled
+                        await insist(
+                            self._client.settle, doubt.session, doubt.id, happened=bool(paid)
+                        )
             await asyncio.sleep(0.5)
 
-    async def _run_jobs(self):
+    async def _send_batches(self):
         """One batch after another, each sent twice, until the users go home."""
         for number in count():
             agent = f"opener-{self._executions[number % len(self._executions)]}"
@@ -101,6 +103,11 @@ class LongWork:
                 yield REPEATED, f"{agent} settled {times} times"
             elif result.state == "success" and not times:
                 yield OTHER, f"{agent} never settled, but is said to have"
+        if first.outcome_unknown:
+            looks = self._ledger.find("looked into", of=session.id, call=first.tool_call_id)
+            later = self._ledger.find("settlement", of=session.id, by=handoff.to_agent)
+            if later and not (looks and looks[0].at < later[0].at):
+                yield REPEATED, "it paid again while its first payment was in doubt"
         [due] = [event.value["wakes_at"] for event in events if event.type == "CUSTOM"]
         if more or sleep.state != "success" or sleep.created_at < datetime.fromisoformat(due):
             yield OTHER, f"it slept until {sleep.created_at}, not {due}, or was handed on twice"

@@ -69,7 +69,7 @@ async def run(settings, folder):
 
         users = Users(client, ledger, settings)
         faults = Faults(settings, ledger, workers, server, postgres)
-        await (jobs := LongWork(client, users, settings)).schedule()
+        await (jobs := LongWork(client, users, ledger, settings)).schedule()
         breaches = await _storm(users, jobs, faults, settings, began + settings.seconds)
         counts, of_jobs = await jobs.check(ledger)
         report = await _check(client, users, faults, ledger)

@@ -33,7 +33,7 @@ from perdure.embedded.server import embedded_server
 from perdure.models import Prices, ThinkingChunk
 from perdure.temporal_api import batch_workflow_id, queue_id
 from perdure.testing import ScriptedModel, call
-from tests.support.common import agent, first, recorder
+from tests.support.common import agent, first, recorder, until
 
 RECORDINGS = Path(__file__).with_name("recordings")
 _POLLS = []
@@ -133,6 +133,16 @@ async def play_long_work(client, other):
     }
 
 
+@tool(permission="allow", subject="invoice")
+def wire(invoice: str, memo: str = "") -> str:
+    raise TimeoutError("the bank is silent")
+
+
+async def slowly(request):
+    await asyncio.sleep(0.6)
+    return call("wire", invoice="7")
+
+
 def cast():
     clerk = agent(call("pay"), "Paid.", name="clerk", tools=[recorder()])
     payer = agent(*[call("pay")] * 50, name="payer", tools=[recorder()], max_iters=60)
@@ -142,6 +152,13 @@ def cast():
         *long_workers(),
         parked_agent(recorder(confirm_timeout=2e9)),
         tenant_agent(Unreachable()),
+        agent(
+            slowly,
+            *[call("wire", invoice="7")] * 3,
+            name="doubting",
+            tools=[wire],
+            execution="local",
+        ),
         agent(naps, "Done.", name="concurrent", tools=[nap]),
         agent(naps, "Done.", name="local", tools=[nap], execution="local"),
         agent(call("nap", seconds=60), name="interrupted", tools=[nap]),
@@ -213,6 +230,12 @@ async def play(client):
     await client.fork("tenant", to="forked")
     await (await client.regenerate("tenant")).wait()
 
+    reply = await client.start("doubting", "go", session="doubting")
+    await reply.wait()
+    await client.settle("doubting", "call_1", happened=False, by="ops")
+    await until(lambda: client.unsettled("doubting"))
+    await until(lambda: client.pending("doubting"))
+
     image = DataBlock.from_bytes(b"png", "image/png", "a.png")
     await (await client.start("parked", ["Hi 日本", image], session="parked")).result()
     reply = await client.start("parked", "Pay.", session="parked", metadata={"user": 1})
@@ -239,6 +262,7 @@ async def play(client):
 async def contents(client):
     """All that a user can read from a store."""
     seen = {"pending": [waiting.dump() for waiting in await client.pending()]}
+    seen["unsettled"] = [doubt.dump() for doubt in await client.unsettled()]
     seen["usage"] = [row.dump() for row in await client.usage(by=["owner", "agent", "day"])]
     for batch in await client.batches():
         items = await (await client.get_batch(batch.id)).items()

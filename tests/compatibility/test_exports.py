@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[2]
 MADE_BY_PERDURE = {
     "Access.__init__",
     "Batch.__init__",
+    "CallAudit.of",
     "ReplyStarter.__init__",
     "Reply.__init__",
     "PendingCall.of",

@@ -6,8 +6,9 @@ import perdure
 from perdure.testing import ScriptedModel
 from tests.compatibility.surface.generate import listing_of
 from tests.compatibility.surface.listing import breaks, loads
-from tests.support.releases import LISTINGS, RELEASES, ROOT
+from tests.support.releases import LISTINGS, ROOT
 
+RELEASES = [listing.stem for listing in LISTINGS.glob("*.txt")]
 assert RELEASES
 
 # The deliberate changes: a name, its released trait, and the trait that may take its place.

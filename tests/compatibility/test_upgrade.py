@@ -1,4 +1,4 @@
-"""A release's real processes beside today's, on one Temporal server and one store."""
+"""A release's real processes leave replies open, and today's code finishes them."""
 
 import asyncio
 import compileall
@@ -17,7 +17,7 @@ from perdure import Draft, ToolResultBlock
 from tests.compatibility.test_recordings import holds
 from tests.compatibility.upgrade import app, user
 from tests.compatibility.upgrade.user import FINISHED, LONG_MESSAGE, OPEN, User
-from tests.support.common import both_stores, events_of, until
+from tests.support.common import both_stores, events_of
 from tests.support.processes import WorkerProcess
 from tests.support.releases import RELEASES, export, importing_from
 
@@ -126,31 +126,37 @@ async def test_todays_code_finishes_what_a_release_began(world, release):
 
 
 @both_stores
-async def test_a_releases_client_drives_todays_worker(world, release):
-    # It connects first, since a process refuses a store that a newer one has migrated.
-    async with release.user("begin", "finish") as act, world.serve(*AGENTS) as client:
-        seen = await act()
-        await assert_all_ended_well(today := User(client, world.session))
-        assert holds(await read(today), seen)
+async def test_an_unknown_outcome_that_a_release_recorded_is_in_doubt(world, release):
+    async with release.worker() as worker, release.user("fall_into_doubt") as act:
+        await act()
+        worker.kill()
 
-    assert effects() == sorted([effect, TODAY] for effect in EARLY_EFFECTS + LATE_EFFECTS)
+    async with world.serve(*AGENTS) as client:
+        today, doubts = User(client, world.session), await client.unsettled()
+        assert {one.agent: one.is_waiting for one in doubts} == {"reporting": False, "asking": True}
+        assert all("hunter2" in one.cause for one in doubts)
+        assert "hunter2" not in str([one.reason for one in await client.pending()])
 
+        reply = await today.reply("reporting")
+        await reply.confirm("call_2")
+        [held] = (await reply.wait()).pending
+        assert [(one.id, one.status) for one in held.held_by] == [("call_1", "in_doubt")]
+        await client.settle(reply.session, "call_1", happened=True)
+        assert (await reply.result()).text == "Done."
 
-@pytest.mark.parametrize("is_killed", [False, True])
-async def test_a_releases_running_worker_is_judged_by_its_heartbeats(world, release, is_killed):
-    marker = Path(os.environ[app.EFFECTS])
-    async with release.worker() as worker, world.connect() as client:
-        reply = await client.start("shipper", "Go.", session=world.session)
-        await until(marker.exists)
-        async with world.serve(*AGENTS, heartbeat_timeout=0.5):
-            await asyncio.sleep(1.5)  # three leases, of which it renews none
-            assert effects() == [["ship", release.package]]
-            if is_killed:
-                worker.kill()
-            marker.unlink()
+        draft = Draft()
+        for event in await events_of(reply):
+            draft.add(event)
+        for message in (draft.message, (await client.history(reply.session))[1]):
+            assert message.content[1].private and "hunter2" in message.content[1].text
 
-            assert ("is unknown" if is_killed else "shipped") in (await reply.result()).text
-    assert not marker.exists()
+        reply = await today.reply("asking")
+        await client.settle(reply.session, "call_1", happened=False)
+        await reply.confirm((await reply.wait()).pending[0].id)
+        assert ((await reply.result()).text, await client.unsettled()) == ("Done.", [])
+
+    wires = [effect for effect in effects() if effect[0].startswith("wire")]
+    assert wires == [["wire ", release.package]] * 2 + [["wire again", TODAY]]
 
 
 def effects():

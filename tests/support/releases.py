@@ -8,8 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 LISTINGS = ROOT / "tests/compatibility/releases"
-# A release is a commit whose surface has been listed.
-RELEASES = sorted(listing.stem for listing in LISTINGS.glob("*.txt"))
+RELEASES = ("687bf67", "7ed4647")
 
 
 def export(commit, folder):

@@ -1,6 +1,5 @@
 """The agents that a release and today's code both serve, so they use only the released API."""
 
-import asyncio
 import json
 import os
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import perdure
-from perdure import Agent, ToolContext, tool
+from perdure import Agent, OutcomeUnknown, ToolContext, tool
 from perdure.testing import ScriptedModel, call
 
 EFFECTS = "UPGRADE_EFFECTS"
@@ -33,12 +32,11 @@ def pay(ctx: ToolContext, cents: int) -> str:
 
 
 @tool(permission="allow")
-async def ship() -> str:
-    """It returns once the effects' file has been deleted."""
-    _record("ship")
-    while os.access(os.environ[EFFECTS], os.F_OK):
-        await asyncio.sleep(0.02)
-    return "shipped"
+def wire(ctx: ToolContext, memo: str = "") -> str:
+    _record(f"wire {memo}")
+    if not memo:
+        raise OutcomeUnknown("the bank said hunter2")
+    return "wired"
 
 
 @tool(external=True)
@@ -73,4 +71,12 @@ manager = _agent("manager", call("cashier", task="Pay."), tools=[cashier.as_tool
 local = _agent("local", _PAY, execution="local")
 typed = _agent("typed", _PAY, call("final_answer", cents=5), output_type=Receipt)
 forgetful = _agent("forgetful", _PAY, _recall, context_size=2000)
-shipper = Agent("shipper", model=ScriptedModel(call("ship"), _repeat), tools=[ship])
+# Each is parked with an unknown outcome: the first behind it, and the second on it.
+_RETRY = call("wire"), _PAY, call("wire", memo="again"), "Done."
+reporting, asking = (
+    Agent(name, model=ScriptedModel(*_RETRY), tools=[wiring, pay])
+    for name, wiring in {
+        "reporting": wire,
+        "asking": tool(permission="allow", on_unknown="ask")(wire.function),
+    }.items()
+)

@@ -36,6 +36,9 @@ class User:
         await self._send("queued", "cashier", "Next.", on_busy="queue")
         await self._send("steered", "cashier", "Hurry.", on_busy="steer")
 
+    async def fall_into_doubt(self):
+        await asyncio.gather(*(self._park(name, name) for name in ("reporting", "asking")))
+
     async def finish(self):
         """Answer every waiting call, go on with the finished session, and wait for all to end."""
         await asyncio.gather(*map(self._answer, OPEN))
