@@ -8,7 +8,7 @@ work wherever the gateway is mounted.
 """
 
 from perdure.gateway.console.rendering import Extra
-from perdure.gateway.console.routes import chat, inbox, jobs, overview, sessions, sign_in
+from perdure.gateway.console.routes import answers, chat, inbox, jobs, overview, sessions, sign_in
 from perdure.gateway.console.routes.sign_in import sign_in_link
 from perdure.gateway.console.routing import Done, Visitor, console_router
 
@@ -18,6 +18,7 @@ ROUTERS = (
     sign_in.public,
     sign_in.router,
     inbox.router,
+    answers.router,
     chat.router,
     sessions.router,
     jobs.router,

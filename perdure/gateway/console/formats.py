@@ -46,6 +46,12 @@ def words(name: str) -> str:
     return name.replace("_", " ").capitalize() if is_snake_case else name
 
 
+def sentence(cause: str) -> str:
+    """A cause, which is written to follow a colon, without the name of Perdure's own exception."""
+    text = cause.removeprefix("OutcomeUnknown: ").removesuffix(".")
+    return f"{text[:1].upper()}{text[1:]}."
+
+
 def head(text: str, length: int) -> str:
     if len(text) <= length:
         return text

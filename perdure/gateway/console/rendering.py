@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from perdure.core.text import scrub
 from perdure.gateway.console import formats, text, viewer
-from perdure.gateway.console.views import calls, status
+from perdure.gateway.console.views import inputs, status
 from perdure.gateway.console.views.transcript import PICTURES
 
 Values = dict[str, Any]
@@ -59,9 +59,9 @@ _TEMPLATES.filters |= {
     function.__name__: function
     for function in (
         *(formats.count, formats.dollars, formats.duration, formats.head, formats.time),
-        *(formats.weekday, formats.words, text.markdown, text.spelled),
-        *(calls.arguments, calls.gist, calls.why),
+        *(formats.sentence, formats.weekday, formats.words, text.markdown, text.spelled),
+        *(inputs.arguments, inputs.compared, inputs.gist),
         *(viewer.viewer_mark, viewer.writer_mark),
-        *(status.badge, status.last_decision, status.verdict),
+        *(status.badge, status.effect, status.last_decision, status.outcome, status.verdict),
     )
 }

@@ -37,6 +37,9 @@ class Done(Record):
 
     go: str | None = None
     say: str | None = None
+    warning: str | None = None
+    """HTML for a dialog. Nothing is done until the form comes again with `accepted`."""
+    accepted: str | None = None
 
 
 def console_router(*, public: bool = False) -> APIRouter:

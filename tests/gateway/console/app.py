@@ -1,7 +1,8 @@
 """An agent that does as its latest message says, for a worker in a process of its own.
 
 `call NAME JSON` calls a tool, `hold PATH` stops in mid-sentence until that file is there, and
-`fail PATH` fails until it is. Anything else is said back.
+`fail PATH` fails until it is. `insist NAME JSON` calls a tool, and after an error calls it again
+with a memo. `ramble` is cut off. Anything else is said back.
 """
 
 import asyncio
@@ -12,8 +13,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from perdure import Agent, ModelError, OutcomeUnknown, Tool, Usage, ask_user_tool, sleep_tool, tool
-from perdure.models import CallChunk, Model, Prices, TextChunk, ThinkingChunk
+from perdure import (
+    Agent,
+    ModelError,
+    OutcomeUnknown,
+    PermissionDecision,
+    Tool,
+    Usage,
+    ask_user_tool,
+    sleep_tool,
+    tool,
+)
+from perdure.models import CallChunk, Model, Prices, StopChunk, TextChunk, ThinkingChunk
 
 
 async def until_there(path):
@@ -25,23 +36,31 @@ class Obedient(Model):
     name, prices = "obedient", Prices(input=10, output=100)
 
     async def generate(self, request):
-        last = request.messages[-1]
+        last = next(m for m in request.messages[::-1] if m.name != "perdure")
+        message = next(m for m in request.messages[::-1] if is_order(m))
         if last.role == "assistant" and (block := last.content[-1]).type == "tool_result":
-            yield TextChunk(f"It ended as {block.state}: {block.text}")
+            if message.text.startswith("insist") and block.state == "error":
+                input = json.loads(message.text.split(" ", 2)[2]) | {"memo": "Second try"}
+                yield CallChunk(name=block.name, input=json.dumps(input))
+            else:
+                yield TextChunk(f"It ended as {block.state}: {block.text}")
         else:
-            async for chunk in self._obey(next(m for m in request.messages[::-1] if is_order(m))):
+            async for chunk in self._obey(message):
                 yield chunk
         yield Usage(input_tokens=100, output_tokens=20)
 
     async def _obey(self, message):
         match message.text.split(" ", 2):
-            case ["call", name, input]:
+            case ["call" | "insist", name, input]:
                 yield TextChunk("I will see to it.")
                 yield CallChunk(name=name, input=input)
             case ["hold", path]:
                 yield TextChunk("The **first half** ")
                 await until_there(path)
                 yield TextChunk("and the second.")
+            case ["ramble"]:
+                yield TextChunk("The total comes to 12")
+                yield StopChunk("length")
             case ["fail", path] if not Path(path).exists():
                 raise ModelError("The model is out of order.")
             case _:
@@ -79,6 +98,28 @@ def doubt(ledger: str) -> str:
     return "ran again"
 
 
+@tool(permission="allow")
+async def pay(invoice: str, euros: float, memo: str = "") -> str:
+    """Pay an invoice. At first, the bank loses its answer to `lost`, and never answers `slow`."""
+    if invoice == "lost" and not memo:
+        raise OutcomeUnknown("the bank hung up before it answered")
+    if invoice == "slow":
+        await asyncio.Event().wait()
+    return f"paid {euros} for {invoice}"
+
+
+class Ship(Tool):
+    """It asks for approval, and is forbidden once a file is there."""
+
+    async def check_permissions(self, input, context):
+        if Path(input["embargo"]).exists():
+            return PermissionDecision("deny", "That country is under an embargo.")
+        return PermissionDecision("ask")
+
+    async def run(self, ctx, input):
+        return "shipped"
+
+
 @tool(read_only=True)
 async def tail(path: str):
     """Write a line, and another once a file is there."""
@@ -92,7 +133,8 @@ def order(name, /, **input):
 
 
 locate = Tool("locate", "Ask someone.", {"type": "object"}, external=True, permission="allow")
-_tools = [refund, note, doubt, tail, locate, ask_user_tool(), sleep_tool()]
+ship = Ship("ship", "Send a parcel.", {"type": "object"})
+_tools = [refund, note, doubt, pay, ship, tail, locate, ask_user_tool(), sleep_tool()]
 other = Agent("other", model=Obedient(), tools=_tools, execution="local")
 shop = Agent(
     "shop",

@@ -2,17 +2,19 @@
 
 import html
 import re
+import threading
 
 import pytest
 from fastapi import FastAPI
 
+from perdure import tool
 from perdure.gateway import Principal
 from perdure.gateway.console import live
 from perdure.gateway.console.routes import inbox, sessions
 from perdure.testing import call
 from tests.gateway.conftest import frames_of, serving
 from tests.gateway.console.app import order, shop
-from tests.support.common import agent, recorder
+from tests.support.common import agent, recorder, until
 
 OWN = {"Sec-Fetch-Site": "same-origin"}
 REFUND = order("refund", order="42", dollars=24)
@@ -159,6 +161,45 @@ async def test_each_inbox_has_only_its_own_calls_a_page_at_a_time(gateway, monke
             await (await g.client.reply(waiting.session)).deny(waiting.id)
         assert await orders(maria, "/decided") == ["3", "1", "0"]
         assert await orders(maria, "/decided?label=t=y") == await orders(alice, "/decided") == []
+
+
+async def test_doubts_and_waiting_calls_share_the_pages_and_the_count(gateway, monkeypatch):
+    monkeypatch.setattr(inbox, "_PAGE", 2)
+    lost = order("pay", invoice="lost", euros=1)
+    texts = [lost, REFUND, lost.replace("call", "insist"), order("clerk", task=lost), REFUND]
+    async with gateway(shop) as g:
+        for number, text in enumerate(texts):
+            await (await g.client.start("shop", text, owner=f"no-{number}")).wait()
+        maria, path, owners = await signed_in(g, "maria", "approver"), "inbox", []
+        while path:
+            page = await maria.get(path)
+            assert "<title>(5) Inbox" in page.text
+            owners += re.findall(r"for <strong>no-(\d)", page.text)
+            path = link_in(page, "Next")
+        assert owners == list("01234")
+
+
+async def test_a_late_result_is_on_the_card_of_the_call_that_it_holds(gateway, world):
+    answered = threading.Event()
+
+    @tool(permission="allow", timeout=0.2)
+    def pay(x: str) -> str:
+        """Pay slowly."""
+        answered.wait(60)
+        return "Receipt R-17"
+
+    async def is_on_the_card():
+        return "Receipt R-17" in (await maria.get("/inbox")).text
+
+    async with gateway(agent(call("pay", x="a"), call("pay", x="a"), "Done.", tools=[pay])) as g:
+        maria = await signed_in(g, "maria", "approver")
+        [held] = (
+            await (await g.client.start("helper", "Go", session=world.session)).wait()
+        ).pending
+        answered.set()
+        await until(is_on_the_card)
+        page = await maria.get("/call", params={"session": world.session, "id": held.held_by[0].id})
+        assert "A call in doubt" in page.text and "Receipt R-17" in page.text
 
 
 @pytest.mark.parametrize("events", [3, 20])

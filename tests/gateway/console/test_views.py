@@ -13,8 +13,8 @@ from perdure.core.arguments import dump_json
 from perdure.gateway.console.live import splice
 from perdure.gateway.console.text import markdown, spelled
 from perdure.gateway.console.views import charts
-from perdure.gateway.console.views.calls import arguments, parsed
 from perdure.gateway.console.views.input_form import fields_of, read_form
+from perdure.gateway.console.views.inputs import arguments, compared, parsed
 from perdure.gateway.console.views.timeline import from_first_turn, steps_of
 
 SCHEMA = {
@@ -60,6 +60,14 @@ def test_markdown_links_only_to_the_web_and_to_mail(url):
 def test_an_input_is_shown_with_every_digit_and_whole_if_it_is_not_json():
     assert [one.text for one in arguments(RAW)][2:] == ["[19.90, 0.123456789012345678901]", '""']
     assert [one.text for one in arguments('{"a": 1, "a": 2}')] == ['{"a": 1, "a": 2}']
+
+
+def test_two_inputs_differ_in_their_values_and_not_in_how_they_are_written():
+    earlier = '{"euros": 24, "to": {"a": [1], "b": 2}, "is_gift": 1, "memo": "", "id": "7"}'
+    later = '{"id": 7, "to": {"b": 2, "a": [1.0]}, "euros": 24.00, "is_gift": true, "more": null}'
+    differing = [pair.label for pair in compared(earlier, later) if pair.differs]
+    assert differing == ["Id", "Is gift", "More", "Memo"]
+    assert compared(earlier[:20], later) == []
 
 
 def test_a_form_has_the_schemas_fields_and_keeps_what_was_not_changed():

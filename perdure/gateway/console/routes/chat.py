@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
@@ -11,25 +11,28 @@ from fastapi import Query, Request, Response
 from perdure.contracts.snapshot import Snapshot
 from perdure.core import events as ev
 from perdure.core.base_record import Record
-from perdure.core.errors import InputRefused
-from perdure.core.messages import DataBlock, DataSource, TextBlock
+from perdure.core.errors import InputRefused, NotFound
+from perdure.core.messages import DataBlock, DataSource, Msg, TextBlock
+from perdure.core.results import StopReason
 from perdure.core.session_records import News, SessionInfo
 from perdure.core.text import clip, scrub
 from perdure.gateway.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
+from perdure.gateway.console.formats import element_id
 from perdure.gateway.console.live import batches, live_page, on_news
-from perdure.gateway.console.rendering import Values, link
+from perdure.gateway.console.rendering import Values, link, render
 from perdure.gateway.console.routes.filters import Offset
-from perdure.gateway.console.routes.inbox import card_of
 from perdure.gateway.console.routing import Done, Visitor, console_router
-from perdure.gateway.console.views.transcript import PICTURES, files_of, parts_of
-from perdure.gateway.inputs import reply_id_for
+from perdure.gateway.console.views.transcript import PICTURES, doubts_beside, files_of, parts_of
+from perdure.gateway.inputs import reply_id_for, unsigned
 from perdure.gateway.service import service_of
 
 router = console_router()
 
 _PARTS, _CONVERSATIONS = 150, 40
 _SECONDS_A_FRAME = 0.05
+# Each answer takes a read to learn whether it is whole, so only the latest are looked into.
+_ANSWERS_CHECKED = 10
 # These change more than the open reply's message, so they call for a new snapshot.
 _BEYOND_A_DRAFT = (
     News,
@@ -64,13 +67,28 @@ class Message(Again):
     on_busy: Literal["steer", "queue"] = "steer"
 
 
-class Rewording(Again):
+class Rewind(Again):
+    accepted: str = ""
+    """That of the warning which the person has accepted."""
+
+
+class Rewording(Rewind):
     message: str
     text: str
 
 
 class Title(OfSession):
     title: str
+
+
+class Unread(Record):
+    text: str
+    files: list[File]
+
+
+class Stopped(Done):
+    unread: list[Unread]
+    """The messages that the agent will now never read, for the composer to take back."""
 
 
 @router.get("/chat")
@@ -100,10 +118,11 @@ async def chat(
         }
 
     async def conversation() -> AsyncGenerator[Values]:
+        stop_reasons: dict[str, StopReason | None] = {}
         while True:
             news = access.lists.watch(session=session)
-            beside = await around() | {"waiting": await access.count_waiting()}
-            async with aclosing(_until_news(access, session, news)) as states:
+            beside = await around() | {"waiting": await access.count_tasks()}
+            async with aclosing(_until_news(access, session, news, stop_reasons)) as states:
                 async for values in states:
                     yield beside | values
 
@@ -112,13 +131,20 @@ async def chat(
 
 
 async def _until_news(
-    access: ConsoleAccess, session: str, news: AsyncIterator[News]
+    access: ConsoleAccess,
+    session: str,
+    news: AsyncIterator[News],
+    stop_reasons: dict[str, StopReason | None],
 ) -> AsyncGenerator[Values]:
     """One snapshot, again and again as the open reply's events extend it."""
     snapshot = await access.snapshot(session)
     info, draft = snapshot.session, snapshot.draft
-    cards = [card_of(access, call) for call in snapshot.pending]
-    answered = await access.answered_in(session)
+    cards = [await access.card(call) for call in snapshot.pending]
+    audits = await access.audits(session)
+    answers = [one.id for one in snapshot.history if one.role == "assistant"]
+    for id in answers[-_ANSWERS_CHECKED:]:
+        if id not in stop_reasons and not (draft and id == info.reply_id):
+            stop_reasons[id] = await access.stop_reason(session, id)
     values = await _standing(access, snapshot)
     sources: list[AsyncIterator[Any]] = [news]
     if draft:
@@ -127,7 +153,7 @@ async def _until_news(
     async with aclosing(batches(*sources, rest=_SECONDS_A_FRAME)) as arrivals:
         await anext(arrivals)
         while True:
-            yield values | {"parts": parts_of(snapshot, cards, answered)}
+            yield values | {"parts": parts_of(snapshot, cards, audits, stop_reasons)}
             batch = await anext(arrivals)
             if not (draft and batch) or any(_is_beyond_a_draft(one, info) for one in batch):
                 return
@@ -150,9 +176,21 @@ async def _standing(access: ConsoleAccess, snapshot: Snapshot) -> Values:
         "session": info,
         "may_drive": access.may(Act.DRIVE, info) and not info.root,
         "may_erase": access.may(Act.ERASE, info),
+        "dropped": snapshot.dropped,
+        "doubts": doubts_beside(snapshot, await access.lists.unsettled(info.id)),
+        "source": await _source_of_copy(access, info),
         "error": replies[-1].error if replies else None,
         "has_worker": info.status == "ended" or bool(await access.agents.describe(live=True)),
     }
+
+
+async def _source_of_copy(access: ConsoleAccess, info: SessionInfo) -> SessionInfo | None:
+    """The session of another owner of which this one is a fork."""
+    if info.forked_from:
+        with suppress(NotFound):
+            source = await access.session(info.forked_from)
+            return source if source.owner != info.owner else None
+    return None
 
 
 @router.get("/attachment")
@@ -196,7 +234,7 @@ async def send(access: Visitor, form: Message) -> Done:
 
 
 @router.post("/reword")
-async def reword(access: Visitor, form: Rewording) -> Done:
+async def reword(request: Request, access: Visitor, form: Rewording) -> Done:
     """Go back to before a message, and send it again with another text."""
     snapshot = await access.snapshot(form.session)
     # It is gone already if an earlier try got as far as the rewind.
@@ -205,6 +243,8 @@ async def reword(access: Visitor, form: Rewording) -> Done:
     input = _input(form.text, files)
     await access.agents.check(snapshot.session.agent, snapshot.session)
     if old:
+        if warning := await _warning(request, access, form, "Send again", before=old.id):
+            return warning
         await access.rewind(form.session, before=old.id)
     agent = (await access.session(form.session)).agent  # the rewind may have undone a handoff
     await access.start(agent, input, session=form.session, key=form.key)
@@ -212,13 +252,14 @@ async def reword(access: Visitor, form: Rewording) -> Done:
 
 
 @router.post("/stop")
-async def stop(access: Visitor, form: OfSession) -> Done:
-    await access.interrupt(form.session)
-    return Done()
+async def stop(access: Visitor, form: OfSession) -> Stopped:
+    return Stopped(unread=[_as_draft(message) for message in await access.stop(form.session)])
 
 
 @router.post("/regenerate")
-async def regenerate(access: Visitor, form: Again) -> Done:
+async def regenerate(request: Request, access: Visitor, form: Rewind) -> Done:
+    if warning := await _warning(request, access, form, "Regenerate"):
+        return warning
     await access.regenerate(form.session, key=form.key)
     return Done()
 
@@ -237,8 +278,34 @@ async def rename(access: Visitor, form: Title) -> Done:
 
 @router.post("/delete")
 async def delete(access: Visitor, form: OfSession) -> Done:
-    await access.delete(form.session)
+    await access.delete(form.session, stop=True)
     return Done(go="chat")
+
+
+async def _warning(
+    request: Request, access: ConsoleAccess, form: Rewind, action: str, before: str | None = None
+) -> Done | None:
+    """What to ask first, unless the person has accepted the loss of just these calls."""
+    info = await access.session(form.session)
+    if info.status != "ended" or not access.may(Act.DRIVE, info):
+        return None  # the act itself is refused, with the reason
+    calls = await access.would_drop(form.session, before)
+    mark = element_id(*(call.ref for call in calls))
+    if not calls or form.accepted == mark:
+        return None
+    html = render(request, "parts/dropping.html", {"calls": calls, "action": action})
+    return Done(warning=html, accepted=mark)
+
+
+def _as_draft(message: Msg) -> Unread:
+    blocks = [block for block in message.content if block.type == "data"]
+    files = [
+        File(name=one.name or "attachment", media_type=one.source.media_type, data=one.source.data)
+        for one in blocks
+        if one.source.data is not None
+    ]
+    urls = [one.source.url for one in blocks if one.source.url]
+    return Unread(text="\n".join(filter(None, [unsigned(message.text), *urls])), files=files)
 
 
 def _input(text: str, files: list[DataBlock]) -> str | list[TextBlock | DataBlock]:

@@ -8,7 +8,8 @@ from fastapi import Query, Request, Response
 
 from perdure.core.errors import NotFound
 from perdure.core.events import Event
-from perdure.core.session_records import AnsweredCall, SessionStatus
+from perdure.core.results import StopReason
+from perdure.core.session_records import CallAudit, SessionStatus
 from perdure.gateway.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import QUIET_SECONDS, live_page, on_news
@@ -17,6 +18,7 @@ from perdure.gateway.console.routes.chat import OfSession
 from perdure.gateway.console.routes.filters import Filters, Offset
 from perdure.gateway.console.routing import Done, Visitor, console_router
 from perdure.gateway.console.views.timeline import Step, from_first_turn, prompts_of, steps_of
+from perdure.gateway.console.views.transcript import doubts_beside
 
 router = console_router()
 
@@ -38,6 +40,11 @@ class Steps:
     steps: list[Step]
     first_offset: int
     children: dict[str, "Steps"]
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        turns = [step for step in self.steps if step.kind == "model"]
+        return turns[-1].stop_reason if turns else None
 
 
 @router.get("/sessions")
@@ -72,15 +79,19 @@ async def one_session(
     access.require_page("sessions")
 
     async def read() -> Values:
-        info, replies = await access.session(id), await access.replies(id)
+        snapshot, replies = await access.snapshot(id), await access.replies(id)
+        info = snapshot.session
         end = max(len(replies) - offset, 0)
         shown = [one for one in replies if one.id == reply] or replies[max(end - _REPLIES, 0) : end]
-        reader = _StepReader(access, await access.answered_in(id))
+        reader = _StepReader(access, await access.audits(id))
         return {
             "session": info,
             "replies": replies,
             "shown": [(one, await reader.read(id, one.id, before)) for one in shown],
-            "prompts": prompts_of(await access.history(id)),
+            "prompts": prompts_of(snapshot.history),
+            "unread": snapshot.unread,
+            "dropped": snapshot.dropped,
+            "doubts": doubts_beside(snapshot, await access.lists.unsettled(id)),
             "offset": offset,
             "size": _REPLIES,
             "may_fork": access.may(Act.DRIVE, info) and not info.root,
@@ -109,13 +120,13 @@ async def release(access: Visitor, form: OfSession) -> Done:
 class _StepReader:
     """Reads the steps of one page. Past a number of sub-agents, the rest are only linked to."""
 
-    def __init__(self, access: ConsoleAccess, answered: Mapping[str, AnsweredCall]) -> None:
-        self._access, self._answered = access, answered
+    def __init__(self, access: ConsoleAccess, audits: Mapping[str, CallAudit]) -> None:
+        self._access, self._audits = access, audits
         self._sub_agents_left = _SUB_AGENTS
 
     async def read(self, session: str, reply_id: str, before: int | None = None) -> Steps:
         events = await self._whole_turns(session, reply_id, before)
-        steps = steps_of(events, self._answered, is_latest=before is None)
+        steps = steps_of(events, self._audits, is_latest=before is None)
         children = {}
         for child in (step.child for step in steps):
             if child and self._sub_agents_left:

@@ -1,29 +1,57 @@
 // A call that has been answered says so where it stands, at the size that it had.
 
+import { holdingStill } from "./pointer.js";
 import { localise } from "./times.js";
 
-async function settle(card) {
-  if (card.classList.contains("settled")) return;
-  const response = await fetch(card.dataset.outcome).catch(() => null);
-  if (response?.status !== 200) return; // it still waits, or the next update will ask again
+const FIRST_WAIT_MS = 300;
+const LONGEST_WAIT_MS = 30_000;
+
+async function outcomeOf(card) {
+  const response = await fetch(card.dataset.outcome, { redirect: "error" }).catch(() => null);
+  return response?.status === 200 ? response.text() : null;
+}
+
+/** An approved call may yet be stopped by a rule, or lose its outcome. Its approver must see that. */
+function showOutcome(card, html, wait = FIRST_WAIT_MS) {
   const outcome = card.querySelector(".outcome");
-  outcome.innerHTML = await response.text();
+  const next = Object.assign(document.createElement("div"), { innerHTML: html });
+  localise(next);
+  if (html && next.innerHTML !== outcome.innerHTML) holdingStill(() => outcome.replaceChildren(...next.childNodes));
+  if (!(card.isConnected && outcome.querySelector("[data-unfinished]"))) return;
+  setTimeout(async () => showOutcome(card, await outcomeOf(card), Math.min(2 * wait, LONGEST_WAIT_MS)), wait);
+}
+
+async function settle(card) {
+  const html = await outcomeOf(card);
+  // With no outcome, it still waits, or the next update will ask again.
+  if (!html || card.classList.contains("settled")) return;
   const hadFocus = card.contains(document.activeElement); // it may have moved on during the wait
-  localise(outcome);
   card.classList.add("settled");
+  card.toggleAttribute("data-past");
+  showOutcome(card, html);
   // What was typed stays, and can still be copied.
   for (const field of card.querySelectorAll("input, textarea")) field.readOnly = true;
   for (const control of card.querySelectorAll("button, select")) control.disabled = true;
-  if (hadFocus && !document.activeElement.readOnly) outcome.focus({ preventScroll: true });
+  if (hadFocus && !document.activeElement.readOnly) card.querySelector(".outcome").focus({ preventScroll: true });
+}
+
+/** A later card that asks about the same call, as that of a held retry does about its doubt. */
+function successorOf(card) {
+  const [own] = card.dataset.marks.split(" ");
+  return card.parentElement.querySelector(`#${card.id} ~ [data-marks~="${own}"]:not(.settled)`);
 }
 
 document.addEventListener("absent", (event) => {
   const card = event.target;
   if (!card.dataset?.outcome) return;
-  const isInUse = card.querySelector("[aria-expanded=true]") && !card.hasAttribute("data-answered");
+  const isAnswered = card.hasAttribute("data-answered");
+  const isInUse = card.querySelector("[aria-expanded=true]") && !isAnswered;
   if (!(isInUse || card.parentElement.hasAttribute("data-append-only"))) return;
   event.preventDefault();
-  settle(card);
+  if (card.classList.contains("settled")) return;
+  const successor = !(isInUse || isAnswered) && successorOf(card);
+  if (successor) card.replaceWith(successor);
+  else settle(card);
 });
 
 // An answer that is on its way may turn out to be the one that took the call off the page.

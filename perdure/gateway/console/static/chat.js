@@ -9,6 +9,7 @@ const textBox = composer.elements.text;
 const picker = document.getElementById("file-picker");
 const draft = new Draft(document.body.dataset.writer, composer.elements.session.value);
 let isSending = false;
+let sent;
 
 function change(changes) {
   draft.write(changes);
@@ -75,7 +76,26 @@ composer.addEventListener("submit", (event) => {
   const how = { agent: composer.elements.agent.value, on_busy: event.submitter?.value || "steer" };
   if (!draft.isBlank) draft.post(how);
   if (isSending) showDraft();
-  else sendOutbox();
+  else sent = sendOutbox();
+});
+
+/** A message that arrived after the stop would start a new reply, so none is left on its way. */
+async function stop(form) {
+  draft.restore(draft.recall({ onItsWay: isSending ? 1 : 0 }));
+  showDraft();
+  form.ariaBusy = "true";
+  await sent;
+  const shown = [...document.querySelectorAll(".said.unread > p")].map((one) => ({ text: one.textContent, files: [] }));
+  const { ok, status, unread } = await submit(form, Object.fromEntries(new FormData(form)));
+  // If the answer is lost, the messages may be withdrawn all the same, and only this page has them.
+  draft.restore(ok ? unread : status < 500 ? [] : shown);
+  showDraft();
+  if (unread?.length) say("Stopped. What the agent had not read yet is back in the message box.");
+}
+
+document.getElementById("stop-form")?.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (!event.target.ariaBusy) stop(event.target);
 });
 textBox.addEventListener("input", () => change({ text: textBox.value }));
 textBox.addEventListener("keydown", (event) => {
@@ -111,5 +131,5 @@ if (textBox.value && textBox.value !== draft.text) {
   draft.write({ text: [draft.text, textBox.value].filter(Boolean).join("\n\n") });
 }
 
-sendOutbox(); // the page may have been left before the server had answered
+sent = sendOutbox(); // the page may have been left before the server had answered
 scrollToEnd();

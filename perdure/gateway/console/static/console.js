@@ -5,6 +5,7 @@ import "./forms.js";
 import { connect } from "./live.js";
 import "./panels.js";
 import { localise } from "./times.js";
+import "./unread.js";
 
 localise(document);
 if (document.body.hasAttribute("data-live")) connect();

@@ -7,6 +7,8 @@ import { say } from "./notice.js";
 
 export const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
+const textOf = (messages) => messages.map(({ text }) => text).filter(Boolean).join("\n\n");
+
 export class Draft {
   #writer;
 
@@ -49,17 +51,23 @@ export class Draft {
       const { text, files, key } = this.outbox.pop();
       this.write({ text, files, key });
     } else if (!mayHaveArrived) {
-      const files = [...this.outbox, this].flatMap((one) => one.files);
-      this.write({ text: this.#allText(), files, outbox: [] });
+      this.restore(this.recall({ onItsWay: 0 }));
     }
+  }
+
+  /** Empty the outbox of all but the `onItsWay` first messages, and return what it held. */
+  recall({ onItsWay }) {
+    return this.outbox.splice(onItsWay);
+  }
+
+  /** Put messages that nobody will read back in the composer, before what is there. */
+  restore(messages) {
+    const all = [...messages, this];
+    this.write({ text: textOf(all), files: all.flatMap(({ files }) => files) });
   }
 
   #name(session) {
     return `perdure-draft:${this.#writer}:${session}`;
-  }
-
-  #allText() {
-    return [...this.outbox, this].map(({ text }) => text).filter(Boolean).join("\n\n");
   }
 
   /** Says whether there was room for the files as well. */
@@ -70,7 +78,7 @@ export class Draft {
       else localStorage.setItem(name, JSON.stringify(this));
       return true;
     } catch {
-      localStorage.setItem(name, JSON.stringify({ text: this.#allText() }));
+      localStorage.setItem(name, JSON.stringify({ text: textOf([...this.outbox, this]) }));
       return false;
     }
   }

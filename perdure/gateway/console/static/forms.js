@@ -1,11 +1,13 @@
 // Posting forms as JSON, which no other site's page can make a browser send.
 //
-// The answer may name a page to `go` to, or something to `say`. A refusal has a `detail`, and may
-// have `errors` by field. A form then gets the event `done` or `refused`.
+// The answer may name a page to `go` to, or something to `say`. It may be a `warning`, after which
+// the form is sent again if the person accepts that. A refusal has a `detail`, and may have `errors`
+// by field. A form then gets the event `done` or `refused`.
 
 import { refresh } from "./live.js";
 import { say } from "./notice.js";
 import { viewerHeaders } from "./viewer.js";
+import { isAccepted } from "./warnings.js";
 
 const UNREACHABLE = "The server did not answer. Nothing you typed is lost, so try again.";
 
@@ -35,6 +37,10 @@ export async function submit(form, fields) {
   form.ariaBusy = "true";
   const answer = await post(form.getAttribute("action"), fields);
   form.ariaBusy = null;
+  if (answer.warning) {
+    const { warning, accepted } = answer;
+    return (await isAccepted(warning)) ? submit(form, { ...fields, accepted }) : { ok: false };
+  }
   showErrors(form, answer);
   form.dispatchEvent(new Event(answer.ok ? "done" : "refused", { bubbles: true }));
   if (answer.ok) form.closest("dialog")?.close();

@@ -1,7 +1,9 @@
 // Changing the page to match a newer rendering, without losing what its reader has done to it.
 //
-// Elements are paired by id, or else by position. Two attributes ask for more care:
+// Elements are paired by id, or else by position. These attributes ask for more care:
 //   data-keep         Its content belongs to the reader, so it is left alone.
+//   data-current      It follows the server, though it is a child of an element that is kept.
+//   data-past         It stands for something that has gone. Should that return, it is replaced.
 //   data-append-only  Its children stay where they are, and new ones go to the end.
 
 const SET_IN_THE_BROWSER = new Set(["open", "aria-busy"]);
@@ -13,9 +15,14 @@ export function morph(current, next) {
   if (current.isEqualNode(next)) return;
   if (current.nodeType !== Node.ELEMENT_NODE) {
     current.nodeValue = next.nodeValue;
+  } else if (current.hasAttribute("data-past")) {
+    current.replaceWith(next);
   } else if (current.hasAttribute("data-append-only")) {
     append(current, next);
-  } else if (!current.hasAttribute("data-keep")) {
+  } else if (current.hasAttribute("data-keep")) {
+    const had = childrenById(current);
+    for (const part of next.querySelectorAll(":scope > [data-current]")) morph(had.get(idOf(part)), part);
+  } else {
     morphAttributes(current, next);
     morphChildren(current, next);
   }
@@ -55,8 +62,11 @@ function morphChildren(current, next) {
 
 function append(current, next) {
   const [had, wanted] = [childrenById(current), childrenById(next)];
+  for (const [id, child] of wanted) {
+    if (had.has(id)) morph(had.get(id), child);
+    else current.append(child);
+  }
   for (const [id, child] of had) if (!wanted.has(id)) announceAbsence(child);
-  for (const [id, child] of wanted) if (!had.has(id)) current.append(child);
 }
 
 function childrenById(parent) {

@@ -1,101 +1,111 @@
 """A call as the person who must answer it sees it."""
 
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 from perdure.contracts.public import PendingCall
-from perdure.core.arguments import dump_json, has_exact_numbers, parse_arguments
-from perdure.core.base_record import Json
-from perdure.core.errors import InputRefused
-from perdure.core.limits import Limits
+from perdure.core.holds import EarlierCall
 from perdure.core.messages import CallState, Msg
-from perdure.gateway.console.formats import element_id, words
+from perdure.core.session_records import UnsettledCall
+from perdure.gateway.console.formats import element_id
 from perdure.gateway.console.views.input_form import Field, fields_of
+from perdure.gateway.console.views.inputs import parsed
+from perdure.gateway.console.views.tasks import Task
 from perdure.gateway.inputs import is_from_user
 
-_GIST_LENGTH = 120
-_UNKNOWN = re.compile(
-    r"Its outcome is unknown: (?:OutcomeUnknown: )?(.+)\. It may already have happened\.", re.DOTALL
-)
+Kind = Literal["approval", "held", "external", "question", "unknown", "doubt"]
+"""Both of the last two may have happened. The reply of an `unknown` call waits for the answer."""
 
 
-class Argument(NamedTuple):
-    label: str
-    text: str
-    is_json: bool
+@dataclass(frozen=True)
+class Holder:
+    """An earlier call, on the card of one that it holds."""
+
+    call: EarlierCall
+    doubt: UnsettledCall | None = None
+    """The rest of what is known of it, while it is in doubt."""
+    may_settle: bool = False
 
 
 @dataclass(frozen=True)
 class Card:
-    call: PendingCall
+    call: Task
     may_answer: bool
     may_amend: bool
+    holders: Sequence[Holder] = ()
     said: Sequence[Msg] = ()
 
     @property
     def id(self) -> str:
-        """A call that waits a second time gets a second card."""
-        return element_id(self.call.session, self.call.id, self.call.version)
+        return card_id(self.call)
 
     @property
-    def kind(self) -> Literal["approval", "external", "question", "unknown"]:
-        if self.call.is_question:
-            return "question"
-        if self.call.outcome_unknown:
-            return "unknown"
-        return "external" if self.call.state == CallState.SUBMITTED else "approval"
+    def kind(self) -> Kind:
+        return kind_of(self.call)
+
+    @property
+    def waiting(self) -> PendingCall | None:
+        return self.call if isinstance(self.call, PendingCall) else None
+
+    @property
+    def settles(self) -> list[Holder]:
+        """The doubts that an answer on this card can settle."""
+        return [holder for holder in self.holders if holder.may_settle]
+
+    @property
+    def marks(self) -> list[str]:
+        """One for its own call, and one for each earlier call whose card it takes the place of."""
+        calls: list[Task | EarlierCall] = [self.call, *(one.call for one in self.settles)]
+        return [element_id(call.session, call.id) for call in calls]
 
     @property
     def fields(self) -> list[Field]:
         input = parsed(self.call.input)
-        return [] if input is None else fields_of(self.call.input_schema or {}, input)
+        if input is None or self.waiting is None:
+            return []
+        return fields_of(self.waiting.input_schema or {}, input)
 
 
-def parsed(raw: str) -> Json | None:
-    try:
-        return parse_arguments(raw, Limits())
-    except InputRefused:
-        return None
+def kind_of(call: Task) -> Kind:
+    if isinstance(call, UnsettledCall):
+        return "doubt"
+    if call.is_question:
+        return "question"
+    if call.outcome_unknown:
+        return "unknown"
+    if call.state == CallState.SUBMITTED:
+        return "external"
+    return "held" if call.held_by else "approval"
 
 
-def arguments(raw: str) -> list[Argument]:
-    """All of an input, with nothing cut short or rounded."""
-    if (input := parsed(raw)) is None:
-        return [Argument("Input", raw, is_json=True)]
-    return [_argument(words(name), value) for name, value in input.items()]
+def card_id(call: Task) -> str:
+    """It stands for all that a person is asked, so another question gets another card.
+
+    A message raises a call's version but leaves the question as it was, and so keeps the card.
+    """
+    asked: list[object] = [call.session, call.id, kind_of(call), call.input, call.answered_by]
+    if isinstance(call, PendingCall):
+        asked += [call.rerun, call.reason, [(one.ref, one.status) for one in call.held_by]]
+    return element_id(*asked)
 
 
-def _argument(label: str, value: Any) -> Argument:
-    if isinstance(value, str) and value.strip():
-        return Argument(label, value, is_json=False)
-    if has_exact_numbers(value):
-        return Argument(label, dump_json(value), is_json=True)
-    return Argument(label, json.dumps(value, ensure_ascii=False, indent=2), is_json=True)
-
-
-def gist(raw: str) -> str:
-    """The start of an input, for a line that unfolds to the rest."""
-    pairs = (f"{one.label}: {one.text[:_GIST_LENGTH]}" for one in arguments(raw))
-    text = " ".join(", ".join(pairs).split())
-    return text if len(text) <= _GIST_LENGTH else f"{text[:_GIST_LENGTH]}…"
-
-
-def why(reason: str) -> str:
-    """Why a call asks, without a class's name or the warning that its card gives anyway."""
-    unknown = _UNKNOWN.fullmatch(reason)
-    return f"Its outcome is unknown: {unknown[1].removesuffix('.')}." if unknown else reason
-
-
-def said_before(latest: Sequence[Msg]) -> list[Msg]:
-    """What the user said last, and what the agent has said last since then."""
+def said_before(call: Task, latest: Sequence[Msg]) -> list[Msg]:
+    """What the user said last before a call, and what the agent said last since then."""
     said: list[Msg] = []
-    for message in reversed(latest):
+    for message in reversed(latest if isinstance(call, PendingCall) else _until(call.id, latest)):
         if is_from_user(message):
             return [message, *said]
         texts = [block for block in message.content if block.type == "text" and block.text.strip()]
         if message.role == "assistant" and texts and not said:
             said = [message.but(content=[texts[-1]])]
     return said
+
+
+def _until(call_id: str, messages: Sequence[Msg]) -> list[Msg]:
+    """A conversation goes on past a call in doubt. This is empty if the call is not in it."""
+    for number, message in enumerate(messages):
+        for at, block in enumerate(message.content):
+            if block.id == call_id:
+                return [*messages[:number], message.but(content=message.content[:at])]
+    return []

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from perdure.core.calls import Decision
+from perdure.core.holds import EarlierCall
 from perdure.core.messages import ResultState
-from perdure.core.session_records import CallAudit, ReplyInfo, SessionInfo
+from perdure.core.session_records import CallAudit, ReplyInfo, SessionInfo, UnsettledCall
 
 
 class Badge(NamedTuple):
@@ -31,7 +32,13 @@ _BADGES = {
     "abandoned": Badge("Abandoned", "warn"),
     "alive": Badge("Alive", "good"),
     "blocked": Badge("Blocked", "bad"),
-    "unknown": Badge("Outcome unknown", "warn"),
+    "unknown": Badge("May have happened", "warn"),
+    "happened": Badge("Happened", "good"),
+    "not_run": Badge("Not run yet", "plain"),
+    "overruled": Badge("Not run: a rule forbids it", "bad"),
+    "length": Badge("Cut off", "warn"),
+    "refusal": Badge("Refused to answer", "warn"),
+    "empty": Badge("No answer", "warn"),
 }
 
 
@@ -42,33 +49,70 @@ def badge(of: SessionInfo | ReplyInfo | str) -> Badge:
     return _BADGES.get(state) or Badge(state.capitalize(), "plain")
 
 
+def outcome(state: str, call: CallAudit | None, is_unknown: bool = False) -> Badge:
+    """How a call came out. Its result says only that it failed or was stopped, and never changes.
+
+    Args:
+        is_unknown: Whether the result is marked as one that may have taken effect.
+    """
+    if state in (ResultState.SUCCESS, ResultState.RUNNING):
+        return badge(state)
+    if call and call.happened is not None:
+        return _finding(call.happened, last_decision(call))
+    if is_unknown or (call and (call.in_doubt or _is_left_unknown(call))):
+        return badge("unknown")
+    return badge("overruled" if call and call.overruled else state)
+
+
+def effect(call: EarlierCall | UnsettledCall) -> Badge:
+    has_happened = isinstance(call, EarlierCall) and call.status == "happened"
+    return badge("happened" if has_happened else "unknown")
+
+
 def last_decision(call: CallAudit) -> Decision | None:
-    """What ended a call's latest wait. One from before its outcome became unknown did not."""
-    is_withdrawn = call.outcome_unknown and call.result == ResultState.INTERRUPTED
-    return call.decisions[-1] if call.decisions and not is_withdrawn else None
+    return call.decisions[-1] if call.decisions else None
 
 
 def verdict(decision: Decision | None, call: CallAudit | None) -> Badge:
-    """None stands for a wait that ended with its reply."""
+    """None stands for a wait that ended with no answer of its own."""
     if decision is None:
-        return Badge("Withdrawn, as its reply ended", "plain")
-    by = f" by {decision.by}" if decision.by else ""
+        was_stopped = call is None or call.result == ResultState.INTERRUPTED
+        label = "Withdrawn, as its reply ended" if was_stopped else "No longer needs an answer"
+        return Badge(label, "plain")
+    by = _by(decision)
     approved = "Approved" if decision.replaced_input is None else "Edited and approved"
     return {
         "approved": Badge(approved + by, "good"),
         "denied": Badge(f"Denied{by}", "bad"),
-        "submitted": _result_given(by, call),
+        "submitted": _result_given(decision, call),
+        "settled": _finding(decision.happened, decision),
         "expired": Badge("Expired with no answer", "warn"),
     }[decision.verdict]
 
 
-def _result_given(by: str, call: CallAudit | None) -> Badge:
+def _is_left_unknown(call: CallAudit) -> bool:
+    return any(one.verdict == "settled" and one.happened is None for one in call.decisions)
+
+
+def _by(decision: Decision | None) -> str:
+    return f" by {decision.by}" if decision and decision.by else ""
+
+
+def _finding(happened: bool | None, decision: Decision | None) -> Badge:
+    if happened is None:
+        return Badge(f"May have happened, left unknown{_by(decision)}", "warn")
+    if happened:
+        return Badge(f"Happened, checked{_by(decision)}", "good")
+    return Badge(f"Did not happen, checked{_by(decision)}", "plain")
+
+
+def _result_given(decision: Decision, call: CallAudit | None) -> Badge:
     """Only the call records which result it was, and whether its outcome had been unknown."""
     has_failed = call is not None and call.result == ResultState.ERROR
     if call and call.outcome_unknown:
-        what = "Did not happen, checked" if has_failed else "Happened, checked"
-    elif call and call.name == "ask_user" and not has_failed:
+        return _finding(not has_failed, decision)
+    if call and call.name == "ask_user" and not has_failed:
         what = "Answered"
     else:
         what = "Failure reported" if has_failed else "Result given"
-    return Badge(what + by, "bad" if has_failed else "good")
+    return Badge(what + _by(decision), "bad" if has_failed else "good")

@@ -10,7 +10,8 @@ from perdure.core import events as ev
 from perdure.core.arguments import dump_json
 from perdure.core.calls import Decision
 from perdure.core.messages import Msg
-from perdure.core.session_records import AnsweredCall
+from perdure.core.results import StopReason
+from perdure.core.session_records import CallAudit
 
 Kind = Literal["model", "tool", "pause", "message", "compression", "handoff", "note", "error"]
 
@@ -31,14 +32,20 @@ class Step:
     attempt: int = 1
     spent: ev.ModelCallEnd | None = None
     decision: Decision | None = None
-    audit: AnsweredCall | None = None
+    audit: CallAudit | None = None
     child: str | None = None
     """The session of the sub-agent that served it."""
     fork_before: str | None = None
+    is_unknown: bool = False
+    """Whether it is a tool step that may have taken effect, whatever its state says."""
 
     @property
     def seconds(self) -> float:
         return max((self.ended - self.began).total_seconds(), 0)
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        return self.spent.stop_reason if self.spent else None
 
     @property
     def text(self) -> str:
@@ -70,10 +77,10 @@ def from_first_turn(events: Sequence[ev.Event]) -> Sequence[ev.Event]:
 
 
 def steps_of(
-    events: Sequence[ev.Event], answered: Mapping[str, AnsweredCall], *, is_latest: bool = True
+    events: Sequence[ev.Event], audits: Mapping[str, CallAudit], *, is_latest: bool = True
 ) -> list[Step]:
     """Unless these are the reply's latest events, a model call comes next."""
-    timeline = _Timeline(answered)
+    timeline = _Timeline(audits)
     for event in events:
         timeline.follow_model(event)
         timeline.follow_calls(event)
@@ -84,9 +91,9 @@ def steps_of(
 
 
 class _Timeline:
-    def __init__(self, answered: Mapping[str, AnsweredCall]) -> None:
+    def __init__(self, audits: Mapping[str, CallAudit]) -> None:
         self.steps: list[Step] = []
-        self._answered = answered
+        self._audits = audits
         self._turn: Step | None = None
         self._calls: dict[str, Call] = {}
         self._runs: dict[str, Step] = {}
@@ -132,8 +139,8 @@ class _Timeline:
             case ev.ToolResultStart(tool_call_id=id) if id in self._calls:
                 if earlier := self._runs.get(id):
                     earlier.state = "postponed" if earlier.state == "asleep" else "abandoned"
-                if id in self._answered:  # it may have been edited
-                    self._calls[id] = Call(event.tool_call_name, [self._answered[id].input])
+                if id in self._audits:  # it may have been edited
+                    self._calls[id] = Call(event.tool_call_name, [self._audits[id].input])
                 self._runs[id] = self._add_for_call("tool", id, event, "running")
             case ev.ToolResultTextDelta(tool_call_id=id) if id in self._runs:
                 self._runs[id].texts.append(event.delta)
@@ -143,6 +150,7 @@ class _Timeline:
             case ev.ToolResultEnd(tool_call_id=id) if id in self._runs:
                 run = self._runs.pop(id)
                 run.state, run.ended = event.state, event.created_at
+                run.is_unknown, run.audit = bool(event.outcome_unknown), self._audits.get(id)
                 if (pause := self._pauses.pop(id, None)) and not pause.decision:
                     pause.state, pause.ended = "withdrawn", event.created_at
 
@@ -179,11 +187,13 @@ class _Timeline:
         pause = self._pauses[id] = self._add_for_call("pause", id, event, "waiting")
         pause.texts = [getattr(event, "reason", None) or "It waits for a result from outside."]
         # A call's decisions are in the order of its waits.
-        pause.audit = self._answered.get(id)
+        pause.audit = self._audits.get(id)
         decisions = pause.audit.decisions if pause.audit else ()
         if self._times_asked[id] < len(decisions):
-            pause.decision = decisions[self._times_asked[id]]
-            pause.state, pause.ended = "decided", pause.decision.at
+            decision = decisions[self._times_asked[id]]
+            # An external call may be withdrawn first, and settled long after its wait has ended.
+            if is_unknown or decision.verdict != "settled":
+                pause.decision, pause.state, pause.ended = decision, "decided", decision.at
         self._times_asked[id] += 1
 
     def _add_for_call(self, kind: Kind, id: str, event: ev.Event, state: str) -> Step:

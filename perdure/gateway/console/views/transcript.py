@@ -1,13 +1,14 @@
 """A conversation as the parts of a chat window."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from perdure.contracts.snapshot import Snapshot
 from perdure.core.calls import Decision
 from perdure.core.messages import Block, DataBlock, Msg, ToolResultBlock, blocks_of
-from perdure.core.session_records import AnsweredCall
+from perdure.core.results import StopReason
+from perdure.core.session_records import CallAudit, UnsettledCall
 from perdure.gateway.console.views.calls import Card
 from perdure.gateway.console.views.status import last_decision
 
@@ -21,7 +22,9 @@ class Part:
     id: str
     content: Msg | Block | Card
     result: ToolResultBlock | None = None
-    audit: AnsweredCall | None = None
+    audit: CallAudit | None = None
+    stop_reason: StopReason | None = None
+    """Set on the last part of an answer that is not whole."""
 
     @property
     def decision(self) -> Decision | None:
@@ -29,12 +32,16 @@ class Part:
 
 
 def parts_of(
-    snapshot: Snapshot, cards: Sequence[Card], answered: Mapping[str, AnsweredCall]
+    snapshot: Snapshot,
+    cards: Sequence[Card],
+    audits: Mapping[str, CallAudit],
+    stop_reasons: Mapping[str, StopReason | None],
 ) -> list[Part]:
     """A waiting call's card stands in its place, or at the end if a sub-agent made it."""
     messages = _messages_of(snapshot)
     results = {b.id: b for message in messages for b in message.content if b.type == "tool_result"}
     waiting = {card.call.id: Part("card", card.id, card) for card in cards}
+    last_of_reply = {message.id: message for message in messages}
     parts = []
     for message in messages:
         if message.role != "assistant":
@@ -43,10 +50,18 @@ def parts_of(
         for block in message.content:
             if block.type != "tool_result":
                 id = block.id
-                part = Part(block.type, id, block, results.get(id), answered.get(id))
+                part = Part(block.type, id, block, results.get(id), audits.get(id))
                 parts.append(waiting.pop(id, part))
+        if parts and last_of_reply[message.id] is message:
+            parts[-1] = replace(parts[-1], stop_reason=stop_reasons.get(message.id))
     unread = [Part("unread", message.id, message) for message in snapshot.unread]
     return [*parts, *waiting.values(), *unread]
+
+
+def doubts_beside(snapshot: Snapshot, doubts: Sequence[UnsettledCall]) -> list[UnsettledCall]:
+    """Those that need a line of their own: a waiting one has a card, and a dropped one a line."""
+    dropped = {call.ref for call in snapshot.dropped}
+    return [one for one in doubts if not one.is_waiting and (one.session, one.id) not in dropped]
 
 
 def files_of(snapshot: Snapshot) -> Iterator[DataBlock]:

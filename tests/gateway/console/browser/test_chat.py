@@ -5,6 +5,7 @@ import base64
 import re
 import time
 
+import pytest
 from playwright.async_api import expect
 
 from tests.gateway.console.app import order
@@ -102,7 +103,8 @@ async def test_steer_queue_stop_and_resume(console, tmp_path):
 
     await expect(button(page, "Resume")).to_be_visible()
     await send(page, fail := f"fail {tmp_path}/mended")
-    await expect(page.get_by_role("main")).to_contain_text("The model is out of order.")
+    await expect(page.get_by_role("main")).to_contain_text("The reply failed.")
+    await expect(page.get_by_role("main")).to_contain_text("Reference: ")
     (tmp_path / "mended").touch()
     await press(page, "Resume")
     await expect(said(page).last).to_have_text(f"You said: {fail}")
@@ -113,6 +115,81 @@ async def test_steer_queue_stop_and_resume(console, tmp_path):
     await expect(button(page, "Approve")).to_have_count(0)
     await press(page, "Conversations")
     await expect(page.get_by_role("link", name="New chat")).to_be_visible()
+
+
+async def test_stop_stops_everything_and_gives_back_what_was_not_read(console, tmp_path):
+    session = (await console.start("Hello")).session
+    page = await console.open("alice", "user", f"chat?session={session}")
+    message, arrived = page.get_by_label("Message", exact=True), asyncio.Event()
+    await send(page, f"hold {tmp_path}/never")
+    await expect(said(page).last).to_have_text("The first half")
+    await page.get_by_label("Attach files").set_input_files(
+        {"name": "dot.gif", "mimeType": "image/gif", "buffer": PIXEL}
+    )
+    await expect(button(page, "Remove dot.gif")).to_be_visible()
+    await send(page, "steering")
+    await send(page, "queued", how="Queue")
+    await expect(page.get_by_text("Not read yet")).to_have_count(2)
+    await expect(page.locator("#outbox li")).to_have_count(0)
+
+    async def hold(route):
+        await arrived.wait()
+        await route.continue_()
+
+    await page.route("**/send", hold, times=1)
+    await send(page, "on its way", how="Queue")
+    await send(page, "behind it")
+    await message.fill("typed")
+    await press(page, "Stop")
+    arrived.set()
+    await expect(message).to_have_value("steering\n\nqueued\n\non its way\n\nbehind it\n\ntyped")
+    await expect(button(page, "Remove dot.gif")).to_be_visible()
+    await expect(button(page, "Resume")).to_be_visible()
+    assert (await console.client.snapshot(session)).unread == []
+    replies = await console.client.replies(session)
+    assert [reply.finished_reason for reply in replies] == ["completed", "interrupted"]
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "truth", "left"),
+    [("alice", "user", "keeps the record", ["interrupted"]), ("adam", "admin", "is erased", [])],
+)
+async def test_deleting_a_chat_stops_its_reply(console, name, role, truth, left):
+    reply = await console.start(order("refund", order="42", dollars=1))
+    page = await console.open(name, role, f"chat?session={reply.session}")
+    await press(page, "Delete")
+    for words in (truth, "is stopped"):
+        await expect(page.get_by_role("dialog")).to_contain_text(words)
+    await press(page, "Delete it")
+    await expect(page).to_have_title("New chat · Perdure")
+    if left:
+        await reply.result()
+    assert await console.client.pending(labels=console.labels) == []
+    sessions = await console.client.sessions(labels=console.labels)
+    assert [session.finished_reason for session in sessions] == left
+
+
+async def test_an_admins_fork_is_the_admins_and_says_what_it_is(console):
+    reply = await console.start("Hello", title="My order")
+    page = await console.open("adam", "admin", f"session?id={reply.session}")
+    await press(page, "Fork")
+    await expect(page.get_by_role("heading")).to_have_text("Fork of alice's chat: My order")
+    await expect(page.get_by_role("main")).to_contain_text("This is a fork of alice's conversation")
+    await send(page, "A test")
+    await expect(said(page).last).to_have_text("You said: A test")
+    hers = await console.client.sessions(labels=console.labels, owner="alice")
+    assert [session.id for session in hers] == [reply.session]
+
+
+async def test_an_answer_that_was_cut_off_says_so(console):
+    session = (await console.start("ramble")).session
+    await console.start("Hello", session=session)
+    page = await console.open("adam", "admin", f"chat?session={session}")
+    note = page.locator(".markdown:has-text('comes to 12') + p")
+    await expect(note).to_contain_text("This answer reached its length limit")
+    await expect(page.get_by_text("Cut off")).to_have_count(1)
+    await page.get_by_role("link", name="Timeline").click()
+    await expect(page.locator(".reply .badge")).to_have_text(["Cut off", "Cut off", "Completed"])
 
 
 async def test_messages_sent_in_a_rush_arrive_once_and_in_order(console):

@@ -145,12 +145,16 @@ async def test_external_results_and_unknown_outcomes(console, tmp_path):
     assert await text_of(located) == "It ended as success: Lisbon"
     answers = [
         ("It happened…", "Record that it happened", "success: A person checked: it took effect."),
-        ("It did not…", "Record that it did not happen", "error: A person checked: it did not"),
+        (
+            "It did not happen…",
+            "Record that it did not happen",
+            "it did not take effect",
+        ),
         ("Run it again…", "Run it a second time", "success: ran again"),
     ]
     for card, reply, (opener, answer, told) in zip(unknown, doubts, answers, strict=True):
         await expect(card).to_contain_text("This may already have happened.")
-        await expect(card).to_contain_text("Its outcome is unknown: the line went dead.")
+        await expect(card).to_contain_text("The line went dead.")
         await expect(button(card, "Approve")).to_have_count(0)
         await press(card, opener)
         await press(card, answer)

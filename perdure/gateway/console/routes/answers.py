@@ -1,0 +1,123 @@
+"""Answering a waiting call, and settling one in doubt."""
+
+from collections.abc import Awaitable
+from functools import partial
+from typing import Literal
+
+from fastapi import Request, Response
+from pydantic import ConfigDict
+
+from perdure.client.reply import Receipt
+from perdure.contracts.public import PendingCall
+from perdure.core.base_record import Record
+from perdure.core.errors import InputRefused
+from perdure.gateway.console.access import ConsoleAccess
+from perdure.gateway.console.routing import Done, Visitor, console_router
+from perdure.gateway.console.views.input_form import read_form
+from perdure.gateway.console.views.inputs import parsed
+from perdure.gateway.json_response import JsonResponse
+from perdure.gateway.service import service_of
+from perdure.tools.validation.time_limit import run_check
+
+router = console_router()
+
+_QUEUED = "Your answer is saved. It takes effect as soon as a worker is running."
+_UNREAD = (
+    "Nothing was approved, because a message has come since this card was opened. Read it above, "
+    "press “I have read it”, and then answer again."
+)
+_CHANGED = "Nothing was done, because this request has changed. Look at it again."
+
+
+class OfCall(Record):
+    session: str
+    call: str
+    version: int = 0
+    happened: Literal["yes", "no", ""] = ""
+    """What the person says of the calls in doubt on the card."""
+
+    @property
+    def finding(self) -> bool | None:
+        return {"yes": True, "no": False}.get(self.happened)
+
+
+class Answer(OfCall):
+    verdict: Literal[
+        "approve",
+        "remember",
+        "rerun",
+        "deny",
+        "reply",
+        "success",
+        "error",
+        "did",
+        "did-not",
+        "settle",
+    ]
+    text: str = ""
+    rerun: int | None = None
+
+
+class Edit(OfCall):
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, str]
+
+
+@router.post("/answer")
+async def answer(access: Visitor, form: Answer) -> Done:
+    about, note = (form.session, form.call), form.text.strip()
+    confirm = partial(access.confirm, *about, happened=form.finding, version=form.version)
+    deny = partial(access.deny, *about, happened=form.finding, version=form.version)
+    submit = partial(access.submit, *about, version=form.version)
+    match form.verdict:
+        case "settle" if form.finding is not None:
+            await access.settle(*about, happened=form.finding, output=note or None)
+            return Done()
+        case "settle":
+            raise InputRefused("Say whether it happened.")
+        case "approve" | "remember" | "rerun":
+            sending = confirm(remember=form.verdict == "remember", rerun=form.rerun)
+        case "deny":
+            sending = deny(reason=note or None)
+        case "reply" if not note:
+            raise InputRefused("The answer is empty. Write one, or choose an option.")
+        case "reply":
+            sending = submit(form.text)
+        case "success" | "error":
+            sending = submit(form.text, state=form.verdict)
+        case "did":
+            sending = submit(f"A person checked: it took effect. {note}".strip())
+        case "did-not":
+            said = f"A person checked: it did not take effect. {note}".strip()
+            sending = submit(said, state="error")
+    return await _done(access, form, sending)
+
+
+@router.post("/approve-edited")
+async def approve_edited(request: Request, access: Visitor, form: Edit) -> Response:
+    call = await access.task(form.session, form.call)
+    limits = service_of(request).client.limits
+    edited = None
+    # Whatever else is wrong, `confirm` refuses below with the reason.
+    if isinstance(call, PendingCall) and access.may_amend(call) and call.version == form.version:
+        input, typed = parsed(call.input) or {}, form.model_extra or {}
+        check = partial(read_form, call.input_schema or {}, input, typed, limits)
+        edited, errors = await run_check(check, limits, size=sum(map(len, typed.values())))
+        if errors:
+            detail = errors.pop("", "Nothing has been approved yet. Correct the marked fields.")
+            return JsonResponse({"detail": detail, "errors": errors}, 422)
+    sending = access.confirm(
+        form.session, form.call, input=edited or {}, happened=form.finding, version=form.version
+    )
+    return JsonResponse(await _done(access, form, sending))
+
+
+async def _done(access: ConsoleAccess, form: OfCall, sending: Awaitable[Receipt]) -> Done:
+    try:
+        return Done(say=_QUEUED if await sending == "queued" else None)
+    except InputRefused as refusal:
+        if refusal.code != "call_changed":
+            raise
+        call = await access.task(form.session, form.call)
+        has_message = isinstance(call, PendingCall) and call.unread
+        raise InputRefused(_UNREAD if has_message else _CHANGED, code=refusal.code) from None
