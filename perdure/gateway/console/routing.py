@@ -69,7 +69,7 @@ class _PublicRoute(APIRoute):
             except (PerdureError, RequestValidationError) as error:
                 if request.method != "GET":
                     raise
-                response = _in_place_of_page(request, problem_of(error))
+                response = _in_place_of_page(request, problem_of(error, request))
             for name, value in _HEADERS.items():
                 response.headers.setdefault(name, value)
             return response

@@ -57,6 +57,7 @@ async def test_a_conversation_from_its_start_to_its_deletion(console):
     await button(page, "Edit").first.click()
     await page.get_by_label("Edited message").fill("Look there")
     await press(page, "Send again")
+    await press(page, "Send again anyway")  # the note has been taken
     await expect(said(page)).to_have_text(["Look there", "You said: Look there dot.gif page.html"])
     [before] = await console.client.sessions(labels=console.labels, hidden=False)
     assert (before.agent, before.title) == ("shop", "Look *here*")
@@ -173,7 +174,7 @@ async def test_an_admins_fork_is_the_admins_and_says_what_it_is(console):
     reply = await console.start("Hello", title="My order")
     page = await console.open("adam", "admin", f"session?id={reply.session}")
     await press(page, "Fork")
-    await expect(page.get_by_role("heading")).to_have_text("Fork of alice's chat: My order")
+    await expect(page.get_by_role("heading", level=1)).to_have_text("Fork of alice's chat: My order")
     await expect(page.get_by_role("main")).to_contain_text("This is a fork of alice's conversation")
     await send(page, "A test")
     await expect(said(page).last).to_have_text("You said: A test")
@@ -242,7 +243,7 @@ async def test_a_card_in_the_chat_keeps_what_is_typed_and_takes_no_stray_tap(con
 
 
 async def test_a_worker_and_a_gateway_are_killed_in_mid_reply(console, tmp_path):
-    session = (await console.start("Hello")).session
+    session = (await console.start("Hello", owner="adam")).session
     page = await console.open("adam", "admin", f"chat?session={session}")
     message = page.get_by_label("Message", exact=True)
     await send(page, hold := f"hold {tmp_path}/go")
