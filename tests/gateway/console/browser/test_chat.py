@@ -10,6 +10,7 @@ from playwright.async_api import expect
 
 from tests.gateway.console.app import order
 from tests.gateway.console.browser.steps import PHONE, button, in_the_shared_loop, press, send
+from tests.support.common import until
 
 pytestmark = in_the_shared_loop
 PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
@@ -146,9 +147,14 @@ async def test_stop_stops_everything_and_gives_back_what_was_not_read(console, t
     await expect(message).to_have_value("steering\n\nqueued\n\non its way\n\nbehind it\n\ntyped")
     await expect(button(page, "Remove dot.gif")).to_be_visible()
     await expect(button(page, "Resume")).to_be_visible()
-    assert (await console.client.snapshot(session)).unread == []
-    replies = await console.client.replies(session)
-    assert [reply.finished_reason for reply in replies] == ["completed", "interrupted"]
+
+    async def has_ended():
+        """Each queued message has a reply, which ends as soon as it starts."""
+        replies = await console.client.replies(session)
+        return [reply.finished_reason for reply in replies] == ["completed", *["interrupted"] * 3]
+
+    await until(has_ended)
+    await expect(page.locator(".said > p")).to_have_text(["Hello", f"hold {tmp_path}/never"])
 
 
 @pytest.mark.parametrize(
