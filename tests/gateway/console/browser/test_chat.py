@@ -180,7 +180,9 @@ async def test_an_admins_fork_is_the_admins_and_says_what_it_is(console):
     reply = await console.start("Hello", title="My order")
     page = await console.open("adam", "admin", f"session?id={reply.session}")
     await press(page, "Fork")
-    await expect(page.get_by_role("heading", level=1)).to_have_text("Fork of alice's chat: My order")
+    await expect(page.get_by_role("heading", level=1)).to_have_text(
+        "Fork of alice's chat: My order"
+    )
     await expect(page.get_by_role("main")).to_contain_text("This is a fork of alice's conversation")
     await send(page, "A test")
     await expect(said(page).last).to_have_text("You said: A test")
