@@ -12,9 +12,12 @@ from urllib.request import ProxyHandler, build_opener
 
 import httpx2
 import pytest
+from playwright.async_api import async_playwright
 
 from tests.cli.program import own_home
+from tests.gateway.console.browser.steps import press, send
 from tests.models.servers import Answer, Call, FakeProvider
+from tests.support.chromium import FLAGS
 from tests.support.common import until
 
 ROOT = Path(__file__).parents[2]
@@ -33,42 +36,35 @@ def assert_paid_once_by_the_second_worker(text):
     assert "The refund was paid once." in text
 
 
-async def answer(browser, owner, verb, **body):
-    """Answer the call that waits for this owner, and return how the reply ends."""
-    [call] = (await browser.get(f"/v1/pending?owner={owner}")).json()["items"]
-    session = f"/v1/sessions/{call['session']}"
-    body["version"] = call["version"]
-    assert (await browser.post(f"{session}/calls/{call['id']}/{verb}", json=body)).is_success
-
-    async def result():
-        return (await browser.get(f"{session}/replies/{call['reply_id']}")).json().get("result")
-
-    return (await until(result))["text"]
-
-
-async def assert_the_console_outlives_its_worker(demo):
+async def sign_in_link(demo):
     [(url, token)] = await until(
         lambda: re.findall(r"(http://\S+)/sign-in#token=(\S+)", demo.out) or demo.process.poll(),
         timeout=120,
     )
+    return url, token
+
+
+async def assert_the_console_outlives_its_worker(demo):
+    url, token = await sign_in_link(demo)
     options = {"base_url": url, "headers": {"Origin": url}, "timeout": 90, "trust_env": False}
     async with httpx2.AsyncClient(**options) as browser:
         assert (await browser.post("/sign-in", json={"token": token})).is_success
         inbox = (await browser.get("/inbox")).text
-        assert "teapot" in inbox and "may have happened" in inbox.lower()
+        assert "teapot" in inbox and "same thing twice" in inbox
         for file in re.findall(r'(?:href|src)="(static/[^"]+)"', inbox):
             assert (await browser.get(file)).is_success, file
         assert "got SIGKILL" in (await browser.post("/kill-worker", json={})).json()["say"]
 
         browser.headers["Authorization"] = f"Bearer {token}"
-        assert "Paid $24.00" in await answer(browser, "alice", "confirm")
+        [call] = (await browser.get("/v1/pending?owner=alice")).json()["items"]
+        session = f"/v1/sessions/{call['session']}"
+        assert (await browser.post(f"{session}/calls/{call['id']}/confirm")).is_success
 
-        [held] = (await browser.get("/v1/pending?owner=dave")).json()["items"]
-        assert [earlier["status"] for earlier in held["held_by"]] == ["in_doubt"]
-        assert demo.out.count("$86.50 for order 58") == 1
-        said = await answer(browser, "dave", "deny", happened=True)
-        assert "not sent the refund a second time" in said
-        assert (await browser.get("/v1/unsettled")).json()["items"] == []
+        async def result():
+            state = await browser.get(f"{session}/replies/{call['reply_id']}")
+            return state.json().get("result")
+
+        assert "Paid $24.00" in (await until(result))["text"]
     demo.process.terminate()
     await demo.ended()
 
@@ -119,6 +115,44 @@ async def test_from_a_git_url(perdure, source, tmp_path):
     install(f"git+{source.as_uri()}", perdure, tmp_path / "venv")
     assert_paid_once_by_the_second_worker((await perdure("demo", "--yes")).out)
     await assert_the_console_outlives_its_worker(perdure.start("demo", "--web"))
+
+
+async def test_a_person_settles_the_payment_in_doubt_in_a_browser(perdure):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("There is no chromium on PATH. Install it to test the demo in a browser.")
+    demo = perdure.start("demo", "--web")
+    url, token = await sign_in_link(demo)
+    async with async_playwright() as playwright:
+        page = await (
+            await playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        ).new_page()
+        page.set_default_timeout(60_000)
+        await page.goto(f"{url}/sign-in#token={token}")
+        await page.get_by_role("link", name="Inbox").click()
+        held = page.get_by_role("article").filter(has_text="same thing twice")
+        await held.get_by_text("the bank did not answer in time").first.wait_for()
+        await press(held, "It happened…")
+        await press(held, "Do not run it again")
+        await page.locator(".outcome", has_text="by you").wait_for()
+
+        await page.get_by_role("link", name="Sessions").click()
+        await page.get_by_role("link", name="The grinder never came").click()
+        await page.get_by_text("I have not sent the refund a second time").first.wait_for(
+            state="attached"
+        )
+
+        await page.goto(f"{url}/chat")
+        await page.locator("html[data-connection=live]").wait_for()
+        await send(page, "Show the bank statement")
+        payments = page.get_by_role("listitem").filter(has_text=re.compile(r"for order \d\d$"))
+        await payments.nth(1).wait_for()
+        paid = sorted(await payments.all_inner_texts())
+        assert paid == ["$59.00 for order 17", "$86.50 for order 58"]
+        bearer = {"Authorization": f"Bearer {token}"}
+        unsettled = await page.request.get(f"{url}/v1/unsettled", headers=bearer)
+        assert (await unsettled.json())["items"] == []
+    demo.process.terminate()
+    assert (await demo.ended()).out.count("$86.50 for order 58") == 1
 
 
 async def test_a_denial_at_the_terminal_and_the_link(perdure, tmp_path):
