@@ -197,6 +197,12 @@ async def test_delete_can_stop_first(perdure, client, park, world):
     assert (await client.sessions(), await client.pending(), payments()) == ([], [], [])
 
 
+async def test_delete_prints_the_doubts_that_it_erases(perdure, client, world):
+    await (await client.start("clerk", SEND, session=world.session)).result()
+    deleted = await perdure("delete", world.session, "--yes")
+    assert 'call_1  may have happened\n  │ to: "bob"' in deleted.err
+
+
 @pytest.mark.parametrize(
     ("seconds", "words"),
     [(-5, "less than a minute"), (60, "1 minute"), (7300, "2 hours"), (86_400 * 40, "40 days")],

@@ -40,6 +40,7 @@ async def test_yes_does_not_run_again_what_may_have_run(perdure):
     [call] = ended.json["pending"]
     assert (call["name"], call["outcome_unknown"]) == ("wire", True)
     assert "--rerun 1" in ended.err and "perdure submit" in ended.err
+    assert "Cause   OutcomeUnknown: the line dropped" in ended.err
 
 
 async def test_piped_chat_drops_abandoned_output_and_stops_at_a_failure(perdure):
@@ -72,7 +73,9 @@ async def test_run_takes_over_from_a_worker_that_dies(perdure, world):
     await until(Path("holding").exists)
     worker.process.kill()
     worker.process.wait()
-    assert "may or may not have taken effect" in (await running.ended()).out
+    ended = await running.ended()
+    assert "may or may not have taken effect" in ended.out
+    assert "→ may have happened" in ended.err and "perdure settle" in ended.err
 
 
 async def test_a_provider_and_a_typed_answer(perdure):

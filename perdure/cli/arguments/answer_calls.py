@@ -128,7 +128,8 @@ def submit(
 ) -> None:
     """Give a waiting call its result.
 
-    This is for an external call, or one whose outcome is unknown.
+    This is for an external call, or one that waits because it may have happened. For that one, any
+    --state but success says that it did not.
     """
     if (output is None) == (file is None):
         raise BadParameter("Give one of OUTPUT, - and --file.")

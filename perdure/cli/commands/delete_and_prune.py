@@ -4,15 +4,17 @@ from datetime import timedelta
 
 from perdure.cli.process.clients import reading, signalling
 from perdure.cli.process.exit_codes import Exit
-from perdure.cli.terminal import prompts
-from perdure.cli.terminal.screen import command, count, err, out
+from perdure.cli.terminal import doubt_display, prompts
+from perdure.cli.terminal.screen import count, err, out
 from perdure.core.errors import ConfigurationError, SessionBusy
 
 
 async def delete(session: str, yes: bool, stop: bool, as_json: bool) -> Exit:
     async with signalling() as client:
         await client.session(session)
-        if not (yes or await _is_sure(session, len(await client.unsettled(session)))):
+        for call in await client.unsettled(session):  # nothing will list it afterwards
+            doubt_display.show_unsettled(err, call)
+        if not (yes or await _is_sure(session)):
             err.say("Nothing was deleted.")
             return Exit.FAILED
         try:
@@ -30,12 +32,9 @@ async def delete(session: str, yes: bool, stop: bool, as_json: bool) -> Exit:
     return Exit.OK
 
 
-async def _is_sure(session: str, in_doubt: int) -> bool:
+async def _is_sure(session: str) -> bool:
     if not prompts.can_ask():
         raise ConfigurationError("There is no terminal to ask at. Add --yes to delete the session.")
-    if in_doubt:
-        doubts, listing = count(in_doubt, "call"), command("unsettled", session)
-        err.say(f"{doubts} of it may have happened. See `{listing}`.", style="yellow")
     choices = {"yes": "Erase its transcript, events and Temporal history.", "no": "Keep it."}
     try:
         return await prompts.choose(f"Erase {session} for good?", choices) == "yes"

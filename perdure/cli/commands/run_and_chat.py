@@ -101,6 +101,8 @@ class Conversation:
         await self._tell_fates(view.doubted - {call.id for call in unsettled})
         code = self._parked(outcome) if isinstance(outcome, Status) else self._ended(outcome)
         call_display.show_withdrawn(err, self.withdrawn)
+        if isinstance(outcome, Status):  # the answer to a held call settles those beside it
+            self._told |= {one.id for call in outcome.pending for one in call.held_by}
         doubt_display.warn_of(err, [call for call in unsettled if call.id not in self._told])
         self._told |= {call.id for call in unsettled}
         return Exit.CTRL_C if follower.interrupted else code

@@ -171,7 +171,8 @@ def _question(call: PendingCall, happened: bool | None) -> tuple[str, dict[str, 
         return f"How did {call.name} go?", _SUBMIT | _LATER
     if call.rerun:
         again = {"rerun": "Run it again, though that may repeat its effect."}
-        return f"Run {call.name} again?", again | _DENY | _SUBMIT | _LATER
+        found = {"submit": "It happened. Type its result.", "fail": "It did not happen. Say why."}
+        return f"Run {call.name} again?", again | _DENY | found | _LATER
     if call.held_by:
         is_first = happened is False and call.held_by == call_display.doubts_of(call)
         run = "Run it, this once." if is_first else "Run it, though that may repeat an effect."

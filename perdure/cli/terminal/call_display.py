@@ -94,6 +94,7 @@ def show_waiting(screen: Screen, call: PendingCall) -> int:
     show_head(screen, call.name, call.id, f"  {_need(call)}")
     height = screen.quote(input_lines(call.input))
     show_wait(screen, call.answered_by, call.reason)
+    show_facts(screen, {"Cause": call.cause})
     if call.deadline:
         deadline = datetime.fromtimestamp(call.deadline, UTC)
         screen.say(f"  It expires at {local_time(deadline)}.", style="dim")
