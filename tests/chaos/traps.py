@@ -18,6 +18,7 @@ from contextlib import suppress
 from temporalio import activity
 
 from perdure.core import calls
+from perdure.activities import open_and_close
 from perdure.store import Store, attempts, event_writer, judge_signals, lifecycle, tool_calls, turns
 from perdure.store.worker_locks import AdvisoryLocks, FileLocks
 from perdure.workflows import loop
@@ -50,7 +51,7 @@ def _naming(transaction, name_of):
 _COMMITS = {
     transaction: _naming(transaction, name_of)
     for transaction, name_of in {
-        lifecycle.open_reply: lambda: ("open", ""),
+        open_and_close._open: lambda: ("open", ""),
         lifecycle.close: lambda: ("close", ""),
         turns.begin: lambda turn: ("turn begin", turn),
         turns.commit: lambda turn: ("turn commit", turn),
