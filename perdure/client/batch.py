@@ -36,7 +36,6 @@ class Batch(Generic[OutputT]):
         output_types: Mapping[str, Any],
     ) -> None:
         self.id, self.labels = info.id, info.labels
-        self.has_given_inputs = True
         self._info, self._task_queue, self._output_types = info, task_queue, output_types
         self._api, self._store, self._limits = api, api.store, limits
 

@@ -227,7 +227,7 @@ class SyncBatch(Generic[OutputT]):
     """`Batch`, as a `SyncClient` gives it."""
 
     def __init__(self, batch: Batch[OutputT], client: SyncClient) -> None:
-        self.id, self.labels, self.has_given_inputs = batch.id, batch.labels, batch.has_given_inputs
+        self.id, self.labels = batch.id, batch.labels
         self._batch, self._client = batch, client
 
     def __repr__(self) -> str:

@@ -37,11 +37,11 @@ async def test_an_idempotent_tool_is_retried_with_the_same_key(world):
     assert (result.state, result.text, len(keys), len(set(keys))) == ("success", "try 3", 3, 1)
 
 
-@pytest.mark.parametrize("idempotent", [True, False])
-async def test_a_timeout_is_an_error_and_for_a_side_effect_an_unknown_outcome(world, idempotent):
+@pytest.mark.parametrize("options", [{"read_only": True}, {"idempotent": True}, {}], ids=str)
+async def test_a_timeout_is_an_error_and_for_a_side_effect_an_unknown_outcome(world, options):
     runs = []
 
-    @tool(permission="allow", idempotent=idempotent, timeout=1)
+    @tool(permission="allow", timeout=1, **options)
     async def slow():
         runs.append(1)
         await asyncio.Event().wait()
@@ -49,7 +49,7 @@ async def test_a_timeout_is_an_error_and_for_a_side_effect_an_unknown_outcome(wo
     result = await only_result(world, slow)
     assert (result.state, runs) == ("error", [1])
     assert "timed out after 1 s" in result.text
-    assert ("may or may not" in result.text) is not idempotent
+    assert ("may or may not" in result.text) is ("read_only" not in options)
 
 
 async def test_an_unknown_outcome_can_ask_and_only_a_knowing_approval_repeats_it(world):

@@ -17,8 +17,8 @@ from contextlib import suppress
 
 from temporalio import activity
 
-from perdure.core import calls
 from perdure.activities import open_and_close
+from perdure.core import calls
 from perdure.store import Store, attempts, event_writer, judge_signals, lifecycle, tool_calls, turns
 from perdure.store.worker_locks import AdvisoryLocks, FileLocks
 from perdure.workflows import loop

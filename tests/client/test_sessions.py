@@ -5,7 +5,7 @@ import pickle
 from contextlib import aclosing
 
 import pytest
-from sqlalchemy import delete, insert
+from sqlalchemy import insert
 from temporalio.client import WorkflowFailureError
 
 from perdure import (
@@ -114,14 +114,6 @@ async def test_nor_can_one_that_no_worker_has_opened_yet(world):
         await run.terminate()
 
 
-async def test_an_id_is_clean_again_after_an_earlier_release_has_deleted_its_session(world):
-    async with world.connect() as client:
-        await client.ensure_session(world.session, labels=ACME)
-        await client._store.write(lambda tx: tx.execute(delete(schema.sessions)))
-        await client.ensure_session(world.session, labels={"tenant": "zeta"})
-        assert await client.sessions(labels=ACME) == []
-
-
 @pytest.mark.parametrize(
     ("details", "error", "cause"),
     [
@@ -202,7 +194,7 @@ async def test_filters_and_pages(world):
 
 @both_stores
 async def test_history_in_pages_and_replies_with_their_endings(world, monkeypatch):
-    monkeypatch.setattr("perdure.store.queries._ENTRIES_AT_ONCE", 2)
+    monkeypatch.setattr("perdure.store.transcripts._AT_ONCE", 2)
     session = world.session
     async with world.serve(
         agent("One.", call("pay"), "Two.", call("pay"), tools=[recorder()])

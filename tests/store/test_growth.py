@@ -3,7 +3,7 @@
 import pytest
 from sqlalchemy import text
 
-from perdure.store import Store, cleanup, lifecycle, listings, queries
+from perdure.store import Store, cleanup, effects, lifecycle, listings, queries, unsettled_calls
 from perdure.store.listings import Query
 from perdure.store.message_queue import ReplyInput
 from perdure.store.prepared_statements import driver_of
@@ -11,16 +11,27 @@ from tests.support.common import both_stores
 
 ROWS = 20_000
 CALL = '{"id": "c", "name": "pay", "state": "asking"}'
+COLUMNS = {
+    "replies": "id, session_id, agent, run_id, created_at, ended_at, last_offset, pruned, books,"
+    " metadata, result",
+    "sessions": "id, reply_id, updated_at, memory, agent, owner",
+    "labels": "session_id, name, value, updated_at",
+    "calls": "root_session, id, root_reply, reply_id, turn, position, waiting_since, record,"
+    " answered_at, answered_by, in_doubt_since",
+    "entries": "id, session_id, call_id, body",
+    "events": "reply_id, position, body",
+}
 OTHERS = {
     # The older half is pruned already, and has no events. One in ten is open.
     "replies": "'r' || i, 's' || i, 'a' || (i % 500), run_id, i, CASE WHEN i % 10 > 0 THEN i END,"
-    " 1, i <= :rows / 2, books, metadata, result, FALSE FROM n, perdure_replies",
-    "sessions": "'s' || i, NULL, 'r' || i, i, memory, 'a' || (i % 500), 'o' || (i % 5000),"
-    " NULL, NULL, NULL, NULL, FALSE, 0, NULL, NULL FROM n, perdure_sessions",
+    " 1, i <= :rows / 2, books, metadata, result FROM n, perdure_replies",
+    "sessions": "'s' || i, 'r' || i, i, memory, 'a' || (i % 500), 'o' || (i % 5000)"
+    " FROM n, perdure_sessions",
     "labels": "'s' || i, 'plan', 'free', i FROM n"
     " UNION ALL SELECT 's' || i, 'tenant', 't' || (i % 1000), i FROM n",
     "calls": "'s' || i, 'c', 'r' || i, 'r' || i, 1, 1, CASE WHEN i % 10 = 0 THEN i END,"
-    f" '{CALL}', NULL, CASE WHEN i % 10 > 0 THEN i END, 'approver', NULL, NULL FROM n",
+    f" '{CALL}', CASE WHEN i % 10 > 0 THEN i END, 'approver', CASE WHEN i % 10 = 5 THEN i END"
+    " FROM n",
     "entries": "1000 + i, 's' || i, NULL, '{}' FROM n",
     "events": f"'r' || i, 1, '{'x' * 400}' FROM n WHERE i > :rows / 2",
 }
@@ -54,6 +65,8 @@ OPERATIONS = {
     "pending for a rare agent": page(listings.pending, None, agent="a7"),
     "pending for a rare role": page(listings.pending, None, answered_by=["manager"]),
     "pending in a session": page(listings.pending, "s"),
+    "unsettled": lambda tx: unsettled_calls.oldest_first(tx, None, Query(limit=10), None),
+    "what may hold a call": lambda tx: effects.that_may_hold(tx, "s", "pay"),
     "snapshot": lambda tx: queries.snapshot(tx, "s"),
     "calls": lambda tx: queries.audit(tx, "s"),
     "history": lambda tx: queries.history(tx, "s"),
@@ -71,7 +84,8 @@ async def large_store(store_url):
     def fill(tx):
         numbers = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < :rows)"
         for table, rows in OTHERS.items():
-            tx.execute(text(f"{numbers} INSERT INTO perdure_{table} SELECT {rows}"), {"rows": ROWS})
+            into = f"INSERT INTO perdure_{table} ({COLUMNS[table]})"
+            tx.execute(text(f"{numbers} {into} SELECT {rows}"), {"rows": ROWS})
         if tx.connection.dialect.name == "postgresql":  # as autovacuum would
             tx.execute(text("ANALYZE"))
 
