@@ -53,6 +53,7 @@ async def assert_the_console_outlives_its_worker(demo):
         assert "teapot" in inbox and "same thing twice" in inbox
         for file in re.findall(r'(?:href|src)="(static/[^"]+)"', inbox):
             assert (await browser.get(file)).is_success, file
+        browser.headers["Perdure-Viewer"] = re.search(r'data-viewer="(\w+)"', inbox)[1]
         assert "got SIGKILL" in (await browser.post("/kill-worker", json={})).json()["say"]
 
         browser.headers["Authorization"] = f"Bearer {token}"
@@ -131,6 +132,8 @@ async def test_a_person_settles_the_payment_in_doubt_in_a_browser(perdure):
         await page.get_by_role("link", name="Inbox").click()
         held = page.get_by_role("article").filter(has_text="same thing twice")
         await held.get_by_text("the bank did not answer in time").first.wait_for()
+        await press(page, "Kill the worker")
+        await page.get_by_text("got SIGKILL").first.wait_for()
         await press(held, "It happened…")
         await press(held, "Do not run it again")
         await page.locator(".outcome", has_text="by you").wait_for()
