@@ -6,8 +6,8 @@ Where the runtime exports no metrics, its meter does nothing. docs/metrics.md li
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from temporalio import activity
@@ -15,7 +15,6 @@ from temporalio.client import Client
 from temporalio.common import MetricMeter
 from temporalio.runtime import Runtime
 
-from perdure.background import in_background
 from perdure.core.errors import ModelError, StoreError
 from perdure.core.messages import Usage
 from perdure.store import Store, queries
@@ -78,25 +77,20 @@ def outcome_unknown(agent: str, tool: str) -> None:
     counter.add(1, _labels(agent=agent, tool=tool))
 
 
-@asynccontextmanager
-async def reporting(meter: MetricMeter, store: Store) -> AsyncIterator[None]:
-    """Keep the gauges up to date while a worker runs."""
+async def report_for_ever(meter: MetricMeter, store: Store, failures: Mapping[str, str]) -> None:
+    """Keep the gauges up to date while a worker runs. `failures` are those of its loops."""
     if meter is MetricMeter.noop:
-        yield
         return
     _count_lost(meter, 0)  # Prometheus sees no increase in a series that begins at one
-    async with in_background(_report_waiting_calls(meter, store)):
-        yield
-
-
-async def _report_waiting_calls(meter: MetricMeter, store: Store) -> None:
     waiting = meter.create_gauge("perdure_calls_waiting", "Calls that wait for an answer")
     age = meter.create_gauge_float("perdure_oldest_wait_seconds", "How long the oldest has waited")
+    failing = meter.create_gauge("perdure_loops_failing", "Background loops that lately failed")
     while True:
+        failing.set(len(failures))
         with suppress(StoreError):  # the gauges keep their values through an outage
             count, since = await store.read(queries.count_waiting)
             waiting.set(count)
-            age.set(0.0 if since is None else max(time.time() - since, 0.0))
+            age.set(0.0 if since is None else max(store.now() - since, 0.0))
         await asyncio.sleep(_WAITING_POLL)
 
 

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from perdure.contracts.public import Start
 from perdure.core.base_record import new_id
-from perdure.core.errors import InputRefused, ServerUnavailable, SessionBusy
+from perdure.core.errors import InputRefused, ServerUnavailable
 from perdure.core.limits import fits_history
 from perdure.core.messages import preview
 from perdure.store import blobs, message_queue
 from perdure.store.message_queue import Submission, Survey
 from perdure.temporal_api import OpenRun, TemporalApi
 from perdure.temporal_errors import id_taken
-from perdure.wakeups import send_wakeups
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,8 @@ async def submit(api: TemporalApi, submission: Submission) -> Destination:
         if run and run.reply_id == submission.reply_id:
             return Destination(run.reply_id, run.first_run_id)
         if run or survey.has_queue:
-            return await _file(api, submission, survey, run.reply_id if run else None)
+            running = run.reply_id if run else None
+            return Destination(await store.write_durably(message_queue.submit, submission, running))
         if may_start and await api.is_held_by_another(session):
             raise id_taken(session)
         is_free = True
@@ -91,27 +91,3 @@ async def _open_run(api: TemporalApi, session: str, survey: Survey) -> OpenRun |
     with suppress(ServerUnavailable):  # the store alone knows where the message goes
         return await api.open_run(session)
     return None
-
-
-async def _file(
-    api: TemporalApi, submission: Submission, survey: Survey, running: str | None
-) -> Destination:
-    session = submission.session
-    try:
-        placement = await api.store.write_durably(message_queue.submit, submission, running)
-    except SessionBusy:
-        if survey.has_queue:  # in case whoever queued them died before saying so
-            await api.wake_queue(session)
-        raise
-    if placement.interrupts:
-        doubt = (
-            f"The input is queued as reply {placement.reply_id!r}, but reply "
-            f"{placement.interrupts!r} may not have been interrupted. Interrupt it again."
-        )
-        await api.interrupt(session, placement.interrupts, doubt)
-    await send_wakeups(api, placement.wakeups)
-    if placement.is_queued:
-        # It is queued, so do not invite a retry. A reply's end or a reader also wakes the queue.
-        with suppress(ServerUnavailable):
-            await api.wake_queue(session)
-    return Destination(placement.reply_id)

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -31,10 +31,8 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.contracts.internal import (
     BATCH_WORKFLOW,
-    QUEUE_WORKFLOW,
     TASK_TIMEOUTS,
     BatchRequest,
-    QueueRequest,
 )
 from perdure.contracts.public import (
     AGENT_ATTRIBUTE,
@@ -44,10 +42,12 @@ from perdure.contracts.public import (
     Signal,
     Start,
 )
-from perdure.core.errors import ServerUnavailable, StoreError
+from perdure.core.errors import PerdureError, ServerUnavailable, StoreError, StoreUnavailable
 from perdure.core.markdown_escaping import excerpt, label
 from perdure.id_length import check_id_length, id_refusal
-from perdure.store import Store, interrupts, queries, sessions
+from perdure.store import Store, interrupts, outbox, queries, sessions
+from perdure.store.documents import RunSignal
+from perdure.store.outbox import Entry
 from perdure.temporal_errors import explain_fork, is_about_namespace, unreachable
 from perdure.temporal_pacing import CheckBudget, Pacer, is_unanswered
 from perdure.worker_versioning import may_start_eagerly
@@ -81,12 +81,9 @@ class OpenRun:
 
     reply_id: str
     first_run_id: str
+    latest_run_id: str
     has_ended: bool = False
     """Whether the store has ended the reply, so that the run is about to close."""
-
-
-def queue_id(session: str) -> str:
-    return f"perdure-queue-{hashlib.sha256(session.encode()).hexdigest()[:32]}"
 
 
 def batch_workflow_id(batch: str, store: str) -> str:
@@ -118,7 +115,7 @@ class TemporalApi:
         self._checks = CheckBudget()
         self._is_searchable = True
 
-    async def unless_busy(self, check: Callable[[], Awaitable[None]]) -> None:
+    async def unless_busy(self, check: Callable[[], Awaitable[object]]) -> None:
         """Run a periodic check, or leave it out if requests are piling up."""
         if not (self._starts.is_full or self._others.is_full):
             await self._checks.run(check)
@@ -251,15 +248,18 @@ class TemporalApi:
         return bool(run and run.is_open and not await self.identify(session, run))
 
     async def open_run_once_settled(self, session: str) -> OpenRun | None:
-        """Like `open_run`, but a run whose reply has ended gets the time that it needs to close."""
+        """Like `open_run`, but a run whose reply has ended gets the time that it needs to close.
+
+        It waits on the latest run. Retention may have deleted the first, which then seems closed.
+        """
         run = await self.open_run(session)
         if not (run and run.has_ended):
             return run
-        if not await self.wait_for_close(session, run.first_run_id, _PROMPT_CLOSE):
+        if not await self.wait_for_close(session, run.latest_run_id, _PROMPT_CLOSE):
             # The reply may have been ended from outside, by a client that could not find this run.
             # A parked run would never learn of that, and would keep the session busy for good.
             await self.signal(session, Signal.INTERRUPT, {"reply_id": run.reply_id})
-            if not await self.wait_for_close(session, run.first_run_id, _CLOSING_TIME):
+            if not await self.wait_for_close(session, run.latest_run_id, _CLOSING_TIME):
                 return run
         return await self.open_run_once_settled(session)
 
@@ -269,7 +269,7 @@ class TemporalApi:
             return None
         latest = await self.store.read(queries.latest_reply, session)
         if latest and latest.run_id == run.first_run_id:
-            return OpenRun(latest.id, latest.run_id, has_ended=latest.ended_at is not None)
+            return OpenRun(latest.id, latest.run_id, run.id, has_ended=latest.ended_at is not None)
         start = await self._input_of(session, run.first_run_id)
         reply_id, store = (
             start.get(key) if isinstance(start, dict) else None for key in ("reply_id", "store")
@@ -278,7 +278,7 @@ class TemporalApi:
         if store not in (None, self.store.id) and await self.store.read(sessions.exists, session):
             return None
         return OpenRun(
-            reply_id if isinstance(reply_id, str) else run.first_run_id, run.first_run_id
+            reply_id if isinstance(reply_id, str) else run.first_run_id, run.first_run_id, run.id
         )
 
     async def _input_of(self, workflow_id: str, run_id: str) -> Any:
@@ -292,32 +292,64 @@ class TemporalApi:
                 return (await self.temporal.data_converter.decode(payloads))[0]
         return None
 
-    async def signal(self, session: str, signal: Signal, payload: Any, doubt: str = "") -> bool:
+    async def signal(self, session: str, signal: Signal, payload: Any) -> bool:
         """Whether there was an open run to take it. It may arrive twice.
 
         The latest run of this id may be a foreign workflow's. So the signal goes to the run that
         the store names, and only if that has closed does Temporal say which one has come after it.
         """
-
-        async def send_to(run_id: str | None) -> bool:
-            with self.reaching(doubt), self.unless_missing():
-                run = self.temporal.get_workflow_handle(session, run_id=run_id)
-                await self.send(lambda: run.signal(signal.value, payload, rpc_timeout=RPC_TIMEOUT))
-                return True
-            return False
-
         latest = await self.store.read(queries.latest_reply, session)
-        if latest and latest.ended_at is None and await send_to(latest.run_id):
+        is_open = latest and latest.ended_at is None
+        if latest and is_open and await self._signal_run(session, latest.run_id, signal, payload):
             return True
         run = await self.latest_run(session)
-        return bool(run and run.is_reply and await send_to(None))
+        return bool(run and run.is_reply and await self._signal_run(session, None, signal, payload))
 
-    async def interrupt(self, session: str, reply_id: str, doubt: str) -> bool:
+    async def _signal_run(
+        self, session: str, run_id: str | None, signal: Signal, payload: Any
+    ) -> bool:
+        with self.reaching(), self.unless_missing():
+            run = self.temporal.get_workflow_handle(session, run_id=run_id)
+            await self.send(lambda: run.signal(signal.value, payload, rpc_timeout=RPC_TIMEOUT))
+            return True
+        return False
+
+    async def send_signals(self, entries: Sequence[Entry]) -> None:
+        """Send what this process has just put in the outbox. What it cannot is left to workers."""
+        sent = []
+        try:
+            for entry in entries:
+                entry.outcome = await self.send_signal(
+                    entry.session, RunSignal.model_validate(entry.body)
+                )
+                sent.append(entry)
+        except (PerdureError, ValueError) as error:
+            for entry in entries[len(sent) :]:
+                entry.outcome = error
+        if sent:
+            with suppress(StoreError):
+                await self.store.with_patience(0).write(outbox.finish, sent)
+
+    async def send_signal(self, session: str, sent: RunSignal) -> bool:
+        """Whether there was an open run to take it. One for a reply that has ended is dropped."""
+        if sent.run_id and await self._signal_run(session, sent.run_id, sent.signal, sent.payload):
+            return True
+        reply = await self.store.read(queries.find_reply, sent.reply_id or "")
+        return not (reply and reply.ended_at) and await self.signal(
+            session, sent.signal, sent.payload
+        )
+
+    async def interrupt(self, session: str, reply_id: str) -> bool:
         """Whether there was an open run to take it."""
-        if is_taken := await self.signal(session, Signal.INTERRUPT, {"reply_id": reply_id}, doubt):
-            with suppress(StoreError):  # the signal is enough, only slower
-                await self.store.with_patience(0).write(interrupts.request, reply_id)
-        return is_taken
+        try:
+            outcome = (
+                await self.store.with_patience(1).write(interrupts.send, session, reply_id)
+            ).outcome
+        except StoreUnavailable:  # the signal is enough, only slower
+            return await self.signal(session, Signal.INTERRUPT, {"reply_id": reply_id})
+        if isinstance(outcome, ServerUnavailable):
+            raise ServerUnavailable(f"{outcome} The interrupt is stored, and takes effect then.")
+        return outcome is not False
 
     async def status(self, session: str) -> str | None:
         """The status of a session's run, or None if no worker tells it promptly."""
@@ -360,29 +392,9 @@ class TemporalApi:
             return error.cause
         return None
 
-    async def wake_queue(self, session: str) -> None:
-        """Have the session's queued messages started, one after another."""
-        owner = None
-        with suppress(StoreError):  # the queue works without its key
-            owner = await self.store.with_patience(0).read(sessions.owner_of, session)
-        with self.reaching():
-            await self.send(
-                lambda: self.temporal.start_workflow(
-                    QUEUE_WORKFLOW,
-                    QueueRequest(session=session, store=self.store.id).compact(),
-                    id=queue_id(session),
-                    task_queue=self.task_queue,
-                    task_timeout=TASK_TIMEOUTS[False],
-                    priority=Priority(fairness_key=fairness_key(owner)),
-                    start_signal=Signal.WAKE.value,
-                    static_summary=f"Queued messages of {excerpt(session)}",
-                    rpc_timeout=RPC_TIMEOUT,
-                )
-            )
-
     async def wake_batch(self, batch: str, task_queue: str) -> None:
         """Have a batch's items started or stopped."""
-        with self.reaching("The batch is stored. Repeat this to set it going."):
+        with self.reaching():
             await self.send(
                 lambda: self.temporal.start_workflow(
                     BATCH_WORKFLOW,

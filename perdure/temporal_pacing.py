@@ -19,12 +19,13 @@ from typing import TypeVar
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
+from perdure.core.backoff import Backoff, with_jitter
 from perdure.fair_semaphore import FairSemaphore
 from perdure.store.per_event_loop import PerLoop
 
 T = TypeVar("T")
 AT_ONCE = 16
-_FIRST_DELAY, _LONGEST_DELAY = 0.2, 5.0
+_RETRIES = Backoff(0.13, 3.3)
 _HEALTH_TIMEOUT = timedelta(seconds=2)
 # A timeout has the second code if the server notices it first, and the third if the SDK does.
 _OVERLOAD = (
@@ -68,7 +69,7 @@ class Pacer:
             return result
 
     async def _repeat(self, request: Callable[[], Awaitable[T]]) -> T:
-        deadline, delay = time.monotonic() + self._patience, _FIRST_DELAY
+        deadline, delays = time.monotonic() + self._patience, iter(_RETRIES)
         while True:
             try:
                 return await request()
@@ -78,8 +79,7 @@ class Pacer:
                 # A timeout alone does not tell a slow server from one that is frozen or cut off.
                 if not (is_throttled(error) or await is_up(self._temporal)):
                     raise
-            await asyncio.sleep(random.uniform(delay / 2, delay))
-            delay = min(delay * 2, _LONGEST_DELAY)
+            await asyncio.sleep(with_jitter(next(delays), random.random()))
 
 
 class CheckBudget:
@@ -97,7 +97,7 @@ class CheckBudget:
         self._running = 0
         self._paused_until = 0.0
 
-    async def run(self, check: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, check: Callable[[], Awaitable[object]]) -> None:
         began = time.monotonic()
         if self._running >= self.AT_ONCE or began < self._paused_until:
             return

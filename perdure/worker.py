@@ -5,10 +5,11 @@ import os
 import re
 import signal
 import socket
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any, Self
 
 import temporalio.client
@@ -18,16 +19,18 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from perdure import metrics, wakeups, worker_versioning
+from perdure import metrics, worker_versioning
 from perdure.activities import activities_for
-from perdure.activities.host_affinity import host_queue
-from perdure.activities.notifier import Notifier
+from perdure.activities.couriers import couriers_for
+from perdure.activities.host_affinity import host_queue, resume_for_ever
+from perdure.activities.notifications import HOOK_SECONDS
 from perdure.activities.rate_limiter import RateLimiter
 from perdure.activities.reply_agents import resources_of
 from perdure.activities.running_steps import Steps
 from perdure.activities.runtime import Runtime
+from perdure.activities.sweeper import Sweeper
 from perdure.agent import Agent, by_name
-from perdure.background import in_background
+from perdure.background import in_background, keep_running
 from perdure.client import Client
 from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
 from perdure.core.base_record import new_id
@@ -45,7 +48,7 @@ from perdure.tools.base import Tool, seconds
 from perdure.workflows import WORKFLOWS
 
 Duration = timedelta | float
-_LEAST_SLOTS = 2000
+_LEAST_SLOTS, _LEAST_CACHED = 2000, 1000
 _HOST = re.compile(r"[ -~]{1,255}")
 # The host's queue is served as the shared one is, in all that concerns activities.
 _SHARED_WITH_HOST = (
@@ -113,6 +116,7 @@ class PerdurePlugin(SimplePlugin):
         self._task_queue = self._runtime.agents.task_queue = config["task_queue"]
         temporal = config.get("client", self._client.temporal)
         self._meter = metrics.meter_of(temporal)
+        self._runtime.api = TemporalApi(temporal, self._task_queue, self._runtime.fail_fast_store)
         self._runtime.grace = config.get("graceful_shutdown_timeout", timedelta()).total_seconds()
         self._identity = config.get("identity") or temporal.identity
         # Recovery is only as quick as the first of these, and the second must let each beat pass.
@@ -141,7 +145,6 @@ class PerdurePlugin(SimplePlugin):
             await stack.enter_async_context(self._among_peers())
             if self._runtime.agents.has_affinity:
                 await stack.enter_async_context(self._serving_host())
-            await stack.enter_async_context(metrics.reporting(self._meter, self._client._store))
             if self._task_queue == self._client.task_queue:
                 self._client._served.append(self._agents)
                 stack.callback(self._client._served.remove, self._agents)
@@ -173,22 +176,26 @@ class PerdurePlugin(SimplePlugin):
                 for name, agent in self._agents.items()
             },
         )
-        rt.steps = Steps(rt.store, rt.worker.id, self._max_concurrent)
-        rt.notifier = Notifier(rt.fail_fast_store, rt.agents, rt.worker.id, rt.limits.setup_seconds)
+        rt.steps = Steps(rt.api, rt.worker.id, self._max_concurrent)
         rt.limiter = RateLimiter(rt.store, rt.worker.id, self._max_concurrent)
-        api = TemporalApi(self._client.temporal, self._task_queue, rt.fail_fast_store)
-        recovery = Recovery(
-            self._client.temporal, rt.fail_fast_store, self._task_queue, self._meter
-        )
-        async with (
-            Lease(rt.store, rt.worker, recovery.on_lost).held(),
-            in_background(recovery.sweep_for_ever()),
-            in_background(rt.agents.release_idle_for_ever(rt.steps.has_step_of)),
-            in_background(rt.notifier.deliver_for_ever()),
-            in_background(wakeups.sweep_for_ever(api, rt.worker)),
-            rt.limiter.serving(),
-            rt.steps.serving(self._check_interval, rt.grace),
-        ):
+        store, failures = rt.fail_fast_store, rt.worker.failures
+        recovery = Recovery(self._client.temporal, store, self._task_queue, self._meter)
+        lease = rt.limits.setup_seconds + 2 * HOOK_SECONDS
+        loops: dict[str, Callable[[], Awaitable[None]]] = {
+            "recovery": recovery.sweep_for_ever,
+            "the outbox": Sweeper(store, rt.worker, couriers_for(rt), lease).sweep_for_ever,
+            "interrupts": partial(rt.steps.stop_as_told_for_ever, self._check_interval),
+            "hosts": partial(resume_for_ever, store, rt.worker),
+            "idle agents": partial(rt.agents.release_idle_for_ever, rt.steps.has_step_of),
+            "metrics": partial(metrics.report_for_ever, self._meter, store, failures),
+        }
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(Lease(rt.store, rt.worker, recovery.on_lost).held())
+            stack.push_async_callback(rt.agents.release_all)
+            for name, loop in loops.items():
+                await stack.enter_async_context(in_background(keep_running(name, loop, failures)))
+            await stack.enter_async_context(rt.limiter.serving())
+            await stack.enter_async_context(rt.steps.serving(rt.grace))
             yield
 
 
@@ -217,7 +224,7 @@ class Worker:
         }
         self._plugin = PerdurePlugin(client, agents, **own)
         self._client = client
-        slots = {}
+        slots, cached = {}, _LEAST_CACHED
         if "tuner" not in options:
             self._plugin._max_concurrent = max_concurrent
             # Bookkeeping and workflow tasks must find a slot while every step's is taken, and
@@ -228,10 +235,16 @@ class Worker:
                 "local_activities": ample,
                 "workflow_tasks": ample,
             }
+            # The SDK runs no more workflow tasks than it caches runs.
+            if any(
+                one.execution == "local" or one.configure for one in self._plugin._agents.values()
+            ):
+                cached = max(cached, max_concurrent + max_concurrent // 10)
         self._options: dict[str, Any] = {
             "task_queue": client.task_queue,
             "graceful_shutdown_timeout": timedelta(seconds=seconds(grace or None, "grace") or 0),
             **{f"max_concurrent_{kind}": number for kind, number in slots.items()},
+            "max_cached_workflows": cached,
             **options,
             "plugins": [*options.get("plugins", ()), self._plugin],
         }

@@ -46,7 +46,7 @@ def activities_for(rt: Runtime) -> list[Callable[..., Any]]:
         as_activity(rt, Activity.REFRESH, RefreshRequest, deliver_signals.refresh),
         as_activity(rt, Activity.STOP, CloseRequest, open_and_close.stop_reply),
         as_activity(rt, Activity.CLOSE, CloseRequest, open_and_close.close_reply),
-        as_activity(rt, Activity.START_QUEUED, QueueRequest, start_queued.start_queued),
+        as_activity(rt, Activity.START_QUEUED, QueueRequest, start_queued.take_queue_over),
         as_activity(rt, Activity.CHECK_PARENT, WatchRequest, check_related_runs.check_parent),
         as_activity(rt, Activity.FIND_CLOSED, FindClosedRequest, check_related_runs.find_closed),
         as_activity(rt, Activity.FIRE, FiringRequest, fire_schedule.fire),

@@ -1,7 +1,6 @@
 """Advancing one tool call: validate, check permission, apply the decision, execute, record."""
 
 import math
-import time
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -150,7 +149,7 @@ async def _perform(attempt: CallAttempt, tool: Tool, input: Json) -> CallRecord:
         case StepKind.SUB_AGENT:
             return await sub_agent_calls.delegate(attempt, cast(AgentTool, tool), input["task"])
         case StepKind.SLEEP:
-            return await _sleep(attempt, cast(SleepTool, tool).wakes_at(input))
+            return await _sleep(attempt, cast(SleepTool, tool), input)
         case StepKind.QUESTION:
             return await _ask_user(attempt, tool)
         case StepKind.HANDOFF:
@@ -166,8 +165,12 @@ async def _conclude(attempt: CallAttempt, output: Any) -> CallRecord:
     return await attempt.rt.store.write(tool_calls.conclude, batch, change, output, text)
 
 
-async def _sleep(attempt: CallAttempt, until: float) -> CallRecord:
-    call, now = attempt.call, time.time()
+async def _sleep(attempt: CallAttempt, tool: SleepTool, input: Json) -> CallRecord:
+    call, now = attempt.call, attempt.rt.store.now()
+    try:
+        until = tool.wakes_at(input, now)
+    except InputRefused as error:
+        return await attempt.fail(f"Invalid input for {call.name}, so it did not run: {error}")
     if until <= now:
         return await attempt.commit(suspensions.wake(call.but(wakes_at=now), now))
     woken = suspensions.wake_early(call.but(wakes_at=until), now)

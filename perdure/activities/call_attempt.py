@@ -1,7 +1,6 @@
 """One attempt at a tool call: what it has to hand, and the ways in which it moves the call on."""
 
 import json
-import time
 from collections.abc import Sequence
 from uuid import NAMESPACE_OID, uuid5
 
@@ -48,7 +47,7 @@ class CallAttempt:
         return Wait(
             answered_by=role or default_role(self.agent, tool),
             input_schema=tool.input_schema,
-            deadline=timeout and time.time() + timeout,
+            deadline=timeout and self.rt.store.now() + timeout,
         )
 
     def mark_outcome_unknown(self, tool: Tool | None, why: str, kept: Output = "") -> Change:
@@ -92,10 +91,7 @@ class CallAttempt:
     ) -> CallRecord:
         """With `as_judged`, this raises `JudgeAgain` if the grounds of the change are gone."""
         grounds = self.inputs.grounds if as_judged else None
-        notifies = change.call.is_waiting and await self.rt.will_notify(self.reply, self.agents)
-        call = await self.rt.store.write(
-            tool_calls.advance, self.buffer.batch(), change, if_steered, grounds
-        )
-        if notifies:
-            self.rt.notifier.wake()
-        return call
+        if change.call.is_waiting:
+            await self.rt.start_notifying(self.reply, self.agents)
+        batch = self.buffer.batch()
+        return await self.rt.store.write(tool_calls.advance, batch, change, if_steered, grounds)

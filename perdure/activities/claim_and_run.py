@@ -11,6 +11,7 @@ from perdure.activities.cancellation_guards import uninterrupted
 from perdure.activities.deps import DepsFailed, OpenDeps, open_deps
 from perdure.activities.tool_execution import Execution, ToolOutcome
 from perdure.core import calls, suspensions
+from perdure.core.backoff import Backoff
 from perdure.core.base_record import Json
 from perdure.core.calls import MAY_HAVE_RUN, CallRecord, Change, Claim
 from perdure.core.errors import ToolError
@@ -25,7 +26,7 @@ from perdure.store.tool_calls import JudgeAgain
 from perdure.tools.base import StepKind, Tool, ToolContext
 from perdure.tools.waiting import Later
 
-_RETRY_DELAY, _LONGEST_RETRY_DELAY = 0.2, 30.0
+_RETRIES = Backoff(0.2, 30)
 _LATE_RESULT_BYTES = 100_000
 _WITHOUT_FAULT = (ToolOutcome.RETURNED, ToolOutcome.POSTPONED)
 _late_writes: set[asyncio.Task[None]] = set()
@@ -35,7 +36,7 @@ async def claim_and_run(attempt: CallAttempt, tool: Tool, input: Json) -> CallRe
     deps = attempt.agent.deps if attempt.kind is StepKind.RUN else None
     for retry in range(tool.retries + 1):
         if retry:
-            await asyncio.sleep(min(_RETRY_DELAY * 2 ** min(retry - 1, 10), _LONGEST_RETRY_DELAY))
+            await asyncio.sleep(_RETRIES.after(retry - 1))
             attempt.buffer.emit([calls.result_start(attempt.call)])
         try:
             async with (
@@ -158,7 +159,7 @@ async def _change_for(
     elif isinstance(error, Later) and outcome is ToolOutcome.POSTPONED:
         assert call.claim is not None
         claim = call.claim.but(is_postponed=True, was_entered=attempt.was_entered)
-        return suspensions.sleep(call.but(claim=claim), time.time() + error.after)
+        return suspensions.sleep(call.but(claim=claim), attempt.rt.store.now() + error.after)
     elif outcome is ToolOutcome.RETURNED and not (execution.doubt and call.cause):
         past = execution.cut_off
         return await finish(execution.state, f"[Cut off. {past}]" if past else "")

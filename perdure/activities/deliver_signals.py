@@ -25,7 +25,6 @@ from perdure.store import blobs, judge_signals, queries
 from perdure.store.judge_signals import SignalOutcome
 from perdure.store.message_queue import ReplyInput, Submission
 from perdure.store.transaction import StoredReply
-from perdure.wakeups import send_wakeups
 
 
 async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
@@ -34,25 +33,21 @@ async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
     # The same for this signal when a workflow task runs again, or a reset applies it again.
     key = answer_id or f"{raw.number}-{_digest([reply_id, raw.payload])}"
     judge = _submit_message if raw.signal == Signal.MESSAGE else _answer
+    if not isinstance(found := await store.read(judge_signals.look_up, reply_id, key), StoredReply):
+        return found
     try:
         if raw.problem:
             raise InputRefused(raw.problem)
-        reply, outcome = await store.read(judge_signals.look_up, reply_id, key)
-        outcome = outcome or await judge(rt, reply, key, raw)
+        outcome = await judge(rt, found, key, raw)
     except InputRefused as error:
         reason = clip(str(error), 500)
         log().info("input refused", reason=reason)
         outcome = await store.write(
             judge_signals.refuse, reply_id, key, reason, error.code, answer_id
         )
-    if blob_id := _id_in(raw.payload, "parcel"):
-        await store.write(blobs.discard, _session(), blob_id)
-    update = await store.read(judge_signals.update_after, reply_id, outcome)
-    if outcome.is_queued:
-        await rt.api().wake_queue(_session())
     if outcome.call_ids:
         await _wake_successor(rt)
-    return update
+    return await store.read(judge_signals.update_after, reply_id, outcome)
 
 
 async def refresh(rt: Runtime, request: RefreshRequest) -> StoreUpdate:
@@ -65,7 +60,7 @@ async def _wake_successor(rt: Runtime) -> None:
     That run may have caught up with the store just before this answer was stored. It would then
     stay parked on a call that no longer waits, so it is woken to catch up again.
     """
-    api = rt.api()
+    api = rt.api
     run = await api.describe(_session(), activity.info().workflow_run_id)
     if run and not run.is_open:
         await api.signal(_session(), Signal.WAKE, None)
@@ -77,22 +72,15 @@ async def _answer(rt: Runtime, reply: StoredReply, key: str, raw: RawSignal) -> 
         payload = await _unpack(rt, blob_id)
     if raw.signal == Signal.CONFIRM:
         confirmations = read_answers(Confirmation, payload, rt.limits)
-        if any(answer.roles is not None and answer.input is not None for answer in confirmations):
+        if edits := [answer for answer in confirmations if answer.needs_check]:
             found = await store.read(judge_signals.check, reply.id, confirmations, sent_at)
-            for answer in confirmations:
+            for answer in edits:
                 await judge_edit(rt, *found[answer.call_id], answer)
-        outcome, woken = await store.write(
-            judge_signals.confirm, reply.id, key, confirmations, sent_at
-        )
-    else:
-        results = read_answers(ExternalResult, payload, rt.limits)
-        found = await store.read(judge_signals.check, reply.id, results, sent_at)
-        truncated = {r.call_id: await _truncate(rt, *found[r.call_id], r) for r in results}
-        outcome, woken = await store.write(
-            judge_signals.give_results, reply.id, key, results, sent_at, truncated
-        )
-    await send_wakeups(rt.api(), woken)
-    return outcome
+        return await store.write(judge_signals.confirm, reply.id, key, confirmations, sent_at)
+    results = read_answers(ExternalResult, payload, rt.limits)
+    found = await store.read(judge_signals.check, reply.id, results, sent_at)
+    truncated = {r.call_id: await _truncate(rt, *found[r.call_id], r) for r in results}
+    return await store.write(judge_signals.give_results, reply.id, key, results, sent_at, truncated)
 
 
 async def _truncate(
@@ -115,7 +103,7 @@ async def _submit_message(
     if message.agent is not None:
         rt.limits.check_id(message.agent, "agent name")
     rt.limits.check_json(message.metadata, "the metadata")
-    if message.parcel:  # from a client of release 0001
+    if message.parcel:  # an open history of format 0001 may hold such a signal, unread
         reply_input = ReplyInput.model_validate(await _unpack(rt, message.parcel))
     else:
         messages = read_messages(message.input, rt.limits)
@@ -131,11 +119,7 @@ async def _submit_message(
         agent=message.agent or reply.agent,
         task_queue=activity.info().task_queue,
     )
-    outcome, woken = await rt.fail_fast_store.write(
-        judge_signals.submit_message, reply.id, key, submission
-    )
-    await send_wakeups(rt.api(), woken)
-    return outcome
+    return await rt.fail_fast_store.write(judge_signals.submit_message, reply.id, key, submission)
 
 
 async def _sent_at(rt: Runtime, raw: RawSignal) -> datetime:
@@ -143,7 +127,7 @@ async def _sent_at(rt: Runtime, raw: RawSignal) -> datetime:
     if raw.maybe_late:  # it may have come in time, and waited for a worker
         client, info = activity.client(), activity.info()
         run = client.get_workflow_handle(_session(), run_id=info.workflow_run_id)
-        with rt.api().reaching():
+        with rt.api.reaching():
             history = await run.fetch_history()
         for event in history.events:
             signal = event.workflow_execution_signaled_event_attributes

@@ -8,54 +8,76 @@ from temporalio import activity
 from perdure.activities.open_and_close import check_store
 from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import WorkerStopping
+from perdure.activities.sweeper import NotOver
 from perdure.contracts.internal import BatchRequest, Dispatched
 from perdure.core.batch_records import BatchInfo, BatchProgress
 from perdure.core.errors import InputRefused, SessionBusy
 from perdure.core.messages import Msg, as_plain_text
 from perdure.log import log
-from perdure.store import batch_items, batches, lifecycle, queries
-from perdure.store.batch_items import Attempt, Chores, Launch
+from perdure.store import batch_items, batches, changes, lifecycle, queries
+from perdure.store.batch_items import Attempt, DueWork, Launch
 from perdure.store.message_queue import ReplyInput, Submission
+from perdure.store.outbox import Entry
 from perdure.submit import submit
-from perdure.temporal_api import TemporalApi
+from perdure.temporal_api import TemporalApi, batch_workflow_id
 
 # A round is a local activity, so that it holds none of the slots that its items need. It ends
 # before its workflow task would have to be renewed.
 _ROUND_SECONDS = 3.0
-_FIRST_POLL, _LONGEST_POLL = 0.02, 0.25
+_LEAST_PAUSE, _POLL_SECONDS = 0.02, 0.1
 
 
 async def dispatch(rt: Runtime, request: BatchRequest) -> Dispatched:
     check_store(rt, request.store)
-    api, deadline = rt.api(), time.monotonic() + _ROUND_SECONDS
+    api, deadline = rt.api, time.monotonic() + _ROUND_SECONDS
     if (found := await api.store.read(batches.find, request.batch)) is None:
         return Dispatched(progress=BatchProgress())  # it has ended, and been deleted
-    batch, pause, is_thorough = found[0], _FIRST_POLL, True
-    while True:
-        if activity.is_worker_shutdown():
-            raise WorkerStopping
-        chores = await api.store.read(batch_items.chores, batch, is_thorough)
-        await _do(api, batch, chores)
-        has_more = chores.has_queue or chores.can_start or bool(chores.to_stop)
-        if (is_thorough and not has_more) or time.monotonic() > deadline:
-            progress = await api.store.bulk.read(batches.progress, batch.id)
-            return Dispatched(progress=progress, has_more=has_more or not is_thorough)
-        # Once the queue is empty, that may be because the batch has been cancelled.
-        is_thorough = bool(chores.to_stop) or not chores.has_queue
-        pause = _FIRST_POLL if chores.can_start else min(pause * 1.5, _LONGEST_POLL)
-        await asyncio.sleep(pause)
+    batch, is_thorough = found[0], True
+    with api.store.changes.watch(changes.ITEMS) as change:
+        while True:
+            if activity.is_worker_shutdown():
+                raise WorkerStopping
+            due = await api.store.read(batch_items.due_work, batch, is_thorough)
+            await _do(api, batch, due)
+            if (is_thorough and not due.has_more) or time.monotonic() > deadline:
+                progress = await api.store.bulk.read(batches.progress, batch.id)
+                has_more = due.has_more or not is_thorough
+                return Dispatched(progress=progress, has_more=has_more, is_watched=True)
+            # Once the queue is empty, that may be because the batch has been cancelled.
+            is_thorough = bool(due.to_stop) or not due.has_queue
+            await asyncio.sleep(_LEAST_PAUSE)  # items that end together then start others together
+            await change.wait_at_most(0 if due.can_start or is_thorough else _POLL_SECONDS)
 
 
-async def _do(api: TemporalApi, batch: BatchInfo, chores: Chores) -> None:
-    if chores.can_start:
+async def see_to_batch(rt: Runtime, entry: Entry) -> None:
+    """Wake the batch's workflow when it has work, which may be only to finish.
+
+    The entry stays until the batch has ended, in case that workflow or an item is terminated.
+    """
+    api, store = rt.api, rt.fail_fast_store
+    if (found := await store.read(batches.find, entry.session)) is None:
+        return
+    batch, task_queue = found
+    due = await store.read(batch_items.due_work, batch, True)
+    await _do(api, batch, DueWork(False, [], due.to_check, False))
+    is_done = await store.read(batch_items.is_done, batch.id)
+    is_open = await api.is_open(batch_workflow_id(batch.id, store.id))
+    if is_open if is_done else due.has_more or not is_open:
+        await api.wake_batch(batch.id, task_queue)
+    if not is_done:
+        raise NotOver
+
+
+async def _do(api: TemporalApi, batch: BatchInfo, due: DueWork) -> None:
+    if due.can_start:
         launches = await api.store.write(batch_items.claim, batch)
         await asyncio.gather(*(_start(api, launch) for launch in launches))
         await api.store.write(batch_items.note_started, [one.attempt for one in launches])
-    if chores.to_stop or chores.to_check:
-        await asyncio.gather(*(_stop(api, attempt) for attempt in chores.to_stop))
-        for attempt in chores.to_check:
+    if due.to_stop or due.to_check:
+        await asyncio.gather(*(_stop(api, attempt) for attempt in due.to_stop))
+        for attempt in due.to_check:
             await _end_if_lost(api, attempt)
-        await api.store.write(batch_items.note_checked, chores.to_check, chores.to_stop)
+        await api.store.write(batch_items.note_checked, due.to_check, due.to_stop)
 
 
 async def _start(api: TemporalApi, launch: Launch) -> None:
@@ -85,7 +107,7 @@ async def _start(api: TemporalApi, launch: Launch) -> None:
 
 async def _stop(api: TemporalApi, attempt: Attempt) -> None:
     if run := await api.open_run(attempt.session):
-        await api.interrupt(attempt.session, run.reply_id, "")
+        await api.interrupt(attempt.session, run.reply_id)
     else:
         await _end_if_lost(api, attempt)
 

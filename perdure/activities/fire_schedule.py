@@ -9,8 +9,8 @@ from temporalio import activity
 from perdure import temporal_schedules
 from perdure.activities.open_and_close import check_store
 from perdure.activities.runtime import Runtime
-from perdure.activities.start_queued import start_queued
-from perdure.contracts.internal import FiringRequest, QueueRequest
+from perdure.activities.start_queued import start_next
+from perdure.contracts.internal import FiringRequest
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.firings import Firing
@@ -23,7 +23,7 @@ from perdure.timing import first_of_its_name
 async def fire(rt: Runtime, request: FiringRequest) -> Json:
     """The reply's id comes from the time that was due, so this may be repeated at will."""
     check_store(rt, request.store)
-    api, id = rt.api(), request.schedule
+    api, id = rt.api, request.schedule
     if (info := await api.store.read(schedules.find, id)) is None:
         return {"skipped": firings.REMOVED}
     if (firing := await _identify(api, info, request)) is None:
@@ -36,9 +36,7 @@ async def fire(rt: Runtime, request: FiringRequest) -> Json:
         raise
     if isinstance(taken, firings.Skipped):
         return {"skipped": taken.reason}
-    await start_queued(rt, QueueRequest(session=taken.session, store=request.store))
-    if taken.session != taken.id:  # only a session that the schedule names can be busy
-        await api.wake_queue(taken.session)
+    await start_next(rt, taken.session)
     await api.store.write(firings.note, id, firing.at, taken.session, None)
     return {"session": taken.session, "reply_id": taken.id}
 
@@ -59,9 +57,7 @@ async def _identify(api: TemporalApi, info: ScheduleInfo, request: FiringRequest
 
 
 async def _revive_last_reply(api: TemporalApi, schedule: str) -> None:
-    """A reply whose run was terminated, or never started, would hold up every later firing."""
+    """A reply whose run was terminated would hold up every later firing."""
     reply, status = await api.store.read(firings.last_reply, schedule)
-    if reply and status == "queued":
-        await api.wake_queue(reply.session)
-    elif reply and status == "running" and not await api.is_open(reply.session):
+    if reply and status == "running" and not await api.is_open(reply.session):
         await api.store.write(lifecycle.close_orphan, reply.id)

@@ -1,15 +1,31 @@
 """Sending a session's tool calls to its host, or having them wait for it."""
 
+import asyncio
+from contextlib import suppress
+
 from perdure.activities.runtime import Runtime
 from perdure.contracts.internal import ActRequest, Elsewhere
+from perdure.core.errors import StoreError
 from perdure.core.state import CallOutline
 from perdure.log import log
-from perdure.store import hosts
+from perdure.store import Store, hosts
+from perdure.store.workers import Registration
+
+_POLL_SECONDS = 2.0
 
 
 def host_queue(task_queue: str, host: str) -> str:
     """The one that only the workers of a host poll."""
     return f"{task_queue}@{host}"
+
+
+async def resume_for_ever(store: Store, worker: Registration) -> None:
+    """Let the calls that await this worker's host go on."""
+    while worker.host:
+        with suppress(StoreError):
+            while await store.read(hosts.is_awaited, worker):
+                await store.write(hosts.resume_some, worker)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 async def divert(rt: Runtime, request: ActRequest) -> CallOutline | Elsewhere | None:

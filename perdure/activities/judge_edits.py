@@ -20,8 +20,7 @@ async def judge_edit(
     rt: Runtime, reply: StoredReply, call: CallRecord, answer: Confirmation
 ) -> None:
     """Raises `InputRefused`, which leaves the call waiting."""
-    if answer.roles is None or answer.raw_input is None or not answer.confirmed:
-        return
+    assert answer.roles is not None and answer.raw_input is not None
     inputs = await rt.fail_fast_store.read(tool_calls.call_inputs, reply.id, call.id, call.version)
     attempt = await attempt_at(rt, inputs)
     tool, missing = await find_tool(attempt)

@@ -1,6 +1,5 @@
 """Calling a model, inside all middleware: with the request adapted until the provider takes it."""
 
-import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from functools import partial
@@ -109,7 +108,7 @@ class ModelCalls:
         return ModelSpend(
             id=new_id(),
             reply_id=reply.root_reply,
-            at=time.time(),
+            at=self._prompt.clock(),
             owner=ctx.owner,
             labels=ctx.labels,
             agent=reply.agent,

@@ -128,7 +128,7 @@ async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
     await rt.hand_back_if_lacking(reply.agents)
     agents = await _agents_at_the_end(rt, reply, details)
     message = agents[-1].interruption_message if agents else INTERRUPTION_MESSAGE
-    notifies = await rt.will_notify(reply, agents[-1:])
+    await rt.start_notifying(reply, agents[-1:])
     if layers := agents and (await started_middleware(rt, reply, details, agents[-1]))[::-1]:
         if steered := lifecycle.unread_steering(reply, request):
             return steered
@@ -153,13 +153,9 @@ async def close_reply(rt: Runtime, request: CloseRequest) -> Json | Steered:
     closed = await rt.fail_fast_store.write(lifecycle.close, request, message)
     if isinstance(closed, Steered):
         return closed
-    if notifies:
-        rt.notifier.wake()
-    if closed.has_queue:
-        await rt.api().wake_queue(closed.result.session_id)
-    log().info("reply ended", finished_reason=str(closed.result.finished_reason))
-    metrics.reply_ended(reply.agent if agents else "unknown", closed.result.finished_reason)
-    return bounded(closed.result, json.dumps(closed.result.output))
+    log().info("reply ended", finished_reason=str(closed.finished_reason))
+    metrics.reply_ended(reply.agent if agents else "unknown", closed.finished_reason)
+    return bounded(closed, json.dumps(closed.output))
 
 
 async def _agents_at_the_end(rt: Runtime, reply: StoredReply, details: ReplyDetails) -> list[Agent]:

@@ -60,6 +60,7 @@ class Prompt:
     is_last_attempt: bool
     limits: Limits
     has_affinity: bool
+    clock: Callable[[], float]
     permit: Callable[[RateLimit | None], AbstractAsyncContextManager[object]]
 
     @cached_property
@@ -186,6 +187,7 @@ async def prepare(
         is_last_attempt=request.is_last_attempt,
         limits=rt.limits,
         has_affinity=any(one.affinity for one in agents),
+        clock=rt.store.now,
         permit=rt.permit,
     )
 

@@ -11,7 +11,6 @@ from temporalio import activity
 
 from perdure.activities.step_ownership import WorkerStopping
 from perdure.core.base_record import new_id
-from perdure.core.errors import StoreError
 from perdure.core.rate_limits import RateLimit
 from perdure.log import log
 from perdure.store import Store, permits
@@ -120,7 +119,7 @@ class _Queue:
             self._has_changed.clear()
             try:
                 pause = await self._exchange()
-            except StoreError as error:  # an outage is waited out, so this one will not pass
+            except Exception as error:  # an outage is waited out, so this one will not pass
                 while self._waiting:
                     self._waiting.popitem()[1][1].set_exception(error)
                 await asyncio.sleep(_LONGEST_POLL)  # the permits to give back are tried again

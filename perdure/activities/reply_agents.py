@@ -14,6 +14,7 @@ from perdure.core.limits import Limits
 from perdure.core.reply_context import ReplyContext
 from perdure.core.text import clip
 from perdure.log import log
+from perdure.middleware import Middleware
 from perdure.models.base import Model
 from perdure.redaction import describe, traceback_of
 from perdure.store.documents import Ancestor, ReplyDetails
@@ -98,13 +99,12 @@ class ReplyAgents:
 
     async def release_idle_for_ever(self, is_busy: Callable[[str], bool]) -> None:
         """A model or a toolset that `configure` has made would otherwise stay connected."""
-        try:
-            while True:
-                await asyncio.sleep(IDLE_SECONDS / 2)
-                idle = [id for id, one in self._configured.items() if one.is_idle(is_busy)]
-                await self._release(idle)
-        finally:
-            await self._release(self._configured)
+        while True:
+            await asyncio.sleep(IDLE_SECONDS / 2)
+            await self._release(id for id, one in self._configured.items() if one.is_idle(is_busy))
+
+    async def release_all(self) -> None:
+        await self._release(self._configured)
 
     async def _release(self, keys: Iterable[tuple[str, str]]) -> None:
         released = [self._configured.pop(key) for key in list(keys)]
@@ -179,6 +179,16 @@ def context_of(reply: Ancestor, details: ReplyDetails) -> ReplyContext:
         labels=dict(details.labels),
         metadata=details.metadata,
     )
+
+
+def listeners(agents: Iterable[Agent]) -> list[Middleware]:
+    """The middleware of these agents that wants notifications, each once."""
+    layers = {id(layer): layer for agent in agents for layer in agent.middleware}
+    return [
+        layer
+        for layer in layers.values()
+        if getattr(layer.on_waiting, "__func__", None) is not Middleware.on_waiting
+    ]
 
 
 def resources_of(agents: Iterable[Agent]) -> dict[int, Resource]:

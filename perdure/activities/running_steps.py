@@ -6,6 +6,7 @@ an unknown outcome. So a step stops only when its reply is stopping, or its work
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
@@ -19,7 +20,7 @@ from perdure.activities.step_ownership import Patience, StepOwnership, WorkerSto
 from perdure.core.errors import PerdureError, StoreError
 from perdure.core.results import Ending, FinishedReason
 from perdure.fair_semaphore import FairSemaphore
-from perdure.store import Store, interrupts, lifecycle, queries
+from perdure.store import changes, interrupts, lifecycle, queries
 from perdure.store.attempts import StepId
 from perdure.store.documents import Interrupted, ReplyEnded
 from perdure.store.interrupts import StopCause
@@ -50,12 +51,11 @@ class _Running:
 
 
 class Steps:
-    def __init__(self, store: Store, worker_id: str, max_concurrent: int | None) -> None:
-        self._store = store.with_patience(1)
-        self._ownership = StepOwnership(store, worker_id)
+    def __init__(self, api: TemporalApi, worker_id: str, max_concurrent: int | None) -> None:
+        self._api, self._store = api, api.store
+        self._ownership = StepOwnership(api.store.with_patience(math.inf), worker_id)
         self._slots = FairSemaphore(max_concurrent) if max_concurrent else None
         self._running: dict[StepId, _Running] = {}
-        self._has_steps = asyncio.Event()
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def run(self, step: Step, work: Callable[[], Awaitable[T]]) -> T:
@@ -67,7 +67,6 @@ class Steps:
         running = self._running[step.id] = _Running(step)
         running.task = asyncio.create_task(self._perform(running, work))
         running.task.add_done_callback(lambda _: self._forget(running))
-        self._has_steps.set()
         await self._await(running)
         if running.stopped_by:
             is_over = running.stopped_by is StopCause.ENDED
@@ -78,6 +77,10 @@ class Steps:
     def idling(self) -> AbstractAsyncContextManager[None]:
         """For the step that calls this, while it runs none of the user's code."""
         return self._ownership.idling(_CURRENT.get())
+
+    def taken_at(self) -> float:
+        """When the step that calls this became this worker's, by the store's clock."""
+        return self._ownership.taken_at(_CURRENT.get())
 
     def has_step_of(self, reply_id: str) -> bool:
         return any(step.reply_id == reply_id for step in self._running)
@@ -99,8 +102,7 @@ class Steps:
                 running.task.cancel()
 
     @asynccontextmanager
-    async def serving(self, check_interval: float, grace: float) -> AsyncIterator[None]:
-        self._watch(self._check_for_ever(check_interval))
+    async def serving(self, grace: float) -> AsyncIterator[None]:
         try:
             yield
             # Temporal's own grace period covers only the steps whose attempts it has not given up.
@@ -109,7 +111,7 @@ class Steps:
         finally:
             for task in (tasks := [*self._watchers, *self._tasks()]):
                 task.cancel()
-            await asyncio.wait(tasks)
+            await asyncio.gather(*tasks, return_exceptions=True)
             self._ownership.close()
 
     def _tasks(self) -> list[asyncio.Task[Any]]:
@@ -162,22 +164,20 @@ class Steps:
     async def _stop_when_run_is_gone(self, running: _Running) -> None:
         """A run that was terminated leaves no word in the store."""
         info = activity.info()
-        api = TemporalApi(activity.client(), info.task_queue, self._store)
         while not running.task.done():
             with suppress(PerdureError):
-                if not await api.is_open(str(info.workflow_id)):
+                if not await self._api.is_open(str(info.workflow_id)):
                     running.task.cancel()
                     return
             await asyncio.wait([running.task], timeout=_RUN_CHECK_INTERVAL)
 
-    async def _check_for_ever(self, interval: float) -> None:
-        while await self._has_steps.wait():
-            await asyncio.sleep(interval)
-            if reply_ids := {step.reply_id for step in self._running}:
-                with suppress(StoreError):
-                    await self.stop_as_told(reply_ids)
-            else:
-                self._has_steps.clear()
+    async def stop_as_told_for_ever(self, interval: float) -> None:
+        with self._store.changes.watch(changes.INTERRUPTS) as change:
+            while True:
+                await change.wait_at_most(interval)
+                if reply_ids := {step.reply_id for step in self._running}:
+                    with suppress(StoreError):
+                        await self.stop_as_told(reply_ids)
 
     def _watch(self, watcher: Awaitable[None]) -> None:
         self._watchers.add(task := asyncio.ensure_future(watcher))

@@ -14,14 +14,12 @@ from pydantic_core import to_jsonable_python
 from temporalio import activity
 
 from perdure.activities.context_cache import ContextCache
-from perdure.activities.notifier import Notifier, listeners
 from perdure.activities.offloading import ReadOffloaded, StoreOffloader
 from perdure.activities.rate_limiter import Permit, RateLimiter
-from perdure.activities.reply_agents import ReplyAgents, context_of
+from perdure.activities.reply_agents import ReplyAgents, context_of, listeners
 from perdure.activities.running_steps import Steps
 from perdure.agent import Agent, name_taken, unmatched_rules
 from perdure.contracts.internal import LEASES_PER_HEARTBEAT_TIMEOUT
-from perdure.core.base_record import now
 from perdure.core.events import Custom, Event
 from perdure.core.limits import Limits
 from perdure.core.rate_limits import RateLimit
@@ -48,7 +46,7 @@ class HandedBack(Exception):
 class Runtime:
     worker: Registration
     steps: Steps
-    notifier: Notifier
+    api: TemporalApi
     limiter: RateLimiter
     """These four are set each time that the worker starts."""
 
@@ -94,11 +92,10 @@ class Runtime:
     def notifying_queue(self, agents: Sequence[Agent]) -> str | None:
         return self.worker.task_queue if listeners(agents) else None
 
-    async def will_notify(self, reply: StoredReply, agents: Sequence[Agent]) -> bool:
-        """Whether middleware listens, which a deploy may have added since the reply opened."""
+    async def start_notifying(self, reply: StoredReply, agents: Sequence[Agent]) -> None:
+        """A deploy may have added middleware that listens since the reply opened."""
         if (queue := self.notifying_queue(agents)) and not reply.progress.notifies:
             await self.fail_fast_store.write(lifecycle.start_notifying, reply.id, queue)
-        return queue is not None
 
     async def hand_back_if_lacking(
         self, agents: Collection[str], tool: tuple[str, str] | None = None
@@ -110,19 +107,15 @@ class Runtime:
         if not tool and all(name in self.agents.served for name in agents):
             return
         # Temporal may never give that peer the step, as when it is of another deployment version.
-        if now() - activity.info().scheduled_time < _LONGEST_HAND_BACK:
+        info = activity.info()
+        if info.started_time - info.scheduled_time < _LONGEST_HAND_BACK:
             store, queue = self.fail_fast_store, self.worker.task_queue
             for peer in await store.read(workers.live, store.locks, queue):
                 if peer.id != self.worker.id and workers.can_serve(peer, agents, tool):
                     raise HandedBack(f"This worker lacks an agent or a tool of {peer.identity}.")
 
-    def api(self) -> TemporalApi:
-        return TemporalApi(activity.client(), self.worker.task_queue, self.fail_fast_store)
-
     def buffer(self, reply_id: str, step: str) -> EventBuffer:
-        return EventBuffer(
-            self.event_writer, reply_id, step, activity.info().started_time.timestamp()
-        )
+        return EventBuffer(self.event_writer, reply_id, step, self.steps.taken_at())
 
     def offloader(self, agent: Agent) -> Offloader | None:
         return StoreOffloader(self.store) if isinstance(agent.offloader, str) else agent.offloader

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from temporalio import activity
 
 from perdure.activities.isolation import Isolation
+from perdure.core.backoff import Backoff
 from perdure.core.errors import PerdureError, StoreError
 from perdure.log import log
 from perdure.store import Store, attempts
@@ -17,7 +18,7 @@ Patience = Callable[[], Awaitable[float]]
 """Gives the seconds for which to wait for a worker that is alive, but whose loop is blocked."""
 # The next step to begin usually comes sooner, and then its transaction releases the last one.
 _RELEASE_DELAY = 0.05
-_FIRST_LOOK, _SLOWEST_LOOK = 0.02, 0.2
+_LOOKS = Backoff(0.04, 0.2)
 
 
 class WorkerStopping(Exception):
@@ -36,8 +37,7 @@ class StepOwnership:
     def __init__(self, store: Store, worker_id: str) -> None:
         self._store, self._worker_id = store, worker_id
         self._isolation = Isolation()
-        self._owned: dict[StepId, tuple[Attempt, int]] = {}
-        """With the deaths that each has seen."""
+        self._owned: dict[StepId, tuple[Attempt, Taken]] = {}
         self._finished: set[Attempt] = set()
         self._releasing: asyncio.Task[None] | None = None
 
@@ -49,8 +49,8 @@ class StepOwnership:
         attempt = Attempt(step, self._worker_id)
         try:
             await self._isolation.until_open()
-            deaths = await self._take(attempt, patience)
-            self._owned[step] = attempt, deaths
+            taken = await self._take(attempt, patience)
+            self._owned[step], deaths = (attempt, taken), taken.deaths
             if deaths >= FATAL_DEATHS:
                 raise StepKillsWorkers(what)
             if deaths < SUSPECT_DEATHS:
@@ -69,27 +69,30 @@ class StepOwnership:
     @asynccontextmanager
     async def idling(self, step: StepId) -> AsyncIterator[None]:
         """While a step only waits, the loss of this worker does not count against it."""
-        attempt, deaths = self._owned[step]
-        await self._store.write(attempts.count_run, attempt, deaths)
+        attempt, taken = self._owned[step]
+        await self._store.write(attempts.count_run, attempt, taken.deaths)
         yield
-        await self._store.write(attempts.count_run, attempt, deaths + 1)
+        await self._store.write(attempts.count_run, attempt, taken.deaths + 1)
+
+    def taken_at(self, step: StepId) -> float:
+        return self._owned[step][1].at
 
     def close(self) -> None:
         """The worker releases all its steps as it leaves."""
         if self._releasing:
             self._releasing.cancel()
 
-    async def _take(self, attempt: Attempt, patience: Patience | None) -> int:
+    async def _take(self, attempt: Attempt, patience: Patience | None) -> Taken:
         """Temporal also retries a step whose worker is only slow, or out of its reach.
 
         Going ahead would then call a model twice, or make a healthy call's outcome unknown. So the
         new attempt waits for that worker, and finds what it has stored.
         """
-        began, delay, force, is_logged = time.monotonic(), _FIRST_LOOK, False, False
+        began, delays, force, is_logged = time.monotonic(), iter(_LOOKS), False, False
         while True:
             found = await self._try_to_take(attempt, force)
             if not isinstance(found, HeldBy):
-                return found.deaths
+                return found
             if activity.is_worker_shutdown():
                 raise WorkerStopping
             waited = time.monotonic() - began
@@ -97,7 +100,7 @@ class StepOwnership:
             if waited > 1 and not is_logged:
                 log().info("waiting for the worker that runs this step", worker=found.identity)
                 is_logged = True
-            await asyncio.sleep(delay := min(2 * delay, _SLOWEST_LOOK))
+            await asyncio.sleep(next(delays))
 
     async def _try_to_take(self, attempt: Attempt, force: bool) -> Taken | HeldBy:
         finished, self._finished = self._finished, set()

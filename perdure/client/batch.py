@@ -9,19 +9,20 @@ from typing import Any, Generic, TypeVar, get_args, overload
 from typing_extensions import TypeForm
 
 from perdure.client.reply import BRIEFLY
-from perdure.client.reply_monitor import as_error, hint, no_worker
+from perdure.client.reply_monitor import hint, no_worker
 from perdure.client.store_reader import check_page
 from perdure.client.typed_results import with_output_type
+from perdure.core.backoff import Backoff
 from perdure.core.base_record import Json
 from perdure.core.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus
-from perdure.core.errors import InputRefused, ServerUnavailable, StoreError, StoreUnavailable
+from perdure.core.errors import InputRefused, StoreUnavailable
 from perdure.core.limits import Limits
 from perdure.core.results import OutputT, Result
-from perdure.store import batches, workers
-from perdure.temporal_api import TemporalApi, batch_workflow_id
+from perdure.store import batch_items, batches, changes, workers
+from perdure.temporal_api import TemporalApi
 
 T = TypeVar("T")
-_FIRST_POLL, _LONGEST_POLL, _CHECK_INTERVAL = 0.02, 0.25, 3.0
+_POLLS, _CHECK_INTERVAL = Backoff(0.02, 0.25), 3.0
 
 
 class Batch(Generic[OutputT]):
@@ -61,17 +62,18 @@ class Batch(Generic[OutputT]):
 
     async def wait(self) -> BatchProgress:
         """Wait until every item has ended."""
-        pause, check_at = _FIRST_POLL, time.monotonic() + 1
-        while True:
-            try:
-                if await self._store.read(batches.is_done, self.id):
-                    return await self.progress()
-                if time.monotonic() > check_at:
-                    check_at = time.monotonic() + _CHECK_INTERVAL
-                    await self._check()
-            except (ServerUnavailable, StoreUnavailable) as error:
-                hint(f"{error} Waiting for it.")
-            await asyncio.sleep(pause := min(pause * 1.5, _LONGEST_POLL))
+        check_at, pauses = time.monotonic() + 1, iter(_POLLS)
+        with self._store.changes.watch(changes.ITEMS) as change:
+            while True:
+                try:
+                    if await self._store.read(batch_items.is_done, self.id):
+                        return await self.progress()
+                    if time.monotonic() > check_at:
+                        check_at = time.monotonic() + _CHECK_INTERVAL
+                        await self._check()
+                except StoreUnavailable as error:
+                    hint(f"{error} Waiting for it.")
+                await change.wait_at_most(next(pauses))
 
     @overload
     async def results(self, output_type: None = None) -> list[Result[OutputT]]: ...
@@ -101,14 +103,11 @@ class Batch(Generic[OutputT]):
 
         Where the answer was cut off, a refusal or empty, the model is told so and asked again.
         """
-        count = await self._store.bulk.write_durably(batches.retry_failed, self.id)
-        await self._wake()
-        return count
+        return await self._store.bulk.write_durably(batches.retry_failed, self.id)
 
     async def cancel(self) -> None:
         """Interrupt the items that are under way, and start no more. They all count as failed."""
         await self._store.bulk.write_durably(batches.cancel, self.id)
-        await self._wake()
         with suppress(TimeoutError):
             await asyncio.wait_for(self.wait(), BRIEFLY)
 
@@ -116,17 +115,6 @@ class Batch(Generic[OutputT]):
         """Forget a batch that has ended, and the inputs that it holds. Its sessions stay."""
         await self._store.bulk.write(batches.remove, self.id)
 
-    async def _wake(self) -> None:
-        if not await self._store.read(batches.is_done, self.id):
-            await self._api.wake_batch(self.id, self._task_queue)
-
     async def _check(self) -> None:
-        """Its sender may have died before starting its workflow, or that may be terminated."""
-        run = await self._api.describe(id := batch_workflow_id(self.id, self._store.id))
-        if not (run and run.is_open):
-            failure = await self._api.failure_of(id, run.id) if run else None
-            await self._wake()
-            if failure and isinstance(error := as_error(failure), StoreError):
-                raise error
-        elif not await self._store.read(workers.live, self._store.locks, self._task_queue):
+        if not await self._store.read(workers.live, self._store.locks, self._task_queue):
             hint(no_worker(self._task_queue, "batch"))

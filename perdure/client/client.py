@@ -15,7 +15,7 @@ from perdure.client.connection import connect_temporal
 from perdure.client.history_deletion import delete_histories
 from perdure.client.job_starter import JobStarter
 from perdure.client.reply import BRIEFLY, Reply
-from perdure.core.base_record import new_id, now
+from perdure.core.base_record import moment, new_id
 from perdure.core.calls import Decision
 from perdure.core.errors import InputRefused, NotFound, SessionBusy, StoreUnavailable
 from perdure.core.holds import EarlierCall
@@ -31,7 +31,6 @@ from perdure.store.sessions import busy
 from perdure.temporal_api import TemporalApi
 from perdure.temporal_errors import unreachable
 from perdure.temporal_pacing import is_up
-from perdure.wakeups import send_wakeups
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
@@ -67,6 +66,7 @@ class Client(JobStarter):
             temporal = await connect_temporal(temporal, home, lazy=lazy)
         opened = await Store.open(settings.store_address(store, home))
         api = TemporalApi(temporal, settings.task_queue(task_queue), opened, _OVERLOAD_PATIENCE)
+        opened.signaller.send = api.send_signals
         return cls(api, limits)
 
     async def close(self) -> None:
@@ -230,16 +230,16 @@ class Client(JobStarter):
         said = read(Settlement, fields, "settlement")
         if root := (await self.session(session)).root:
             raise InputRefused(f"That is a sub-agent's. Settle on {root!r}.", code="sub_agent")
-        decision = Decision(verdict="settled", at=now(), **said.model_dump(exclude={"call_id"}))
-        woken = await self._store.write_durably(doubts.settle, (session, call_id), decision)
-        await send_wakeups(self._api, woken)
+        at = moment(self._store.now())
+        decision = Decision(verdict="settled", at=at, **said.model_dump(exclude={"call_id"}))
+        await self._store.write_durably(doubts.settle, (session, call_id), decision)
         return next(call for call in await self.calls(session) if call.id == call_id)
 
     async def release(self, session: str) -> SessionInfo:
         """Free a session from its host. Its next tool call, or one that waits, binds it anew."""
         if root := (await self.session(session)).root:
             raise InputRefused(f"That is a sub-agent's. Release {root!r}.", code="sub_agent")
-        await send_wakeups(self._api, await self._store.write(hosts.release, session))
+        await self._store.write(hosts.release, session)
         return await self.session(session)
 
     async def import_history(
@@ -289,7 +289,7 @@ class Client(JobStarter):
         age = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
         if not (isinstance(age, int | float) and age >= 0):
             raise InputRefused(f"older_than is {older_than!r}. Give a timedelta, of 0 or more.")
-        before, total = time.time() - age, 0
+        before, total = self._store.now() - age, 0
         while pruned := await self._store.bulk.write(cleanup.prune, before):
             total += pruned
         return total

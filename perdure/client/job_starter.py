@@ -147,7 +147,6 @@ class JobStarter(ReplyStarter):
                 code="id_taken",
             )
         batch: Batch[OutputT] = await self.get_batch(id)
-        await batch._wake()
         return batch
 
     async def get_batch(self, id: str) -> Batch:

@@ -10,7 +10,7 @@ from typing_extensions import TypeForm
 
 from perdure.client.reply_monitor import ReplyMonitor, error_named
 from perdure.client.typed_results import with_output_type
-from perdure.contracts.public import Signal, Status
+from perdure.contracts.public import Status
 from perdure.core.base_record import Json, new_id
 from perdure.core.errors import (
     InputRefused,
@@ -21,10 +21,10 @@ from perdure.core.errors import (
 )
 from perdure.core.events import Event, InputRefusedEvent, ReplyEnd
 from perdure.core.inputs import Answer, Confirmation, ExternalResult, read_answers
-from perdure.core.limits import Limits, fits_history
+from perdure.core.limits import Limits
 from perdure.core.permissions import PermissionRule
 from perdure.core.results import FinishedReason, OutputT, Result
-from perdure.store import blobs, judge_signals, lifecycle, message_queue, queries
+from perdure.store import judge_signals, lifecycle, message_queue, queries
 from perdure.temporal_api import TemporalApi
 
 T = TypeVar("T")
@@ -198,36 +198,32 @@ class Reply(Generic[OutputT]):
         """Send several confirmations, or several results: all are accepted, or none is.
 
         Returns:
-            `accepted`; or `queued` if no worker has judged them yet, and they wait in Temporal.
+            `accepted`, which needs no worker. Or `queued`, for an edit by someone with only some
+            roles that no worker has checked yet. It then waits in Temporal.
 
         Raises:
-            InputRefused: If any of them does not fit a waiting call.
+            InputRefused: If any of them does not fit a waiting call, or another answer came first.
         """
-        signal, stamped = self._read(answers, answer_id := new_id())
-        offset = await self._store.read(judge_signals.check_before_sending, self.id, stamped)
-        payload: Any = [answer.dump() for answer in stamped]
-        if not fits_history(payload):
-            await self._store.bulk.write(blobs.put, self.session, answer_id, payload)
-            ids = {"call_id": stamped[0].call_id, "reply_id": self.id, "answer_id": answer_id}
-            payload = ids | {"parcel": answer_id}
-        doubt = f"The answer may have reached reply {self.id!r}. See whether its call still waits."
-        was_open = await self._api.signal(self.session, signal, payload, doubt)
+        stamped = self._read(answers, answer_id := new_id())
+        sent = await self._store.write(judge_signals.send, self.id, answer_id, stamped)
         # The signal may have been sent twice, and the first have let the reply run to its end.
-        if not was_open and not await self._store.read(
-            judge_signals.find_outcome, self.id, answer_id
-        ):
-            await self._monitor.check()
-            raise await self._store.read(judge_signals.has_ended, self.id, stamped)
+        if sent.signal.outcome is False and await self._monitor.check():
+            raise InputRefused(
+                f"Reply {self.id!r} has ended, since its run was terminated. Nothing more runs.",
+                code="not_waiting",
+            )
+        if sent.outcome_after is None:
+            return "accepted"
         self._unjudged.add(answer_id)
-        async with aclosing(self._briefly(offset)) as events:
+        async with aclosing(self._briefly(sent.outcome_after)) as events:
             async for event in events:
                 if getattr(event, "answer_id", None) == answer_id:
                     if isinstance(event, InputRefusedEvent):
                         raise InputRefused(event.reason, code=event.code)
                     return "accepted"
-                if isinstance(event, ReplyEnd):
+                if isinstance(event, ReplyEnd) and not sent.is_decided:
                     raise await self._store.read(judge_signals.has_ended, self.id, stamped)
-        return "queued"
+        return "accepted" if sent.is_decided else "queued"
 
     async def interrupt(self) -> None:
         """Stop the reply, which then ends as `interrupted`. Does nothing if it has ended."""
@@ -265,7 +261,7 @@ class Reply(Generic[OutputT]):
         if cancel and (run_id := reply.run_id if reply else self._monitor.run_id):
             was_open = await self._api.cancel(self.session, run_id, doubt)
         else:
-            was_open = await self._api.interrupt(self.session, self.id, doubt)
+            was_open = await self._api.interrupt(self.session, self.id)
         # Only now, or after a failure `wait` would wait for an end that nobody has asked for.
         self._must_end = True
         if reply and not was_open:
@@ -293,15 +289,14 @@ class Reply(Generic[OutputT]):
                 if (event is None and self._monitor.is_stalled) or time.monotonic() > deadline:
                     return
 
-    def _read(self, answers: Sequence[Any], answer_id: str) -> tuple[Signal, list[Answer]]:
+    def _read(self, answers: Sequence[Any], answer_id: str) -> list[Answer]:
         items = [dict(a) if isinstance(a, Answer) else a for a in answers]
         confirms = any(isinstance(item, dict) and "confirmed" in item for item in items)
         kind: type[Answer] = Confirmation if confirms else ExternalResult
-        stamped = [
+        return [
             answer.but(reply_id=answer.reply_id or self.id, answer_id=answer_id)
             for answer in read_answers(kind, items, self._limits)
         ]
-        return Signal.CONFIRM if confirms else Signal.EXTERNAL_RESULT, stamped
 
     async def _settled_status(self) -> tuple[Status | None, int]:
         """The status if `wait` may return it, and the offset at which that was judged."""

@@ -7,9 +7,10 @@ from collections.abc import AsyncGenerator
 from perdure.core import errors
 from perdure.core.errors import NotFound, PerdureError, ServerUnavailable, StoreUnavailable
 from perdure.core.events import Event
+from perdure.core.results import FinishedReason
 from perdure.log import log
-from perdure.store import lifecycle, queries, workers
-from perdure.temporal_api import Run, TemporalApi, pollers, queue_id
+from perdure.store import lifecycle, message_queue, queries, workers
+from perdure.temporal_api import Run, TemporalApi
 
 _FIRST_CHECK, _LONGEST_QUIET = 0.5, 5.0
 # A gateway may hold thousands of idle streams, and each check counts against Temporal's quota.
@@ -26,6 +27,7 @@ class ReplyMonitor:
         self._api, self._store = api, api.store
         self._session, self._reply_id = session, reply_id
         self._unclaimed: float | None = None
+        self._has_ended_it = False
 
     async def follow(
         self, after: int, longest_quiet: float | None = None
@@ -51,13 +53,18 @@ class ReplyMonitor:
         """
         await self._check(trusts_server=True)
 
-    async def check(self) -> None:
-        """End the reply if its run has closed without doing so, and hint at what else is wrong."""
+    async def check(self) -> bool:
+        """End the reply if its run has closed without doing so, and hint at what else is wrong.
+
+        Returns whether it has ended the reply.
+        """
+        self._has_ended_it = False
         try:
             await self._check(trusts_server=False)
         except (ServerUnavailable, StoreUnavailable) as error:
             self.is_stalled = True
             hint(f"{error} Waiting for it.")
+        return self._has_ended_it
 
     async def _check(self, *, trusts_server: bool) -> None:
         reply, is_queued = await self._store.read(queries.locate, self._session, self._reply_id)
@@ -72,7 +79,8 @@ class ReplyMonitor:
         if run and is_open and run.first_run_id in (self.run_id or run.first_run_id, ""):
             await self._check_for_worker(run)
         elif reply and (trusts_server or (run and await self._is_known_here(run, reply.run_id))):
-            await self._end_orphan()
+            result = await self._store.write(lifecycle.close_orphan, self._reply_id)
+            self._has_ended_it = result.finished_reason == FinishedReason.INTERRUPTED
         elif reply:
             raise NotFound(
                 f"The store has reply {self._reply_id!r} open, but Temporal has no such run. "
@@ -82,14 +90,15 @@ class ReplyMonitor:
             raise await self._why_missing(self._session, self.run_id)
 
     async def _check_queue(self) -> None:
-        run = await self._api.describe(queue := queue_id(self._session))
-        if run and run.is_open:
-            await self._check_for_worker(run)
+        """Workers look for a terminated run ahead of it too, but less often than a reader does."""
+        if (first := await self._store.read(message_queue.next_queued, self._session)) is None:
             return
-        failure = await self._api.failure_of(queue, run.first_run_id) if run else None
-        if failure and isinstance(error := as_error(failure), errors.StoreError):
-            raise error
-        await self._api.wake_queue(self._session)
+        if not await self._api.is_open(self._session):
+            await self._store.write(message_queue.remind_of_queue, self._session)
+        task_queue = first.task_queue or self._api.task_queue
+        self.is_stalled = not await self._has_worker(task_queue)
+        if self.is_stalled:
+            hint(no_worker(task_queue, "reply"))
 
     async def _check_for_worker(self, run: Run) -> None:
         still_unclaimed = run.unclaimed is not None and run.unclaimed == self._unclaimed
@@ -99,21 +108,13 @@ class ReplyMonitor:
             hint(no_worker(run.task_queue, "reply"))
 
     async def _has_worker(self, task_queue: str) -> bool:
-        """One whose slots are full does not poll, and one of release 0001 has no lease."""
-        return bool(
-            await self._store.read(workers.live, self._store.locks, task_queue)
-            or await pollers(self._api.temporal, task_queue, within=3)
-        )
+        return bool(await self._store.read(workers.live, self._store.locks, task_queue))
 
     async def _is_known_here(self, latest: Run, run_id: str) -> bool:
         """The wrong server may have a session of the same name, and must not end a live reply."""
         return latest.first_run_id == run_id or bool(
             await self._api.describe(self._session, run_id)
         )
-
-    async def _end_orphan(self) -> None:
-        if (await self._store.write(lifecycle.close_orphan, self._reply_id)).has_queue:
-            await self._api.wake_queue(self._session)
 
     async def _why_missing(self, workflow_id: str, run_id: str | None) -> PerdureError:
         failure = run_id and await self._api.failure_of(workflow_id, run_id)

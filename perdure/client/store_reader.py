@@ -1,6 +1,5 @@
 """The part of the client that only reads the store, and so needs neither Temporal nor a worker."""
 
-import time
 from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from contextlib import aclosing
 from datetime import UTC, date, datetime, timedelta
@@ -247,8 +246,8 @@ class StoreReader:
         query = UsageQuery(
             by=[group for group in groups if group in GROUPS],
             by_labels=[group.removeprefix("labels.") for group in groups if group not in GROUPS],
-            since=_seconds(since, "since"),
-            until=_seconds(until, "until"),
+            since=_seconds(since, "since", self._store.now()),
+            until=_seconds(until, "until", self._store.now()),
             owner=details.owner,
             labels=details.labels,
         )
@@ -269,7 +268,7 @@ class StoreReader:
         """
         if not (after is None or (isinstance(after, int) and 0 <= after < 2**63)):
             raise InputRefused(f"after is {after!r}. Give the last offset that you saw.")
-        wanted, since = read_details(self.limits, owner, labels), time.time()
+        wanted, since = read_details(self.limits, owner, labels), self._store.now()
         if session is not None:
             self.limits.check_id(session, "session id")
 
@@ -343,12 +342,12 @@ def check_page(limit: int | None, offset: int) -> None:
         raise InputRefused(f"limit is {limit} and offset {offset}. Give 1 or more and 0 or more.")
 
 
-def _seconds(moment: Moment | None, name: str) -> float | None:
+def _seconds(moment: Moment | None, name: str, now: float) -> float | None:
     match moment:
         case None:
             return None
         case timedelta():
-            return time.time() - moment.total_seconds()
+            return now - moment.total_seconds()
         case datetime():
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         case date():

@@ -236,3 +236,5 @@ class Dispatched(Record):
     progress: BatchProgress
     has_more: bool = False
     """Whether any item has yet to be started or stopped."""
+    is_watched: bool = False
+    """Whether the outbox looks after the last items, so that waiting for them needs no timer."""

@@ -24,7 +24,7 @@ from perdure.core.messages import (
     text_of,
 )
 from perdure.core.permissions import APPROVER, PermissionRule
-from perdure.core.state import CallOutline, SubAgent
+from perdure.core.state import CallOutline, SubAgent, WaitKind
 from perdure.core.text import clip
 
 MAY_HAVE_RUN = "It may or may not have taken effect. Check before you try it again."
@@ -95,6 +95,8 @@ class CallRecord(CallOutline):
     """Its tool's, kept until it has finished so that any client can offer to edit it."""
     messages_while_waiting: int = 0
     """How many have come since this wait began. Each has raised its version."""
+    taken_answer: str | None = None
+    """The id of the result that has been accepted for it, until a worker has cut that to size."""
 
     input_keys: tuple[str, ...] = ()
     subject: str | None = None
@@ -116,6 +118,17 @@ class CallRecord(CallOutline):
     def was_entered(self) -> bool:
         """Whether its tool has been entered, or may have been."""
         return self.claim is not None and self.claim.was_entered
+
+    @property
+    def waits_for(self) -> WaitKind | None:
+        if self.awaits_host:
+            return WaitKind.HOST
+        if self.wakes_at:
+            return WaitKind.POLL if self.claim else WaitKind.SLEEP
+        if self.state == CallState.ALLOWED or (self.is_waiting and self.taken_answer):
+            return WaitKind.WORKER
+        kinds = {CallState.ASKING: WaitKind.APPROVAL, CallState.SUBMITTED: WaitKind.RESULT}
+        return kinds.get(self.state)
 
     @property
     def happened(self) -> bool | None:
@@ -232,7 +245,9 @@ def finish(
         call, state=CallState.FINISHED, announced=True, result=state, output=preview
     )
     done = done.but(deadline=None, wakes_at=None, awaits_host=None, input_schema=None)
-    return Change(done.but(in_doubt=in_doubt), events, result, call.is_waiting)
+    return Change(
+        done.but(in_doubt=in_doubt), events, result, call.is_waiting and not call.taken_answer
+    )
 
 
 def close(call: CallRecord) -> Change:
@@ -267,11 +282,17 @@ def confirm(call: CallRecord, answer: Confirmation, at: datetime) -> Change:
     return Change(call.but(deadline=None), ends_wait=True)
 
 
-def give_result(call: CallRecord, answer: ExternalResult, kept: Output, at: datetime) -> Change:
-    """For a call in doubt, the result also says whether it happened."""
+def take_result(call: CallRecord, answer: ExternalResult, at: datetime) -> Change:
+    """From here on every other answer is refused. For a call in doubt, this one settles it."""
     happened = answer.state == "success" if call.in_doubt else None
-    decision = Decision(verdict="submitted", at=at, by=answer.by, happened=happened)
-    call, state = decided(call, decision).but(cause=None), ResultState(answer.state)
+    call = decided(call, Decision(verdict="submitted", at=at, by=answer.by, happened=happened))
+    call = call.but(taken_answer=answer.answer_id, deadline=None, in_doubt=False, cause=None)
+    return Change(next_version(call), ends_wait=True)
+
+
+def give_result(call: CallRecord, answer: ExternalResult, kept: Output) -> Change:
+    """Finish a call with the result that it has taken, of which the model sees `kept`."""
+    state = ResultState(answer.state)
     return finish(call, state, kept=kept, unsent=answer.output, metadata=answer.metadata)
 
 
@@ -351,9 +372,18 @@ def _misfit(call: CallRecord | None, answer: Answer, sent_at: datetime) -> tuple
     """A code and a cause."""
     if call is None:
         return why_not_waiting(call), "there is no such call"
-    if not call.is_waiting:
+    if call.is_waiting and call.taken_answer and call.taken_answer == answer.answer_id:
+        return None
+    if not call.is_waiting or call.taken_answer:
         result = f" ({call.result})" if call.result else ""
-        return why_not_waiting(call), f"it is not waiting, but {call.state}{result}"
+        cause = f"it is not waiting, but {call.state}{result}"
+        if (code := why_not_waiting(call)) == "already_answered":
+            last = call.decisions[-1]
+            stands = f"it has been {last.verdict}" + (
+                f" by {clip(last.by, 100)}" if last.by else ""
+            )
+            cause = stands if call.taken_answer else f"{stands}, so {cause}"
+        return code, cause
     if call.deadline is not None and sent_at.timestamp() > call.deadline:
         return "expired", "its deadline has passed"
     if (seen := answer.version) is not None and seen != call.version:

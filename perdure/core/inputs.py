@@ -72,6 +72,11 @@ class Confirmation(Answer):
         return input
 
     @property
+    def needs_check(self) -> bool:
+        """Whether it is an edit by someone with only some roles, which a worker must judge."""
+        return self.confirmed and self.roles is not None and self.input is not None
+
+    @property
     def raw_input(self) -> str | None:
         """The edited input as JSON text, if there is one."""
         if isinstance(self.input, dict):

@@ -219,3 +219,5 @@ class WorkerInfo(Record):
     """Whether its event loop has not run for `heartbeat_timeout`."""
     host: str | None = None
     """Set if it serves an agent with affinity."""
+    failures: dict[str, str] = Field(default_factory=dict)
+    """The last error of each of its background loops that has failed within a minute."""

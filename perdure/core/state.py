@@ -1,10 +1,12 @@
 """What the loop knows of a reply. It lives in Temporal's history, so all of it is small."""
 
 from collections.abc import Iterable, Mapping
+from enum import StrEnum
 from typing import Literal, Self
 
 from pydantic import Field
 
+from perdure.core.backoff import Backoff
 from perdure.core.base_record import Record
 from perdure.core.messages import CallState, ResultState
 
@@ -42,6 +44,19 @@ class Successor(Record):
 
     agent: str
     settings: LoopSettings
+
+
+class WaitKind(StrEnum):
+    """What must come before a call can go on. The store keeps it in a column, for its queries."""
+
+    APPROVAL = "approval"
+    RESULT = "result"
+    SLEEP = "sleep"
+    POLL = "poll"
+    """A time, as for a sleep, but a message does not end it."""
+    HOST = "host"
+    WORKER = "worker"
+    """It has been allowed, so a worker is to run it, or runs it."""
 
 
 class CallOutline(Record):
@@ -166,14 +181,6 @@ class RetryState(Record):
     compressed: tuple[Cause, ...] = ()
 
 
-def with_jitter(delay: float, chance: float) -> float:
-    """Spread the retries of replies that failed together. `chance` is between 0 and 1.
-
-    The delay only grows, since it may be the least that the provider has asked for.
-    """
-    return delay + chance * min(delay / 2, LONGEST_BACKOFF)
-
-
 class ReplyState(Record):
     reply_id: str
     settings: LoopSettings
@@ -234,7 +241,7 @@ class ReplyState(Record):
         step = step.but(attempts=step.attempts + (not step.compressing), delay=0)
         if failure.overflow and not step.compressing and "overflow" not in step.compressed:
             return self.but(step=step)._compressing("overflow")
-        backoff = min(settings.retry_delay * 2 ** min(step.failures, 30), LONGEST_BACKOFF)
+        backoff = Backoff(settings.retry_delay, LONGEST_BACKOFF).after(step.failures)
         delay = backoff if failure.retry_after is None else max(failure.retry_after, 0)
         if failure.retryable and not self.is_last_attempt and delay <= LONGEST_RETRY_AFTER:
             return self.but(step=step.but(failures=step.failures + 1, delay=delay))

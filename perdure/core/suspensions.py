@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from perdure.core.calls import CallRecord, Change, finish, next_version, result_start
 from perdure.core.events import Custom
 from perdure.core.messages import CallState, ResultState
+from perdure.core.state import WaitKind
 
 
 def sleep(call: CallRecord, until: float) -> Change:
@@ -16,7 +17,7 @@ def sleep(call: CallRecord, until: float) -> Change:
 
 def is_sleep(call: CallRecord) -> bool:
     """Whether a message wakes it. A tool that polls a job would only find it unfinished."""
-    return call.wakes_at is not None and call.claim is None
+    return call.waits_for is WaitKind.SLEEP
 
 
 def wake(call: CallRecord, at: float) -> Change:

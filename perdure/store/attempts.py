@@ -1,12 +1,12 @@
 """Which worker is running each step, and how many have died while they ran it."""
 
-import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from sqlalchemy import bindparam, delete, exists, func, select, update
 
 from perdure.core.base_record import new_id
+from perdure.core.state import WaitKind
 from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import attempts, calls, replies, workers
 from perdure.store.transaction import Transaction
@@ -41,6 +41,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Taken:
+    at: float
     deaths: int = 0
 
 
@@ -78,8 +79,8 @@ def take(
             update(attempts).where(_IS_STEP),
             {"reply": step.reply_id, "name": step.name, "runs": runs} | owner,
         )
-        return Taken(deaths)
-    return Taken()
+        return Taken(tx.now, deaths)
+    return Taken(tx.now)
 
 
 def count_run(tx: Transaction, attempt: Attempt, runs: int) -> None:
@@ -101,12 +102,14 @@ def sessions_at_risk(tx: Transaction, is_thorough: bool) -> list[str]:
     is_abandoned = exists().where(of_reply, ~exists().where(_IS_LIVE))
     is_attended = exists().where(of_reply, _IS_LIVE)
     calls_here = exists().where(calls.c.reply_id == replies.c.id)
-    has_settled = calls.c.waiting_since < time.time() - _SETTLED_SECONDS
-    sleeps_on = func.coalesce(calls.c.wakes_at, 0) > time.time() + _SETTLED_SECONDS
-    is_approved = calls.c.record.contains('"state":"allowed"') & ~sleeps_on
-    is_parked = calls_here.where(has_settled | sleeps_on) & ~calls_here.where(is_approved)
-    is_in_doubt = ~is_parked if is_thorough else ~is_parked & ~is_attended
+    has_settled = calls.c.waiting_since < tx.now - _SETTLED_SECONDS
+    sleeps_on = func.coalesce(calls.c.wakes_at, 0) > tx.now + _SETTLED_SECONDS
+    needs_worker = (
+        calls.c.waits_for.in_([WaitKind.WORKER, WaitKind.SLEEP, WaitKind.POLL]) & ~sleeps_on
+    )
+    is_parked = calls_here.where(has_settled | sleeps_on) & ~calls_here.where(needs_worker)
+    is_at_risk = ~is_parked if is_thorough else ~is_parked & ~is_attended
     these = select(replies.c.session_id).where(
-        replies.c.ended_at.is_(None), ~replies.c.pruned, is_abandoned | is_in_doubt
+        replies.c.ended_at.is_(None), ~replies.c.pruned, is_abandoned | is_at_risk
     )
     return list(tx.execute(these.order_by(is_abandoned.desc())).scalars())

@@ -4,7 +4,6 @@ An item ends in the transaction that ends its reply, so the two cannot disagree.
 has a fixed reply id, so whoever finds it `starting` may start it, and it still runs only once.
 """
 
-import time
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
@@ -16,11 +15,13 @@ from perdure.core.batch_records import BatchInfo, flaw_of
 from perdure.core.messages import Msg, preview
 from perdure.core.results import FinishedReason, Result
 from perdure.core.session_details import SessionDetails
+from perdure.core.state import WaitKind
 from perdure.core.text import clip, visible
-from perdure.store import blobs, sessions
+from perdure.store import blobs, changes, outbox, sessions
 from perdure.store.filters import IS_SUSPENDED, IS_WAITING
+from perdure.store.outbox import Destination
 from perdure.store.schema import batch_items as items
-from perdure.store.schema import calls, decode, entries, replies, usage
+from perdure.store.schema import batches, calls, decode, entries, replies, usage
 from perdure.store.schema import sessions as session_rows
 from perdure.store.transaction import Transaction
 
@@ -70,7 +71,7 @@ class Launch(NamedTuple):
     """For a retry that resumes, at most some advice. None if the input has been deleted."""
 
 
-class Chores(NamedTuple):
+class DueWork(NamedTuple):
     """What a batch needs from its workflow."""
 
     can_start: bool
@@ -78,6 +79,11 @@ class Chores(NamedTuple):
     to_check: list[Attempt]
     """Their runs may have been terminated, which nothing else would notice."""
     has_queue: bool
+
+    @property
+    def has_more(self) -> bool:
+        """Whether any item has yet to be started or stopped."""
+        return self.has_queue or self.can_start or bool(self.to_stop)
 
 
 def new_sessions(count: int) -> list[str]:
@@ -91,14 +97,14 @@ def lock(tx: Transaction, batch_id: str) -> None:
     tx.lock_session(f"perdure-batch-{batch_id}")
 
 
-def chores(tx: Transaction, batch: BatchInfo, is_thorough: bool) -> Chores:
+def due_work(tx: Transaction, batch: BatchInfo, is_thorough: bool) -> DueWork:
     has_queue = bool(_attempts(tx, _select(batch, State.QUEUED).limit(1)))
     can_start = bool(_attempts(tx, _select(batch, State.STARTING).limit(1)))
     if has_queue and not can_start:
-        holding_places = _select(batch, State.RUNNING).where(~_gives_way())
+        holding_places = _select(batch, State.RUNNING).where(~_gives_way(tx))
         can_start = _count(tx, holding_places) < batch.concurrency
     if not is_thorough:
-        return Chores(can_start, [], [], has_queue)
+        return DueWork(can_start, [], [], has_queue)
     to_stop = _select(batch, State.RUNNING, State.SET_ASIDE).where(items.c.must_stop)
     to_check = [
         attempt
@@ -106,19 +112,19 @@ def chores(tx: Transaction, batch: BatchInfo, is_thorough: bool) -> Chores:
         for attempt in _attempts(
             tx,
             _select(batch, state)
-            .where(items.c.checked_at < time.time() - interval)
+            .where(items.c.checked_at < tx.now - interval)
             .order_by(items.c.checked_at)
             .limit(_AT_ONCE),
         )
     ]
-    return Chores(can_start, _attempts(tx, to_stop.limit(_AT_ONCE)), to_check, has_queue)
+    return DueWork(can_start, _attempts(tx, to_stop.limit(_AT_ONCE)), to_check, has_queue)
 
 
 def claim(tx: Transaction, batch: BatchInfo) -> list[Launch]:
     """Fill the free places from the queue, and return all that are to be started."""
     lock(tx, batch.id)
     is_running = (items.c.batch_id == batch.id) & (items.c.state == State.RUNNING)
-    tx.execute(update(items).where(is_running, _gives_way()).values(state=State.SET_ASIDE))
+    tx.execute(update(items).where(is_running, _gives_way(tx)).values(state=State.SET_ASIDE))
     room = batch.concurrency - _count(tx, _select(batch, State.STARTING, State.RUNNING))
     first = _select(batch, State.QUEUED).order_by(items.c.position)
     claimed = _attempts(tx, first.limit(min(max(room, 0), _AT_ONCE)))
@@ -127,11 +133,11 @@ def claim(tx: Transaction, batch: BatchInfo) -> list[Launch]:
 
 
 def note_started(tx: Transaction, attempts: Sequence[Attempt]) -> None:
-    _change(tx, attempts, [State.STARTING], state=State.RUNNING, checked_at=time.time())
+    _change(tx, attempts, [State.STARTING], state=State.RUNNING, checked_at=tx.now)
 
 
 def note_checked(tx: Transaction, checked: Sequence[Attempt], stopped: Sequence[Attempt]) -> None:
-    _change(tx, checked, UNDER_WAY, checked_at=time.time())
+    _change(tx, checked, UNDER_WAY, checked_at=tx.now)
     _change(tx, stopped, UNDER_WAY, must_stop=False)
 
 
@@ -155,6 +161,18 @@ def settle(tx: Transaction, session: str, result: Result) -> None:
     )
     if is_completed:
         blobs.discard(tx, session, INPUT)
+    tx.changed(changes.ITEMS)
+    its_batch = select(items.c.batch_id).where(items.c.session_id == session).scalar_subquery()
+    if (batch := tx.execute(select(batches).where(batches.c.id == its_batch)).first()) and is_done(
+        tx, batch.id
+    ):
+        outbox.remind(tx, Destination.BATCH, batch.id, batch.task_queue)
+
+
+def is_done(tx: Transaction, batch_id: str) -> bool:
+    """Unlike counting the items, this takes no longer for a large batch."""
+    unended = (items.c.batch_id == batch_id) & items.c.state.in_([State.QUEUED, *UNDER_WAY])
+    return tx.execute(select(items.c.position).where(unended).limit(1)).first() is None
 
 
 def _launch(tx: Transaction, batch: BatchInfo, attempt: Attempt) -> Launch:
@@ -185,10 +203,11 @@ def _advice(tx: Transaction, session: str) -> list[Json]:
     return [Msg(name="perdure", content=advice).dump()]
 
 
-def _gives_way() -> ColumnElement[bool]:
+def _gives_way(tx: Transaction) -> ColumnElement[bool]:
     # A call that polls a job keeps its place, or `concurrency` would not bound such jobs.
-    is_sleep = ~calls.c.record.contains('"claim":')
-    is_long_sleep = is_sleep & (calls.c.wakes_at > time.time() + _LONG_SLEEP)
+    is_long_sleep = (calls.c.waits_for == WaitKind.SLEEP) & (
+        calls.c.wakes_at > tx.now + _LONG_SLEEP
+    )
     is_long = calls.c.awaits_host.is_not(None) | is_long_sleep
     return _has_call(IS_WAITING) | _has_call(IS_SUSPENDED, is_long)
 

@@ -9,9 +9,10 @@ from perdure.core.base_record import Json
 from perdure.core.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus, flaw_of
 from perdure.core.errors import InputRefused
 from perdure.core.results import FinishedReason, Result
-from perdure.store import batch_items, job_waits, labelled_pages
+from perdure.store import batch_items, changes, job_waits, labelled_pages, outbox
 from perdure.store.batch_items import IS_PARKED, UNDER_WAY, State
 from perdure.store.labelled_pages import Page
+from perdure.store.outbox import Destination
 from perdure.store.schema import batch_items as items
 from perdure.store.schema import batches, blobs, decode, encode, replies, sessions
 from perdure.store.transaction import Transaction
@@ -34,7 +35,9 @@ def create(
                 f"Batch {info.id!r} does not belong to {info.owner!r}. Use another id.",
                 code="wrong_owner",
             )
+        _set_going(tx, info.id)
         return bool(known.digest == digest)
+    _set_going(tx, info.id)
     if ids := batch_items.new_sessions(len(inputs)):
         tx.execute(
             insert(items).values(batch_id=info.id, state=State.QUEUED, attempt=0),
@@ -76,12 +79,6 @@ def waits(tx: Transaction, id: str) -> Json:
     return _count_waits(tx, items.c.batch_id, items.c.batch_id == id).get(id, {})
 
 
-def is_done(tx: Transaction, id: str) -> bool:
-    """Unlike `progress`, this takes no longer for a large batch."""
-    unended = _of(id, State.QUEUED, *UNDER_WAY)
-    return tx.execute(select(items.c.position).where(unended).limit(1)).first() is None
-
-
 def list_items(
     tx: Transaction, id: str, status: ItemStatus | None, limit: int | None, offset: int
 ) -> list[BatchItem]:
@@ -104,6 +101,7 @@ def list_items(
 def retry_failed(tx: Transaction, id: str) -> int:
     batch_items.lock(tx, id)
     again = {"state": State.QUEUED, "attempt": items.c.attempt + 1, "reply_id": None}
+    _set_going(tx, id)
     return tx.execute(update(items).where(_of(id, State.FAILED)).values(again)).rowcount
 
 
@@ -111,11 +109,12 @@ def cancel(tx: Transaction, id: str) -> None:
     batch_items.lock(tx, id)
     tx.execute(update(items).where(_of(id, State.QUEUED)).values(state=State.FAILED))
     tx.execute(update(items).where(_of(id, *UNDER_WAY)).values(must_stop=True))
+    _set_going(tx, id)
 
 
 def remove(tx: Transaction, id: str) -> None:
     batch_items.lock(tx, id)
-    if not is_done(tx, id):
+    if not batch_items.is_done(tx, id):
         raise InputRefused(
             f"Batch {id!r} has items that have not ended. Wait for them, or cancel it.",
             code="batch_busy",
@@ -130,6 +129,12 @@ def _count_waits(
     tx: Transaction, key: ColumnElement[Any], only: ColumnElement[bool]
 ) -> Mapping[Any, Json]:
     return job_waits.count(tx, items.c.session_id, key, only, items.c.state.in_(UNDER_WAY))
+
+
+def _set_going(tx: Transaction, id: str) -> None:
+    if found := find(tx, id):
+        outbox.remind(tx, Destination.BATCH, id, found[1])
+        tx.changed(changes.ITEMS)
 
 
 def _of(id: str, *states: State) -> ColumnElement[bool]:

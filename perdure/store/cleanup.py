@@ -5,6 +5,7 @@ from sqlalchemy import delete, select, update
 from perdure.store import doubts, forks
 from perdure.store.effects import own_calls
 from perdure.store.message_queue import next_queued
+from perdure.store.outbox import Destination
 from perdure.store.schema import (
     blobs,
     calls,
@@ -15,7 +16,7 @@ from perdure.store.schema import (
     interrupts,
     labels,
     news,
-    notifications,
+    outbox,
     pending_messages,
     replies,
     sessions,
@@ -60,10 +61,12 @@ def _delete(tx: Transaction, session: str) -> None:
     tx.execute(update(sessions).where(sessions.c.source == session).values(source=source))
     for member in _with_sub_agents(tx, session):
         its_replies = select(replies.c.id).where(replies.c.session_id == member)
-        for table in (events, signal_outcomes, interrupts, notifications):
+        for table in (events, signal_outcomes, interrupts):
             tx.execute(delete(table).where(table.c.reply_id.in_(its_replies)))
         for table in (entries, checkpoints, effects, labels, pending_messages, blobs, replies):
             tx.execute(delete(table).where(table.c.session_id == member))
+        not_a_batch = outbox.c.destination != Destination.BATCH
+        tx.execute(delete(outbox).where(outbox.c.session_id == member, not_a_batch))
         tx.execute(delete(sessions).where(sessions.c.id == member))
     tx.execute(delete(news).where(news.c.session_id == session))
     tx.execute(delete(calls).where(calls.c.root_session == session))

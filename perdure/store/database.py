@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 
 from perdure.core.errors import StoreError, StoreUnavailable
 from perdure.redaction import redact
+from perdure.store.clock import Clock
 from perdure.store.prepared_statements import driver_of
 from perdure.store.worker_locks import WorkerLocks
 
@@ -43,9 +44,11 @@ class Database(ABC):
 
     poll_interval: float
     locks: WorkerLocks
+    _NOW: str
+    """A query for the time, in seconds since the epoch."""
 
     def __init__(self, url: URL, name: str, writers: int, **connect_args: object) -> None:
-        self.name = name
+        self.name, self.clock = name, Clock(self._NOW)
         self._engine = create_engine(
             url, poolclass=NullPool, isolation_level="AUTOCOMMIT", connect_args=connect_args
         )
@@ -80,11 +83,14 @@ class Database(ABC):
         self._is_closed = True
         await asyncio.to_thread(close)
 
-    def notify(self, connection: Connection, reply_ids: Collection[str]) -> None:  # noqa: B027
-        """Tell other processes, when the transaction commits, that these replies have events."""
+    def announce(self, topics: Collection[str]) -> None:  # noqa: B027
+        """Tell other processes, soon, that a transaction which has committed changed these."""
+
+    def keep_copy(self, name: str) -> None:  # noqa: B027
+        """Copy the database as it was last committed, if it is a file."""
 
     async def listen(self, wake: Callable[[str | None], None]) -> None:  # noqa: B027
-        """Call `wake` with each announced reply, or with None if some may have been missed."""
+        """Call `wake` with each announced topic, or with None if some may have been missed."""
 
     @abstractmethod
     def _prepare(self, connection: Connection) -> None: ...
@@ -105,6 +111,7 @@ class Database(ABC):
 
     def _transact(self, work: Callable[[Connection], T], access: Access) -> T:
         with self._connection() as connection:
+            self.clock.renew(connection)
             self._begin(connection, access)
             try:
                 result = work(connection)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from perdure.contracts.public import PendingCall
+from perdure.contracts.public import PendingCall, Signal
 from perdure.core.base_record import Json, Record, new_id
 from perdure.core.errors import StoreError
 from perdure.core.events import Event
@@ -92,13 +92,21 @@ class ReplyDetails:
 
 
 class Notification(Record):
+    reply_id: str
     call: PendingCall | None = None
     """The call that waits. Without one, the reply has ended."""
     delivered: tuple[str, ...] = ()
-    """The middleware that has been told."""
-    failures: int = 0
-    unfinished_runs: int = 0
-    """How many deliveries in a row have begun and not ended, as when one kills its worker."""
+    """The middleware that had been told before the notification came into the outbox."""
+
+
+class RunSignal(Record):
+    """A signal in the outbox."""
+
+    signal: Signal
+    payload: Any = None
+    reply_id: str | None = None
+    run_id: str | None = None
+    """The reply that it is for, and that reply's first run if the store knows it."""
 
 
 class ModelSpend(Record):

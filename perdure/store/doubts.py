@@ -11,48 +11,44 @@ from perdure.core.effects import effect_of
 from perdure.core.holds import CallRef, Effect
 from perdure.core.model_turn import is_usable_id
 from perdure.core.permissions import EVERY_ROLE
-from perdure.store import effects, wakeups
+from perdure.store import effects
 from perdure.store.filters import IS_WAITING
 from perdure.store.schema import calls
 from perdure.store.transaction import StoredReply, Transaction
-from perdure.store.wakeups import Wakeup
 
 
-def settle(tx: Transaction, ref: CallRef, settlement: Decision) -> list[Wakeup]:
+def settle(tx: Transaction, ref: CallRef, settlement: Decision) -> None:
     """Raises `InputRefused` unless the call is in doubt."""
     found = _find(tx, ref)
     if found and settlement in found[1].decisions:  # this transaction has run before
-        return []
+        return
     doubts.check_in_doubt(ref[1], found and found[1])
     assert found is not None
     reply, call = found
     reply.apply(change := doubts.settle(call, settlement))
-    woken = wakeups.add(tx, [reply.session] if call.is_waiting else [])
-    return woken + after_settling(tx, reply, change.call, is_news=not call.is_waiting)
+    if call.is_waiting:
+        reply.wake()
+    after_settling(tx, reply, change.call, is_news=not call.is_waiting)
 
 
 def settle_holders(
     tx: Transaction, held: CallRecord, settlement: Decision, roles: Collection[str] | None
-) -> list[Wakeup]:
+) -> None:
     """Settle the doubts that a call's card showed, as far as the person's roles reach."""
-    woken = []
     for earlier in held.held_by:
         may_settle = roles is None or not {earlier.answered_by, EVERY_ROLE}.isdisjoint(roles)
         found = _find(tx, earlier.ref) if earlier.status == "in_doubt" and may_settle else None
         if found and found[1].in_doubt:
-            woken += settle(tx, earlier.ref, settlement)
-    return woken
+            settle(tx, earlier.ref, settlement)
 
 
-def after_settling(
-    tx: Transaction, reply: StoredReply, call: CallRecord, *, is_news: bool
-) -> list[Wakeup]:
+def after_settling(tx: Transaction, reply: StoredReply, call: CallRecord, *, is_news: bool) -> None:
     """For a call that has just ceased to be in doubt.
 
     Args:
         is_news: Whether the model has yet to learn of it, since the call's result does not say.
     """
-    session, settlement, changed = reply.root_session, call.decisions[-1], []
+    session, settlement = reply.root_session, call.decisions[-1]
     reply.announce(type="call.settled", call_id=call.id, answered_by=call.answered_by)
     if effect := effect_of(call, session):
         effect = effect.but(is_settled=is_news, output=settlement.output)
@@ -62,8 +58,7 @@ def after_settling(
         for held_in, held in _waiting_calls(tx, member):
             if held.is_held and (session, call.id) in held.holders:
                 held_in.apply(doubts.end_hold(held, settlement))
-                changed.append(held_in.session)
-    return wakeups.add(tx, changed)
+                held_in.wake()
 
 
 def leave_to_forks(tx: Transaction, session: str) -> None:

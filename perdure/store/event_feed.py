@@ -9,15 +9,17 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 from sqlalchemy import Connection, bindparam, select
 
+from perdure.background import keep_running
 from perdure.core.base_record import Json
 from perdure.core.errors import NotFound, PerdureError, StoreError, StoreUnavailable
 from perdure.core.events import EVENT, Event
+from perdure.store.changes import Change, Changes
 from perdure.store.database import Database, client_closed
 from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import decode, events, replies
@@ -44,7 +46,7 @@ class Reader:
 
     reply_id: str
     fetched: int
-    _wants_fetch: asyncio.Event
+    _wants_fetch: Change
     _buffer: deque[Json] = field(default_factory=deque)
     _ready: asyncio.Event = field(default_factory=asyncio.Event)
     _error: PerdureError | None = None
@@ -97,12 +99,12 @@ class Reader:
 
 
 class Feed:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, changes: Changes) -> None:
+        self._database, self._changes = database, changes
         self._readers: dict[str, set[Reader]] = {}
         self.reader_count = 0
-        self._wants_fetch = asyncio.Event()
-        self._tasks: list[asyncio.Task[None]] = []
+        self._wants_fetch = Change()
+        self._task: asyncio.Task[None] | None = None
         self._last_joined = self._last_news = 0.0
         self._is_fed_here = False
         """Whether this process has written events for its readers since the last one joined."""
@@ -115,11 +117,11 @@ class Feed:
         self.reader_count += 1
         self._last_joined, self._is_fed_here = time.monotonic(), False
         self._wants_fetch.set()
-        if not self._tasks:
-            work = (self._fetch_for_ever(), self._database.listen(self._wake))
-            self._tasks = [asyncio.create_task(job) for job in work]
+        if self._task is None:
+            self._task = asyncio.create_task(keep_running("the event feed", self._fetch_for_ever))
         try:
-            yield reader
+            with self._changes.watch(reply_id, self._wants_fetch):
+                yield reader
         finally:
             self.reader_count -= 1
             self._readers[reply_id].remove(reader)
@@ -136,17 +138,13 @@ class Feed:
     async def close(self) -> None:
         for reader in self._all_readers():
             reader.fail(client_closed())
-        tasks, self._tasks = self._tasks, []
-        for task in tasks:
+        if task := self._task:
+            self._task = None
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.wait([task])
 
     def _all_readers(self) -> list[Reader]:
         return [reader for readers in self._readers.values() for reader in readers]
-
-    def _wake(self, reply_id: str | None) -> None:
-        if reply_id is None or reply_id in self._readers:
-            self._wants_fetch.set()
 
     def _pace(self) -> float:
         """A new reader expects events at once. After a quiet second, they can wait a little."""
@@ -160,12 +158,9 @@ class Feed:
     async def _fetch_for_ever(self) -> None:
         while True:
             pace = self._pace()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pace if self._readers else None):
-                    await self._wants_fetch.wait()
+            is_wanted = await self._wants_fetch.wait_at_most(pace if self._readers else None)
             # A mere poll passes over the replies that this process has just been writing.
-            fed_before = time.monotonic() - (0 if self._wants_fetch.is_set() else pace)
-            self._wants_fetch.clear()
+            fed_before = time.monotonic() - (0 if is_wanted else pace)
             try:
                 if await self._fetch([r for r in self._all_readers() if r.fed_at <= fed_before]):
                     self._last_news = time.monotonic()

@@ -100,9 +100,9 @@ def called_by(agent: str) -> Filter:
 
 
 def asking(roles: Collection[str]) -> Filter:
-    # A worker of an earlier release leaves the column empty, and so its calls are in no index.
-    holds = func.coalesce(calls.c.answered_by, APPROVER).in_(roles)
-    return Filter(holds, None if APPROVER in roles else having_asked(roles).index)
+    # Most calls ask for the default role, so its index would narrow nothing.
+    index = None if APPROVER in roles else having_asked(roles).index
+    return Filter(calls.c.answered_by.in_(roles), index)
 
 
 def matching(

@@ -1,6 +1,5 @@
 """Making a session from part of another's transcript, or from none: fork, rewind and import."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -355,7 +354,7 @@ def _drop(tx: Transaction, source: _Source, cut: int) -> SessionInfo:
     reply_id, created_at = earlier[-1] if earlier else (None, 0)
     later = (replies.c.session_id == session) & (replies.c.created_at > created_at)
     tx.execute(update(replies).where(later).values(rewound=True))
-    sessions.touch(tx, session, time.time(), reply_id=reply_id, rewinds=source.info.rewinds + 1)
+    sessions.touch(tx, session, tx.now, reply_id=reply_id, rewinds=source.info.rewinds + 1)
     return listings.session(tx, whole)
 
 
@@ -388,7 +387,7 @@ def _keep(tx: Transaction, source: _Source, cut: int, to: str, ids: Mapping[int,
     state = source.state.but(**dict(moved(_checkpoint_at(source, cut))), epoch=new_id())
     tx.save_session_state(to, state.but(cut=(at := _cut_at(tx, source, cut))))
     if source.info.handoffs and at.origin.agent:  # a handoff in the dropped part is undone
-        sessions.touch(tx, to, time.time(), agent=at.origin.agent)
+        sessions.touch(tx, to, tx.now, agent=at.origin.agent)
 
 
 def _checkpoint_at(source: _Source, cut: int) -> Checkpoint:

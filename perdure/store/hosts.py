@@ -4,11 +4,10 @@ from sqlalchemy import ColumnElement, select, update
 
 from perdure.core import suspensions
 from perdure.core.calls import CallRecord
-from perdure.store import wakeups, workers
+from perdure.store import workers
 from perdure.store.filters import IS_SUSPENDED
 from perdure.store.schema import calls, sessions
 from perdure.store.transaction import Transaction
-from perdure.store.wakeups import Wakeup
 from perdure.store.worker_locks import WorkerLocks
 from perdure.store.workers import Registration
 
@@ -48,18 +47,17 @@ def is_awaited(tx: Transaction, worker: Registration) -> bool:
     return tx.execute(select(calls.c.id).where(_awaiting(worker)).limit(1)).first() is not None
 
 
-def resume_some(tx: Transaction, worker: Registration) -> list[Wakeup]:
+def resume_some(tx: Transaction, worker: Registration) -> None:
     """Let some of the calls that await a worker's host go on."""
-    return _resume(tx, _awaiting(worker), _AT_ONCE)
+    _resume(tx, _awaiting(worker), _AT_ONCE)
 
 
-def release(tx: Transaction, session: str) -> list[Wakeup]:
+def release(tx: Transaction, session: str) -> None:
     """The session's next call binds it anew."""
     tx.lock_session(session)
     awaiting = (calls.c.root_session == session) & IS_SUSPENDED & calls.c.awaits_host.is_not(None)
-    woken = _resume(tx, awaiting, None)
+    _resume(tx, awaiting, None)
     tx.execute(update(sessions).where(sessions.c.id == session).values(host=None))
-    return woken
 
 
 def _awaiting(worker: Registration) -> ColumnElement[bool]:
@@ -68,12 +66,10 @@ def _awaiting(worker: Registration) -> ColumnElement[bool]:
     return (calls.c.awaits_host == worker.host) & session_agent.scalar_subquery().in_(worker.tools)
 
 
-def _resume(tx: Transaction, condition: ColumnElement[bool], most: int | None) -> list[Wakeup]:
+def _resume(tx: Transaction, condition: ColumnElement[bool], most: int | None) -> None:
     found = tx.execute(select(calls.c.reply_id, calls.c.id).where(condition).limit(most)).all()
     stored = tx.replies(reply_id for reply_id, _ in found)
-    resumed = []
     for reply_id, call_id in found:
         if (call := stored[reply_id].call(call_id)).awaits_host:
             stored[reply_id].apply(suspensions.resume(call))
-            resumed.append(stored[reply_id].session)
-    return wakeups.add(tx, resumed)
+            stored[reply_id].wake()

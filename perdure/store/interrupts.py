@@ -5,6 +5,10 @@ from enum import Enum, auto
 
 from sqlalchemy import bindparam, select
 
+from perdure.contracts.public import Signal
+from perdure.store import changes
+from perdure.store.documents import RunSignal
+from perdure.store.outbox import Entry
 from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import interrupts
 from perdure.store.transaction import StoredReply, Transaction
@@ -23,12 +27,21 @@ class StopCause(Enum):
 
 
 def request(tx: Transaction, reply_id: str) -> None:
-    """Call this after the signal, which is the interrupt itself. The reply need not exist yet.
+    """Leave word for the worker that runs the reply's steps. The reply need not exist yet.
 
     A workflow that is running a local activity sees no signal for seconds. Its step would go on
     for that long, so the worker also looks here.
     """
     tx.insert_if_new(interrupts, reply_id=reply_id)
+    tx.changed(changes.INTERRUPTS)
+
+
+def send(tx: Transaction, session: str, reply_id: str) -> Entry:
+    """Interrupt a reply: its steps through the store, and its run by a signal."""
+    request(tx, reply_id)
+    run_id = next((reply.run_id for reply in tx.peek_replies([reply_id])), None)
+    ids = {"reply_id": reply_id}
+    return tx.signal(session, RunSignal(signal=Signal.INTERRUPT, payload=ids, run_id=run_id, **ids))
 
 
 def is_requested(tx: Transaction, reply: StoredReply) -> bool:

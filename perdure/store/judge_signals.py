@@ -2,34 +2,34 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from typing import Any, NamedTuple
 
 from sqlalchemy import insert, select, update
 
 from perdure.contracts.internal import RefreshRequest, StoreUpdate
-from perdure.contracts.public import REFUSALS_KEPT
+from perdure.contracts.public import REFUSALS_KEPT, Signal
 from perdure.core import calls as life
 from perdure.core import suspensions
-from perdure.core.base_record import Record, new_id, now
+from perdure.core.base_record import Record, new_id
 from perdure.core.calls import CallRecord, Decision
 from perdure.core.errors import InputRefused
 from perdure.core.events import ExternalExecutionResult, InputRefusedEvent, UserConfirmResult
 from perdure.core.inputs import Answer, Confirmation, ExternalResult
+from perdure.core.limits import fits_history
 from perdure.core.messages import Output, ToolCallBlock, ToolResultBlock
 from perdure.core.model_turn import is_usable_id
 from perdure.core.permissions import EVERY_ROLE, LimitedRule, PermissionRule
-from perdure.store import checkpoints, doubts, effects, message_queue
+from perdure.store import blobs, checkpoints, doubts, effects, interrupts, message_queue, outbox
 from perdure.store.documents import Entry
 from perdure.store.message_queue import Submission
 from perdure.store.schema import calls, decode, encode, entries, replies, sessions, signal_outcomes
 from perdure.store.transaction import StoredReply, Transaction
-from perdure.store.wakeups import Wakeup
 
 
 class SignalOutcome(Record):
     refusal: str | None = None
     call_ids: tuple[str, ...] = ()
     interrupt: bool = False
-    is_queued: bool = False
 
 
 def find_outcome(tx: Transaction, reply_id: str, key: str) -> SignalOutcome | None:
@@ -40,8 +40,10 @@ def find_outcome(tx: Transaction, reply_id: str, key: str) -> SignalOutcome | No
     return SignalOutcome.model_validate(decode(body)) if body else None
 
 
-def look_up(tx: Transaction, reply_id: str, key: str) -> tuple[StoredReply, SignalOutcome | None]:
-    return tx.reply(reply_id), find_outcome(tx, reply_id, key)
+def look_up(tx: Transaction, reply_id: str, key: str) -> StoredReply | StoreUpdate:
+    """What a run must learn if its signal has been judged, and otherwise its reply."""
+    outcome = find_outcome(tx, reply_id, key)
+    return update_after(tx, reply_id, outcome) if outcome else tx.reply(reply_id)
 
 
 def find_calls(
@@ -85,24 +87,54 @@ def has_ended(tx: Transaction, reply_id: str, answers: Sequence[Answer]) -> Inpu
     )
 
 
-def check_before_sending(tx: Transaction, reply_id: str, answers: Sequence[Answer]) -> int:
-    """Like `check`, for the sender. Returns the offset after which the outcome will show."""
-    if (reply := tx.find_reply(reply_id)) is None:
+class Sent(NamedTuple):
+    """What the sender of answers learns from storing them."""
+
+    signal: outbox.Entry
+    is_decided: bool
+    """False for an edit, which counts once a worker has checked it."""
+    outcome_after: int | None
+    """If a worker has more to do with them: the offset after which its outcome shows."""
+
+
+def send(tx: Transaction, reply_id: str, answer_id: str, answers: Sequence[Answer]) -> Sent:
+    """Take a client's answers, so that every later one is refused, and pass them on as a signal.
+
+    The run then finds them judged. A bare signal's answers come to the same functions.
+    """
+    if (root := tx.find_reply(reply_id)) is None:
         raise InputRefused(
             f"The store has no calls of reply {reply_id!r}. It has not begun yet, or "
             "PERDURE_STORE is not the worker's, or the store has lost it.",
             code="no_such_call",
         )
-    check(tx, reply_id, answers, now())
-    return reply.last_offset
+    confirmations = [answer for answer in answers if isinstance(answer, Confirmation)]
+    results = [answer for answer in answers if isinstance(answer, ExternalResult)]
+    is_decided, offset = not any(answer.needs_check for answer in confirmations), root.last_offset
+    if results:
+        _take_results(tx, reply_id, results, tx.moment)
+    elif is_decided:
+        confirm(tx, reply_id, answer_id, confirmations, tx.moment)
+    else:
+        check(tx, reply_id, answers, tx.moment)
+    is_done = is_decided and not results
+    payload: Any = [answer.dump() for answer in answers]
+    is_large = not fits_history(payload)
+    if results or (is_large and not is_done):
+        blobs.put(tx, root.session, answer_id, payload)
+    if is_large:
+        ids = {"reply_id": reply_id, "answer_id": answer_id}
+        payload = {"call_id": answers[0].call_id, **ids, "parcel": answer_id}
+    signal = root.signal(Signal.EXTERNAL_RESULT if results else Signal.CONFIRM, payload)
+    return Sent(signal, is_decided, None if is_done else offset)
 
 
 def confirm(
     tx: Transaction, reply_id: str, key: str, answers: Sequence[Confirmation], sent_at: datetime
-) -> tuple[SignalOutcome, Sequence[Wakeup]]:
+) -> SignalOutcome:
     root = tx.reply(reply_id)
     if outcome := find_outcome(tx, reply_id, key):
-        return outcome, []
+        return outcome
     found = check(tx, reply_id, answers, sent_at)
     # The roles and the version were only for judging the answer.
     shown = [answer.but(roles=None, version=None) for answer in answers]
@@ -115,23 +147,38 @@ def confirm(
         if change.call.input != call.input:
             _replace_input(tx, reply.session, change.call)
     # A settlement moves other waiting calls on, so it comes once all of these have their answers.
-    woken = [w for a in answers for w in _settle_by(tx, *found[a.call_id], a, sent_at)]
-    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(found))), woken
+    for answer in answers:
+        _settle_by(tx, *found[answer.call_id], answer, sent_at)
+    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(found)))
 
 
 def _settle_by(
     tx: Transaction, reply: StoredReply, asked: CallRecord, answer: Confirmation, at: datetime
-) -> list[Wakeup]:
+) -> None:
     """End the doubts and the holds that an answer speaks for."""
     if not answer.confirmed and answer.happened is None:
-        return []
+        return
     if asked.in_doubt:
-        return doubts.after_settling(tx, reply, reply.call(asked.id), is_news=not answer.confirmed)
+        doubts.after_settling(tx, reply, reply.call(asked.id), is_news=not answer.confirmed)
+        return
     settlement = Decision(verdict="settled", at=at, by=answer.by, happened=answer.happened)
-    woken = doubts.settle_holders(tx, asked, settlement, answer.roles)
+    doubts.settle_holders(tx, asked, settlement, answer.roles)
     if answer.confirmed:
         effects.clear(tx, reply.root_session, asked.clears)
-    return woken
+
+
+def _take_results(
+    tx: Transaction, reply_id: str, answers: Sequence[ExternalResult], sent_at: datetime
+) -> dict[str, StoredReply]:
+    """Returns the reply that made each call."""
+    found = check(tx, reply_id, answers, sent_at)
+    for answer in answers:
+        reply, asked = found[answer.call_id]
+        if not asked.taken_answer:
+            reply.apply(change := life.take_result(asked, answer, sent_at))
+            if asked.in_doubt:
+                doubts.after_settling(tx, reply, change.call, is_news=False)
+    return {id: reply for id, (reply, _) in found.items()}
 
 
 def give_results(
@@ -141,23 +188,20 @@ def give_results(
     answers: Sequence[ExternalResult],
     sent_at: datetime,
     truncated: Mapping[str, Output],
-) -> tuple[SignalOutcome, Sequence[Wakeup]]:
+) -> SignalOutcome:
     root = tx.reply(reply_id)
     if outcome := find_outcome(tx, reply_id, key):
-        return outcome, []
-    found = check(tx, reply_id, answers, sent_at)
+        return outcome
+    made_by = _take_results(tx, reply_id, [a.but(answer_id=key) for a in answers], sent_at)
     changes = [
-        life.give_result(found[a.call_id][1], a, truncated[a.call_id], sent_at) for a in answers
+        life.give_result(made_by[a.call_id].call(a.call_id), a, truncated[a.call_id])
+        for a in answers
     ]
     results: list[ToolResultBlock] = [change.result for change in changes if change.result]
     root.emit(ExternalExecutionResult(execution_results=results, answer_id=answers[0].answer_id))
-    woken = []
     for change in changes:
-        reply, asked = found[change.call.id]
-        reply.apply(change)
-        if asked.in_doubt:
-            woken += doubts.after_settling(tx, reply, change.call, is_news=False)
-    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(found))), woken
+        made_by[change.call.id].apply(change)
+    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(made_by)))
 
 
 def refuse(
@@ -171,14 +215,10 @@ def refuse(
     return record(tx, reply_id, key, SignalOutcome(refusal=reason))
 
 
-def submit_message(
-    tx: Transaction, reply_id: str, key: str, submission: Submission
-) -> tuple[SignalOutcome, Sequence[Wakeup]]:
-    placement = message_queue.submit(tx, submission, running=reply_id)
-    outcome = SignalOutcome(
-        interrupt=placement.interrupts == reply_id, is_queued=placement.is_queued
-    )
-    return find_outcome(tx, reply_id, key) or record(tx, reply_id, key, outcome), placement.wakeups
+def submit_message(tx: Transaction, reply_id: str, key: str, message: Submission) -> SignalOutcome:
+    message_queue.submit(tx, message, running=reply_id)
+    outcome = SignalOutcome(interrupt=interrupts.is_requested(tx, tx.reply(reply_id)))
+    return find_outcome(tx, reply_id, key) or record(tx, reply_id, key, outcome)
 
 
 def update_after(tx: Transaction, reply_id: str, outcome: SignalOutcome) -> StoreUpdate:
@@ -200,7 +240,7 @@ def refresh(tx: Transaction, request: RefreshRequest) -> StoreUpdate:
     for id, version in request.versions.items():
         call = reply.call(id)
         if id in request.overdue and call.version == version:
-            at = now()
+            at = tx.moment
             change = (
                 suspensions.wake(call, at.timestamp()) if call.wakes_at else life.expire(call, at)
             )
@@ -226,6 +266,7 @@ def _answered_sub_agents(tx: Transaction, session: str) -> list[str]:
 
 
 def record(tx: Transaction, reply_id: str, key: str, outcome: SignalOutcome) -> SignalOutcome:
+    blobs.discard(tx, tx.reply(reply_id).session, key)  # large answers came under their id
     tx.execute(
         insert(signal_outcomes), {"reply_id": reply_id, "key": key, "body": encode(outcome.dump())}
     )

@@ -1,6 +1,5 @@
 """Opening and ending a reply."""
 
-import time
 from collections.abc import Set
 from dataclasses import dataclass, field
 
@@ -8,12 +7,15 @@ from sqlalchemy import bindparam, insert, select, update
 
 from perdure.contracts.internal import CloseRequest, Steered
 from perdure.core import calls
+from perdure.core.calls import CallRecord, Change
 from perdure.core.events import ExceedMaxIters, ReplyEnd, ReplyStart, UserInterrupt
-from perdure.core.messages import CallState
+from perdure.core.inputs import ExternalResult
+from perdure.core.messages import CallState, text_of
 from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason, Result
 from perdure.core.session_details import SessionDetails
+from perdure.core.text import clip
 from perdure.store import batch_items, blobs, message_queue, sessions
-from perdure.store.documents import Ancestor, Notification, ReplyProgress, Superseded
+from perdure.store.documents import Ancestor, ReplyProgress, Superseded
 from perdure.store.message_queue import ReplyInput
 from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import decode, encode, replies
@@ -22,6 +24,8 @@ from perdure.store.transaction import StoredReply, Transaction
 _ADD_REPLY = Prepared(insert(replies))
 _SET_RESULT = Prepared(update(replies).where(replies.c.id == bindparam("reply")))
 _RESULT = Prepared(select(replies.c.result).where(replies.c.id == bindparam("reply")))
+# Only a worker knows how much of a result its agent's model may see.
+_UNCUT_RESULT_BYTES = 100_000
 ORPHANED = Ending(reason=FinishedReason.INTERRUPTED)
 
 
@@ -43,12 +47,6 @@ class Opening:
     """If set, the reply ends at once, and its input stays out of the transcript."""
 
 
-@dataclass(frozen=True)
-class Closed:
-    result: Result
-    has_queue: bool
-
-
 def open_reply(tx: Transaction, opening: Opening) -> StoredReply:
     session = opening.session
     tx.lock_session(session)
@@ -67,7 +65,7 @@ def open_reply(tx: Transaction, opening: Opening) -> StoredReply:
     agents = [opening.agent, *(ancestor.agent for ancestor in progress.ancestors)]
     progress.awaits_configure = not opening.configurable.isdisjoint(agents)
     progress.received = message_queue.adopt(tx, session, opening.reply_id)
-    _take_session(tx, opening, progress, created_at := time.time())
+    _take_session(tx, opening, progress, created_at := tx.now)
     reply_input = opening.reply_input
     if isinstance(blob_id := reply_input, str):
         reply_input = ReplyInput.model_validate(blobs.get(tx, session, blob_id))
@@ -82,6 +80,7 @@ def open_reply(tx: Transaction, opening: Opening) -> StoredReply:
         "created_at": created_at,
         "last_offset": 0,
         "pruned": False,
+        "root_id": progress.ancestors[0].reply_id if progress.ancestors else None,
         "books": encode(progress.model_dump(exclude_defaults=True)),
         "metadata": encode(reply_input.metadata),
     }
@@ -125,18 +124,16 @@ def stop(tx: Transaction, reply_id: str, ending: Ending) -> None:
     reply.progress.stopping = True
 
 
-def close(tx: Transaction, request: CloseRequest, interruption_message: str) -> Closed | Steered:
+def close(tx: Transaction, request: CloseRequest, interruption_message: str) -> Result | Steered:
     """End a reply as its own run asks."""
     if steered := unread_steering(tx.reply(request.reply_id), request):
         return steered
-    result = close_reply(tx, request.reply_id, request.ending, interruption_message)
-    return Closed(result, has_queue=message_queue.next_queued(tx, result.session_id) is not None)
+    return close_reply(tx, request.reply_id, request.ending, interruption_message)
 
 
-def close_orphan(tx: Transaction, reply_id: str) -> Closed:
+def close_orphan(tx: Transaction, reply_id: str) -> Result:
     """End a reply whose run is gone."""
-    result = close_reply(tx, reply_id, ORPHANED)
-    return Closed(result, has_queue=message_queue.next_queued(tx, result.session_id) is not None)
+    return close_reply(tx, reply_id, ORPHANED)
 
 
 def unread_steering(reply: StoredReply, request: CloseRequest) -> Steered | None:
@@ -160,6 +157,7 @@ def close_reply(
     """
     reply = tx.reply(reply_id)
     if reply.ended_at is not None and (stored := result_of(tx, reply_id)):
+        message_queue.remind_of_queue(tx, reply.session)
         return stored
     if interruption_message is not None:
         stop(tx, reply_id, ending)
@@ -167,10 +165,11 @@ def close_reply(
         if call.state != CallState.FINISHED:
             if call.child and tx.find_reply(call.child.id):
                 close_reply(tx, call.child.id, ORPHANED)
-            reply.retract_output(change := calls.close(call))
+            reply.retract_output(change := _last_change(tx, reply, call))
             reply.apply(change)
     if reply.progress.read < reply.progress.received:
         message_queue.carry_over(tx, reply.session, reply.id)
+    message_queue.remind_of_queue(tx, reply.session)
     result = result_for(reply, ending, interruption_message)
     if ending.reason == FinishedReason.EXCEED_MAX_ITERS:
         reply.emit(ExceedMaxIters(name=reply.agent))
@@ -180,11 +179,22 @@ def close_reply(
     if not reply.progress.ancestors:
         reply.announce(type="reply.ended", finished_reason=ending.reason)
         batch_items.settle(tx, reply.session, result)
-    reply.notify(Notification())
-    reply.ended_at = time.time()
+    reply.notify(None)
+    reply.ended_at = tx.now
     reply.progress.fences, reply.progress.text, reply.progress.output = {}, "", None
     _SET_RESULT.run(tx.connection, [{"reply": reply_id, "result": encode(result.dump())}])
     return result
+
+
+def _last_change(tx: Transaction, reply: StoredReply, call: CallRecord) -> Change:
+    """A result that has been accepted stands, even if no worker has got to it."""
+    if not call.taken_answer:
+        return calls.close(call)
+    answers = map(
+        ExternalResult.model_validate, blobs.get(tx, reply.root_session, call.taken_answer)
+    )
+    answer = next(one for one in answers if one.call_id == call.id)
+    return calls.give_result(call, answer, clip(text_of(answer.output), _UNCUT_RESULT_BYTES))
 
 
 def result_for(reply: StoredReply, ending: Ending, interruption_message: str | None) -> Result:

@@ -7,7 +7,7 @@ started a reply of its own, a later one could steer an earlier reply, and so ove
 steering therefore belongs to the open reply, or else to the very next one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,11 +18,11 @@ from perdure.core.base_record import Json, Record, new_id
 from perdure.core.errors import InputRefused, SessionBusy
 from perdure.core.events import UserMessage
 from perdure.core.messages import Msg, preview
-from perdure.store import agent_registry, blobs, sessions, steering_effects
+from perdure.store import agent_registry, blobs, interrupts, outbox, sessions, steering_effects
+from perdure.store.outbox import Destination
 from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import decode, encode, pending_messages
 from perdure.store.transaction import StoredReply, Transaction
-from perdure.store.wakeups import Wakeup
 
 _IN_SESSION = pending_messages.c.session_id == bindparam("session")
 _IN_STATE = (
@@ -85,17 +85,6 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Placement:
-    reply_id: str
-    """The reply that reads the message."""
-    is_queued: bool = False
-    interrupts: str | None = None
-    """The reply that the sender must now interrupt."""
-    wakeups: Sequence[Wakeup] = ()
-    """Those that the sender must now send."""
-
-
-@dataclass(frozen=True)
 class Message:
     position: int
     reply_id: str
@@ -119,8 +108,8 @@ def survey(tx: Transaction, submission: Submission) -> Survey:
     )
 
 
-def submit(tx: Transaction, submission: Submission, running: str | None) -> Placement:
-    """File a message for a session that was found busy.
+def submit(tx: Transaction, submission: Submission, running: str | None) -> str:
+    """File a message for a session that was found busy, and return the reply that reads it.
 
     Args:
         running: The reply whose run the sender found open. No worker may have opened it yet.
@@ -129,7 +118,7 @@ def submit(tx: Transaction, submission: Submission, running: str | None) -> Plac
     tx.lock_session(session)
     latest = tx.latest_reply(session)
     if destination := _destination(tx, submission):
-        return Placement(destination)
+        return destination
     if latest and latest.progress.ancestors:
         raise InputRefused(
             f"This is a sub-agent. Send to session {latest.root_session!r}.", code="sub_agent"
@@ -149,14 +138,21 @@ def submit(tx: Transaction, submission: Submission, running: str | None) -> Plac
         steering_effects.outdate_cards(tx, latest)
     if on_busy == "steer" and (reader := current or (first_queued and first_queued.reply_id)):
         _add(tx, submission, "steering", reader)
-        if not (latest and latest.id == reader):
-            return Placement(reader)
-        latest.progress.received += 1
-        woken = steering_effects.apply(tx, latest, submission.reply_input.messages)
-        return Placement(reader, wakeups=woken)
+        if latest and latest.id == reader:
+            latest.progress.received += 1
+            steering_effects.apply(tx, latest, submission.reply_input.messages)
+        return reader
     _add(tx, submission, "queued", submission.reply_id)
-    interrupts = current if on_busy == "interrupt" else None
-    return Placement(submission.reply_id, is_queued=True, interrupts=interrupts)
+    remind_of_queue(tx, session)
+    if current and on_busy == "interrupt":
+        interrupts.send(tx, session, current)
+    return submission.reply_id
+
+
+def remind_of_queue(tx: Transaction, session: str) -> None:
+    """Have a worker look at once whether the session's next queued message can start."""
+    if message := next_queued(tx, session):
+        outbox.remind(tx, Destination.QUEUE, session, message.task_queue)
 
 
 def adopt(tx: Transaction, session: str, reply_id: str) -> int:
@@ -212,6 +208,7 @@ def give_up(tx: Transaction, session: str, reply_id: str) -> None:
     tx.lock_session(session)
     dequeue(tx, session, reply_id)
     carry_over(tx, session, reply_id)
+    remind_of_queue(tx, session)
 
 
 def withdraw(tx: Transaction, session: str, reply_id: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from sqlalchemy import Connection, inspect, select
 
 from perdure.core.errors import StoreError
+from perdure.store.database import Database
 from perdure.store.schema import REVISION, identity
 
 MIGRATIONS = Path(__file__).with_name("migrations")
@@ -27,7 +28,7 @@ def store_id(connection: Connection) -> str | None:
     return connection.scalar(select(identity.c.id)) if revision == REVISION else None
 
 
-def migrate(connection: Connection) -> str:
+def migrate(database: Database, connection: Connection) -> str:
     """Migrate, in the caller's write transaction. Of those who race here, one does the work."""
     from alembic import command, config  # slow to import, and rarely needed
 
@@ -35,8 +36,24 @@ def migrate(connection: Connection) -> str:
         connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
     if store_id(connection) is None:
+        _check_no_worker_lives(database, connection)
+        if inspect(connection).has_table("perdure_version"):
+            database.keep_copy(f"before-{REVISION}")
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         with _ALEMBIC:
             command.upgrade(settings, REVISION)
     return str(connection.scalar(select(identity.c.id)))
+
+
+def _check_no_worker_lives(database: Database, connection: Connection) -> None:
+    """An older worker would go on by its own rules, in tables that have changed under it."""
+    if not inspect(connection).has_table("perdure_workers"):
+        return
+    known: dict[str, str] = dict(connection.exec_driver_sql("SELECT id, identity FROM perdure_workers").all())
+    if living := known.keys() - database.locks.free_among(connection, known):
+        names = ", ".join(sorted(known[id] for id in living))
+        raise StoreError(
+            f"The store {database.name} must be migrated to schema {REVISION}, but a worker of an "
+            f"earlier release still uses it: {names}. Stop that, or use its release here."
+        )

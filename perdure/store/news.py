@@ -1,7 +1,6 @@
 """The log of what has lately happened in all sessions. It holds ids, and no content."""
 
 import random
-import time
 from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection, delete, func, insert, select
@@ -22,7 +21,7 @@ _READ = (
 )
 
 
-def add(connection: Connection, items: Sequence[News]) -> None:
+def add(connection: Connection, items: Sequence[News], now: float) -> None:
     if items:
         rows = [
             {"at": one.at.timestamp(), "session_id": one.session, "body": encode(one.dump())}
@@ -30,7 +29,7 @@ def add(connection: Connection, items: Sequence[News]) -> None:
         ]
         _ADD.run(connection, rows)
         if random.random() < _SHARE_THAT_CLEANS:
-            _expire(connection)
+            _expire(connection, now)
 
 
 def last_before(connection: Connection, at: float) -> int:
@@ -53,8 +52,8 @@ def read(connection: Connection, after: int, skipped: Collection[int]) -> dict[i
     }
 
 
-def _expire(connection: Connection) -> None:
+def _expire(connection: Connection, now: float) -> None:
     oldest = select(news.c.id, news.c.at).order_by(news.c.id).limit(PAGE)
     rows = connection.execute(oldest.with_for_update(skip_locked=True))
-    if old := [id for id, at in rows if at < time.time() - _KEPT_SECONDS]:
+    if old := [id for id, at in rows if at < now - _KEPT_SECONDS]:
         connection.execute(delete(news).where(news.c.id.in_(old)))

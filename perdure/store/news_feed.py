@@ -9,7 +9,9 @@ from functools import partial
 
 from perdure.core.errors import PerdureError, StoreError, StoreUnavailable
 from perdure.core.session_records import News
+from perdure.redaction import describe
 from perdure.store import news
+from perdure.store.changes import NEWS, Change, Changes
 from perdure.store.database import Database, client_closed
 
 _POLL_SECONDS = 0.1
@@ -19,8 +21,8 @@ _LONGEST_COMMIT = 15.0
 
 
 class NewsFeed:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, changes: Changes) -> None:
+        self._database, self._changes = database, changes
         self._recent: deque[News] = deque(maxlen=_MOST_KEPT)
         self._count = 0
         """How many have ever been put in `_recent`. A watcher's position is such a number."""
@@ -34,12 +36,12 @@ class NewsFeed:
         """The news from a moment ago on."""
         if self._task is None or self._task.done():
             self._recent.clear()
-            self._error, self._task = None, asyncio.create_task(self._fetch_while_watched(since))
+            self._error, self._task = None, asyncio.create_task(self._serve(since))
             self._since = since
         if len(self._recent) == _MOST_KEPT:
             self._since = self._recent[0].at.timestamp()
         if since < self._since:  # the shared feed lacks the start of what this watcher wants
-            own = NewsFeed(self._database)
+            own = NewsFeed(self._database, self._changes)
             try:
                 async for one in own.follow(since):
                     yield one
@@ -87,7 +89,16 @@ class NewsFeed:
             self._task.cancel()
             await asyncio.wait([self._task])
 
-    async def _fetch_while_watched(self, since: float) -> None:
+    async def _serve(self, since: float) -> None:
+        try:
+            with self._changes.watch(NEWS) as change:
+                await self._fetch_while_watched(since, change)
+        except PerdureError as error:
+            self._fail(error)
+        except Exception as error:  # its watchers would otherwise wait in silence
+            self._fail(StoreError(f"The news cannot be read: {describe(error)}. Watch again."))
+
+    async def _fetch_while_watched(self, since: float, change: Change) -> None:
         """Postgres gives a row its id before it commits, so a lower id may appear after a higher.
 
         Reading only past the highest would miss that row. So an id that was skipped is asked for
@@ -96,26 +107,23 @@ class NewsFeed:
         run = partial(self._database.run, access="read", bulk=False)
         last: int | None = None
         skipped: dict[int, float] = {}
-        try:
-            while self._watchers:
-                found: dict[int, News] = {}
-                with suppress(StoreUnavailable):
-                    if last is None:
-                        last = await run(partial(news.last_before, at=since))
-                    found = await run(partial(news.read, after=last, skipped=list(skipped)))
-                    now, highest = time.monotonic(), max([last, *found])
-                    missing = range(max(last + 1, highest - news.PAGE), highest)
-                    skipped |= dict.fromkeys(missing, now + _LONGEST_COMMIT)
-                    skipped = {id: end for id, end in skipped.items() if end > now}
-                    skipped = {id: end for id, end in skipped.items() if id not in found}
-                    last = highest
-                if found:
-                    self._recent += found.values()
-                    self._count += len(found)
-                    self._wake()
-                await asyncio.sleep(_POLL_SECONDS if len(found) < news.PAGE else 0)
-        except StoreError as error:
-            self._fail(error)
+        while self._watchers:
+            found: dict[int, News] = {}
+            with suppress(StoreUnavailable):
+                if last is None:
+                    last = await run(partial(news.last_before, at=since))
+                found = await run(partial(news.read, after=last, skipped=list(skipped)))
+                now, highest = time.monotonic(), max([last, *found])
+                missing = range(max(last + 1, highest - news.PAGE), highest)
+                skipped |= dict.fromkeys(missing, now + _LONGEST_COMMIT)
+                skipped = {id: end for id, end in skipped.items() if end > now}
+                skipped = {id: end for id, end in skipped.items() if id not in found}
+                last = highest
+            if found:
+                self._recent += found.values()
+                self._count += len(found)
+                self._wake()
+            await change.wait_at_most(_POLL_SECONDS if len(found) < news.PAGE else 0)
 
     def _fail(self, error: PerdureError) -> None:
         self._error = error

@@ -1,10 +1,9 @@
 """The permits of rate limits. All times here are the database's, since hosts' clocks differ."""
 
-import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import Double, bindparam, case, cast, delete, func, insert, null, select, update
+from sqlalchemy import Double, bindparam, case, delete, func, insert, null, select, update
 
 from perdure.core.rate_limits import RateLimit, Request, share_of
 from perdure.store import workers
@@ -21,7 +20,6 @@ _TIME_TO_ARRIVE = 5.0
 # A worker that has not asked again for this long is dead or blocked, and loses its turn.
 _REQUEST_SECONDS = 2.0
 
-_NOW = Prepared(select(cast(func.extract("epoch", func.clock_timestamp()), Double)))
 _OF_LIMIT, _IS_HELD = permits.c.name == bindparam("limit"), permits.c.worker_id.is_not(None)
 _ARE_THESE = IsAmong(permits.c.id, bindparam("ids"))
 _UNTIL = bindparam("until", type_=Double)
@@ -83,7 +81,7 @@ class Grant:
 def exchange(tx: Transaction, locks: WorkerLocks, ask: Exchange) -> Grant:
     connection, limit = tx.connection, ask.limit
     tx.lock_session(f"perdure-limit-{limit.name}")
-    now = _NOW.value(connection) if connection.dialect.name == "postgresql" else time.time()
+    now = tx.now
     if ask.finished:
         _RELEASE.run(connection, [{"ids": IsAmong.pack(ask.finished), "until": now + _MINUTE}])
     _FORGET.run(connection, [{"limit": limit.name, "now": now}])

@@ -2,15 +2,17 @@
 
 import asyncio
 import re
+import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import URL, Connection, make_url, text
+from sqlalchemy import URL, Connection, make_url
 
-from perdure.core.errors import ConfigurationError
+from perdure.core.errors import ConfigurationError, StoreError
 from perdure.redaction import keep_secret
-from perdure.store.database import Access, Database
+from perdure.store.database import Access, Database, submit
+from perdure.store.prepared_statements import driver_of
 from perdure.store.worker_locks import AdvisoryLocks
 
 _RECONNECT_SECONDS = 0.5
@@ -49,7 +51,8 @@ def parse_url(address: str) -> URL:
 class Postgres(Database):
     poll_interval = 1.0
     locks = AdvisoryLocks()
-    _NOTIFY = text("SELECT pg_notify('perdure', id) FROM unnest(CAST(:ids AS text[])) AS id")
+    _NOW = "SELECT CAST(extract(epoch FROM clock_timestamp()) AS float8)"
+    _NOTIFY = "SELECT pg_notify('perdure', topic) FROM unnest(CAST(%s AS text[])) AS topic"
 
     def __init__(self, url: URL) -> None:
         keep_secret(url.password)
@@ -71,9 +74,31 @@ class Postgres(Database):
             "autocommit": True,
         }
         """For `psycopg.connect`, to open a connection beside those that run transactions."""
+        self._unannounced: set[str] = set()
+        self._is_announcing, self._topics_lock = False, threading.Lock()
 
-    def notify(self, connection: Connection, reply_ids: Collection[str]) -> None:
-        connection.execute(self._NOTIFY, {"ids": list(reply_ids)})
+    def announce(self, topics: Collection[str]) -> None:
+        """A transaction that notifies holds one lock for the whole server until it is on the disk.
+
+        Every commit would queue for that lock, and wait for each flush in turn. So notifications go
+        in statements of their own, which write nothing that needs flushing, and many share one.
+        """
+        with self._topics_lock:
+            self._unannounced.update(topics)
+            was_announcing, self._is_announcing = self._is_announcing, True
+        if not was_announcing:
+            with suppress(StoreError):  # the process is ending, and its peers also poll
+                submit(self._writers, self._notify)
+
+    def _notify(self) -> None:
+        while True:
+            with self._topics_lock:
+                topics, self._unannounced = self._unannounced, set()
+                self._is_announcing = bool(topics)
+            if not topics:
+                return
+            with suppress(StoreError), self._connection() as connection:
+                driver_of(connection).execute(self._NOTIFY, [list(topics)])
 
     async def listen(self, wake: Callable[[str | None], None]) -> None:
         import psycopg

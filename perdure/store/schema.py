@@ -20,7 +20,7 @@ from sqlalchemy import (
 
 from perdure.store.large_transactions import count_document
 
-REVISION = "0005"
+REVISION = "0006"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -71,6 +71,7 @@ workers = Table(
     Column("is_blocked", Boolean, nullable=False),  # whether its event loop is
     Column("lost_at", Double),
     Column("host", Text),
+    Column("failures", Text),  # of its background loops
 )
 
 # The steps that are under way, and those whose workers were lost.
@@ -145,6 +146,7 @@ replies = Table(
     Column("books", Text, nullable=False),  # a ReplyProgress
     Column("metadata", Text, nullable=False),
     Column("result", Text),
+    Column("root_id", Text),  # for a sub-agent's reply: the root reply, which is locked before it
     _flag("rewound"),  # whether it was dropped from its session's transcript
     _partial_index("perdure_replies_open", "created_at", "session_id", where="ended_at IS NULL"),
     _partial_index("perdure_replies_agent", "agent", where="ended_at IS NULL"),
@@ -201,6 +203,7 @@ calls = Table(
     Column("answered_by", Text),  # set once it has waited, or been in doubt
     Column("wakes_at", Double),
     Column("awaits_host", Text),
+    Column("waits_for", Text),  # a WaitKind
     Column("in_doubt_since", Double),
     _partial_index("perdure_calls_doubts", "root_session", where="in_doubt_since IS NOT NULL"),
     _partial_index(
@@ -297,18 +300,23 @@ news = Table(
     sqlite_autoincrement=True,  # or SQLite would use an id again once the table had emptied
 )
 
-# What middleware has yet to be told: that a call waits, or that a reply has ended.
-notifications = Table(
-    "perdure_notifications",
+# What must happen after a commit: see outbox.py.
+outbox = Table(
+    "perdure_outbox",
     metadata,
-    Column("id", Text, primary_key=True),
-    Column("task_queue", Text, nullable=False),
-    Column("reply_id", Text, nullable=False),
-    Column("due_at", Double, nullable=False),
-    Column("worker_id", Text),  # the one that is delivering it
+    Column("id", _Serial, primary_key=True),
+    Column("destination", Text, nullable=False),
+    Column("session_id", Text, nullable=False),
+    Column("task_queue", Text),  # whose workers deliver it; if null, any worker does
+    Column("due_at", Double),  # null once it has been set aside
+    Column("worker_id", Text),  # the worker that is delivering it
+    Column("failures", Integer, nullable=False, server_default="0"),
+    Column("unfinished_runs", Integer, nullable=False, server_default="0"),
     Column("body", Text, nullable=False),
-    Index("perdure_notifications_due", "task_queue", "due_at"),
-    _partial_index("perdure_notifications_taken", "worker_id", where="worker_id IS NOT NULL"),
+    Index("perdure_outbox_line", "session_id", "destination", "id"),
+    Index("perdure_outbox_due", "due_at"),
+    _partial_index("perdure_outbox_taken", "worker_id", where="worker_id IS NOT NULL"),
+    sqlite_autoincrement=True,  # or finishing an entry twice could delete a newer one
 )
 
 # The gateway's bearer tokens. One that is revoked is deleted.
@@ -319,15 +327,6 @@ tokens = Table(
     Column("id", Text, nullable=False),
     Column("name", Text, nullable=False),
     Column("body", Text, nullable=False),
-)
-
-# The runs that have yet to be told that a call of theirs has moved on.
-wakeups = Table(
-    "perdure_wakeups",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("session_id", Text, nullable=False),
-    Column("created_at", Double, nullable=False),
 )
 
 # What counts against each rate limit.

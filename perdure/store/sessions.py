@@ -1,6 +1,5 @@
 """A session's own row: making it, and its owner, labels and title."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +25,7 @@ def create(tx: Transaction, session: str, details: SessionDetails, **columns: An
         "owner": details.owner,
         "labels": encode(details.labels) if details.labels else None,
         "title": details.title,
-        "updated_at": time.time(),
+        "updated_at": tx.now,
         "memory": encode(SessionState().dump()),
     } | columns
     if is_new := tx.insert_if_new(sessions, id=session, **row):

@@ -5,12 +5,13 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 from sqlalchemy import URL, Connection
 
 from perdure.core.errors import ConfigurationError, StoreError, StoreUnavailable
+from perdure.log import log
 from perdure.store.database import Access, Database, T, submit
 from perdure.store.large_transactions import TooLargeForTheLoop, within_allowance
 from perdure.store.per_event_loop import PerLoop
@@ -25,6 +26,7 @@ class SQLite(Database):
     """
 
     poll_interval = 0.01
+    _NOW = "SELECT (julianday('now') - 2440587.5) * 86400"
     _WRITES_PER_CHECKPOINT = 100
     _QUICK_SYNC_SECONDS = 0.003
     _TRANSIENT = frozenset(
@@ -40,6 +42,7 @@ class SQLite(Database):
             path.parent.mkdir(parents=True, exist_ok=True)
         url = URL.create("sqlite", database=str(path))
         super().__init__(url, f"sqlite:///{path}", writers=1, timeout=2, check_same_thread=False)
+        self._path = path
         self.locks = FileLocks(Path(f"{path.resolve()}-workers"))
         self._turn_to_write = PerLoop(asyncio.Lock)
         self._writes = 0
@@ -59,6 +62,22 @@ class SQLite(Database):
                 with suppress(StoreUnavailable, TooLargeForTheLoop):
                     return within_allowance(lambda: self._transact(work, access))
             return await super().run(work, access, bulk=bulk)
+
+    def keep_copy(self, name: str) -> None:
+        copy = self._path.with_name(f"{self._path.name}.{name}")
+        try:
+            copy.touch(0o600)
+            with (
+                closing(sqlite3.connect(self._path)) as source,
+                closing(sqlite3.connect(copy)) as to,
+            ):
+                source.backup(to)
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(
+                f"The store must be migrated, but cannot be copied to {copy} first: {error}. "
+                "Make room there, and try again."
+            ) from None
+        log().warning(f"The store is being migrated. Delete its copy, {copy}, once all is well.")
 
     def _transact(self, work: Callable[[Connection], T], access: Access) -> T:
         began = time.monotonic()

@@ -3,46 +3,43 @@
 A steering message ends sleeps, and answers a question. Any message outdates the cards of approvers.
 """
 
-import time
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import ColumnElement, select
 
 from perdure.core import calls as life
 from perdure.core import suspensions
-from perdure.core.base_record import now
 from perdure.core.calls import CallRecord, Change, Decision
 from perdure.core.events import ExternalExecutionResult
 from perdure.core.messages import CallState, Msg, ResultState
 from perdure.core.text import clip
-from perdure.store import wakeups
 from perdure.store.filters import IS_SUSPENDED, IS_WAITING
 from perdure.store.schema import calls
 from perdure.store.transaction import StoredReply, Transaction
-from perdure.store.wakeups import Wakeup
 
 # The model that is steered also gets the whole message, with its attachments.
 _ANSWER_BYTES = 50_000
 
 
-def apply(tx: Transaction, root: StoredReply, messages: Sequence[Msg]) -> list[Wakeup]:
+def apply(tx: Transaction, root: StoredReply, messages: Sequence[Msg]) -> None:
     """In a reply and its sub-agents. Of several questions, the oldest is answered."""
-    changed: list[str] = []
+    changed: list[StoredReply] = []
     for reply, call in _calls(tx, root, IS_SUSPENDED, calls.c.wakes_at):
         if suspensions.is_sleep(call):
-            reply.apply(suspensions.wake_early(call, time.time()))
-            changed.append(reply.session)
+            reply.apply(suspensions.wake_early(call, tx.now))
+            changed.append(reply)
     for reply, call in _calls(tx, root, IS_WAITING, calls.c.waiting_since):
         if call.is_question and call.state == CallState.SUBMITTED:
-            change = _answer(call, messages)
+            change = _answer(call, messages, tx.moment)
             root.emit(ExternalExecutionResult(execution_results=[change.result]))
             reply.apply(change)
-            changed.append(reply.session)
+            changed.append(reply)
             break
-    if changed:
+    for reply in changed:
+        reply.wake()
         root.progress.heeded = root.progress.received
-    return wakeups.add(tx, changed)
 
 
 def outdate_cards(tx: Transaction, root: StoredReply) -> None:
@@ -76,8 +73,8 @@ def _calls(
         yield (reply := tx.reply(reply_id)), reply.call(call_id)
 
 
-def _answer(call: CallRecord, messages: Sequence[Msg]) -> Change:
+def _answer(call: CallRecord, messages: Sequence[Msg], at: datetime) -> Change:
     text = clip("\n".join(message.text for message in messages), _ANSWER_BYTES)
     text = text if text.strip() else "The user answered with a message that has no text."
-    answered = life.decided(call, Decision(verdict="submitted", at=now()))
+    answered = life.decided(call, Decision(verdict="submitted", at=at))
     return life.finish(answered, ResultState.SUCCESS, kept=text, unsent=text)

@@ -3,21 +3,25 @@
 import asyncio
 import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import ArgumentError
 
-from perdure.core.base_record import Json
+from perdure.core.backoff import Backoff
 from perdure.core.errors import ConfigurationError, StoreUnavailable
 from perdure.log import log
+from perdure.store.changes import Changes
 from perdure.store.database import Access, Database
 from perdure.store.event_feed import Feed
 from perdure.store.migrate import migrate, store_id
 from perdure.store.news_feed import NewsFeed
+from perdure.store.outbox import Entry
 from perdure.store.per_event_loop import PerLoop
 from perdure.store.postgres import Postgres, parse_url
 from perdure.store.sqlite import SQLite
@@ -25,6 +29,7 @@ from perdure.store.transaction import Transaction
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_RETRIES = Backoff(0.01, 1)
 Work = Callable[Concatenate[Transaction, P], T]
 
 
@@ -32,13 +37,27 @@ class Transact(Protocol):
     def __call__(self, work: Callable[[Transaction], T], access: Access) -> T: ...
 
 
+@dataclass
+class Signaller:
+    """Sends the signals that a transaction has put in the outbox, once it has committed.
+
+    The store knows nothing of Temporal, so its client fills this in. Without it they are left to
+    the workers, as they are if this process dies.
+    """
+
+    send: Callable[[Sequence[Entry]], Awaitable[None]] | None = None
+
+
 class Store:
     def __init__(self, database: Database) -> None:
         self.id = ""
         self.name = database.name
         self.locks = database.locks
-        self._feeds = PerLoop(partial(Feed, database))
-        self._news_feeds = PerLoop(partial(NewsFeed, database))
+        self.now = database.clock.now
+        self.signaller = Signaller()
+        self._changes = changes = PerLoop(partial(Changes, database))
+        self._feeds = PerLoop(lambda: Feed(database, changes.current()))
+        self._news_feeds = PerLoop(lambda: NewsFeed(database, changes.current()))
         self._database = database
         self._patience = 5.0
         self._is_bulk = False
@@ -49,11 +68,15 @@ class Store:
         store = cls(_database_at(address))
         try:
             current = await store.bulk._persist(store_id, "read")
-            store.id = current or await store._persist(migrate, "durable")
+            store.id = current or await store._persist(partial(migrate, store._database), "durable")
         except BaseException:
             await store.close()
             raise
         return store
+
+    @property
+    def changes(self) -> Changes:
+        return self._changes.current()
 
     @property
     def feed(self) -> Feed:
@@ -66,6 +89,7 @@ class Store:
     async def close(self) -> None:
         await self.feed.close()
         await self.news.close()
+        await self.changes.close()
         await self._database.close()
 
     def with_patience(self, seconds: float) -> Self:
@@ -86,7 +110,9 @@ class Store:
         """For a thread with no event loop. Its transactions emit no events, and are not retried."""
 
         def transact(work: Callable[[Transaction], T], access: Access) -> T:
-            return self._database.run_here(lambda c: work(Transaction(c, writes=False)), access)
+            return self._database.run_here(
+                lambda c: work(Transaction(c, self.now, writes=False)), access
+            )
 
         try:
             yield transact
@@ -103,19 +129,22 @@ class Store:
         return await self._transact(lambda tx: work(tx, *args, **kwargs), "durable")
 
     async def _transact(self, work: Callable[[Transaction], T], access: Access) -> T:
-        def transact(connection: Connection) -> tuple[T, dict[str, list[Json]]]:
-            tx = Transaction(connection, writes=access != "read")
-            result = work(tx)
-            if emitted := tx.flush():
-                self._database.notify(connection, emitted)
-            return result, emitted
+        def transact(connection: Connection) -> tuple[T, Transaction]:
+            result = work(tx := Transaction(connection, self.now, writes=access != "read"))
+            tx.flush()
+            return result, tx
 
-        result, emitted = await self._persist(transact, access)
-        self.feed.publish(emitted)
+        result, committed = await self._persist(transact, access)
+        if committed.topics or committed.emitted:
+            self.feed.publish(committed.emitted)
+            self.changes.wake(committed.topics)
+            self._database.announce([*committed.topics, *committed.emitted])
+        if committed.signals and self.signaller.send:
+            await self.signaller.send(list(chain(*committed.signals.values())))
         return result
 
     async def _persist(self, work: Callable[[Connection], T], access: Access) -> T:
-        started, delay, warn_at = time.monotonic(), 0.01, 2.0
+        started, delays, warn_at = time.monotonic(), iter(_RETRIES), 2.0
         while True:
             try:
                 return await self._database.run(work, access, bulk=self._is_bulk)
@@ -126,8 +155,7 @@ class Store:
                 if waited >= warn_at:
                     log().warning(f"{error} Waiting for it.")
                     warn_at = waited + 30
-            await asyncio.sleep(delay)
-            delay = min(delay * 2, 1.0)
+            await asyncio.sleep(next(delays))
 
 
 def _database_at(address: str) -> Database:

@@ -1,23 +1,22 @@
 """A transaction, and the replies that it has locked."""
 
-import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, func, insert, select, update
+from sqlalchemy import Connection, Table, bindparam, func, insert, select, union, update
 from sqlalchemy.dialects import postgresql, sqlite
 
-from perdure.contracts.public import PendingCall
-from perdure.core.base_record import Json, new_id, now
+from perdure.contracts.public import PendingCall, Signal
+from perdure.core.base_record import Json
 from perdure.core.calls import CallRecord, Change, result_start
 from perdure.core.errors import InputRefused
 from perdure.core.events import Event, RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import Block, CallState, Msg, ToolCallBlock
 from perdure.core.session_records import News
-from perdure.store import news, usage
+from perdure.store import changes, news, outbox, usage
 from perdure.store.documents import (
     Ancestor,
     Entry,
@@ -27,10 +26,12 @@ from perdure.store.documents import (
     ReplyDetails,
     ReplyEnded,
     ReplyProgress,
+    RunSignal,
     SessionState,
     Superseded,
     lost,
 )
+from perdure.store.outbox import Destination
 from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import (
     calls,
@@ -38,7 +39,6 @@ from perdure.store.schema import (
     encode,
     entries,
     events,
-    notifications,
     replies,
     sessions,
 )
@@ -52,12 +52,21 @@ _REPLIES = select(
 )
 _IS_REPLY = replies.c.id == bindparam("reply")
 _ONE = Prepared(_REPLIES.where(_IS_REPLY))
-_LOCK_ONE = Prepared(_REPLIES.where(_IS_REPLY).with_for_update())
 _OLDEST_FIRST = _REPLIES.where(IsAmong(replies.c.id, bindparam("ids"))).order_by(
     replies.c.created_at
 )
 _SOME = Prepared(_OLDEST_FIRST)
-_LOCK_SOME = Prepared(_OLDEST_FIRST.with_for_update())
+# An answer locks a root and then its sub-agent, and a sub-agent's step needs both too. If each took
+# its own first, they would deadlock. So a reply is locked only after its root, by one statement.
+_own = replies.alias()
+_ROOTS_FIRST = _REPLIES.order_by(replies.c.root_id.is_not(None), replies.c.id).with_for_update(
+    of=replies
+)
+_ITS_ROOT = select(_own.c.root_id).where(_own.c.id == bindparam("reply")).scalar_subquery()
+_LOCK_ONE = Prepared(_ROOTS_FIRST.where(replies.c.id.in_([bindparam("reply"), _ITS_ROOT])))
+_ARE_WANTED = IsAmong(_own.c.id, bindparam("ids"))
+_WITH_ROOTS = union(*(select(id).where(_ARE_WANTED) for id in _own.c["id", "root_id"]))
+_LOCK_SOME = Prepared(_ROOTS_FIRST.where(replies.c.id.in_(_WITH_ROOTS)))
 _SAVE_REPLY = Prepared(update(replies).where(_IS_REPLY))
 _IS_CALL = (calls.c.root_session == bindparam("root")) & (calls.c.id == bindparam("call"))
 _CALL = Prepared(select(calls.c.record).where(_IS_CALL, calls.c.reply_id == bindparam("reply")))
@@ -93,23 +102,48 @@ def fence_of(call_id: str) -> str:
 
 
 class Transaction:
-    def __init__(self, connection: Connection, *, writes: bool) -> None:
-        self.connection = connection
+    def __init__(self, connection: Connection, clock: Callable[[], float], *, writes: bool) -> None:
+        self.connection, self._clock = connection, clock
         self.execute = connection.execute
         self._writes = writes
         self._replies: dict[str, StoredReply] = {}
         self._new_entries: list[Json] = []
         self.news: list[News] = []
+        # These three are acted on once the transaction has committed.
+        self.topics: set[str] = set()
+        self.emitted: dict[str, list[Json]] = {}
+        self.signals: dict[str, list[outbox.Entry]] = {}
+        """For each session that it signals, all that session's signals that are unsent."""
+
+    @property
+    def now(self) -> float:
+        """By the store's clock, in seconds since the epoch."""
+        return self._clock()
+
+    @property
+    def moment(self) -> datetime:
+        return datetime.fromtimestamp(self.now, UTC)
+
+    def changed(self, topic: str) -> None:
+        """Wake whoever waits for a change in this topic."""
+        self.topics.add(topic)
+
+    def signal(self, session: str, signal: RunSignal) -> outbox.Entry:
+        """Have a session's run signalled. Once the write returns, the entry has its `outcome`."""
+        outbox.add(self, Destination.RUN, session, signal.compact())
+        self.signals[session] = outbox.line(self, Destination.RUN, session)
+        return self.signals[session][-1]
 
     def insert_if_new(self, table: Table, **row: Any) -> bool:
         statement = _insert_if_new(self.connection.dialect.name, table)
         return statement.run(self.connection, [row]) == 1
 
     def replies(self, reply_ids: Iterable[str]) -> dict[str, "StoredReply"]:
-        """Those of the replies that exist; locked, oldest first, if this transaction writes."""
+        """The replies that exist. If this transaction writes, they are locked, roots first."""
         wanted = list(reply_ids)
         rows: Iterable[Sequence[Any]]
-        match [id for id in wanted if id not in self._replies]:
+        missing = {id for id in wanted if id not in self._replies}
+        match list(missing):
             case []:
                 rows = ()
             case [id]:
@@ -117,7 +151,7 @@ class Transaction:
             case ids:
                 statement = _LOCK_SOME if self._writes else _SOME
                 rows = statement.rows(self.connection, ids=IsAmong.pack(ids))
-        self._replies |= {row[0]: StoredReply(self, row) for row in rows}
+        self._replies |= {row[0]: StoredReply(self, row) for row in rows if row[0] in missing}
         return {id: self._replies[id] for id in wanted if id in self._replies}
 
     def peek_replies(self, reply_ids: Iterable[str]) -> list["StoredReply"]:
@@ -182,14 +216,18 @@ class Transaction:
             _ADD_ENTRIES.run(self.connection, self._new_entries)
             self._new_entries = []
 
-    def flush(self) -> dict[str, list[Json]]:
-        """Write what the replies have gathered, and return the new events of each reply."""
+    def flush(self) -> None:
+        """Write what the replies have gathered."""
         stored = self._replies.values()
         if not (self._writes and stored):
-            return {}
+            return
         self.flush_entries()
-        news.add(self.connection, self.news)
-        emitted = {reply.id: reply.new_events for reply in stored if reply.new_events}
+        if self.news:
+            news.add(self.connection, self.news, self.now)
+            self.changed(changes.NEWS)
+        self.emitted = emitted = {
+            reply.id: reply.new_events for reply in stored if reply.new_events
+        }
         if emitted:
             rows = [
                 {"reply_id": id, "position": event["offset"], "body": encode(event)}
@@ -198,7 +236,6 @@ class Transaction:
             ]
             _ADD_EVENTS.run(self.connection, rows)
         _SAVE_REPLY.run(self.connection, [reply.row() for reply in stored])
-        return emitted
 
 
 class StoredReply:
@@ -256,14 +293,22 @@ class StoredReply:
     def announce(self, **fields: Any) -> None:
         """Tell those who watch. To them, a sub-agent's call is its root's."""
         ids = {"session": self.root_session, "reply_id": self.root_reply, "agent": self.agent}
-        self._tx.news.append(News(**ids, **fields))
+        self._tx.news.append(News(at=self._tx.moment, **ids, **fields))
 
-    def notify(self, notification: Notification) -> None:
-        """Have middleware told. Committed with its cause, a notification cannot be lost."""
+    def notify(self, call: PendingCall | None) -> None:
+        """Have middleware told that a call waits, or with None that the reply has ended."""
         if task_queue := self.progress.notifies:
-            row = {"task_queue": task_queue, "reply_id": self.id, "due_at": time.time()}
-            body = encode(notification.dump())
-            self._tx.insert_if_new(notifications, id=new_id(), body=body, **row)
+            body = Notification(reply_id=self.id, call=call).dump()
+            outbox.add(self._tx, Destination.MIDDLEWARE, self.root_session, body, task_queue)
+
+    def signal(self, signal: Signal, payload: Any = None) -> outbox.Entry:
+        sent = RunSignal(signal=signal, payload=payload, reply_id=self.id, run_id=self.run_id)
+        return self._tx.signal(self.session, sent)
+
+    def wake(self) -> None:
+        """Tell the reply's run that the store has moved a call on, which it would never notice."""
+        if self.session not in self._tx.signals:
+            self.signal(Signal.WAKE)
 
     def lineage(self) -> list["StoredReply"]:
         """This reply's ancestors, and itself."""
@@ -272,7 +317,7 @@ class StoredReply:
     def emit(self, *events: Event) -> None:
         if self.ended_at is not None:
             return
-        stamp = {"reply_id": self.id, "created_at": now().isoformat()}
+        stamp = {"reply_id": self.id, "created_at": self._tx.moment.isoformat()}
         for event in events:
             self.last_offset += 1
             self.new_events.append(event.dump() | stamp | {"offset": self.last_offset})
@@ -343,11 +388,12 @@ class StoredReply:
             "wakes_at": call.wakes_at,
             "awaits_host": call.awaits_host,
         }
-        if call.is_waiting:
-            row |= {"waiting_since": time.time(), "answered_by": call.answered_by}
+        row["waits_for"] = call.waits_for and call.waits_for.value
+        if is_open := call.is_waiting and not call.taken_answer:
+            row |= {"waiting_since": self._tx.now, "answered_by": call.answered_by}
         if change.ends_wait:
-            row["answered_at"] = time.time()
-        row["in_doubt_since"] = time.time() if call.in_doubt else None
+            row["answered_at"] = self._tx.now
+        row["in_doubt_since"] = self._tx.now if call.in_doubt else None
         if call.in_doubt:
             row["answered_by"] = call.answered_by
         self.save(call, **row)
@@ -358,7 +404,7 @@ class StoredReply:
             self.announce(type="call.answered", call_id=call.id, answered_by=call.answered_by)
         if call.in_doubt and change.result:
             self.announce(type="call.in_doubt", call_id=call.id, answered_by=call.answered_by)
-        if call.is_waiting:
+        if is_open:
             self._begin_wait(change, datetime.fromtimestamp(row["waiting_since"], UTC))
 
     def _begin_wait(self, change: Change, since: datetime) -> None:
@@ -368,4 +414,4 @@ class StoredReply:
             root.emit(*(event for event in change.events if isinstance(event, requests)))
         self.announce(type="call.waiting", call_id=call.id, answered_by=call.answered_by)
         pending = PendingCall.of(call, root.session, root.id, agent=self.agent, since=since)
-        self.notify(Notification(call=pending))
+        self.notify(pending)

@@ -1,12 +1,12 @@
 """The workers that serve this store: their leases, and what each can serve."""
 
-import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from sqlalchemy import bindparam, delete, exists, select, update
 
+from perdure.core.base_record import Json
 from perdure.core.session_records import WorkerInfo
 from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import attempts, decode, encode, replies, workers
@@ -37,7 +37,8 @@ class Registration:
     lease_seconds: float
     tools: dict[str, list[str]]
     """The names of those that it has, for each agent that it serves."""
-    started_at: float = field(default_factory=time.time)
+    failures: dict[str, str] = field(default_factory=dict)
+    """The last error of each of its loops that is unhealthy."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,11 @@ class Peer:
 def renew(tx: Transaction, locks: WorkerLocks, worker: Registration, is_blocked: bool) -> None:
     """Also registers a worker, and brings back one that was wrongly declared lost."""
     locks.hold(tx.connection, worker.id)
-    lease = {"renewed_at": time.time(), "is_blocked": is_blocked, "lost_at": None}
+    lease: Json = {"renewed_at": tx.now, "is_blocked": is_blocked, "lost_at": None}
+    lease["failures"] = encode(worker.failures.copy())
     if not tx.execute(update(workers).where(workers.c.id == worker.id), lease).rowcount:
-        tx.insert_if_new(workers, **vars(worker) | lease | {"tools": encode(worker.tools)})
+        row = {"tools": encode(worker.tools), "started_at": tx.now}
+        tx.insert_if_new(workers, **vars(worker) | lease | row)
 
 
 def publish_tools(tx: Transaction, worker_id: str, tools: Mapping[str, list[str]]) -> None:
@@ -81,11 +84,11 @@ def declare_lost(tx: Transaction, locks: WorkerLocks, peer: Peer) -> bool:
         workers.c.renewed_at == peer.renewed_at,
         workers.c.lost_at.is_(None),
     )
-    return tx.execute(unchanged, {"lost_at": time.time()}).rowcount == 1
+    return tx.execute(unchanged, {"lost_at": tx.now}).rowcount == 1
 
 
 def _forget_earlier_losses(tx: Transaction, locks: WorkerLocks) -> None:
-    long_lost = delete(workers).where(workers.c.lost_at < time.time() - POLL_SECONDS)
+    long_lost = delete(workers).where(workers.c.lost_at < tx.now - POLL_SECONDS)
     for worker_id in tx.execute(long_lost.returning(workers.c.id)).scalars().all():
         locks.discard(worker_id)
     has_worker = exists().where(workers.c.id == attempts.c.worker_id)
@@ -95,7 +98,7 @@ def _forget_earlier_losses(tx: Transaction, locks: WorkerLocks) -> None:
 
 def lost_identities(tx: Transaction, task_queue: str) -> set[str]:
     """Those of the workers that were lost so lately that they may still hold tasks."""
-    lost = (workers.c.task_queue == task_queue) & (workers.c.lost_at > time.time() - POLL_SECONDS)
+    lost = (workers.c.task_queue == task_queue) & (workers.c.lost_at > tx.now - POLL_SECONDS)
     return set(tx.execute(select(workers.c.identity).where(lost)).scalars())
 
 
@@ -104,8 +107,8 @@ def live(tx: Transaction, locks: WorkerLocks, task_queue: str | None) -> list[Wo
 
     A worker with no peer is never declared lost, so this also looks at its lock and lease.
     """
-    # Twice the lease, since this compares two hosts' clocks.
-    is_current = workers.c.renewed_at + 2 * workers.c.lease_seconds > time.time()
+    # Twice the lease, since an outage of the store may have kept the worker from renewing it.
+    is_current = workers.c.renewed_at + 2 * workers.c.lease_seconds > tx.now
     these = select(workers).where(workers.c.lost_at.is_(None), is_current)
     if task_queue is not None:
         these = these.where(workers.c.task_queue == task_queue)
@@ -120,6 +123,7 @@ def live(tx: Transaction, locks: WorkerLocks, task_queue: str | None) -> list[Wo
             agents=decode(row.tools),
             is_blocked=row.is_blocked,
             host=row.host,
+            failures=decode(row.failures or "{}"),
         )
         for row in rows
         if row.id not in dead

@@ -1,9 +1,8 @@
 """Ways for a reply to wait that hold no worker: sleeping, polling, and asking its owner."""
 
-import time
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
-from perdure.core.base_record import Json, now
+from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError, InputRefused
 from perdure.core.permissions import OWNER
 from perdure.core.text import clip
@@ -55,19 +54,20 @@ class SleepTool(Tool):
         )
         self._longest = longest
 
-    def validate(self, input: Json) -> None:
-        super().validate(input)
-        if self.wakes_at(input) - time.time() > self._longest:
+    def wakes_at(self, input: Json, now: float) -> float:
+        if (until := self._asked_for(input, now)) - now > self._longest:
+            at = datetime.fromtimestamp(now, UTC).isoformat(timespec="seconds")
             raise InputRefused(
-                f"That is past longest={self._longest:,.10g} seconds. It is now "
-                f"{now().isoformat(timespec='seconds')}. Sleep for less."
+                f"That is past longest={self._longest:,.10g} seconds. It is now {at}. "
+                "Sleep for less."
             )
+        return until
 
-    def wakes_at(self, input: Json) -> float:
+    def _asked_for(self, input: Json, now: float) -> float:
         if ("seconds" in input) == ("until" in input):
             raise InputRefused("Give exactly one of seconds and until.")
         if "seconds" in input:
-            return time.time() + float(min(input["seconds"], 2 * self._longest + 1))
+            return now + float(min(input["seconds"], 2 * self._longest + 1))
         try:
             until = datetime.fromisoformat(input["until"])
         except ValueError:

@@ -11,6 +11,7 @@ from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import HANDED_BACK, Activity
+    from perdure.core.backoff import Backoff
     from perdure.core.base_record import Record
     from perdure.core.state import LoopSettings
 
@@ -20,6 +21,8 @@ _NO_LIMIT = timedelta(days=365)
 _RETRY = RetryPolicy(timedelta(milliseconds=100), maximum_interval=timedelta(seconds=2))
 _SLOW_RETRY = RetryPolicy(timedelta(milliseconds=100), maximum_interval=timedelta(seconds=20))
 _HANDED_BACK_HEARTBEAT_TIMEOUT = timedelta(seconds=15)
+LOOKS = Backoff(1, 60)
+"""The seconds between looks at something that cannot signal a workflow."""
 _WAIT = workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED
 
 
@@ -32,7 +35,7 @@ def work(name: Activity, request: Record, settings: LoopSettings, summary: str) 
 
 
 async def on_host(
-    task_queue: str, request: Record, settings: LoopSettings, summary: str, patience: float
+    task_queue: str, request: Record, settings: LoopSettings, summary: str, timeout: float
 ) -> Any:
     """Act on a call through one host's queue. Gives None if no worker there takes it in time."""
     try:
@@ -43,7 +46,7 @@ async def on_host(
             summary,
             priority_of(settings),
             task_queue=task_queue,
-            schedule_to_start_timeout=timedelta(seconds=patience),
+            schedule_to_start_timeout=timedelta(seconds=timeout),
         )
     except ActivityError as error:
         if isinstance(error.cause, ActivityTimeout):

@@ -8,7 +8,6 @@ from typing import Any
 from temporalio import workflow
 
 from perdure.workflows import activity_calls
-from perdure.workflows.polling import naps
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import BATCH_WORKFLOW, Activity, BatchRequest, Dispatched
@@ -24,7 +23,7 @@ class BatchWorkflow:
 
     @workflow.run
     async def run(self, payload: Any) -> Any:
-        request, pauses = BatchRequest.model_validate(payload), naps()
+        request, pauses = BatchRequest.model_validate(payload), iter(activity_calls.LOOKS)
         for _ in range(_ROUNDS_PER_RUN):
             self._woken = False
             dispatched = Dispatched.model_validate(
@@ -32,9 +31,11 @@ class BatchWorkflow:
             )
             workflow.set_current_details(str(dispatched.progress))
             if dispatched.has_more or self._woken:
-                pauses = naps()
+                pauses = iter(activity_calls.LOOKS)
             elif dispatched.progress.is_done:
                 return dispatched.progress.dump()
+            elif dispatched.is_watched:
+                await workflow.wait_condition(lambda: self._woken)
             else:
                 with suppress(TimeoutError):
                     await workflow.wait_condition(

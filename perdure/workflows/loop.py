@@ -12,7 +12,6 @@ from temporalio.exceptions import FailureError
 
 from perdure.workflows import activity_calls, web_ui
 from perdure.workflows.live_state import LiveState
-from perdure.workflows.polling import naps
 from perdure.workflows.signals import SignalHandler
 from perdure.workflows.sub_agents import SubAgents
 
@@ -28,10 +27,11 @@ with workflow.unsafe.imports_passed_through():
         RefreshRequest,
         StepsTaken,
     )
+    from perdure.core.backoff import with_jitter
     from perdure.core.base_record import Record
     from perdure.core.loop import Act, Compress, Park, Reason, begins_effect, can_carry_on
     from perdure.core.results import Ending
-    from perdure.core.state import CallOutline, Failure, Reasoned, ReplyState, with_jitter
+    from perdure.core.state import CallOutline, Failure, Reasoned, ReplyState
 
 # How long cancelled work has to record its partial output before the reply closes without it.
 _STOP_SECONDS = 4
@@ -170,13 +170,13 @@ class Loop:
 
         If the host does not take it in time, any worker is asked again, and sees if it is away.
         """
-        settings, patience = self._live.state.settings, naps()
+        settings, timeouts = self._live.state.settings, iter(activity_calls.LOOKS)
         outcome = await self._work(Activity.ACT, request, summary)
         while "task_queue" in outcome:
             queue = Elsewhere.model_validate(outcome).task_queue
             self._steps += 1
             outcome = await activity_calls.on_host(
-                queue, request, settings, summary, next(patience)
+                queue, request, settings, summary, next(timeouts)
             ) or await self._work(Activity.ACT, request, summary)
         return outcome
 

@@ -2,13 +2,13 @@
 
 import asyncio
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from temporalio import workflow
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
 from perdure.workflows import activity_calls
-from perdure.workflows.polling import naps
 from perdure.workflows.signals import send_signal
 
 with workflow.unsafe.imports_passed_through():
@@ -41,13 +41,13 @@ class WatchWorkflow:
             with suppress(asyncio.CancelledError):
                 await workflow.wait_condition(lambda: self._is_released)
         request = WatchRequest.model_validate(payload)
-        for _, nap in zip(range(_LOOKS_PER_RUN), naps(), strict=False):
+        for pause in islice(activity_calls.LOOKS, _LOOKS_PER_RUN):
             if self._is_released or not await activity_calls.bookkeeping(
                 Activity.CHECK_PARENT, request, "look for the parent"
             ):
                 return
             with suppress(TimeoutError):
-                await workflow.wait_condition(lambda: self._is_released, timeout=nap)
+                await workflow.wait_condition(lambda: self._is_released, timeout=pause)
         if not self._is_released:
             workflow.continue_as_new(payload)
 

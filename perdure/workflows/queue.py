@@ -1,4 +1,7 @@
-"""The workflow that starts a session's queued messages, one after another."""
+"""The workflow with which release 0.1 started queued messages. The outbox does that now.
+
+It is kept so that a run which that release left open replays. Its activity then lets it finish.
+"""
 
 from contextlib import suppress
 from datetime import timedelta
@@ -7,7 +10,6 @@ from typing import Any
 from temporalio import workflow
 
 from perdure.workflows import activity_calls
-from perdure.workflows.polling import naps
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import QUEUE_WORKFLOW, Activity, QueueRequest
@@ -23,7 +25,7 @@ class QueueWorkflow:
 
     @workflow.run
     async def run(self, payload: Any) -> None:
-        request, pauses = QueueRequest.model_validate(payload), naps()
+        request, pauses = QueueRequest.model_validate(payload), iter(activity_calls.LOOKS)
         while not workflow.info().is_continue_as_new_suggested():
             self._woken = False
             if await activity_calls.remote(
@@ -34,7 +36,7 @@ class QueueWorkflow:
                 with suppress(TimeoutError):
                     await workflow.wait_condition(lambda: self._woken, timeout=next(pauses))
                 if self._woken:
-                    pauses = naps()
+                    pauses = iter(activity_calls.LOOKS)
             elif not self._woken:
                 return
         workflow.continue_as_new(payload)

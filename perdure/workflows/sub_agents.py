@@ -23,7 +23,6 @@ from temporalio.workflow import ParentClosePolicy
 from perdure.workflows import activity_calls
 from perdure.workflows.live_state import LiveState
 from perdure.workflows.orphan_watch import Watches
-from perdure.workflows.polling import naps
 
 with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import TASK_TIMEOUTS, Activity, Carried, FindClosedRequest
@@ -125,10 +124,10 @@ class SubAgents:
 
     async def _poll(self) -> None:
         live = self._live
-        for nap in naps():
+        for pause in activity_calls.LOOKS:
             with suppress(TimeoutError):
                 await workflow.wait_condition(
-                    lambda: not self._adopted, timeout=nap, timeout_summary="wait for sub-agents"
+                    lambda: not self._adopted, timeout=pause, timeout_summary="wait for sub-agents"
                 )
             if not (adopted := dict(self._adopted)):
                 break

@@ -202,4 +202,7 @@ def _describe(worker: WorkerInfo) -> Finding:
     if worker.is_blocked:
         remedy = "Look for a blocking call in an async tool or hook, or restart it."
         return Finding("worker", "problem", f"{serves}, but its event loop is blocked. {remedy}")
+    if failures := "; ".join(f"{name}: {error}" for name, error in worker.failures.items()):
+        remedy = "It starts each again. Its log has the tracebacks."
+        return Finding("worker", "problem", f"{serves}, but its loops fail ({failures}). {remedy}")
     return Finding("worker", "ok", serves)

@@ -1,0 +1,25 @@
+"""What the sweeper does with an entry of each destination. A new destination needs a row here."""
+
+from functools import partial
+
+from perdure.activities import dispatch_batch, notifications, start_queued
+from perdure.activities.runtime import Runtime
+from perdure.activities.sweeper import Courier, body_of
+from perdure.core.backoff import Backoff
+from perdure.store.documents import RunSignal
+from perdure.store.outbox import Destination, Entry
+
+# These looks find a run that was terminated, which tells nobody. Temporal bills none of them.
+_LOOKS = Backoff(0.5, 40)
+
+
+def couriers_for(rt: Runtime) -> dict[str, Courier]:
+    async def signal(entry: Entry) -> None:
+        await rt.api.send_signal(entry.session, body_of(entry, RunSignal))
+
+    return {
+        Destination.RUN: Courier(signal, Backoff(0.5, 2)),
+        Destination.QUEUE: Courier(partial(start_queued.see_to_queue, rt), _LOOKS),
+        Destination.BATCH: Courier(partial(dispatch_batch.see_to_batch, rt), _LOOKS),
+        Destination.MIDDLEWARE: Courier(partial(notifications.notify, rt), Backoff(0.5, 300)),
+    }

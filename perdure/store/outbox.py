@@ -1,0 +1,162 @@
+"""The outbox: whatever must happen once a transaction has committed.
+
+A process that commits a change and then tells Temporal, or a webhook, can die in between. So the
+duty to tell is committed with the change, as an entry, and is deleted once it is done. Workers
+sweep up the entries that are due. Each may therefore be delivered more than once.
+
+Entries for one destination and one session form a line, of which only the first is delivered.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Integer, bindparam, delete, exists, func, insert, select, update
+
+from perdure.core.base_record import Json
+from perdure.store.prepared_statements import Prepared
+from perdure.store.schema import decode, encode, outbox, workers
+
+if TYPE_CHECKING:
+    from perdure.store.transaction import Transaction
+
+# A signal's sender delivers it at once. Workers leave it that long before they send it themselves.
+_SENDERS_TURN = 2.0
+# After this many unfinished runs, an entry is not taken over at once from a lost worker.
+_SUSPECT_RUNS = 3
+
+
+class Destination(StrEnum):
+    RUN = "run"
+    """A signal for a session's run."""
+    QUEUE = "queue"
+    """A session's queued messages, which need starting."""
+    BATCH = "batch"
+    """A batch that has not ended. Its id stands in for the session."""
+    MIDDLEWARE = "middleware"
+    """A notification. A worker splits it into one for `middleware:NAME` for each listener."""
+
+
+@dataclass(eq=False)
+class Entry:
+    id: int
+    destination: str
+    session: str
+    stored_body: str
+    failures: int = 0
+    unfinished_runs: int = 0
+    """How many deliveries in a row have begun and not ended, as when one kills its worker."""
+    outcome: bool | Exception | None = None
+    """For a signal's sender: whether a run took it, or why it could not be sent."""
+
+    @property
+    def body(self) -> Json:
+        body: Json = decode(self.stored_body)
+        return body
+
+
+_ENTRY = outbox.c["id", "destination", "session_id", "body", "failures", "unfinished_runs"]
+_IS_ENTRY = outbox.c.id == bindparam("entry")
+_IN_LINE = (outbox.c.destination == bindparam("to")) & (outbox.c.session_id == bindparam("session"))
+_ADD = Prepared(insert(outbox).inline())
+_LINE = Prepared(
+    select(*_ENTRY).where(_IN_LINE, outbox.c.due_at.is_not(None)).order_by(outbox.c.id)
+)
+_CLEAR_LINE = Prepared(delete(outbox).where(_IN_LINE))
+_DELETE = Prepared(delete(outbox).where(_IS_ENTRY))
+_CHANGE = Prepared(update(outbox).where(_IS_ENTRY))
+
+_ahead = outbox.alias()
+_FIRST_IN_LINE = select(*_ENTRY).where(
+    func.coalesce(outbox.c.task_queue, bindparam("queue")) == bindparam("queue"),
+    ~exists().where(
+        _ahead.c.destination == outbox.c.destination,
+        _ahead.c.session_id == outbox.c.session_id,
+        _ahead.c.id < outbox.c.id,
+        _ahead.c.due_at.is_not(None),
+    ),
+)
+_HAS_LIVE_WORKER = exists().where(workers.c.id == outbox.c.worker_id, workers.c.lost_at.is_(None))
+# These are two statements, since each has an index of its own.
+_DUE = [
+    _FIRST_IN_LINE.where(is_due).limit(bindparam("most", type_=Integer))
+    for is_due in (
+        outbox.c.worker_id.is_not(None) & ~_HAS_LIVE_WORKER,
+        outbox.c.due_at <= bindparam("now"),
+    )
+]
+_LOOK = [Prepared(these) for these in _DUE]
+_TAKE = [Prepared(these.with_for_update(skip_locked=True, of=outbox)) for these in _DUE]
+
+
+def add(
+    tx: "Transaction", destination: str, session: str, body: Json, task_queue: str | None = None
+) -> None:
+    """With a task queue, only its workers deliver the entry."""
+    is_signal = destination == Destination.RUN
+    row = {"destination": str(destination), "session_id": session, "task_queue": task_queue}
+    due = {"due_at": tx.now + (_SENDERS_TURN if is_signal else 0), "body": encode(body)}
+    _ADD.run(tx.connection, [row | due])
+    if not is_signal:
+        tx.changed("outbox")
+
+
+def remind(
+    tx: "Transaction", destination: Destination, session: str, task_queue: str | None
+) -> None:
+    """For a destination that reads from the store what there is to do, so one entry is enough."""
+    _CLEAR_LINE.run(tx.connection, [{"to": str(destination), "session": session}])
+    add(tx, destination, session, {}, task_queue)
+
+
+def line(tx: "Transaction", destination: Destination, session: str) -> list[Entry]:
+    return [Entry(*row) for row in _LINE.rows(tx.connection, to=str(destination), session=session)]
+
+
+def any_due(tx: "Transaction", task_queue: str) -> bool:
+    return any(due.rows(tx.connection, queue=task_queue, now=tx.now, most=1) for due in _LOOK)
+
+
+def take(
+    tx: "Transaction", task_queue: str, worker_id: str, most: int, lease: float
+) -> list[Entry]:
+    """Give a worker some entries that are due, for `lease` seconds or until it is lost."""
+    taken: list[Entry] = []
+    for due in _TAKE:
+        for row in due.rows(tx.connection, queue=task_queue, now=tx.now, most=most - len(taken)):
+            taken.append(entry := Entry(*row))
+            entry.unfinished_runs += 1
+            if entry.unfinished_runs < _SUSPECT_RUNS:
+                _save(tx, entry, tx.now + lease, worker_id)
+            else:  # entries that only shared a worker with the culprit come due at other times
+                _save(tx, entry, tx.now + lease * random.uniform(1, 2))
+    return taken
+
+
+def finish(tx: "Transaction", entries: Sequence[Entry]) -> None:
+    _DELETE.run(tx.connection, [{"entry": entry.id} for entry in entries])
+
+
+def split(tx: "Transaction", entry: Entry, parts: Sequence[str], task_queue: str) -> None:
+    """Put an entry in several lines, so that one which is held up holds up no other."""
+    if _DELETE.run(tx.connection, [{"entry": entry.id}]):
+        for part in parts:
+            add(tx, f"{entry.destination}:{part}", entry.session, entry.body, task_queue)
+
+
+def postpone(tx: "Transaction", entry: Entry, seconds: float | None) -> None:
+    """With None the entry is set aside: it is never tried again, and its line moves on."""
+    again = Entry(entry.id, entry.destination, entry.session, "", entry.failures + 1)
+    _save(tx, again, None if seconds is None else tx.now + seconds)
+
+
+def count_set_aside(tx: "Transaction") -> int:
+    return int(tx.execute(select(func.count()).where(outbox.c.due_at.is_(None))).scalar_one())
+
+
+def _save(tx: "Transaction", entry: Entry, due_at: float | None, worker: str | None = None) -> None:
+    counts = {"failures": entry.failures, "unfinished_runs": entry.unfinished_runs}
+    row = {"entry": entry.id, "due_at": due_at, "worker_id": worker}
+    _CHANGE.run(tx.connection, [row | counts])
