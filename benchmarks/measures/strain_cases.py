@@ -36,7 +36,7 @@ class Point:
 @tool(read_only=True)
 def take(
     words: Annotated[str, Field(pattern=r"^([A-Za-z0-9]+ ?)*$")] = "",
-    looking_ahead: Annotated[str, Field(pattern=r"^(?=.)([A-Za-z0-9]+ ?)*$")] = "a",
+    looking_ahead: Annotated[str, Field(pattern=r"^(?=.)(a|aa)*$")] = "a",
     points: frozenset[Point] = frozenset(),
 ) -> int:
     return len(points)

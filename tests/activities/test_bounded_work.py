@@ -19,7 +19,7 @@ from tests.support.capped import run_capped
 from tests.support.common import agent, events_of, recorder, results_of
 from tests.tools.mcp_server import Rig
 
-SLOW = r"^(?=.)([A-Za-z0-9]+ ?)*$"
+SLOW = r"^(?=.)(a|aa|[b-z ])*$"
 NEARLY = "a" * 58 + "!"
 Words = Annotated[str, Field(pattern=SLOW)]
 SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "pattern": SLOW}}}

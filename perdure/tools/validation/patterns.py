@@ -1,117 +1,98 @@
 """Matching the patterns of JSON Schemas within a time limit.
 
-An engine that backtracks holds the GIL until it is done, so on a thread it would still freeze the
-worker. A match that is not sure to be quick therefore runs in another process, which can be killed.
-Such a process is kept for the next match, and ends with the worker, when its input closes.
+JSON Schema says that a pattern is ECMA-262, but most authors of Python tools write theirs for `re`.
+The `regex` library reads nearly all of both, and the few forms that it lacks are respelled here.
+Unlike `re`, it releases the GIL while it matches, and it can be given a timeout.
 """
 
-import atexit
-import json
-import os
-import selectors
-import signal
-import subprocess
-import sys
-from contextlib import suppress
-from functools import partial
+import re
+import time
+from functools import lru_cache, partial
 
-from perdure.core.errors import PerdureError
-from perdure.tools.child_environment import child_environment
-from perdure.tools.validation import regex_dialects
-from perdure.tools.validation.time_limit import Budget, OutOfTime, checkpoint, with_budget
+import regex
 
-# Even a linear match holds the GIL, for as long as the text's length times the pattern's.
-_LONGEST_TEXT_IN_PROCESS = 10_000
-_MOST_IDLE = 2
-# A process whose worker was killed is ended only by its own timer, so that is always set.
-_LONGEST_MATCH_SECONDS = 3600
-_LAUNCHER = """
-import runpy, sys
-sys.path[:] = sys.argv[2:]
-runpy.run_path(sys.argv[1], run_name="__main__")
-"""
-_idle: list["_MatchingProcess"] = []
+from perdure.tools.validation.time_limit import Budget, with_budget
+
+_FIRST_TIMEOUT = 0.005
+# `regex` compiles `a{1000}` to a thousand copies of `a`, which take some 300 bytes each.
+_MOST_COPIES = 100_000
+_ESCAPE_OR_BRACE = re.compile(
+    r"\\[ux]\{(?P<code>[0-9A-Fa-f]+)\} | \\k<(?P<group>\w+)> | \\c(?P<control>[A-Za-z])"
+    r"| \\[pPN]\{[^}]*\} | \\. | (?P<brace>\{)(?!\d+\}|\d*,\d*\})",
+    re.VERBOSE | re.DOTALL,
+)
+_TOKEN = re.compile(r"\\.|\[(?:\\.|[^]\\])*\]|\{(?P<least>\d+)(?:,\d*)?\}|.", re.DOTALL)
+_ECMA_MEANINGS = {"$": r"\Z", "[^]": r"[\s\S]", "[]": "(?!)"}
+
+
+def is_pattern(pattern: str) -> bool:
+    return _compile(pattern) is not None
 
 
 def matches(pattern: str, text: str) -> bool:
     """Whether `pattern` is found anywhere in `text`."""
-    if not regex_dialects.is_pattern(pattern):
+    if (compiled := _compile(pattern)) is None:
         raise ValueError(f"{pattern!r} is not a regular expression")
-    checkpoint()
-    if len(text) <= _LONGEST_TEXT_IN_PROCESS and (
-        match := regex_dialects.linear_matcher(pattern, text)
-    ):
-        return bool(match(text))
-    return with_budget(partial(_match_elsewhere, pattern, text))
+    return with_budget(partial(_search, compiled, text))
 
 
-def _match_elsewhere(pattern: str, text: str, budget: Budget) -> bool:
-    if budget.is_on_loop or (seconds := budget.left) <= 0:
-        raise OutOfTime
-    process = _take_idle() or _MatchingProcess()
+def _search(compiled: regex.Pattern[str], text: str, budget: Budget) -> bool:
+    """Search with a short timeout, and then again with ever longer ones.
+
+    A timeout also counts the time in which this thread does not run, so on a busy machine a single
+    one would refuse a valid input. Between searches, a check that was cancelled can end, too.
+    """
+    timeout = _FIRST_TIMEOUT
+    while True:
+        budget.checkpoint()
+        began = time.thread_time()
+        try:
+            return bool(compiled.search(text, timeout=timeout, concurrent=not budget.is_on_loop))
+        except TimeoutError:
+            used = max(time.thread_time() - began, 1e-6)
+            timeout *= min(2, max(budget.left / used, 1))
+
+
+@lru_cache(maxsize=1024)
+def _compile(pattern: str) -> regex.Pattern[str] | None:
+    spelled = _ESCAPE_OR_BRACE.sub(_respell, pattern)
+    if not _is_python(pattern):
+        spelled = _TOKEN.sub(lambda token: _ECMA_MEANINGS.get(token[0], token[0]), spelled)
     try:
-        is_found = process.match(pattern, text, min(seconds, _LONGEST_MATCH_SECONDS), budget)
-    except BaseException:
-        process.close()
-        raise
-    if len(_idle) < _MOST_IDLE:
-        _idle.append(process)
-    else:
-        process.close()
-    return is_found
+        return regex.compile(spelled, regex.V0) if _copies(spelled) <= _MOST_COPIES else None
+    except (regex.error, ValueError, OverflowError):
+        return None
 
 
-class _MatchingProcess:
-    def __init__(self) -> None:
-        python = [sys.executable, "-I", "-S", "-W", "ignore"]
-        self._process = subprocess.Popen(
-            [*python, "-c", _LAUNCHER, regex_dialects.__file__, *filter(os.path.isabs, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=child_environment(),
-            start_new_session=True,  # Ctrl-C is for the worker, which may go on for its grace
-        )
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
-
-    def match(self, pattern: str, text: str, seconds: float, budget: Budget) -> bool:
-        requests, answers = self._process.stdin, self._process.stdout
-        assert requests and answers
-        with suppress(BrokenPipeError):  # its exit code says more
-            requests.write(json.dumps([pattern, text, seconds]).encode() + b"\n")
-            requests.flush()
-        with selectors.PollSelector() as selector:
-            selector.register(answers, selectors.EVENT_READ)
-            while not selector.select(timeout=0.05):
-                budget.checkpoint()
-        if answer := answers.readline():
-            is_found, spent = json.loads(answer)
-            budget.spend(spent)
-            return bool(is_found)
-        if (code := self._process.wait()) == -signal.SIGPROF:
-            raise OutOfTime
-        raise PerdureError(f"The process that matches patterns ended with code {code}. Call again.")
-
-    def close(self) -> None:
-        with suppress(BrokenPipeError), self._process:
-            self._process.kill()
+def _is_python(pattern: str) -> bool:
+    try:
+        return bool(re.compile(pattern))
+    except (re.error, OverflowError):
+        return False
 
 
-def _take_idle() -> _MatchingProcess | None:
-    with suppress(IndexError):
-        while not (process := _idle.pop()).is_alive:
-            process.close()
-        return process
-    return None
+def _respell(found: re.Match[str]) -> str:
+    if found["code"]:
+        return rf"\U{int(found['code'], 16):08x}"
+    if found["group"]:
+        return f"(?P={found['group']})"
+    if found["control"]:
+        return rf"\x{ord(found['control']) % 32:02x}"
+    # Left as it is, the brace in `/users/{id}` would ask `regex` for a fuzzy match.
+    return r"\{" if found["brace"] else found[0]
 
 
-@atexit.register
-def _close_idle() -> None:
-    while process := _take_idle():
-        process.close()
-
-
-# Two workers that shared a process would read each other's answers.
-os.register_at_fork(after_in_child=_idle.clear)
+def _copies(pattern: str) -> int:
+    """About how many items the pattern has once its required repeats are written out."""
+    groups, last = [0], 0
+    for token in _TOKEN.finditer(pattern):
+        if token[0] == "(":
+            groups.append(0)
+        elif token["least"] or token[0] == "+":
+            added = last * int(token["least"] or 1)
+            groups[-1] += added
+            last += added
+        else:
+            last = groups.pop() if token[0] == ")" and len(groups) > 1 else 1
+            groups[-1] += last
+    return sum(groups)

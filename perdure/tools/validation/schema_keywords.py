@@ -14,8 +14,7 @@ from referencing import Registry
 
 from perdure.core.arguments import ExactFloat, decimal_of
 from perdure.core.base_record import Json
-from perdure.tools.validation.patterns import matches
-from perdure.tools.validation.regex_dialects import is_pattern
+from perdure.tools.validation.patterns import is_pattern, matches
 from perdure.tools.validation.time_limit import checkpoint, passing_checkpoint
 
 _Errors = Iterator[ValidationError]

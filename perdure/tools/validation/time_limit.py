@@ -54,10 +54,6 @@ class Budget:
     def left(self) -> float:
         return self._seconds - (time.thread_time() - self._began)
 
-    def spend(self, seconds: float) -> None:
-        """Count time that another process has used for this check."""
-        self._seconds -= seconds
-
     def cancel(self) -> None:
         self._seconds = -math.inf
 

@@ -12,11 +12,16 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
-from pydantic_core import PydanticCustomError, SchemaValidator, ValidationError, core_schema
+from pydantic_core import (
+    PydanticCustomError,
+    SchemaError,
+    SchemaValidator,
+    ValidationError,
+    core_schema,
+)
 
 from perdure.core.arguments import decimal_of, with_plain_floats
 from perdure.tools.validation.patterns import matches
-from perdure.tools.validation.regex_dialects import suits_pydantic
 from perdure.tools.validation.schema_keywords import is_multiple
 from perdure.tools.validation.time_limit import checkpoint, passing_checkpoint
 
@@ -152,13 +157,22 @@ def _with_exact_constraints(node: Node, engine: str | None) -> Any:
     if isinstance(pattern, re.Pattern):
         flags = "".join(letter for letter, flag in _FLAGS.items() if pattern.flags & flag)
         pattern, engine = f"(?{flags})" * bool(flags) + pattern.pattern, "python-re"
-    if pattern is not None and (engine == "python-re" or not suits_pydantic(pattern)):
+    if pattern is not None and (engine == "python-re" or not _suits_pydantic(pattern)):
         del node["pattern"]
         case = {key: node.pop(key) for key in ("to_lower", "to_upper") if key in node}
         checked = _requiring(node, partial(matches, pattern), f"match {pattern!r}")
         # Pydantic changes the case only after it has matched the pattern.
         return core_schema.chain_schema([checked, core_schema.str_schema(**case)])
     return node
+
+
+def _suits_pydantic(pattern: str) -> bool:
+    """Whether pydantic's own engine, which takes linear time, can compile the pattern."""
+    try:
+        SchemaValidator(core_schema.str_schema(pattern=pattern))
+    except (SchemaError, UnicodeError):
+        return False
+    return True
 
 
 def _requiring(node: Any, is_met: Callable[[Any], bool], rule: str) -> Any:
