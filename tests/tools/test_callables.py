@@ -448,6 +448,25 @@ def test_every_section_of_a_docstring_reaches_the_model(docstring, description):
     assert made.input_schema["properties"]["order"]["description"] == "Which order,\nin full."
 
 
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        "Args:\n\n    order: Which.",
+        "Args:\n    order - Which.",
+        "Parameters\n----------\norder : str\n    Which.",
+        ":param order: Which.",
+    ],
+)
+def test_a_sentence_after_the_parameters_stays_in_the_description(parameters):
+    def pay(order: str): ...
+
+    pay.__doc__ = f"Pay.\n\n{parameters}\n\nNever pay twice."
+    made = tool(pay)
+
+    assert made.description == "Pay.\n\nNever pay twice."
+    assert made.input_schema["properties"]["order"]["description"] == "Which."
+
+
 def test_a_parameters_own_description_stands_and_its_note_is_not_lost():
     @tool
     def book(

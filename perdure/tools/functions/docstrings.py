@@ -1,6 +1,7 @@
 """Separating what a Google, NumPy or Sphinx docstring says of parameters from all the rest.
 
 The rest goes to the model just as it was written, so this works on lines and renders nothing.
+A parser such as griffe keeps no positions, and drops text that it cannot place.
 """
 
 import re
@@ -27,7 +28,7 @@ class _Entry:
     text: str
     lines: range
     title: range
-    """The lines that open its section."""
+    """The lines that open the entry's section."""
 
 
 class Docstring:
@@ -35,10 +36,10 @@ class Docstring:
         self._lines = text.splitlines()
         self._entries = list(self._find_entries())
         self.notes = {name: e.text for e in self._entries for name in e.names if e.text}
-        """What it says of each parameter."""
+        """What the docstring says of each parameter."""
 
     def description(self, keep: Collection[str] = ()) -> str:
-        """All of it but the entries for parameters, of which only those named are kept."""
+        """The docstring without its entries for parameters, except the entries named in `keep`."""
         kept = [entry for entry in self._entries if set(entry.names) & set(keep)]
         dropped = {at for entry in self._entries for at in (*entry.title, *entry.lines)}
         dropped -= {at for entry in kept for at in (*entry.title, *entry.lines)}
@@ -91,7 +92,7 @@ class Docstring:
         return at
 
     def _indent(self, at: int) -> int:
-        """Past the end it is -1, which ends every block."""
+        """The line's indentation. Past the last line it is -1, which ends every block."""
         return len(self._lines[at]) - len(self._lines[at].lstrip()) if at < len(self._lines) else -1
 
     def _is_underlined(self, at: int) -> bool:
