@@ -13,7 +13,6 @@ from perdure.activities.claim_and_run import claim_and_run
 from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
 from perdure.activities.step_ownership import StepKillsWorkers
-from perdure.agent import AgentTool
 from perdure.contracts.internal import ActRequest, Elsewhere
 from perdure.core import calls, suspensions
 from perdure.core.arguments import dump_json
@@ -33,6 +32,7 @@ from perdure.tools.base import StepKind, Tool
 from perdure.tools.handoff import HandoffTool
 from perdure.tools.inputs import ValidInput, read_input
 from perdure.tools.structured_output import StructuredTool
+from perdure.tools.sub_agent import AgentTool
 from perdure.tools.validation.time_limit import run_check
 from perdure.tools.waiting import SleepTool
 

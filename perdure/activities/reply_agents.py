@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from perdure.activities.cancellation_guards import as_ordinary_failures
-from perdure.agent import Agent, Configure, check_handoffs, sub_agents_of
+from perdure.agent import Agent, Configure, check_handoffs
 from perdure.core.errors import ConfigurationError, UnknownAgent
 from perdure.core.limits import Limits
 from perdure.core.reply_context import ReplyContext
@@ -22,6 +22,7 @@ from perdure.store.transaction import StoredReply
 from perdure.tools.base import Toolset
 from perdure.tools.functions.callables import label
 from perdure.tools.running import Thread
+from perdure.tools.sub_agent import sub_agents_of
 
 IDLE_SECONDS = 30.0
 Resource = Model | Toolset

@@ -18,7 +18,7 @@ from perdure.activities.offloading import ReadOffloaded, StoreOffloader
 from perdure.activities.rate_limiter import Permit, RateLimiter
 from perdure.activities.reply_agents import ReplyAgents, context_of, listeners
 from perdure.activities.running_steps import Steps
-from perdure.agent import Agent, name_taken, unmatched_rules
+from perdure.agent import Agent, name_taken
 from perdure.contracts.internal import LEASES_PER_HEARTBEAT_TIMEOUT
 from perdure.core.events import Custom, Event
 from perdure.core.limits import Limits
@@ -35,6 +35,7 @@ from perdure.store.transaction import StoredReply
 from perdure.store.workers import Registration
 from perdure.temporal_api import TemporalApi
 from perdure.tools.base import Tool, Toolset
+from perdure.tools.rule_checks import unmatched_rules
 
 _LONGEST_HAND_BACK = timedelta(minutes=10)
 

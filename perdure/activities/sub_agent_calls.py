@@ -1,7 +1,6 @@
 """The two ends of a call that a sub-agent serves: giving it its task, and taking its answer."""
 
 from perdure.activities.call_attempt import CallAttempt
-from perdure.agent import AgentTool
 from perdure.core import calls
 from perdure.core.arguments import dump_json
 from perdure.core.calls import CallRecord
@@ -10,6 +9,7 @@ from perdure.core.results import FinishedReason
 from perdure.core.state import SubAgent
 from perdure.store import tool_calls
 from perdure.store.message_queue import ReplyInput
+from perdure.tools.sub_agent import AgentTool
 
 _STOPPED = {
     "length": "reached its model's output limit, so this answer is cut off (stop_reason: length).",

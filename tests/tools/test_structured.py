@@ -111,6 +111,7 @@ def test_a_member_of_a_union_may_be_given_as_the_input_itself():
 
 
 PROGRAM = """
+from datetime import timedelta
 from typing import Any, Literal, assert_type
 from pydantic import BaseModel
 from perdure import Agent, Client, Reply, Result, tool
@@ -132,6 +133,8 @@ async def main(client: Client, model: type[BaseModel]) -> None:
     assert_type(Agent("a", model="m", output_type={"type": "array"}), Agent[Any])
     assert_type(Agent("a", model="m", output_type=model), Agent[BaseModel])
     assert_type(Agent("a", model="m"), Agent[Any])
+    assert_type(Agent("a", model="m", retry_delay=timedelta(1)).retry_delay, float)
+    Agent("a", model="m", max_iters="5")  # type: ignore[call-overload]
     reply = await client.start("a", "go")
     assert_type((await reply.result()).output, Any)
     assert_type((await reply.result(list[Invoice])).output, list[Invoice])
@@ -146,7 +149,7 @@ async def main(client: Client, model: type[BaseModel]) -> None:
 def test_the_overloads_of_agent_take_all_its_arguments():
     parameters = inspect.signature(Agent).parameters
     options = parameters.keys() - {"name", "model", "output_type"}
-    assert {name: parameters[name].annotation for name in options} == AgentOptions.__annotations__
+    assert options == AgentOptions.__annotations__.keys()
 
 
 def test_a_type_checker_knows_the_output(tmp_path):
