@@ -3,7 +3,7 @@
 Temporal fails an activity by its id, but a workflow task only by its token, and the SDK keeps that
 to itself. The token holds no secret, only ids that the history shows, so it is put together here.
 Its layout is the server's own, and not part of the API. A server that does not take it refuses the
-request, and the task then times out as it would have anyway.
+request, and the task then times out as it would have anyway. The first refusal is logged.
 """
 
 from collections import OrderedDict
@@ -23,10 +23,18 @@ from temporalio.api.workflowservice.v1 import (
     RespondWorkflowTaskFailedRequest,
 )
 from temporalio.client import Client
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from perdure.contracts.public import Signal
+from perdure.log import log
+from perdure.redaction import describe
 
+_OUTAGES = (
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+    RPCStatusCode.UNAVAILABLE,
+)
 # The fields of `temporal.server.api.token.v1.Task`, in the order of their numbers.
 _TaskToken: Any = MakeSimpleProtoClass(
     OrderedDict(
@@ -50,15 +58,38 @@ class WorkflowTasks:
         self._temporal, self._service = temporal, temporal.workflow_service
         self._timeout = rpc_timeout
         self._namespace_id: str | None = None
+        self._has_warned = False
 
     async def fail_if_held(
         self, run: DescribeWorkflowExecutionResponse, lost: Container[str]
     ) -> None:
-        """`lost` has the identities of the lost workers."""
+        """Fail the run's workflow task if its worker's identity is among the `lost`."""
         task = run.pending_workflow_task
-        if task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_STARTED:
-            with suppress(RPCError):
-                await self._fail_if_held(run, lost)
+        if task.state != PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_STARTED:
+            return
+        try:
+            await self._fail_if_held(run, lost)
+        except RPCError as error:
+            if await self._is_refusal(error, run) and not self._has_warned:
+                self._has_warned = True
+                log().warning(
+                    "Temporal refused to fail the workflow task of a lost worker. Such a task is "
+                    "taken over only when it times out, so recovery is slower. Check that this "
+                    "worker may describe its namespace; if it may, report the server's version.",
+                    error=describe(error),
+                )
+
+    async def _is_refusal(self, error: RPCError, run: DescribeWorkflowExecutionResponse) -> bool:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            return error.status not in _OUTAGES
+        # The server says "not found" of a task that has just ended, and of a token that it
+        # misreads. Only in the second case is the same task still there.
+        execution = run.workflow_execution_info.execution
+        handle = self._temporal.get_workflow_handle(execution.workflow_id, run_id=execution.run_id)
+        with suppress(RPCError):
+            latest = (await handle.describe(rpc_timeout=self._timeout)).raw_description
+            return latest.pending_workflow_task == run.pending_workflow_task
+        return False
 
     async def _fail_if_held(
         self, run: DescribeWorkflowExecutionResponse, lost: Container[str]
