@@ -50,11 +50,6 @@ class ToolContext(ReplyContext, Generic[DepsT]):
         """Whether the call has been told to stop."""
         return self.cancellation.is_set()
 
-    @property
-    def session_id(self) -> str:
-        """The same as `session`."""
-        return self.session
-
 
 class ToolOptions(TypedDict, total=False):
     """The keyword options that `tool` and `Tool` take."""

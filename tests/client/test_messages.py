@@ -116,7 +116,7 @@ async def test_queued_messages_run_in_order_after_their_sender_has_gone(world):
         ids = ("a", "b", "withdrawn", "c")
         results = [await (await client.reply(world.session, id)).result() for id in ids]
         assert [r.finished_reason for r in results].index("interrupted") == 2
-        assert [r.text for r in results if r.id != "withdrawn"] == ["re a", "re b", "re c"]
+        assert [r.text for r in results if r.reply_id != "withdrawn"] == ["re a", "re b", "re c"]
         assert await texts(client, world.session, "user") == ["go", "a", "b", "c"]
 
 

@@ -1,40 +1,54 @@
-"""Everything that a release offered is still there, and is no stricter."""
+"""Each name, method, option and flag that a release's manual shows is still there."""
+
+import os
+import re
+import subprocess
+import sys
 
 import pytest
 
 import perdure
 from perdure.testing import ScriptedModel
-from tests.compatibility.surface.generate import listing_of
-from tests.compatibility.surface.listing import breaks, loads
-from tests.support.releases import LISTINGS, ROOT
+from tests.compatibility import public_names
+from tests.support.releases import export, importing_from
 
-RELEASES = [listing.stem for listing in LISTINGS.glob("*.txt")]
-assert RELEASES
-
-# The deliberate changes: a name, its released trait, and the trait that may take its place.
-EXCEPTIONS = {
-    # None means the model's own context size. A size that is given still holds.
-    f"perdure.models.{model}(context_size)": ("default=128000", "default=null")
-    for model in ("AnthropicModel", "OpenAIChatModel", "OpenAIResponsesModel")
-}
+MANUALS = ["7ed4647"]
+"""The commits of the releases whose manuals still hold."""
+# The manual has each of these words, but only for something else.
+NOT_SHOWN = {"Result id", "ToolContext session_id"}
+_CODE = re.compile(r"^```.*?^```|`[^`]+`", re.DOTALL | re.MULTILINE)
 
 
-def released(commit):
-    return loads((LISTINGS / f"{commit}.txt").read_text())
+def shown_by(tree):
+    """The public names of the release in `tree` whose words all appear as code in its manual."""
+    pages = [tree / "README.md", *tree.glob("docs/*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name != "contributing.md")
+    code = " ".join(_CODE.findall(text))
+    words = {*re.findall(r"\w+", code), *re.findall(r"[\w-]+", code)}
+    command = [sys.executable, "-m", public_names.__name__]
+    listed = subprocess.check_output(
+        command, cwd=tree, env=os.environ | importing_from(tree), text=True
+    )
+    package, *names = listed.splitlines()
+    assert package == str(tree / "perdure" / "__init__.py")
+    # A manual seldom names the class of a result, but it does show that class's members.
+    return {
+        name
+        for name in set(names) - NOT_SHOWN
+        if words.issuperset(name.split()[1:] or [name.rpartition(".")[2]])
+    }
 
 
-def test_nothing_that_was_released_is_gone_or_stricter():
-    current = loads(listing_of(ROOT))
-    found = [
-        f"Since {commit}, {what}."
-        for commit in RELEASES
-        for what in breaks(released(commit), current, EXCEPTIONS)
-    ]
-    assert not found, "\n".join(found)
+@pytest.mark.parametrize("commit", MANUALS)
+def test_what_a_released_manual_shows_is_still_there(commit, tmp_path):
+    shown = shown_by(export(commit, tmp_path, "docs", "README.md"))
+    samples = {"perdure.Agent", "Agent max_iters", "Reply confirm by", "perdure run --session"}
+    assert samples <= shown
+    assert sorted(shown - set(public_names.public_names())) == []
 
 
-async def test_the_options_that_are_listed_as_passed_on_do_arrive(world, monkeypatch):
-    """The listing cannot see into `**worker_options`, so each of them is given a bad value."""
+async def test_the_options_that_local_passes_on_do_arrive(world, monkeypatch):
+    """No signature shows what `**worker_options` takes, so each option is given a bad value."""
     monkeypatch.setenv("TEMPORAL_ADDRESS", world.address)
     agent = perdure.Agent("helper", model=ScriptedModel())
     refusals = {

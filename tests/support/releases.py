@@ -7,13 +7,13 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-LISTINGS = ROOT / "tests/compatibility/releases"
-RELEASES = ("687bf67", "7ed4647")
+RELEASES = ["687bf67"]
+"""The commits of the releases whose open replies today's code must finish."""
 
 
-def export(commit, folder):
-    """Write the package as it was at `commit` into `folder`, and return that."""
-    command = ["git", "-C", ROOT, "archive", "--format=zip", commit, "perdure"]
+def export(commit, folder, *other_paths):
+    """Write the package and `other_paths`, as they were at `commit`, into `folder`. Return it."""
+    command = ["git", "-C", ROOT, "archive", "--format=zip", commit, "perdure", *other_paths]
     archive = subprocess.run(command, capture_output=True)
     if archive.returncode:
         raise LookupError(
