@@ -149,5 +149,5 @@ def bounded(result: Result, encoded_output: str) -> Json:
     """A result as the workflow returns it."""
     text = clip(result.text, RESULT_TEXT_BYTES)
     output_fits = clip(encoded_output, RESULT_TEXT_BYTES) == encoded_output
-    shown = result.but(text=text, output=result.output if output_fits else None)
+    shown = result.but(text=text, output=result.output if output_fits else None, ended_at=None)
     return shown.dump() | {"truncated": text != result.text or not output_fits}

@@ -5,7 +5,7 @@ from typing import Any, Generic, Literal
 
 from typing_extensions import TypeVar
 
-from perdure.core.base_record import Record
+from perdure.core.base_record import Record, Timestamp
 from perdure.core.messages import Usage
 
 
@@ -47,11 +47,8 @@ class Result(Record, Generic[OutputT]):
     """Whether a cancellation propagates to the caller."""
     handed_to: str | None = None
     """The agent that ended the reply, if that came by a handoff."""
-
-    @property
-    def id(self) -> str:
-        """The same as `reply_id`."""
-        return self.reply_id
+    ended_at: Timestamp | None = None
+    """When the store recorded the reply's end. The workflow's own result leaves it out."""
 
 
 INTERRUPTION_MESSAGE = "I was interrupted, and have stopped."

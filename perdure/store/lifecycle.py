@@ -7,6 +7,7 @@ from sqlalchemy import bindparam, insert, select, update
 
 from perdure.contracts.internal import CloseRequest, Steered
 from perdure.core import calls
+from perdure.core.base_record import moment
 from perdure.core.calls import CallRecord, Change
 from perdure.core.events import ExceedMaxIters, ReplyEnd, ReplyStart, UserInterrupt
 from perdure.core.inputs import ExternalResult
@@ -181,6 +182,7 @@ def close_reply(
         batch_items.settle(tx, reply.session, result)
     reply.notify(None)
     reply.ended_at = tx.now
+    result = result.but(ended_at=moment(reply.ended_at))
     reply.progress.fences, reply.progress.text, reply.progress.output = {}, "", None
     _SET_RESULT.run(tx.connection, [{"reply": reply_id, "result": encode(result.dump())}])
     return result

@@ -10,20 +10,26 @@ SECRET = f"whsec_{base64.b64encode(b'a key that both sides know').decode()}"
 
 
 class Receiver:
-    """It refuses connections until `listen`. Then it answers with `statuses`, and then with 204."""
+    """It refuses connections until `listen`. Then it answers with `statuses`, and then with 204.
 
-    def __init__(self, statuses=()):
-        self.ids, self.taken = [], []
+    Every answer has the `headers`.
+    """
+
+    def __init__(self, statuses=(), headers=None, secret=SECRET):
+        self.ids, self.posted, self.taken = [], [], []
         receiver, statuses = self, list(statuses)
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["content-length"]))
-                payload = Webhook(SECRET).verify(body, dict(self.headers))
+                payload = Webhook(secret).verify(body, dict(self.headers))
                 receiver.ids.append(self.headers["webhook-id"])
+                receiver.posted.append(payload)
                 if (status := statuses.pop(0) if statuses else 204) == 204:
                     receiver.taken.append(payload)
                 self.send_response(status)
+                for name, value in (headers or {}).items():
+                    self.send_header(name, value)
                 self.end_headers()
 
             def log_message(self, *_):

@@ -53,7 +53,7 @@ class Rejection(ModelError):
         super().__init__(
             f"{heading} ({kinds}): {cause}." if kinds else f"{heading}: {cause}.",
             retryable=retryable and not must_change,
-            retry_after=_retry_after(headers or {}),
+            retry_after=requested_delay(headers or {}),
             overflow=overflow,
             blames=blames,
         )
@@ -129,7 +129,8 @@ def _may_pass(status: int | None, kinds: str, headers: Mapping[str, str]) -> boo
     return status in (408, 409, 429) or status >= 500
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def requested_delay(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a response asks its sender to wait, if it names any."""
     readings: list[tuple[str, Callable[[str], float]]] = [
         ("retry-after-ms", lambda value: float(value) / 1000),
         ("retry-after", float),
