@@ -16,6 +16,8 @@ MANUALS = ["7ed4647"]
 """The commits of the releases whose manuals still hold."""
 # The manual has each of these words, but only for something else.
 NOT_SHOWN = {"Result id", "ToolContext session_id"}
+# These were removed on purpose, and CHANGELOG.md gives the upgrade step.
+REMOVED = {"Batch has_given_inputs", "SyncBatch has_given_inputs"}
 _CODE = re.compile(r"^```.*?^```|`[^`]+`", re.DOTALL | re.MULTILINE)
 
 
@@ -44,7 +46,7 @@ def test_what_a_released_manual_shows_is_still_there(commit, tmp_path):
     shown = shown_by(export(commit, tmp_path, "docs", "README.md"))
     samples = {"perdure.Agent", "Agent max_iters", "Reply confirm by", "perdure run --session"}
     assert samples <= shown
-    assert sorted(shown - set(public_names.public_names())) == []
+    assert sorted(shown - REMOVED - set(public_names.public_names())) == []
 
 
 async def test_the_options_that_local_passes_on_do_arrive(world, monkeypatch):
