@@ -27,7 +27,7 @@ def create(
 ) -> bool:
     """False if the id is that of a batch with another agent or other inputs."""
     row = {"task_queue": task_queue, "created_at": info.created_at.timestamp(), "digest": digest}
-    body = {"labels": encode(info.labels), "body": encode(info.dump())}
+    body = {"owner": info.owner, "labels": encode(info.labels), "body": encode(info.dump())}
     if not tx.insert_if_new(batches, id=info.id, **row, **body):
         known = tx.execute(select(batches).where(batches.c.id == info.id)).one()
         if info.owner not in (None, _info(known).owner):

@@ -15,6 +15,7 @@ from perdure.store.schema import (
     events,
     interrupts,
     labels,
+    moves,
     news,
     outbox,
     pending_messages,
@@ -68,7 +69,8 @@ def _delete(tx: Transaction, session: str) -> None:
         not_a_batch = outbox.c.destination != Destination.BATCH
         tx.execute(delete(outbox).where(outbox.c.session_id == member, not_a_batch))
         tx.execute(delete(sessions).where(sessions.c.id == member))
-    tx.execute(delete(news).where(news.c.session_id == session))
+    for table in (news, moves):
+        tx.execute(delete(table).where(table.c.session_id == session))
     tx.execute(delete(calls).where(calls.c.root_session == session))
 
 

@@ -50,7 +50,9 @@ def _check_no_worker_lives(database: Database, connection: Connection) -> None:
     """An older worker would go on by its own rules, in tables that have changed under it."""
     if not inspect(connection).has_table("perdure_workers"):
         return
-    known: dict[str, str] = dict(connection.exec_driver_sql("SELECT id, identity FROM perdure_workers").all())
+    known: dict[str, str] = dict(
+        connection.exec_driver_sql("SELECT id, identity FROM perdure_workers").all()
+    )
     if living := known.keys() - database.locks.free_among(connection, known):
         names = ", ".join(sorted(known[id] for id in living))
         raise StoreError(

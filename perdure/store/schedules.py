@@ -47,6 +47,7 @@ def save(tx: Transaction, info: ScheduleInfo, messages: list[Json]) -> ScheduleI
     has = enter_session(tx, info, info.session, log) if info.session else {}
     shared = dict(info.labels.items() & has.items())
     row = {
+        "owner": info.owner,
         "labels": encode(info.labels),
         "body": _body(info, log),
         "input": encode(ScheduledInput(messages=messages, session_labels=shared).dump()),

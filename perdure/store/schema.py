@@ -132,6 +132,16 @@ labels = Table(
     Index("perdure_labels_recent", "name", "value", "updated_at"),
 )
 
+# Each change of a session's `updated_at`, so that a cursor finds the session where it was.
+moves = Table(
+    "perdure_moves",
+    metadata,
+    Column("id", _Serial, primary_key=True),
+    Column("session_id", Text, nullable=False, index=True),
+    Column("was_at", Double, nullable=False),
+    Column("moved_at", Double, nullable=False, index=True),
+)
+
 replies = Table(
     "perdure_replies",
     metadata,
@@ -225,6 +235,13 @@ calls = Table(
     _partial_index(
         "perdure_calls_role", "root_session", "answered_by", where="answered_by IS NOT NULL"
     ),
+)
+
+# The `held_by` of each call that waits, so that an inbox lists a doubt and its held call as one.
+holds = Table(
+    "perdure_holds",
+    metadata,
+    *(Column(name, Text, primary_key=True) for name in ("session", "id", "by_session", "by_id")),
 )
 
 events = Table(
@@ -357,6 +374,7 @@ schedules = Table(
     "perdure_schedules",
     metadata,
     Column("id", Text, primary_key=True),
+    Column("owner", Text),
     Column("labels", Text, nullable=False),
     Column("body", Text, nullable=False),  # a ScheduleInfo
     Column("input", Text, nullable=False),
@@ -368,6 +386,7 @@ batches = Table(
     Column("id", Text, primary_key=True),
     Column("task_queue", Text, nullable=False),
     Column("created_at", Double, nullable=False),
+    Column("owner", Text),
     Column("labels", Text, nullable=False),
     Column("body", Text, nullable=False),  # a BatchInfo
     Column("digest", Text, nullable=False),  # of its agent and its inputs

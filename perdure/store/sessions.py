@@ -3,19 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import bindparam, delete, insert, select, update
+from sqlalchemy import Double, bindparam, delete, insert, select, update
 
 from perdure.core.errors import InputRefused, SessionBusy
 from perdure.core.session_details import SessionDetails
 from perdure.store.documents import SessionState
 from perdure.store.prepared_statements import Prepared
-from perdure.store.schema import encode, labels, sessions
+from perdure.store.schema import encode, labels, moves, sessions
 from perdure.store.transaction import Transaction
 
 _IS_SESSION = sessions.c.id == bindparam("session")
 _OWNER = Prepared(select(sessions.c.owner).where(_IS_SESSION))
 _LOCK = Prepared(select(sessions.c.reply_id).where(_IS_SESSION).with_for_update())
 _CHANGE = Prepared(update(sessions).where(_IS_SESSION))
+_PLACE = select(*sessions.c["id", "updated_at"], bindparam("at", type_=Double)).where(_IS_SESSION)
+_NOTE_MOVE = Prepared(insert(moves).from_select(["session_id", "was_at", "moved_at"], _PLACE))
 _TOUCH_LABELS = Prepared(update(labels).where(labels.c.session_id == bindparam("session")))
 
 
@@ -69,6 +71,7 @@ def lock(tx: Transaction, session: str) -> str | None:
 
 def touch(tx: Transaction, session: str, at: float, **columns: Any) -> None:
     """Move a session to the top of every list that it is in."""
+    _NOTE_MOVE.run(tx.connection, [{"session": session, "at": at}])
     _CHANGE.run(tx.connection, [{"session": session, "updated_at": at} | columns])
     _TOUCH_LABELS.run(tx.connection, [{"session": session, "updated_at": at}])
 

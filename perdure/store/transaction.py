@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, func, insert, select, union, update
+from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select, union, update
 from sqlalchemy.dialects import postgresql, sqlite
 
 from perdure.contracts.public import PendingCall, Signal
@@ -39,6 +39,7 @@ from perdure.store.schema import (
     encode,
     entries,
     events,
+    holds,
     replies,
     sessions,
 )
@@ -71,6 +72,9 @@ _SAVE_REPLY = Prepared(update(replies).where(_IS_REPLY))
 _IS_CALL = (calls.c.root_session == bindparam("root")) & (calls.c.id == bindparam("call"))
 _CALL = Prepared(select(calls.c.record).where(_IS_CALL, calls.c.reply_id == bindparam("reply")))
 _SAVE_CALL = Prepared(update(calls).where(_IS_CALL))
+_END_HOLDS = Prepared(
+    delete(holds).where(holds.c.session == bindparam("root"), holds.c.id == bindparam("call"))
+)
 _TURN = Prepared(
     select(calls.c.record)
     .where(calls.c.reply_id == bindparam("reply"), calls.c.turn == bindparam("turn"))
@@ -393,6 +397,7 @@ class StoredReply:
             row |= {"waiting_since": self._tx.now, "answered_by": call.answered_by}
         if change.ends_wait:
             row["answered_at"] = self._tx.now
+            _END_HOLDS.run(self._tx.connection, [{"root": self.root_session, "call": call.id}])
         row["in_doubt_since"] = self._tx.now if call.in_doubt else None
         if call.in_doubt:
             row["answered_by"] = call.answered_by
@@ -412,6 +417,14 @@ class StoredReply:
         if root is not self:
             requests = (RequireUserConfirm, RequireExternalExecution)
             root.emit(*(event for event in change.events if isinstance(event, requests)))
+        for by in call.held_by:
+            hold = {
+                "session": root.session,
+                "id": call.id,
+                "by_session": by.session,
+                "by_id": by.id,
+            }
+            self._tx.insert_if_new(holds, **hold)
         self.announce(type="call.waiting", call_id=call.id, answered_by=call.answered_by)
         pending = PendingCall.of(call, root.session, root.id, agent=self.agent, since=since)
         self.notify(pending)

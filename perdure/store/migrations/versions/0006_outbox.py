@@ -14,6 +14,7 @@ _ADD = "INSERT INTO perdure_outbox (destination, session_id, task_queue, due_at,
 def upgrade() -> None:
     _add_outbox()
     _move_into_outbox()
+    _add_for_lists()
     _add_roots()
     _add_waits()
     op.add_column("perdure_workers", sa.Column("failures", sa.Text))
@@ -64,6 +65,29 @@ def _move_into_outbox() -> None:
         {_ADD} SELECT 'batch', id, task_queue, 0, '{{}}' FROM perdure_batches WHERE id IN (
             SELECT batch_id FROM perdure_batch_items WHERE state NOT IN ('completed', 'failed'))
     """)
+
+
+def _add_for_lists() -> None:
+    bind, hold = op.get_bind(), ("session", "id", "by_session", "by_id")
+    op.create_table(
+        "perdure_moves",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("session_id", sa.Text, nullable=False, index=True),
+        sa.Column("was_at", sa.Double, nullable=False),
+        sa.Column("moved_at", sa.Double, nullable=False, index=True),
+    )
+    holds = op.create_table(
+        "perdure_holds", *(sa.Column(n, sa.Text, primary_key=True) for n in hold)
+    )
+    waiting = "SELECT root_session, id, record FROM perdure_calls WHERE waiting_since IS NOT NULL"
+    for session, id, record in bind.exec_driver_sql(waiting).all():
+        for by in json.loads(record).get("held_by", ()):
+            bind.execute(holds.insert().values((session, id, by["session"], by["id"])))
+    for table in ("perdure_schedules", "perdure_batches"):
+        op.add_column(table, sa.Column("owner", sa.Text))
+        this = sa.text(f"UPDATE {table} SET owner = :owner WHERE id = :id")
+        for id, body in bind.exec_driver_sql(f"SELECT id, body FROM {table}").all():
+            bind.execute(this, {"owner": json.loads(body).get("owner"), "id": id})
 
 
 def _add_roots() -> None:
