@@ -12,7 +12,6 @@ from perdure.activities.cancellation_guards import as_ordinary_failures
 from perdure.activities.claim_and_run import claim_and_run
 from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
-from perdure.activities.step_ownership import StepKillsWorkers
 from perdure.contracts.internal import ActRequest, Elsewhere
 from perdure.core import calls, suspensions
 from perdure.core.arguments import dump_json
@@ -22,12 +21,12 @@ from perdure.core.doubts import WORKER_LOST
 from perdure.core.errors import InputRefused, PerdureError
 from perdure.core.messages import ResultState
 from perdure.core.state import CallOutline
+from perdure.core.waits import WaitKind
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
 from perdure.store import tool_calls
 from perdure.store.attempts import StepId
 from perdure.store.tool_calls import CallInputs, JudgeAgain
-from perdure.store.transaction import fence_of
 from perdure.tools.base import StepKind, Tool
 from perdure.tools.handoff import HandoffTool
 from perdure.tools.inputs import ValidInput, read_input
@@ -51,7 +50,7 @@ async def act(rt: Runtime, request: ActRequest) -> CallOutline | Elsewhere:
             with suppress(JudgeAgain):
                 return await _advance(await attempt_at(rt, await read()), request.child_closed)
 
-    async def patience() -> float:
+    async def blocked_timeout() -> float:
         """How long the call is left to a blocked worker: if nobody may repeat it, its timeout."""
         inputs = await read()
         if not (claim := inputs.call.claim) or claim.repeatable:
@@ -59,11 +58,13 @@ async def act(rt: Runtime, request: ActRequest) -> CallOutline | Elsewhere:
         tool, _ = await find_tool(await attempt_at(rt, inputs))
         return (tool and tool.timeout) or math.inf
 
-    id = StepId(request.reply_id, fence_of(request.call_id))
-    try:
-        call = await rt.steps.run(Step(id=id, what="The call", patience=patience), advance)
-    except StepKillsWorkers as error:  # it may be `configure` that does, so no agent is looked up
-        call = await _give_up(CallAttempt(rt, await read(), []), str(error))
+    async def give_up(why: str) -> CallRecord:
+        # It may be `configure` that kills workers, so no agent is looked up.
+        return await _give_up(CallAttempt(rt, await read(), []), why)
+
+    id = StepId.of_call(request.reply_id, request.call_id)
+    step = Step(id=id, what="The call", blocked_timeout=blocked_timeout, give_up=give_up)
+    call = await rt.steps.run(step, advance)
     log().info("tool call", tool=call.name, state=str(call.result or call.state))
     return call.outline()
 
@@ -144,7 +145,7 @@ async def _perform(attempt: CallAttempt, tool: Tool, input: Json) -> CallRecord:
         case StepKind.RUN | StepKind.PAGE:
             return await claim_and_run(attempt, tool, input)
         case StepKind.EXTERNAL:
-            wait = attempt.wait(tool, for_result=True)
+            wait = attempt.wait(tool, WaitKind.RESULT)
             return await attempt.commit(calls.submit(attempt.call, wait), as_judged=True)
         case StepKind.SUB_AGENT:
             return await sub_agent_calls.delegate(attempt, cast(AgentTool, tool), input["task"])
@@ -172,13 +173,13 @@ async def _sleep(attempt: CallAttempt, tool: SleepTool, input: Json) -> CallReco
     except InputRefused as error:
         return await attempt.fail(f"Invalid input for {call.name}, so it did not run: {error}")
     if until <= now:
-        return await attempt.commit(suspensions.wake(call.but(wakes_at=now), now))
-    woken = suspensions.wake_early(call.but(wakes_at=until), now)
+        return await attempt.commit(suspensions.wake(call, now))
+    woken = suspensions.wake_early(call, now, until)
     return await attempt.commit(suspensions.sleep(call, until), if_steered=woken)
 
 
 async def _ask_user(attempt: CallAttempt, tool: Tool) -> CallRecord:
-    asked = calls.submit(attempt.call.but(is_question=True), attempt.wait(tool, for_result=True))
+    asked = calls.submit(attempt.call, attempt.wait(tool, WaitKind.QUESTION))
     notice = "The question was not put, since the user has just written. Read that first."
     skipped = calls.finish(attempt.call, ResultState.SUCCESS, notice)
     can_read = not attempt.reply.progress.ancestors

@@ -1,6 +1,6 @@
 """Whether a valid call may go ahead: its permissions, its holds, and any unread message."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 from perdure.activities.call_attempt import CallAttempt
 from perdure.activities.cancellation_guards import as_ordinary_failures
@@ -9,7 +9,8 @@ from perdure.core import calls
 from perdure.core.base_record import Json
 from perdure.core.calls import Change
 from perdure.core.effects import effect_key
-from perdure.core.holds import MOST_SHOWN, Proposal, cleared_by_approval, holding
+from perdure.core.holds import MOST_SHOWN, Effect, Proposal, cleared_by_approval, holding
+from perdure.core.waits import Hold, WaitKind
 from perdure.tools.base import Tool
 
 
@@ -43,19 +44,22 @@ async def admit(attempt: CallAttempt, tool: Tool, input: Json) -> Change | None:
     if verdict.behavior == "deny":
         return calls.deny(call, verdict.reason)
     if verdict.behavior == "ask" and (holders or is_unapproved):
-        wait = replace(attempt.wait(tool, role=verdict.answered_by), reason=verdict.reason)
-        if proposal and holders:
-            wait = replace(
-                wait,
-                held_by=tuple(holder.shown() for holder in holders[:MOST_SHOWN]),
-                holders=tuple(holder.ref for holder in holders),
-                clears=tuple(holder.ref for holder in cleared_by_approval(proposal, holders)),
-            )
+        wait = attempt.wait(tool, WaitKind.APPROVAL, verdict.answered_by)
+        hold = _hold(proposal, holders) if proposal and holders else None
+        wait = wait.but(reason=verdict.reason, hold=hold)
         return calls.ask(call, check.suggested_rules(), wait)
     has_effect = tool._leads_to_effects or not call.read_only
     if grounds.has_unread and has_effect and is_unapproved:
         return calls.give_way_to_message(call)
     return None
+
+
+def _hold(call: Proposal, holders: Sequence[Effect]) -> Hold:
+    return Hold(
+        shown=tuple(holder.shown() for holder in holders[:MOST_SHOWN]),
+        holders=tuple(holder.ref for holder in holders),
+        clears=tuple(holder.ref for holder in cleared_by_approval(call, holders)),
+    )
 
 
 async def is_still_admitted(attempt: CallAttempt, tool: Tool, input: Json) -> bool:

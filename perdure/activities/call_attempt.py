@@ -11,13 +11,14 @@ from perdure.activities.runtime import Runtime
 from perdure.agent import Agent
 from perdure.core import calls, doubts
 from perdure.core.base_record import Json
-from perdure.core.calls import CallRecord, Change, Wait
+from perdure.core.calls import CallRecord, Change
 from perdure.core.messages import Output, ResultState, ToolResultBlock
 from perdure.core.text import clip
+from perdure.core.waits import Wait, WaitKind
 from perdure.log import log
 from perdure.store import tool_calls
+from perdure.store.event_writer import EventBuffer
 from perdure.store.tool_calls import CallInputs
-from perdure.store.transaction import fence_of
 from perdure.tools.base import StepKind, Tool
 
 
@@ -28,26 +29,31 @@ class CallAttempt:
         self.kind = StepKind.RUN
         self.was_entered = self.call.was_entered
         """Like the call's own, but a claim of this attempt's does not count until the tool does."""
-        self.buffer = rt.buffer(self.reply.id, fence_of(self.call.id))
-        self.ctx = rt.context(self.reply, inputs.details, self.buffer.emit)
+        self.ctx = rt.context(self.reply, inputs.details, rt.steps.emitter())
         self.key = uuid5(
             NAMESPACE_OID, json.dumps([self.reply.session, self.reply.id, self.call.id])
         )
         """The same for this call wherever and whenever it runs."""
 
     @property
+    def buffer(self) -> EventBuffer:
+        return self.rt.steps.buffer()
+
+    @property
     def agent(self) -> Agent:
         return self.agents[-1]
 
-    def wait(self, tool: Tool, *, for_result: bool = False, role: str | None = None) -> Wait:
-        if for_result:
-            timeout = tool.external_timeout or self.agent.external_timeout
-        else:
+    def wait(self, tool: Tool, kind: WaitKind, role: str | None = None) -> Wait:
+        """A wait for a person, with the deadline that the tool or its agent sets."""
+        if kind is WaitKind.APPROVAL:
             timeout = tool.confirm_timeout or self.agent.confirm_timeout
+        else:
+            timeout = tool.external_timeout or self.agent.external_timeout
         return Wait(
+            kind=kind,
             answered_by=role or default_role(self.agent, tool),
+            until=timeout and self.rt.store.now() + timeout,
             input_schema=tool.input_schema,
-            deadline=timeout and self.rt.store.now() + timeout,
         )
 
     def mark_outcome_unknown(self, tool: Tool | None, why: str, kept: Output = "") -> Change:
@@ -57,7 +63,8 @@ class CallAttempt:
         log().warning("tool outcome unknown", tool=call.name, why=why)
         metrics.outcome_unknown(self.reply.agent, call.name)
         # Whoever has to approve the call also says whether it runs again.
-        wait = self.wait(tool, role=call.answered_by) if tool and tool.on_unknown == "ask" else None
+        asks = tool is not None and tool.on_unknown == "ask"
+        wait = self.wait(tool, WaitKind.APPROVAL, call.answered_by) if tool and asks else None
         return doubts.mark_outcome_unknown(call, why, wait, kept)
 
     async def finish(

@@ -112,7 +112,7 @@ async def _prepare(
         for layer in agent.middleware:
             await layer.on_reply_start(ctx)
 
-    if not agent.middleware or progress.turns or progress.fences:
+    if not agent.middleware or reply.last_offset > 1:  # it has begun, before a reset
         return agent
     step = Step(id=StepId(reply.id, "start"), what="on_reply_start", is_hook=True)
     return await _run_hooks(rt, reply, details, step, run_start_hooks) or agent

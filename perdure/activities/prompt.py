@@ -136,7 +136,7 @@ async def run_turn_step(
     rt: Runtime, request: R, work: Callable[[Runtime, R, EventBuffer], Awaitable[T]]
 ) -> T:
     async def run() -> T:
-        buffer = rt.buffer(request.reply_id, turns.TURN)
+        buffer = rt.steps.buffer()
         with buffer.keeping_what_is_spent():
             return await work(rt, request, buffer)
 

@@ -7,7 +7,7 @@ an unknown outcome. So a step stops only when its reply is stopping, or its work
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,19 +16,26 @@ from typing import Any, TypeVar
 from temporalio import activity
 
 from perdure.activities.cancellation_guards import as_ordinary_failures
-from perdure.activities.step_ownership import Patience, StepOwnership, WorkerStopping
+from perdure.activities.step_ownership import (
+    BlockedTimeout,
+    StepKillsWorkers,
+    StepOwnership,
+    WorkerStopping,
+)
 from perdure.core.errors import PerdureError, StoreError
+from perdure.core.events import Event
 from perdure.core.results import Ending, FinishedReason
 from perdure.fair_semaphore import FairSemaphore
 from perdure.store import changes, interrupts, lifecycle, queries
-from perdure.store.attempts import StepId
+from perdure.store.attempts import FATAL_DEATHS, Attempt, StepId
 from perdure.store.documents import Interrupted, ReplyEnded
+from perdure.store.event_writer import EventBuffer, EventWriter
 from perdure.store.interrupts import StopCause
 from perdure.temporal_api import TemporalApi
 
 T = TypeVar("T")
 _RUN_CHECK_INTERVAL = 1.0
-_CURRENT: ContextVar[StepId] = ContextVar("step")
+_CURRENT: ContextVar["_Running"] = ContextVar("step")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +46,16 @@ class Step:
     is_hook: bool = False
     """A hook does not count towards `max_concurrent`, and has no partial output to record."""
     stops_for: Collection[StopCause] = tuple(StopCause)
-    patience: Patience | None = None
+    blocked_timeout: BlockedTimeout | None = None
+    give_up: Callable[[str], Awaitable[Any]] | None = None
+    """Runs in its place once it has killed too many workers. Without it, that is an error."""
 
 
 @dataclass(eq=False)
 class _Running:
     step: Step
+    attempt: Attempt
+    buffer: EventBuffer
     task: asyncio.Task[Any] = field(init=False)
     has_begun: bool = False
     stopped_by: StopCause | None = None
@@ -53,7 +64,8 @@ class _Running:
 class Steps:
     def __init__(self, api: TemporalApi, worker_id: str, max_concurrent: int | None) -> None:
         self._api, self._store = api, api.store
-        self._ownership = StepOwnership(api.store.with_patience(math.inf), worker_id)
+        self._ownership = StepOwnership(patient := api.store.with_patience(math.inf))
+        self._worker_id, self._writer = worker_id, EventWriter(patient)
         self._slots = FairSemaphore(max_concurrent) if max_concurrent else None
         self._running: dict[StepId, _Running] = {}
         self._watchers: set[asyncio.Task[None]] = set()
@@ -64,7 +76,9 @@ class Steps:
             await self._await(earlier)
             if activity.is_worker_shutdown():
                 raise WorkerStopping
-        running = self._running[step.id] = _Running(step)
+        attempt = Attempt(step.id, self._worker_id)
+        running = _Running(step, attempt, EventBuffer(self._writer, attempt))
+        self._running[step.id] = running
         running.task = asyncio.create_task(self._perform(running, work))
         running.task.add_done_callback(lambda _: self._forget(running))
         await self._await(running)
@@ -76,11 +90,16 @@ class Steps:
 
     def idling(self) -> AbstractAsyncContextManager[None]:
         """For the step that calls this, while it runs none of the user's code."""
-        return self._ownership.idling(_CURRENT.get())
+        return self._ownership.idling(_CURRENT.get().step.id)
 
-    def taken_at(self) -> float:
-        """When the step that calls this became this worker's, by the store's clock."""
-        return self._ownership.taken_at(_CURRENT.get())
+    def buffer(self) -> EventBuffer:
+        """The events of the step that calls this."""
+        return _CURRENT.get().buffer
+
+    def emitter(self) -> Callable[[Sequence[Event]], None]:
+        """Outside a step, as when an edit is judged, events go nowhere."""
+        running = _CURRENT.get(None)
+        return running.buffer.emit if running else lambda events: None
 
     def has_step_of(self, reply_id: str) -> bool:
         return any(step.reply_id == reply_id for step in self._running)
@@ -118,11 +137,18 @@ class Steps:
         return [running.task for running in self._running.values()]
 
     async def _perform(self, running: _Running, work: Callable[[], Awaitable[T]]) -> T:
-        _CURRENT.set((step := running.step).id)
+        _CURRENT.set(running)
+        step = running.step
         async with (
             await self._slot_for(step),
-            self._ownership.owning(step.id, step.what, step.patience) as deaths,
+            self._ownership.owning(running.attempt, step.blocked_timeout) as deaths,
         ):
+            if deaths >= FATAL_DEATHS:
+                error = StepKillsWorkers(step.what)
+                if step.give_up is None:
+                    raise error
+                outcome: T = await step.give_up(str(error))
+                return outcome
             if deaths:  # it may kill this worker too, before the next check
                 await self.stop_as_told([step.id.reply_id])
                 await asyncio.sleep(0)  # where the cancellation, if any, arrives

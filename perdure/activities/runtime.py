@@ -30,7 +30,6 @@ from perdure.log import log
 from perdure.middleware import Offloader
 from perdure.store import Store, lifecycle, queries, workers
 from perdure.store.documents import ReplyDetails
-from perdure.store.event_writer import EventBuffer, EventWriter
 from perdure.store.transaction import StoredReply
 from perdure.store.workers import Registration
 from perdure.temporal_api import TemporalApi
@@ -68,7 +67,6 @@ class Runtime:
         self.searchable = False
         self.grace = 0.0
         self.contexts = ContextCache()
-        self.event_writer = EventWriter(self.store)
         self._reader = ReadOffloaded(self.store)
         self._unmatched: set[tuple[str, str]] = set()
 
@@ -114,9 +112,6 @@ class Runtime:
             for peer in await store.read(workers.live, store.locks, queue):
                 if peer.id != self.worker.id and workers.can_serve(peer, agents, tool):
                     raise HandedBack(f"This worker lacks an agent or a tool of {peer.identity}.")
-
-    def buffer(self, reply_id: str, step: str) -> EventBuffer:
-        return EventBuffer(self.event_writer, reply_id, step, self.steps.taken_at())
 
     def offloader(self, agent: Agent) -> Offloader | None:
         return StoreOffloader(self.store) if isinstance(agent.offloader, str) else agent.offloader

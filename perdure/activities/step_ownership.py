@@ -14,7 +14,7 @@ from perdure.log import log
 from perdure.store import Store, attempts
 from perdure.store.attempts import FATAL_DEATHS, SUSPECT_DEATHS, Attempt, HeldBy, StepId, Taken
 
-Patience = Callable[[], Awaitable[float]]
+BlockedTimeout = Callable[[], Awaitable[float]]
 """Gives the seconds for which to wait for a worker that is alive, but whose loop is blocked."""
 # The next step to begin usually comes sooner, and then its transaction releases the last one.
 _RELEASE_DELAY = 0.05
@@ -34,26 +34,25 @@ class StepKillsWorkers(PerdureError):
 
 
 class StepOwnership:
-    def __init__(self, store: Store, worker_id: str) -> None:
-        self._store, self._worker_id = store, worker_id
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._isolation = Isolation()
-        self._owned: dict[StepId, tuple[Attempt, Taken]] = {}
+        self._owned: dict[StepId, tuple[Attempt, int]] = {}
+        """Each step's attempt, and how many workers the step has lost."""
         self._finished: set[Attempt] = set()
         self._releasing: asyncio.Task[None] | None = None
 
     @asynccontextmanager
     async def owning(
-        self, step: StepId, what: str, patience: Patience | None
+        self, attempt: Attempt, blocked_timeout: BlockedTimeout | None
     ) -> AsyncIterator[int]:
         """Yields how many workers were lost while they ran the step."""
-        attempt = Attempt(step, self._worker_id)
+        step = attempt.step
         try:
             await self._isolation.until_open()
-            taken = await self._take(attempt, patience)
-            self._owned[step], deaths = (attempt, taken), taken.deaths
-            if deaths >= FATAL_DEATHS:
-                raise StepKillsWorkers(what)
-            if deaths < SUSPECT_DEATHS:
+            deaths = (await self._take(attempt, blocked_timeout)).deaths
+            self._owned[step] = attempt, deaths
+            if not SUSPECT_DEATHS <= deaths < FATAL_DEATHS:
                 with self._isolation.shared():
                     yield deaths
                 return
@@ -69,20 +68,17 @@ class StepOwnership:
     @asynccontextmanager
     async def idling(self, step: StepId) -> AsyncIterator[None]:
         """While a step only waits, the loss of this worker does not count against it."""
-        attempt, taken = self._owned[step]
-        await self._store.write(attempts.count_run, attempt, taken.deaths)
+        attempt, deaths = self._owned[step]
+        await self._store.write(attempts.count_run, attempt, deaths)
         yield
-        await self._store.write(attempts.count_run, attempt, taken.deaths + 1)
-
-    def taken_at(self, step: StepId) -> float:
-        return self._owned[step][1].at
+        await self._store.write(attempts.count_run, attempt, deaths + 1)
 
     def close(self) -> None:
         """The worker releases all its steps as it leaves."""
         if self._releasing:
             self._releasing.cancel()
 
-    async def _take(self, attempt: Attempt, patience: Patience | None) -> Taken:
+    async def _take(self, attempt: Attempt, blocked_timeout: BlockedTimeout | None) -> Taken:
         """Temporal also retries a step whose worker is only slow, or out of its reach.
 
         Going ahead would then call a model twice, or make a healthy call's outcome unknown. So the
@@ -96,7 +92,9 @@ class StepOwnership:
             if activity.is_worker_shutdown():
                 raise WorkerStopping
             waited = time.monotonic() - began
-            force = found.is_blocked and waited >= (await patience() if patience else 0)
+            force = found.is_blocked and waited >= (
+                await blocked_timeout() if blocked_timeout else 0
+            )
             if waited > 1 and not is_logged:
                 log().info("waiting for the worker that runs this step", worker=found.identity)
                 is_logged = True

@@ -15,6 +15,7 @@ from perdure.core.results import FinishedReason, Result
 from perdure.core.state import CallOutline
 from perdure.core.status import ReplyStatus
 from perdure.core.text import clip
+from perdure.core.waits import WaitKind
 
 REPLY_WORKFLOW = "Reply"
 STATUS_QUERY = "status"
@@ -117,7 +118,12 @@ class PendingCall(Record):
 
     @classmethod
     def of(cls, call: CallOutline, session: str, reply_id: str, **more: Any) -> "PendingCall":
-        return cls.model_validate(dict(call) | {"session": session, "reply_id": reply_id} | more)
+        wait = call.wait
+        assert wait is not None
+        fields = dict(call) | {"session": session, "reply_id": reply_id, "deadline": wait.until}
+        fields |= {"is_question": wait.kind is WaitKind.QUESTION, "input_schema": wait.input_schema}
+        hold = {"is_held": True, "held_by": wait.hold.shown} if wait.hold else {}
+        return cls.model_validate(fields | hold | more)
 
 
 class Status(Record):

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from perdure.core.base_record import Record, Timestamp
 from perdure.core.results import FinishedReason, Result
-from perdure.core.waits import Waits
+from perdure.core.job_waits import Waits
 
 ItemStatus = Literal["queued", "running", "parked", "completed", "failed"]
 

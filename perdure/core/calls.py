@@ -1,17 +1,14 @@
 """The life of a tool call. Each transition returns the changed call with its events."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
 from perdure.core import events as ev
 from perdure.core.base_record import Json, Record, Timestamp
-from perdure.core.errors import InputRefused
-from perdure.core.holds import CallRef, EarlierCall
-from perdure.core.inputs import Answer, Confirmation, ExternalResult
+from perdure.core.holds import CallRef
 from perdure.core.messages import (
     CallState,
     DataBlock,
@@ -24,8 +21,9 @@ from perdure.core.messages import (
     text_of,
 )
 from perdure.core.permissions import APPROVER, PermissionRule
-from perdure.core.state import CallOutline, SubAgent, WaitKind
+from perdure.core.state import CallOutline, SubAgent
 from perdure.core.text import clip
+from perdure.core.waits import Hold, Wait
 
 MAY_HAVE_RUN = "It may or may not have taken effect. Check before you try it again."
 _DELTA_CHARS = 256 * 1024
@@ -62,19 +60,6 @@ class Claim(Record):
     """False once it is known that middleware postponed every run before the tool."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Wait:
-    """What a call is to wait with."""
-
-    answered_by: str = APPROVER
-    reason: str | None = None
-    input_schema: Json | None = None
-    deadline: float | None = None
-    held_by: tuple[EarlierCall, ...] = ()
-    holders: tuple[CallRef, ...] = ()
-    clears: tuple[CallRef, ...] = ()
-
-
 class CallRecord(CallOutline):
     """All that is known of a call. Its `input` is whole."""
 
@@ -87,25 +72,16 @@ class CallRecord(CallOutline):
     claim: Claim | None = None
     decisions: tuple[Decision, ...] = ()
     read_only: bool = False
-    was_submitted: bool = False
     answered_by: str = APPROVER
+    """The role that its latest wait was for, or that an ask would be for. It settles a doubt."""
     reason: str | None = None
-    """Why it asks, or asked."""
-    input_schema: Json | None = None
-    """Its tool's, kept until it has finished so that any client can offer to edit it."""
-    messages_while_waiting: int = 0
-    """How many have come since this wait began. Each has raised its version."""
-    taken_answer: str | None = None
-    """The id of the result that has been accepted for it, until a worker has cut that to size."""
+    """Why it last asked."""
 
     input_keys: tuple[str, ...] = ()
     subject: str | None = None
     """What later calls are compared with: the `effect_key` of each input, and what it is about."""
-    held_by: tuple[EarlierCall, ...] = ()
-    """The first few of the earlier calls that made it ask."""
     holders: tuple[CallRef, ...] = ()
-    clears: tuple[CallRef, ...] = ()
-    """All of those calls, and the ones in whose place an approval stands."""
+    """The earlier calls in spite of which a person has approved it."""
     overruled: str | None = None
     """Why it was denied after a person had approved it."""
 
@@ -120,15 +96,17 @@ class CallRecord(CallOutline):
         return self.claim is not None and self.claim.was_entered
 
     @property
-    def waits_for(self) -> WaitKind | None:
-        if self.awaits_host:
-            return WaitKind.HOST
-        if self.wakes_at:
-            return WaitKind.POLL if self.claim else WaitKind.SLEEP
-        if self.state == CallState.ALLOWED or (self.is_waiting and self.taken_answer):
-            return WaitKind.WORKER
-        kinds = {CallState.ASKING: WaitKind.APPROVAL, CallState.SUBMITTED: WaitKind.RESULT}
-        return kinds.get(self.state)
+    def is_open(self) -> bool:
+        """Whether a person may answer it."""
+        return self.is_waiting and not self.taken_answer
+
+    @property
+    def taken_answer(self) -> str | None:
+        return self.wait.taken_answer if self.wait else None
+
+    @property
+    def hold(self) -> Hold | None:
+        return self.wait.hold if self.wait else None
 
     @property
     def happened(self) -> bool | None:
@@ -143,6 +121,7 @@ class CallRecord(CallOutline):
         # Whoever must answer needs to see more of the input than someone reading the history.
         input = "" if self.result else clip(self.input, 1000 if self.is_waiting else 160)
         fields = {name: getattr(self, name) for name in CallOutline.model_fields}
+        fields["wait"] = self.wait and self.wait.outline()
         return CallOutline(
             **fields | {"input": input, "truncated": bool(input) and input != self.input}
         )
@@ -176,21 +155,23 @@ class Change:
 
 
 def ask(call: CallRecord, suggested: list[PermissionRule], wait: Wait) -> Change:
-    call = call.but(announced=False, is_held=bool(wait.holders), messages_while_waiting=0)
-    call = next_version(call, state=CallState.ASKING, suggested_rules=suggested, **vars(wait))
+    call = _awaiting_answer(call, CallState.ASKING, wait)
+    call = call.but(suggested_rules=suggested, announced=False)
     event = ev.RequireUserConfirm(
-        tool_calls=[call.request()], reason=wait.reason, answered_by=wait.answered_by
+        tool_calls=[call.request()], reason=wait.reason, answered_by=call.answered_by
     )
     return Change(call, [event])
 
 
 def submit(call: CallRecord, wait: Wait) -> Change:
-    call = call.but(is_held=False, messages_while_waiting=0)
-    call = next_version(
-        call, state=CallState.SUBMITTED, announced=True, was_submitted=True, **vars(wait)
-    )
-    event = ev.RequireExternalExecution(tool_calls=[call.request()], answered_by=wait.answered_by)
+    call = _awaiting_answer(call, CallState.SUBMITTED, wait).but(announced=True)
+    event = ev.RequireExternalExecution(tool_calls=[call.request()], answered_by=call.answered_by)
     return Change(call, [result_start(call), event])
+
+
+def _awaiting_answer(call: CallRecord, state: CallState, wait: Wait) -> CallRecord:
+    role = wait.answered_by or APPROVER
+    return next_version(call, state=state, wait=wait, answered_by=role, reason=wait.reason)
 
 
 def start(call: CallRecord, claim: Claim) -> Change:
@@ -224,10 +205,8 @@ def finish(
     """
     call = call.but(cause=None) if state == ResultState.SUCCESS or call.read_only else call
     if in_doubt := call.cause is not None:
-        call, metadata = (
-            call.but(outcome_unknown=True),
-            {**(metadata or {}), "outcome_unknown": True},
-        )
+        call = call.but(outcome_unknown=True)
+        metadata = {**(metadata or {}), "outcome_unknown": True}
     is_unsure = in_doubt or (notice and call.rerun and not call.claim and call.happened is None)
     if is_unsure and MAY_HAVE_RUN not in notice:
         notice = f"{notice} An earlier run of it may or may not have taken effect.".lstrip()
@@ -241,13 +220,8 @@ def finish(
     result = ToolResultBlock(id=call.id, name=call.name, output=output, state=state)
     result = result.but(metadata=metadata or {}, private=private or None)
     preview = clip(text_of(output), 160)
-    done = next_version(
-        call, state=CallState.FINISHED, announced=True, result=state, output=preview
-    )
-    done = done.but(deadline=None, wakes_at=None, awaits_host=None, input_schema=None)
-    return Change(
-        done.but(in_doubt=in_doubt), events, result, call.is_waiting and not call.taken_answer
-    )
+    done = next_version(call, state=CallState.FINISHED, result=state, output=preview, wait=None)
+    return Change(done.but(announced=True, in_doubt=in_doubt), events, result, call.is_open)
 
 
 def close(call: CallRecord) -> Change:
@@ -263,37 +237,6 @@ def close(call: CallRecord) -> Change:
     else:
         notice = "The call was interrupted before it ran."
     return finish(call, ResultState.INTERRUPTED, notice)
-
-
-def confirm(call: CallRecord, answer: Confirmation, at: datetime) -> Change:
-    verdict = "approved" if answer.confirmed else "denied"
-    decision = Decision(verdict=verdict, at=at, by=answer.by, reason=answer.reason)
-    if call.in_doubt and (answer.confirmed or answer.happened is not None):
-        call = call.but(in_doubt=False, cause=None)
-        decision = decision.but(happened=answer.happened)
-    if not answer.confirmed:
-        why = f": {decision.reason}" if decision.reason else "."
-        notice = f"The user denied {call.name}{why}"
-        return finish(decided(call, decision), ResultState.DENIED, notice)
-    if (edit := answer.raw_input) is not None:
-        decision = decision.but(replaced_input=call.input)
-        call = call if edit == call.input else call.but(input=edit, unrepaired_input=None)
-    call = next_version(decided(call, decision), state=CallState.ALLOWED, outcome_unknown=False)
-    return Change(call.but(deadline=None), ends_wait=True)
-
-
-def take_result(call: CallRecord, answer: ExternalResult, at: datetime) -> Change:
-    """From here on every other answer is refused. For a call in doubt, this one settles it."""
-    happened = answer.state == "success" if call.in_doubt else None
-    call = decided(call, Decision(verdict="submitted", at=at, by=answer.by, happened=happened))
-    call = call.but(taken_answer=answer.answer_id, deadline=None, in_doubt=False, cause=None)
-    return Change(next_version(call), ends_wait=True)
-
-
-def give_result(call: CallRecord, answer: ExternalResult, kept: Output) -> Change:
-    """Finish a call with the result that it has taken, of which the model sees `kept`."""
-    state = ResultState(answer.state)
-    return finish(call, state, kept=kept, unsent=answer.output, metadata=answer.metadata)
 
 
 def deny(call: CallRecord, reason: str) -> Change:
@@ -312,101 +255,8 @@ def give_way_to_message(call: CallRecord) -> Change:
     return finish(call, ResultState.INTERRUPTED, notice)
 
 
-def note_message(call: CallRecord) -> CallRecord:
-    """A message has come while the call asks. An approval given without seeing it must not fit."""
-    return next_version(call, messages_while_waiting=call.messages_while_waiting + 1)
-
-
-def expire(call: CallRecord, at: datetime) -> Change:
-    call = decided(call, Decision(verdict="expired", at=at))
-    if call.state == CallState.ASKING:
-        notice = f"{call.name} was denied: nobody answered within confirm_timeout."
-        return finish(call, ResultState.DENIED, notice)
-    cause = "no result came within external_timeout"
-    notice = f"{call.name} timed out: {cause}." + ("" if call.read_only else f" {MAY_HAVE_RUN}")
-    return finish(call.but(cause=cause), ResultState.ERROR, notice)
-
-
 def decided(call: CallRecord, decision: Decision) -> CallRecord:
     return call.but(decisions=(*call.decisions, decision))
-
-
-def remembered_rules(call: CallRecord, answer: Confirmation) -> list[PermissionRule]:
-    if not answer.confirmed:
-        return []
-    return [*(answer.rules or ()), *(call.suggested_rules if answer.remember else ())]
-
-
-def check_answers(
-    reply_id: str, calls: Mapping[str, CallRecord], answers: Sequence[Answer], sent_at: datetime
-) -> None:
-    """Refuse all of `answers` unless each one fits a different waiting call."""
-    seen: set[str] = set()
-    for answer in answers:
-        if answer.reply_id not in (None, reply_id):
-            misfit = "wrong_reply", f"the answer is for reply {clip(str(answer.reply_id), 100)!r}"
-        elif answer.call_id in seen:
-            misfit = "invalid_input", "it is answered twice in one list"
-        elif found := _misfit(calls.get(answer.call_id), answer, sent_at):
-            misfit = found
-        else:
-            seen.add(answer.call_id)
-            continue
-        raise InputRefused(
-            f"Cannot answer call {clip(answer.call_id, 100)!r} of reply {clip(reply_id, 100)!r}: "
-            f"{misfit[1]}. See the pending calls for what is waiting.",
-            code=misfit[0],
-        )
-
-
-def why_not_waiting(call: CallRecord | None) -> str:
-    """The code for refusing an answer to a call that does not wait."""
-    if call is None:
-        return "no_such_call"
-    if not call.decisions:
-        return "not_waiting"
-    return "expired" if call.decisions[-1].verdict == "expired" else "already_answered"
-
-
-def _misfit(call: CallRecord | None, answer: Answer, sent_at: datetime) -> tuple[str, str] | None:
-    """A code and a cause."""
-    if call is None:
-        return why_not_waiting(call), "there is no such call"
-    if call.is_waiting and call.taken_answer and call.taken_answer == answer.answer_id:
-        return None
-    if not call.is_waiting or call.taken_answer:
-        result = f" ({call.result})" if call.result else ""
-        cause = f"it is not waiting, but {call.state}{result}"
-        if (code := why_not_waiting(call)) == "already_answered":
-            last = call.decisions[-1]
-            stands = f"it has been {last.verdict}" + (
-                f" by {clip(last.by, 100)}" if last.by else ""
-            )
-            cause = stands if call.taken_answer else f"{stands}, so {cause}"
-        return code, cause
-    if call.deadline is not None and sent_at.timestamp() > call.deadline:
-        return "expired", "its deadline has passed"
-    if (seen := answer.version) is not None and seen != call.version:
-        if not call.version - call.messages_while_waiting <= seen < call.version:
-            return "call_changed", "it has been answered since, and now waits for something else"
-        if isinstance(answer, Confirmation) and answer.confirmed:
-            return "call_changed", "a message has come since, which its approver should read first"
-    if isinstance(answer, ExternalResult):
-        if call.is_question and answer.state == "success" and _is_blank(answer.output):
-            return "invalid_input", "the answer to its question is blank"
-        takes_result = call.state == CallState.SUBMITTED or call.outcome_unknown
-        return None if takes_result else ("wrong_kind", "it waits for a confirmation, not a result")
-    if call.state == CallState.SUBMITTED or not isinstance(answer, Confirmation):
-        return "wrong_kind", "it waits for an external result, not a confirmation"
-    if answer.confirmed and (answer.rerun or 0) != call.rerun:
-        again = f"it may have run already; to run it again, approve with rerun={call.rerun}"
-        return "wrong_rerun", again if call.rerun else "it has never run, so leave rerun out"
-    return None
-
-
-def _is_blank(output: Output) -> bool:
-    has_data = any(isinstance(block, DataBlock) for block in blocks_of(output))
-    return not (has_data or text_of(output).strip())
 
 
 def result_start(call: CallOutline) -> ev.Event:

@@ -1,13 +1,10 @@
 """The transitions of a call that may have taken effect, and of the calls that it holds."""
 
-from dataclasses import replace
-
 from perdure.core.calls import (
     MAY_HAVE_RUN,
     CallRecord,
     Change,
     Decision,
-    Wait,
     ask,
     decided,
     finish,
@@ -16,6 +13,7 @@ from perdure.core.calls import (
 from perdure.core.errors import InputRefused
 from perdure.core.messages import CallState, Output, ResultState
 from perdure.core.text import clip
+from perdure.core.waits import Wait
 
 WORKER_LOST = "its worker was lost while it ran"
 
@@ -26,7 +24,7 @@ def mark_outcome_unknown(
     """The tool was entered, and nobody knows how it ended. With `wait`, a person is asked."""
     call = call.but(cause=cause)
     if wait:
-        wait = replace(wait, reason="Its outcome is unknown. It may already have happened.")
+        wait = wait.but(reason="Its outcome is unknown. It may already have happened.")
         call = call.but(outcome_unknown=True, in_doubt=True, rerun=call.rerun + 1)
         return ask(call.but(claim=None), [], wait)
     notice = f"The outcome of {call.name} is unknown: {cause}. {MAY_HAVE_RUN}"
@@ -69,8 +67,7 @@ def end_hold(held: CallRecord, settlement: Decision) -> Change:
     """
     if not settlement.happened:
         state = CallState.ALLOWED if held.was_approved else CallState.PENDING
-        free = held.but(held_by=(), holders=(), clears=(), is_held=False, deadline=None)
-        return Change(next_version(free, state=state), ends_wait=True)
+        return Change(next_version(held, state=state, wait=None), ends_wait=True)
     reason = f"The earlier call of {held.name} did take effect."
     denial = Decision(verdict="denied", at=settlement.at, by=settlement.by, reason=reason)
     notice = f"{reason} So this one did not run. Make it again only if it is about something else."

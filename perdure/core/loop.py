@@ -44,7 +44,7 @@ def next_action(state: ReplyState) -> Action:
     for batch in batches(state.calls):
         if any(call.can_advance for call in batch):
             return Act(batch)
-        if any(call.is_waiting or call.is_suspended for call in batch):
+        if any(call.wait for call in batch):
             return Park()
         if state.settings.stop_on_reject and any(c.result == ResultState.DENIED for c in batch):
             return Ending(reason=FinishedReason.REJECTED)

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from perdure.core.base_record import Record, Timestamp
-from perdure.core.waits import Waits
+from perdure.core.job_waits import Waits
 
 
 class Timing(Record):

@@ -1,14 +1,14 @@
 """What the loop knows of a reply. It lives in Temporal's history, so all of it is small."""
 
 from collections.abc import Iterable, Mapping
-from enum import StrEnum
 from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from perdure.core.backoff import Backoff
 from perdure.core.base_record import Record
 from perdure.core.messages import CallState, ResultState
+from perdure.core.waits import FOR_A_PERSON, Wait, with_one_wait
 
 LONGEST_BACKOFF = 60.0
 # A provider that asks for a longer wait than this is treated as having said no.
@@ -46,19 +46,6 @@ class Successor(Record):
     settings: LoopSettings
 
 
-class WaitKind(StrEnum):
-    """What must come before a call can go on. The store keeps it in a column, for its queries."""
-
-    APPROVAL = "approval"
-    RESULT = "result"
-    SLEEP = "sleep"
-    POLL = "poll"
-    """A time, as for a sleep, but a message does not end it."""
-    HOST = "host"
-    WORKER = "worker"
-    """It has been allowed, so a worker is to run it, or runs it."""
-
-
 class CallOutline(Record):
     """The outline of a call; the store has the whole."""
 
@@ -74,7 +61,7 @@ class CallOutline(Record):
     An activity's result and a signal's can reach the workflow in either order. The older would undo
     the newer, so only a higher version replaces a call.
     """
-    deadline: float | None = None
+    wait: Wait | None = None
     outcome_unknown: bool = False
     rerun: int = 0
     child: SubAgent | None = None
@@ -82,34 +69,34 @@ class CallOutline(Record):
     output: str = ""
     final: bool = False
     """Whether this call delivered the reply's typed output."""
-    is_question: bool = False
-    """Whether it is `ask_user`, which a message answers too."""
-    wakes_at: float | None = None
     is_pinned: bool = False
     """Whether it must run on its session's host."""
-    awaits_host: str | None = None
     successor: Successor | None = None
     may_have_effect: bool = False
     """Whether its tool was not marked read-only when the model proposed it."""
-    is_held: bool = False
-    """Whether it asks because an earlier call may have done the same."""
+
+    _read_older_forms = model_validator(mode="before")(staticmethod(with_one_wait))
 
     @property
     def can_advance(self) -> bool:
-        return self.state in (CallState.PENDING, CallState.ALLOWED) and not self.is_suspended
-
-    @property
-    def is_suspended(self) -> bool:
-        """Whether it waits for a time or for a host, and so needs nobody's answer."""
-        return self.wakes_at is not None or self.awaits_host is not None
-
-    @property
-    def due_at(self) -> float | None:
-        return self.deadline or self.wakes_at
+        return self.wait is None and self.state != CallState.FINISHED
 
     @property
     def is_waiting(self) -> bool:
-        return self.state in (CallState.ASKING, CallState.SUBMITTED)
+        """Whether it waits for a person's answer, and not for a time or a host."""
+        return self.wait is not None and self.wait.kind in FOR_A_PERSON
+
+    @property
+    def due_at(self) -> float | None:
+        return self.wait.until if self.wait else None
+
+    @property
+    def wakes_at(self) -> float | None:
+        return None if self.is_waiting else self.due_at
+
+    @property
+    def awaits_host(self) -> str | None:
+        return self.wait.host if self.wait else None
 
 
 class Report(Record):

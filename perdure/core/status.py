@@ -20,7 +20,7 @@ def reply_status(
     """A reply is parked once all that is left of its current batch waits, in sub-agents too."""
 
     def waits(call: CallOutline) -> bool:
-        if call.is_waiting or call.is_suspended:
+        if call.wait:
             return True
         return call.child is not None and child_is_parked(call.id, call.child)
 

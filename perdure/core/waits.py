@@ -1,27 +1,78 @@
-"""What a job, which nobody may be watching, needs from people."""
+"""What a call waits for, who may end that wait, and until when it lasts.
 
-from pydantic import Field
+A call has at most one wait. A new reason to wait is a new `WaitKind`, with a transition that begins
+it and one that ends it. The workflow's timer, the reply's status and the lists then follow.
+"""
 
-from perdure.core.base_record import Record
+from enum import StrEnum
+from typing import Any
 
-
-class Waits(Record):
-    waits_for: dict[str, int] = Field(default_factory=dict)
-    """How many calls wait for an answer, by the role that may give it."""
-    in_doubt: int = 0
-    """How many calls may have taken effect, and have not been settled."""
-
-    @property
-    def needs(self) -> str:
-        """Both counts in words. It is empty if nobody is needed."""
-        parts = [
-            f"{_calls(count)} {'waits' if count == 1 else 'wait'} for {role}"
-            for role, count in sorted(self.waits_for.items())
-        ]
-        if self.in_doubt:
-            parts.append(f"{_calls(self.in_doubt)} may have happened")
-        return ", ".join(parts)
+from perdure.core.base_record import Json, Record
+from perdure.core.holds import CallRef, EarlierCall
 
 
-def _calls(count: int) -> str:
-    return "1 call" if count == 1 else f"{count:,} calls"
+class WaitKind(StrEnum):
+    APPROVAL = "approval"
+    RESULT = "result"
+    QUESTION = "question"
+    """A result that the session's owner gives, also by sending a message."""
+    SLEEP = "sleep"
+    POLL = "poll"
+    """A time, as for a sleep, but a message does not end it."""
+    HOST = "host"
+
+
+FOR_A_PERSON = frozenset({WaitKind.APPROVAL, WaitKind.RESULT, WaitKind.QUESTION})
+
+
+class Hold(Record):
+    """The earlier calls because of which a call asks."""
+
+    shown: tuple[EarlierCall, ...] = ()
+    holders: tuple[CallRef, ...] = ()
+    """All of them, where `shown` has the first few."""
+    clears: tuple[CallRef, ...] = ()
+    """The holders in whose place an approval stands."""
+
+
+class Wait(Record):
+    kind: WaitKind
+    answered_by: str | None = None
+    """The role that may end it, if it is for a person."""
+    until: float | None = None
+    """When it ends by itself, by the store's clock: a sleep is then over, and an ask expires."""
+    host: str | None = None
+    reason: str | None = None
+    input_schema: Json | None = None
+    """The tool's schema, so that any client can offer to edit the call."""
+    hold: Hold | None = None
+    messages: int = 0
+    """How many messages have come since it began. Each has raised the call's version."""
+    taken_answer: str | None = None
+    """The id of the result that has ended it, until a worker has cut that result to size."""
+
+    def outline(self) -> "Wait":
+        """The part that the workflow needs."""
+        return Wait(kind=self.kind, until=self.until, host=self.host, hold=self.hold and Hold())
+
+
+def with_one_wait(call: Any) -> Any:
+    """Stores and histories from before format 0006 have a call's wait in several of its fields."""
+    if not isinstance(call, dict) or "wait" in call:
+        return call
+    if host := call.get("awaits_host"):
+        return call | {"wait": {"kind": WaitKind.HOST, "host": host}}
+    if until := call.get("wakes_at"):
+        kind = WaitKind.POLL if call.get("claim") else WaitKind.SLEEP
+        return call | {"wait": {"kind": kind, "until": until}}
+    if (state := call.get("state")) not in ("asking", "submitted"):
+        return call
+    kind = WaitKind.QUESTION if call.get("is_question") else WaitKind.RESULT
+    wait = {name: call.get(name) for name in ("reason", "input_schema")}
+    wait["kind"] = WaitKind.APPROVAL if state == "asking" else kind
+    wait |= {"until": call.get("deadline"), "answered_by": call.get("answered_by", "approver")}
+    wait["messages"] = call.get("messages_while_waiting", 0)
+    if call.get("is_held"):
+        names = {"shown": "held_by", "holders": "holders", "clears": "clears"}
+        wait["hold"] = {new: call.get(old, ()) for new, old in names.items()}
+    return call | {"wait": wait, "holders": ()}

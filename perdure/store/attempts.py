@@ -1,4 +1,4 @@
-"""Which worker is running each step, and how many have died while they ran it."""
+"""Which attempt has each step, and so may write it; and how many workers have died on it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from sqlalchemy import bindparam, delete, exists, func, select, update
 
 from perdure.core.base_record import new_id
-from perdure.core.state import WaitKind
+from perdure.core.waits import WaitKind
 from perdure.store.prepared_statements import Prepared
-from perdure.store.schema import attempts, calls, replies, workers
+from perdure.store.schema import FOR_A_WORKER, attempts, calls, replies, workers
 from perdure.store.transaction import Transaction
 
 # After this many deaths a step runs apart from others, and after this many it is failed.
@@ -27,6 +27,10 @@ class StepId:
     reply_id: str
     name: str
 
+    @classmethod
+    def of_call(cls, reply_id: str, call_id: str) -> "StepId":
+        return cls(reply_id, f"call:{call_id}")
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -41,7 +45,6 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Taken:
-    at: float
     deaths: int = 0
 
 
@@ -77,10 +80,10 @@ def take(
         runs = deaths + (deaths < SUSPECT_DEATHS)
         tx.execute(
             update(attempts).where(_IS_STEP),
-            {"reply": step.reply_id, "name": step.name, "runs": runs} | owner,
+            {"reply": step.reply_id, "name": step.name, "runs": runs, "written": 0} | owner,
         )
-        return Taken(tx.now, deaths)
-    return Taken(tx.now)
+        return Taken(deaths)
+    return Taken()
 
 
 def count_run(tx: Transaction, attempt: Attempt, runs: int) -> None:
@@ -104,9 +107,7 @@ def sessions_at_risk(tx: Transaction, is_thorough: bool) -> list[str]:
     calls_here = exists().where(calls.c.reply_id == replies.c.id)
     has_settled = calls.c.waiting_since < tx.now - _SETTLED_SECONDS
     sleeps_on = func.coalesce(calls.c.wakes_at, 0) > tx.now + _SETTLED_SECONDS
-    needs_worker = (
-        calls.c.waits_for.in_([WaitKind.WORKER, WaitKind.SLEEP, WaitKind.POLL]) & ~sleeps_on
-    )
+    needs_worker = calls.c.waits_for.in_([FOR_A_WORKER, WaitKind.SLEEP, WaitKind.POLL]) & ~sleeps_on
     is_parked = calls_here.where(has_settled | sleeps_on) & ~calls_here.where(needs_worker)
     is_at_risk = ~is_parked if is_thorough else ~is_parked & ~is_attended
     these = select(replies.c.session_id).where(

@@ -15,8 +15,8 @@ from perdure.core.batch_records import BatchInfo, flaw_of
 from perdure.core.messages import Msg, preview
 from perdure.core.results import FinishedReason, Result
 from perdure.core.session_details import SessionDetails
-from perdure.core.state import WaitKind
 from perdure.core.text import clip, visible
+from perdure.core.waits import WaitKind
 from perdure.store import blobs, changes, outbox, sessions
 from perdure.store.filters import IS_SUSPENDED, IS_WAITING
 from perdure.store.outbox import Destination

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import AliasChoices, BaseModel, Field
 
 from perdure.contracts.public import PendingCall, Signal
 from perdure.core.base_record import Json, Record, new_id
@@ -129,14 +129,6 @@ class Ancestor(Record):
     agent: str
 
 
-class Fence(BaseModel):
-    """The attempt that may write a step, and how many of its events have been written."""
-
-    token: str
-    started: float
-    written: int = 0
-
-
 class ReplyProgress(BaseModel):
     """A reply's running totals. They change only under its lock."""
 
@@ -146,7 +138,6 @@ class ReplyProgress(BaseModel):
     turns: int = 0
     usage: Usage = Usage()
     token_budget: int | None = None
-    fences: dict[str, Fence] = Field(default_factory=dict)
     compressions: list[str] = Field(default_factory=list)
     """The causes of those since the last turn."""
     overflow: Overflow | None = None
@@ -154,7 +145,7 @@ class ReplyProgress(BaseModel):
     received: int = 0
     read: int = 0
     """Of the steering messages received, how many a stored turn has seen."""
-    heeded: int = 0
+    acted_on: int = Field(default=0, validation_alias=AliasChoices("acted_on", "heeded"))
     """And how many had been received when one last ended a wait, here or in a sub-agent."""
     refusals: list[str] = Field(default_factory=list)
     """The latest few."""
@@ -192,7 +183,6 @@ class EventBatch:
     reply_id: str
     step: str
     token: str
-    started: float
     first: int
     events: list[Event]
     spent: Sequence[ModelSpend] = ()

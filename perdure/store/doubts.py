@@ -11,6 +11,7 @@ from perdure.core.effects import effect_of
 from perdure.core.holds import CallRef, Effect
 from perdure.core.model_turn import is_usable_id
 from perdure.core.permissions import EVERY_ROLE
+from perdure.core.waits import Hold
 from perdure.store import effects
 from perdure.store.filters import IS_WAITING
 from perdure.store.schema import calls
@@ -32,10 +33,10 @@ def settle(tx: Transaction, ref: CallRef, settlement: Decision) -> None:
 
 
 def settle_holders(
-    tx: Transaction, held: CallRecord, settlement: Decision, roles: Collection[str] | None
+    tx: Transaction, hold: Hold, settlement: Decision, roles: Collection[str] | None
 ) -> None:
     """Settle the doubts that a call's card showed, as far as the person's roles reach."""
-    for earlier in held.held_by:
+    for earlier in hold.shown:
         may_settle = roles is None or not {earlier.answered_by, EVERY_ROLE}.isdisjoint(roles)
         found = _find(tx, earlier.ref) if earlier.status == "in_doubt" and may_settle else None
         if found and found[1].in_doubt:
@@ -56,7 +57,7 @@ def after_settling(tx: Transaction, reply: StoredReply, call: CallRecord, *, is_
         if effect:
             effects.revise(tx, member, effect.ref, partial(_settled, effect))
         for held_in, held in _waiting_calls(tx, member):
-            if held.is_held and (session, call.id) in held.holders:
+            if held.hold and (session, call.id) in held.hold.holders:
                 held_in.apply(doubts.end_hold(held, settlement))
                 held_in.wake()
 

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from perdure.core.base_record import new_id
 from perdure.core.errors import StoreError
 from perdure.core.events import Event
 from perdure.store import usage
+from perdure.store.attempts import Attempt
 from perdure.store.documents import EventBatch, ModelSpend, Superseded
 from perdure.store.store import Store
 from perdure.store.transaction import Transaction
@@ -61,10 +61,10 @@ class EventWriter:
 class EventBuffer:
     """One attempt's events on their way to the store. Sending a batch twice does no harm."""
 
-    def __init__(self, event_writer: EventWriter, reply_id: str, step: str, started: float) -> None:
-        self.token = new_id()
+    def __init__(self, event_writer: EventWriter, attempt: Attempt) -> None:
+        self.token = attempt.token
         self._writer = event_writer
-        self._identity = (reply_id, step, self.token, started)
+        self._identity = (attempt.step.reply_id, attempt.step.name, attempt.token)
         self._events: list[Event] = []
         self._spent: dict[str, ModelSpend] = {}
         self._written = 0

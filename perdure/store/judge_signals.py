@@ -8,7 +8,7 @@ from sqlalchemy import insert, select, update
 
 from perdure.contracts.internal import RefreshRequest, StoreUpdate
 from perdure.contracts.public import REFUSALS_KEPT, Signal
-from perdure.core import calls as life
+from perdure.core import answers as answering
 from perdure.core import suspensions
 from perdure.core.base_record import Record, new_id
 from perdure.core.calls import CallRecord, Decision
@@ -73,7 +73,9 @@ def check(
     if root.ended_at is not None:
         raise has_ended(tx, reply_id, answers)
     found = find_calls(tx, root, (answer.call_id for answer in answers))
-    life.check_answers(reply_id, {id: call for id, (_, call) in found.items()}, answers, sent_at)
+    answering.check_answers(
+        reply_id, {id: call for id, (_, call) in found.items()}, answers, sent_at
+    )
     return found
 
 
@@ -83,7 +85,7 @@ def has_ended(tx: Transaction, reply_id: str, answers: Sequence[Answer]) -> Inpu
     found = find_calls(tx, root, [call_id]).get(call_id) if root else None
     return InputRefused(
         f"Reply {reply_id!r} has ended, so none of its calls is waiting.",
-        code=life.why_not_waiting(found[1] if found else None),
+        code=answering.why_not_waiting(found[1] if found else None)[0],
     )
 
 
@@ -141,9 +143,9 @@ def confirm(
     root.emit(UserConfirmResult(confirm_results=shown, answer_id=answers[0].answer_id))
     for answer in answers:
         reply, call = found[answer.call_id]
-        if rules := life.remembered_rules(call, answer):
+        if rules := answering.remembered_rules(call, answer):
             _remember(tx, root.session, rules, answer.roles)
-        reply.apply(change := life.confirm(call, answer, sent_at))
+        reply.apply(change := answering.confirm(call, answer, sent_at))
         if change.call.input != call.input:
             _replace_input(tx, reply.session, change.call)
     # A settlement moves other waiting calls on, so it comes once all of these have their answers.
@@ -161,10 +163,12 @@ def _settle_by(
     if asked.in_doubt:
         doubts.after_settling(tx, reply, reply.call(asked.id), is_news=not answer.confirmed)
         return
+    if not asked.hold:
+        return
     settlement = Decision(verdict="settled", at=at, by=answer.by, happened=answer.happened)
-    doubts.settle_holders(tx, asked, settlement, answer.roles)
+    doubts.settle_holders(tx, asked.hold, settlement, answer.roles)
     if answer.confirmed:
-        effects.clear(tx, reply.root_session, asked.clears)
+        effects.clear(tx, reply.root_session, asked.hold.clears)
 
 
 def _take_results(
@@ -175,7 +179,7 @@ def _take_results(
     for answer in answers:
         reply, asked = found[answer.call_id]
         if not asked.taken_answer:
-            reply.apply(change := life.take_result(asked, answer, sent_at))
+            reply.apply(change := answering.take_result(asked, answer, sent_at))
             if asked.in_doubt:
                 doubts.after_settling(tx, reply, change.call, is_news=False)
     return {id: reply for id, (reply, _) in found.items()}
@@ -194,7 +198,7 @@ def give_results(
         return outcome
     made_by = _take_results(tx, reply_id, [a.but(answer_id=key) for a in answers], sent_at)
     changes = [
-        life.give_result(made_by[a.call_id].call(a.call_id), a, truncated[a.call_id])
+        answering.give_result(made_by[a.call_id].call(a.call_id), a, truncated[a.call_id])
         for a in answers
     ]
     results: list[ToolResultBlock] = [change.result for change in changes if change.result]
@@ -242,7 +246,9 @@ def refresh(tx: Transaction, request: RefreshRequest) -> StoreUpdate:
         if id in request.overdue and call.version == version:
             at = tx.moment
             change = (
-                suspensions.wake(call, at.timestamp()) if call.wakes_at else life.expire(call, at)
+                suspensions.wake(call, at.timestamp())
+                if call.wakes_at
+                else answering.expire(call, at)
             )
             reply.apply(change)
             call = change.call

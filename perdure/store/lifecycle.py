@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import bindparam, insert, select, update
 
 from perdure.contracts.internal import CloseRequest, Steered
-from perdure.core import calls
+from perdure.core import answers, calls
 from perdure.core.base_record import moment
 from perdure.core.calls import CallRecord, Change
 from perdure.core.events import ExceedMaxIters, ReplyEnd, ReplyStart, UserInterrupt
@@ -183,7 +183,7 @@ def close_reply(
     reply.notify(None)
     reply.ended_at = tx.now
     result = result.but(ended_at=moment(reply.ended_at))
-    reply.progress.fences, reply.progress.text, reply.progress.output = {}, "", None
+    reply.progress.text, reply.progress.output = "", None
     _SET_RESULT.run(tx.connection, [{"reply": reply_id, "result": encode(result.dump())}])
     return result
 
@@ -192,11 +192,9 @@ def _last_change(tx: Transaction, reply: StoredReply, call: CallRecord) -> Chang
     """A result that has been accepted stands, even if no worker has got to it."""
     if not call.taken_answer:
         return calls.close(call)
-    answers = map(
-        ExternalResult.model_validate, blobs.get(tx, reply.root_session, call.taken_answer)
-    )
-    answer = next(one for one in answers if one.call_id == call.id)
-    return calls.give_result(call, answer, clip(text_of(answer.output), _UNCUT_RESULT_BYTES))
+    taken = map(ExternalResult.model_validate, blobs.get(tx, reply.root_session, call.taken_answer))
+    answer = next(one for one in taken if one.call_id == call.id)
+    return answers.give_result(call, answer, clip(text_of(answer.output), _UNCUT_RESULT_BYTES))
 
 
 def result_for(reply: StoredReply, ending: Ending, interruption_message: str | None) -> Result:

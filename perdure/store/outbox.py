@@ -70,7 +70,7 @@ _CHANGE = Prepared(update(outbox).where(_IS_ENTRY))
 
 _ahead = outbox.alias()
 _FIRST_IN_LINE = select(*_ENTRY).where(
-    func.coalesce(outbox.c.task_queue, bindparam("queue")) == bindparam("queue"),
+    outbox.c.task_queue.is_(None) | (outbox.c.task_queue == bindparam("queue")),
     ~exists().where(
         _ahead.c.destination == outbox.c.destination,
         _ahead.c.session_id == outbox.c.session_id,

@@ -74,7 +74,7 @@ workers = Table(
     Column("failures", Text),  # of its background loops
 )
 
-# The steps that are under way, and those whose workers were lost.
+# Which attempt has each step that is under way, or had it when its worker was lost.
 attempts = Table(
     "perdure_attempts",
     metadata,
@@ -83,6 +83,7 @@ attempts = Table(
     Column("worker_id", Text, nullable=False),
     Column("token", Text, nullable=False),
     Column("runs", Integer, nullable=False),
+    Column("written", Integer, nullable=False, server_default="0"),  # of that attempt's events
 )
 
 # The replies that a client has interrupted.
@@ -197,6 +198,9 @@ effects = Table(
     Index("perdure_effects_tool", "session_id", "tool"),
 )
 
+FOR_A_WORKER = "worker"
+"""A call has been allowed or answered, so a worker is running it or is about to."""
+
 calls = Table(
     "perdure_calls",
     metadata,
@@ -213,7 +217,7 @@ calls = Table(
     Column("answered_by", Text),  # set once it has waited, or been in doubt
     Column("wakes_at", Double),
     Column("awaits_host", Text),
-    Column("waits_for", Text),  # a WaitKind
+    Column("waits_for", Text),  # a WaitKind, or FOR_A_WORKER
     Column("in_doubt_since", Double),
     _partial_index("perdure_calls_doubts", "root_session", where="in_doubt_since IS NOT NULL"),
     _partial_index(

@@ -9,12 +9,13 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, select
 
+from perdure.core import answers, suspensions
 from perdure.core import calls as life
-from perdure.core import suspensions
 from perdure.core.calls import CallRecord, Change, Decision
 from perdure.core.events import ExternalExecutionResult
 from perdure.core.messages import CallState, Msg, ResultState
 from perdure.core.text import clip
+from perdure.core.waits import WaitKind
 from perdure.store.filters import IS_SUSPENDED, IS_WAITING
 from perdure.store.schema import calls
 from perdure.store.transaction import StoredReply, Transaction
@@ -27,11 +28,11 @@ def apply(tx: Transaction, root: StoredReply, messages: Sequence[Msg]) -> None:
     """In a reply and its sub-agents. Of several questions, the oldest is answered."""
     changed: list[StoredReply] = []
     for reply, call in _calls(tx, root, IS_SUSPENDED, calls.c.wakes_at):
-        if suspensions.is_sleep(call):
-            reply.apply(suspensions.wake_early(call, tx.now))
+        if suspensions.is_sleep(call) and call.wakes_at:
+            reply.apply(suspensions.wake_early(call, tx.now, call.wakes_at))
             changed.append(reply)
     for reply, call in _calls(tx, root, IS_WAITING, calls.c.waiting_since):
-        if call.is_question and call.state == CallState.SUBMITTED:
+        if call.wait and call.wait.kind is WaitKind.QUESTION:
             change = _answer(call, messages, tx.moment)
             root.emit(ExternalExecutionResult(execution_results=[change.result]))
             reply.apply(change)
@@ -39,14 +40,14 @@ def apply(tx: Transaction, root: StoredReply, messages: Sequence[Msg]) -> None:
             break
     for reply in changed:
         reply.wake()
-        root.progress.heeded = root.progress.received
+        root.progress.acted_on = root.progress.received
 
 
 def outdate_cards(tx: Transaction, root: StoredReply) -> None:
     """The workflow need not hear of the new versions. It learns of them with the next change."""
     for reply, call in _calls(tx, root, IS_WAITING, calls.c.waiting_since):
         if call.state == CallState.ASKING:
-            reply.save(life.note_message(call))
+            reply.save(answers.note_message(call))
             reply.announce(type="call.changed", call_id=call.id, answered_by=call.answered_by)
 
 
@@ -59,7 +60,7 @@ def has_come_early(tx: Transaction, reply: StoredReply) -> bool:
     is_unread = root.read < root.received
     if not reply.progress.ancestors:
         return is_unread
-    is_new, root.heeded = root.heeded < root.received, root.received
+    is_new, root.acted_on = root.acted_on < root.received, root.received
     return is_unread and is_new
 
 

@@ -105,10 +105,9 @@ def advance(
     if grounds and grounds != _grounds(tx, reply, current.name):
         raise JudgeAgain
     reply.retract_output(change, batch.token)
-    reply.take_fence(batch)
+    goes_on = change.call.state == CallState.ALLOWED and change.call.can_advance
+    reply.write(batch, is_last=not goes_on or change.call.child is not None)
     reply.apply(change)
-    if change.call.state != CallState.ALLOWED or change.call.child or change.call.wakes_at:
-        reply.release(batch.step)
     return change.call
 
 

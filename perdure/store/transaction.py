@@ -21,7 +21,6 @@ from perdure.store.documents import (
     Ancestor,
     Entry,
     EventBatch,
-    Fence,
     Notification,
     ReplyDetails,
     ReplyEnded,
@@ -34,6 +33,8 @@ from perdure.store.documents import (
 from perdure.store.outbox import Destination
 from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import (
+    FOR_A_WORKER,
+    attempts,
     calls,
     decode,
     encode,
@@ -91,6 +92,11 @@ _DETAILS = Prepared(
     .join_from(replies, sessions, sessions.c.id == bindparam("session"))
     .where(_IS_REPLY)
 )
+_IS_ATTEMPT = (attempts.c.reply_id == bindparam("reply")) & (attempts.c.step == bindparam("name"))
+_IS_ATTEMPT &= attempts.c.token == bindparam("own_token")
+_WRITTEN = Prepared(select(attempts.c.written).where(_IS_ATTEMPT))
+_NOTE_WRITTEN = Prepared(update(attempts).where(_IS_ATTEMPT))
+_RELEASE = Prepared(delete(attempts).where(_IS_ATTEMPT))
 _ADD_EVENTS = Prepared(insert(events))
 _ADD_ENTRIES = Prepared(insert(entries).inline())
 
@@ -101,8 +107,10 @@ def _insert_if_new(dialect: str, table: Table) -> Prepared:
     return Prepared(make(table).on_conflict_do_nothing().inline())
 
 
-def fence_of(call_id: str) -> str:
-    return f"call:{call_id}"
+def _waits_for(call: CallRecord) -> str | None:
+    if call.wait and not call.taken_answer:
+        return call.wait.kind.value
+    return FOR_A_WORKER if call.wait or call.state == CallState.ALLOWED else None
 
 
 class Transaction:
@@ -326,39 +334,39 @@ class StoredReply:
             self.last_offset += 1
             self.new_events.append(event.dump() | stamp | {"offset": self.last_offset})
 
-    def take_fence(self, batch: EventBatch) -> None:
-        """Give a step to the batch's attempt, unless one that started later has it.
+    def write(self, batch: EventBatch, *, is_last: bool = False) -> None:
+        """Emit those of an attempt's events that are new, if it still has its step.
 
         An attempt that is presumed dead may still be running. If it wrote beside its successor,
-        subscribers would get both outputs mixed. So only the holder of the step's fence may write.
-        """
-        fence = self.progress.fences.get(batch.step)
-        if fence is None or (fence.token != batch.token and fence.started <= batch.started):
-            self.progress.fences[batch.step] = Fence(token=batch.token, started=batch.started)
-        self.write(batch)
+        subscribers would get both outputs mixed. So only the attempt on record may write.
 
-    def write(self, batch: EventBatch) -> None:
-        """Emit those of an attempt's events that are new, if it still holds its step."""
-        fence = self.progress.fences.get(batch.step)
-        if fence is None or fence.token != batch.token:
+        Args:
+            is_last: The step is over, so the attempt is released with this.
+        """
+        connection = self._tx.connection
+        key = {"reply": self.id, "name": batch.step, "own_token": batch.token}
+        written = None if self.ended_at else _WRITTEN.value(connection, **key)
+        if written is None:
             raise Superseded(batch.step)
-        self.emit(*batch.events[fence.written - batch.first :])
-        fence.written = max(fence.written, batch.first + len(batch.events))
-        usage.record(self._tx.connection, batch.spent)
+        new = batch.events[written - batch.first :]
+        if is_last or new:
+            change = _RELEASE if is_last else _NOTE_WRITTEN
+            row = key if is_last else key | {"written": written + len(new)}
+            if not change.run(connection, [row]):  # another has taken the step just now
+                raise Superseded(batch.step)
+        self.emit(*new)
+        usage.record(connection, batch.spent)
 
     def retract_output(self, change: Change, token: str | None = None) -> None:
-        """Have subscribers drop what another attempt streamed.
+        """Have subscribers drop what another attempt may have streamed.
 
         A lost attempt may have sent deltas that this result does not hold. Subscribers would show
         more than the transcript has, so the call's start is sent again, which clears them.
         """
-        fence, start = self.progress.fences.get(fence_of(change.call.id)), result_start(change.call)
-        is_abandoned = fence is not None and fence.written and fence.token != token
+        claim, start = change.call.claim, result_start(change.call)
+        is_abandoned = claim is not None and claim.token != token
         if change.result and is_abandoned and start not in change.events:
             self.emit(start)
-
-    def release(self, step: str) -> None:
-        self.progress.fences.pop(step, None)
 
     def add_blocks(self, blocks: Sequence[Block]) -> None:
         """Extend the reply's own message."""
@@ -392,8 +400,8 @@ class StoredReply:
             "wakes_at": call.wakes_at,
             "awaits_host": call.awaits_host,
         }
-        row["waits_for"] = call.waits_for and call.waits_for.value
-        if is_open := call.is_waiting and not call.taken_answer:
+        row["waits_for"] = _waits_for(call)
+        if call.is_open:
             row |= {"waiting_since": self._tx.now, "answered_by": call.answered_by}
         if change.ends_wait:
             row["answered_at"] = self._tx.now
@@ -409,7 +417,7 @@ class StoredReply:
             self.announce(type="call.answered", call_id=call.id, answered_by=call.answered_by)
         if call.in_doubt and change.result:
             self.announce(type="call.in_doubt", call_id=call.id, answered_by=call.answered_by)
-        if is_open:
+        if call.is_open:
             self._begin_wait(change, datetime.fromtimestamp(row["waiting_since"], UTC))
 
     def _begin_wait(self, change: Change, since: datetime) -> None:

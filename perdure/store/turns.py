@@ -19,7 +19,6 @@ from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import calls, decode, encode, entries
 from perdure.store.transaction import StoredReply, Transaction
 
-TURN = "turn"
 _ENTRIES = Prepared(
     select(entries.c.id, entries.c.body)
     .where(entries.c.session_id == bindparam("session"), entries.c.id > bindparam("after"))
@@ -93,7 +92,7 @@ def begin(
         budget = progress.token_budget
         if budget is not None and progress.usage.total_tokens >= budget:
             return Reasoned(declined="budget_spent")
-    reply.take_fence(batch)
+    reply.write(batch)
     message_queue.absorb(tx, reply)
     tx.flush_entries()
     state = tx.session_state(reply.session)
@@ -108,8 +107,7 @@ def commit(tx: Transaction, batch: EventBatch, turn: int, finished: FinishedTurn
     if progress.turns > turn:  # another attempt's turn counts, but this one was paid for too
         usage.record(tx.connection, batch.spent)
         return _stored(reply, turn)
-    reply.write(batch)
-    reply.release(TURN)
+    reply.write(batch, is_last=True)
     reply.add_blocks(finished.blocks)
     tx.add_messages(reply.session, finished.feedback)
     if finished.calls:

@@ -178,7 +178,7 @@ class SignalHandler:
 
     async def _deliver(self, raw: RawSignal) -> None:
         live = self._live
-        maybe_late = any(c.deadline and c.deadline < raw.received_at for c in live.waiting)
+        maybe_late = any(c.due_at and c.due_at < raw.received_at for c in live.waiting)
         request = DeliverRequest(
             reply_id=live.state.reply_id, letter=raw.but(maybe_late=maybe_late)
         )

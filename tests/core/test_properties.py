@@ -5,6 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from perdure.core import answers as answering
 from perdure.core import calls, doubts
 from perdure.core.base_record import now
 from perdure.core.calls import CallRecord, Claim
@@ -15,6 +16,9 @@ from perdure.core.messages import ResultState
 from perdure.core.results import Ending
 from perdure.core.state import Failure, LoopSettings, Reasoned, ReplyState
 from perdure.core.status import status_of_state
+from perdure.core.waits import Wait
+
+ASK = Wait(kind="approval")
 
 KINDS = ("allowed", "gated", "denied", "invalid", "external", "gated external")
 turns = st.lists(st.tuples(st.sampled_from(KINDS), st.booleans()), max_size=5)
@@ -82,13 +86,13 @@ class Simulation:
         self.check_order(call)
         kind = self.kinds[call.id]
         if call.claim:
-            self.apply(doubts.mark_outcome_unknown(call, "lost", self.draw(None, calls.Wait())))
+            self.apply(doubts.mark_outcome_unknown(call, "lost", self.draw(None, ASK)))
         elif kind in ("invalid", "denied"):
             self.apply(calls.finish(call, ResultState("error" if kind == "invalid" else kind)))
         elif call.state == "pending" and "gated" in kind:
-            self.apply(calls.ask(call, [], calls.Wait()))
+            self.apply(calls.ask(call, [], ASK))
         elif "external" in kind:
-            self.enter(calls.submit(call, calls.Wait()))
+            self.enter(calls.submit(call, Wait(kind="result")))
         else:
             call = self.enter(calls.start(call, Claim(token="t", repeatable=False)))
             if self.draw("returns", "returns", "crashes") == "returns":
@@ -129,7 +133,7 @@ class Simulation:
         else:
             answer = self.draw(confirmation, result)
         try:
-            calls.check_answers("r", self.records, [answer], now())
+            answering.check_answers("r", self.records, [answer], now())
         except InputRefused:
             assert not fitting
             return
@@ -138,7 +142,7 @@ class Simulation:
         else:
             # An approval buys a further run only if it was given knowing of the earlier ones.
             self.approvals[call.id] += answer.confirmed and (rerun or 0) == self.runs[call.id]
-            self.apply(calls.confirm(call, answer, now()))
+            self.apply(answering.confirm(call, answer, now()))
 
     def apply(self, change):
         self.records[change.call.id] = change.call

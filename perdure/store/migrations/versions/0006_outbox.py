@@ -17,6 +17,8 @@ def upgrade() -> None:
     _add_for_lists()
     _add_roots()
     _add_waits()
+    written = sa.Column("written", sa.Integer, nullable=False, server_default="0")
+    op.add_column("perdure_attempts", written)
     op.add_column("perdure_workers", sa.Column("failures", sa.Text))
 
 
@@ -121,7 +123,9 @@ def _add_waits() -> None:
         call = json.loads(record)
         by_state = {"asking": "approval", "submitted": "result", "allowed": "worker"}
         kind = by_state.get(call.get("state"))
-        if call.get("awaits_host"):
+        if kind == "result" and call.get("is_question"):
+            kind = "question"
+        elif call.get("awaits_host"):
             kind = "host"
         elif call.get("wakes_at"):
             kind = "poll" if call.get("claim") else "sleep"
