@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import Field
 
 from perdure.core.base_record import Record, Timestamp
-from perdure.core.results import FinishedReason, Result
 from perdure.core.job_waits import Waits
+from perdure.core.results import FinishedReason, Result
 
 ItemStatus = Literal["queued", "running", "parked", "completed", "failed"]
 

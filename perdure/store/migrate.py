@@ -30,8 +30,6 @@ def store_id(connection: Connection) -> str | None:
 
 def migrate(database: Database, connection: Connection) -> str:
     """Migrate, in the caller's write transaction. Of those who race here, one does the work."""
-    from alembic import command, config  # slow to import, and rarely needed
-
     if connection.dialect.name == "postgresql":
         connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
@@ -39,11 +37,17 @@ def migrate(database: Database, connection: Connection) -> str:
         _check_no_worker_lives(database, connection)
         if inspect(connection).has_table("perdure_version"):
             database.keep_copy(f"before-{REVISION}")
-        settings = config.Config(attributes={"connection": connection})
-        settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
-        with _ALEMBIC:
-            command.upgrade(settings, REVISION)
+        upgrade(connection)
     return str(connection.scalar(select(identity.c.id)))
+
+
+def upgrade(connection: Connection) -> None:
+    from alembic import command, config  # slow to import, and rarely needed
+
+    settings = config.Config(attributes={"connection": connection})
+    settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    with _ALEMBIC:
+        command.upgrade(settings, REVISION)
 
 
 def _check_no_worker_lives(database: Database, connection: Connection) -> None:

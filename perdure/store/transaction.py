@@ -65,7 +65,7 @@ _ROOTS_FIRST = _REPLIES.order_by(replies.c.root_id.is_not(None), replies.c.id).w
     of=replies
 )
 _ITS_ROOT = select(_own.c.root_id).where(_own.c.id == bindparam("reply")).scalar_subquery()
-_LOCK_ONE = Prepared(_ROOTS_FIRST.where(replies.c.id.in_([bindparam("reply"), _ITS_ROOT])))
+_LOCK_ONE = Prepared(_ROOTS_FIRST.where(_IS_REPLY | (replies.c.id == _ITS_ROOT)))
 _ARE_WANTED = IsAmong(_own.c.id, bindparam("ids"))
 _WITH_ROOTS = union(*(select(id).where(_ARE_WANTED) for id in _own.c["id", "root_id"]))
 _LOCK_SOME = Prepared(_ROOTS_FIRST.where(replies.c.id.in_(_WITH_ROOTS)))

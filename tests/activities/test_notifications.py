@@ -24,7 +24,7 @@ class Listener(Middleware):
 
 async def all_delivered(client):
     await until(
-        lambda: client._store.read(lambda tx: not tx.execute(select(schema.notifications)).first())
+        lambda: client._store.read(lambda tx: not tx.execute(select(schema.outbox)).first())
     )
 
 

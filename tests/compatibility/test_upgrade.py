@@ -4,9 +4,10 @@ import asyncio
 import compileall
 import json
 import os
+import sqlite3
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from perdure import Draft, ToolResultBlock
 from tests.compatibility.test_recordings import holds
 from tests.compatibility.upgrade import app, user
 from tests.compatibility.upgrade.user import FINISHED, LONG_MESSAGE, OPEN, User
-from tests.support.common import both_stores, events_of
+from tests.support.common import both_stores, events_of, until
 from tests.support.processes import WorkerProcess
 from tests.support.releases import RELEASES, export, importing_from
 
@@ -157,6 +158,32 @@ async def test_an_unknown_outcome_that_a_release_recorded_is_in_doubt(world, rel
 
     wires = [effect for effect in effects() if effect[0].startswith("wire")]
     assert wires == [["wire ", release.package]] * 2 + [["wire again", TODAY]]
+
+
+@both_stores
+@pytest.mark.parametrize("released_tree", RELEASES[-1:], indirect=True)
+async def test_no_migration_runs_under_an_older_worker(world, release, tmp_path):
+    async with release.worker() as worker, release.user("fall_into_doubt") as act:
+        await act()
+        with pytest.raises(
+            perdure.StoreError, match=f"earlier release still uses it: {worker.pid}@"
+        ):
+            await perdure.Client.connect(world.address, store=world.store)
+        worker.kill()
+
+    async def opened():
+        with suppress(perdure.StoreError):  # Postgres frees a dead worker's lock a moment later
+            return await perdure.Client.connect(world.address, store=world.store)
+
+    async with await until(opened) as client:
+        assert len(await client.pending()) == 2
+    if world.store.startswith("sqlite"):
+        [copy] = tmp_path.glob("store.db.before-????")
+        with closing(sqlite3.connect(copy)) as database:
+            kept = (
+                "SELECT version_num, (SELECT count(*) FROM perdure_sessions) FROM perdure_version"
+            )
+            assert database.execute(kept).fetchall() == [("0004", 2)]
 
 
 def effects():

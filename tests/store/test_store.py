@@ -29,6 +29,7 @@ from temporalio.service import RPCError
 from perdure import ConfigurationError, NotFound, SessionBusy, StoreError
 from perdure.core.events import Custom
 from perdure.store import Store, lifecycle, schema, turns
+from perdure.store.attempts import Attempt, StepId, take
 from perdure.store.documents import EventBatch, ReplyEnded, Superseded
 from perdure.store.event_writer import write_events
 from perdure.store.message_queue import ReplyInput
@@ -53,8 +54,13 @@ async def store(store_url):
     await store.close()
 
 
-def batch(token, started, first=0, *names):
-    return EventBatch("r", turns.TURN, token, started, first, [Custom(name=name) for name in names])
+def batch(token, first=0, *names):
+    return EventBatch("r", "turn", token, first, [Custom(name=name) for name in names])
+
+
+async def begin(store, token):
+    await store.write(take, Attempt(StepId("r", "turn"), "worker", token), [], False)
+    await store.write(turns.begin, batch(token), 0, None)
 
 
 async def custom_events(store):
@@ -114,18 +120,18 @@ async def test_a_store_newer_than_the_code_is_refused(store, store_url):
 
 @both_stores
 async def test_a_repeated_batch_is_written_once_and_a_superseded_attempt_not_at_all(store):
-    await store.write(turns.begin, batch("old", 1), 0, None)
-    for overlapping in (batch("old", 1, 0, "a"), *[batch("old", 1, 0, "a", "b")] * 2):
+    await begin(store, "old")
+    for overlapping in (batch("old", 0, "a"), *[batch("old", 0, "a", "b")] * 2):
         await store.write(turns.fail, overlapping, None)
-    await store.write(turns.begin, batch("new", 2), 0, None)
+    await begin(store, "new")
     with pytest.raises(Superseded):
-        await store.write(turns.fail, batch("old", 1, 2, "stale"), None)
+        await store.write(turns.fail, batch("old", 2, "stale"), None)
     with pytest.raises(Superseded):
-        await store.write(turns.begin, batch("thawed", 1.5), 0, None)
-    await store.write(turns.fail, batch("new", 2, 0, "c"), None)
+        await store.write(turns.begin, batch("old"), 0, None)
+    await store.write(turns.fail, batch("new", 0, "c"), None)
     await store.write(lifecycle.close_reply, "r", lifecycle.ORPHANED)
     with pytest.raises(ReplyEnded):
-        await store.write(turns.fail, batch("new", 2, 1, "late"), None)
+        await store.write(turns.fail, batch("new", 1, "late"), None)
 
     assert await custom_events(store) == ["a", "b", "c"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sqlalchemy import create_engine
 
-from perdure.store.migrate import migrate
+from perdure.store.migrate import upgrade
 
 
 def create_unless_there(url):
@@ -23,7 +23,7 @@ def create_unless_there(url):
 def _empty_store():
     engine = create_engine("sqlite://")
     with engine.connect() as connection:
-        migrate(connection)
+        upgrade(connection)
         connection.commit()
         image = connection.connection.driver_connection.serialize()
     engine.dispose()
