@@ -5,7 +5,7 @@ theme:
   highlightjs: false  # it would be loaded from another host
 hooks: [docs/hooks.py]
 exclude_docs: |
-  hooks.py
+  *.py
   __pycache__/
 validation:
   omitted_files: warn
@@ -21,6 +21,7 @@ plugins:
         python:
           options:
             docstring_options: {warn_missing_types: false}
+            extensions: [docs/griffe_parts.py, unpack_typeddict]
             heading_level: 3
             inherited_members: true
             filters: ["!^_", "!^model_config$"]

@@ -47,6 +47,11 @@ from .core.holds import EffectStatus as EffectStatus
 from .core.inputs import Confirmation as Confirmation
 from .core.inputs import ExternalResult as ExternalResult
 from .core.limits import Limits as Limits
+from .core.lists import CallFilters as CallFilters
+from .core.lists import DoubtFilters as DoubtFilters
+from .core.lists import Filters as Filters
+from .core.lists import Page as Page
+from .core.lists import SessionFilters as SessionFilters
 from .core.messages import Block as Block
 from .core.messages import CallState as CallState
 from .core.messages import Content as Content

@@ -31,7 +31,7 @@ from perdure.activities.runtime import Runtime
 from perdure.activities.sweeper import Sweeper
 from perdure.agent import Agent, by_name
 from perdure.background import in_background, keep_running
-from perdure.client import Client
+from perdure.client.client import Client, for_worker
 from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
 from perdure.core.base_record import new_id
 from perdure.core.errors import ConfigurationError
@@ -97,11 +97,12 @@ class PerdurePlugin(SimplePlugin):
             if isinstance(resource, Model):
                 resource.check()
         self._client, self._task_queue = client, client.task_queue
-        self._runtime = Runtime(client._store, self._agents, client.limits, timeout)
+        store, self._starter = for_worker(client)
+        self._runtime = Runtime(store, self._agents, client.limits, timeout)
         self._check_interval = interval
         self._max_concurrent: int | None = None
         self._is_ready = asyncio.Event()
-        client._output_types |= {name: a.output_type for name, a in self._agents.items()}
+        self._starter.output_types |= {name: a.output_type for name, a in self._agents.items()}
         self._activities = activities_for(self._runtime)
         self._host_worker: temporalio.worker.Worker | None = None
         super().__init__(
@@ -146,8 +147,8 @@ class PerdurePlugin(SimplePlugin):
             if self._runtime.agents.has_affinity:
                 await stack.enter_async_context(self._serving_host())
             if self._task_queue == self._client.task_queue:
-                self._client._served.append(self._agents)
-                stack.callback(self._client._served.remove, self._agents)
+                self._starter.served.append(self._agents)
+                stack.callback(self._starter.served.remove, self._agents)
             log().info("worker started", queue=self._task_queue, agents=sorted(self._agents))
             self._is_ready.set()
             yield

@@ -10,13 +10,13 @@ from typing_extensions import TypeForm
 
 from perdure.client.reply import BRIEFLY
 from perdure.client.reply_monitor import hint, no_worker
-from perdure.client.store_reader import check_page
 from perdure.client.typed_results import with_output_type
 from perdure.core.backoff import Backoff
 from perdure.core.base_record import Json
 from perdure.core.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus
 from perdure.core.errors import InputRefused, StoreUnavailable
-from perdure.core.limits import Limits
+from perdure.core.limits import Limits, check_page
+from perdure.core.lists import Page, Query
 from perdure.core.results import OutputT, Result
 from perdure.store import batch_items, batches, changes, workers
 from perdure.temporal_api import TemporalApi
@@ -52,13 +52,14 @@ class Batch(Generic[OutputT]):
         return await self._store.bulk.read(batches.progress, self.id)
 
     async def items(
-        self, *, status: ItemStatus | None = None, limit: int | None = None, offset: int = 0
-    ) -> list[BatchItem]:
+        self, *, status: ItemStatus | None = None, limit: int | None = None, offset: int | str = 0
+    ) -> Page[BatchItem]:
         """Its items as they stand, in input order. It waits for none."""
         if status not in (None, *get_args(ItemStatus)):
             raise InputRefused(f"status is {status!r}. Use {', '.join(get_args(ItemStatus))}.")
-        check_page(limit, offset)
-        return await self._store.bulk.read(batches.list_items, self.id, status, limit, offset)
+        check_page(limit)
+        query = Query(limit=limit, offset=offset)
+        return await self._store.bulk.read(batches.list_items, self.id, status, query)
 
     async def wait(self) -> BatchProgress:
         """Wait until every item has ended."""

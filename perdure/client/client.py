@@ -1,11 +1,13 @@
-"""The client: connecting, and what it does to whole sessions."""
+"""The client: connecting, the methods of the parts that it holds, and work on whole sessions."""
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Self
+from functools import update_wrapper
+from inspect import iscoroutinefunction
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 import temporalio.client
 from pydantic import BaseModel
@@ -15,6 +17,9 @@ from perdure.client.connection import connect_temporal
 from perdure.client.history_deletion import delete_histories
 from perdure.client.job_starter import JobStarter
 from perdure.client.reply import BRIEFLY, Reply
+from perdure.client.reply_starter import ReplyStarter
+from perdure.client.store_reader import StoreReader
+from perdure.client.tokens import TokenKeeper
 from perdure.core.base_record import moment, new_id
 from perdure.core.calls import Decision
 from perdure.core.errors import InputRefused, NotFound, SessionBusy, StoreUnavailable
@@ -37,10 +42,83 @@ if TYPE_CHECKING:
 
 _OVERLOAD_PATIENCE = 60.0
 _HEALTH_SECONDS = 3.0
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-class Client(JobStarter):
+def _of_part(
+    part: str, method: Callable[Concatenate[Any, P], T]
+) -> Callable[Concatenate["Client", P], T]:
+    """A method of the client that runs a part's method, and has its signature and docstring."""
+
+    def run(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return method(getattr(self, part), *args, **kwargs)
+
+    async def run_async(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        return await run(self, *args, **kwargs)
+
+    chosen: Any = run_async if iscoroutinefunction(method) else run
+    return update_wrapper(chosen, method)
+
+
+def for_worker(client: "Client") -> tuple[Store, ReplyStarter]:
+    """What a worker shares with its client: the store, and the part that knows its agents."""
+    return client._store, client._starter
+
+
+class Client:
     """Starts replies through Temporal, and reads them from the store. Make one with `connect`."""
+
+    def __init__(self, api: TemporalApi, limits: Limits) -> None:
+        self.temporal = api.temporal
+        self.task_queue = api.task_queue
+        self.limits = limits
+        self.store_name = api.store.name
+        """The store's address, without its password."""
+        self._api, self._store = api, api.store
+        self._reader = StoreReader(api.store, api.task_queue, limits)
+        self._starter = ReplyStarter(api, limits, self._reader)
+        self._jobs = JobStarter(api, limits, self._starter)
+        self._tokens = TokenKeeper(api.store, limits)
+
+    start = _of_part("_starter", ReplyStarter.start)
+    reply = _of_part("_starter", ReplyStarter.reply)
+    interrupt = _of_part("_starter", ReplyStarter.interrupt)
+    stop = _of_part("_starter", ReplyStarter.stop)
+
+    history = _of_part("_reader", StoreReader.history)
+    latest_messages = _of_part("_reader", StoreReader.latest_messages)
+    stored_events = _of_part("_reader", StoreReader.stored_events)
+    context = _of_part("_reader", StoreReader.context)
+    snapshot = _of_part("_reader", StoreReader.snapshot)
+    calls = _of_part("_reader", StoreReader.calls)
+    replies = _of_part("_reader", StoreReader.replies)
+    session = _of_part("_reader", StoreReader.session)
+    sessions = _of_part("_reader", StoreReader.sessions)
+    pending = _of_part("_reader", StoreReader.pending)
+    count_pending = _of_part("_reader", StoreReader.count_pending)
+    unsettled = _of_part("_reader", StoreReader.unsettled)
+    count_unsettled = _of_part("_reader", StoreReader.count_unsettled)
+    inbox = _of_part("_reader", StoreReader.inbox)
+    count_inbox = _of_part("_reader", StoreReader.count_inbox)
+    answered = _of_part("_reader", StoreReader.answered)
+    usage = _of_part("_reader", StoreReader.usage)
+    watch = _of_part("_reader", StoreReader.watch)
+    agents = _of_part("_reader", StoreReader.agents)
+    workers = _of_part("_reader", StoreReader.workers)
+
+    schedule = _of_part("_jobs", JobStarter.schedule)
+    get_schedule = _of_part("_jobs", JobStarter.get_schedule)
+    schedules = _of_part("_jobs", JobStarter.schedules)
+    unschedule = _of_part("_jobs", JobStarter.unschedule)
+    batch = _of_part("_jobs", JobStarter.batch)
+    get_batch = _of_part("_jobs", JobStarter.get_batch)
+    batches = _of_part("_jobs", JobStarter.batches)
+
+    create_token = _of_part("_tokens", TokenKeeper.create_token)
+    verify_token = _of_part("_tokens", TokenKeeper.verify_token)
+    tokens = _of_part("_tokens", TokenKeeper.tokens)
+    revoke_token = _of_part("_tokens", TokenKeeper.revoke_token)
 
     @classmethod
     async def connect(
@@ -107,7 +185,7 @@ class Client(JobStarter):
         """
         self.limits.check_id(session, "session id")
         details = read_details(self.limits, owner, labels, title)
-        await self._check_not_taken(session)
+        await self._starter.check_not_taken(session)
         await self._store.write(sessions.ensure, session, details)
         return await self.session(session)
 
@@ -119,7 +197,7 @@ class Client(JobStarter):
         labels: Labels | None = None,
         hidden: bool | None = None,
     ) -> SessionInfo:
-        """Set whichever is given. `labels` replaces all of them."""
+        """Set the details that are given. `labels` replaces all of the session's labels."""
         self.limits.check_id(id, "session id")
         details = read_details(self.limits, None, labels, title)
         new_labels = None if labels is None else details.labels
@@ -147,12 +225,12 @@ class Client(JobStarter):
         self.limits.check_id(session, "session id")
         if to is not None:
             self.limits.check_id(to, "session id")
-            await self._check_not_taken(to)
+            await self._starter.check_not_taken(to)
         cut, to = _position(before), to or new_id()
         return await self._store.bulk.write(forks.fork, session, cut, to, details)
 
     async def rewind(self, session: str, *, before: str) -> SessionInfo:
-        """Like `fork`, in place. Returns a new session that keeps the conversation as it was."""
+        """Cut a session back in place. Returns a new session with the conversation as it was."""
         await self._check_idle(session)
         return await self._store.bulk.write(forks.rewind, session, _position(before) or "")
 
@@ -167,14 +245,14 @@ class Client(JobStarter):
         """Drop the last reply, and do it again from the same input.
 
         Args:
-            agent: By default, the one that began that reply.
+            agent: By default, the agent that began that reply.
             reply_id: Makes this call idempotent, as for `start`.
         """
         if repeated := await self._started_before(session, reply_id):
             return repeated
         await self._check_idle(session)
         origin, _ = await self._store.read(forks.what_to_start, session)
-        await self._check_served(self._agent_to_go_on(session, origin, agent))
+        await self._starter.check_served(self._agent_to_go_on(session, origin, agent))
         await self._store.bulk.write(forks.drop_last_reply, session, reply_id)
         origin, _ = await self._store.read(forks.what_to_start, session)
         name = self._agent_to_go_on(session, origin, agent)
@@ -198,10 +276,10 @@ class Client(JobStarter):
         return await self.start(name, session=session, reply_id=reply_id, metadata=origin.metadata)
 
     async def agent_to_resume(self, session: str, *, regenerate: bool = False) -> str | None:
-        """The one that `resume` takes by default. After a cut, it may not be the session's own.
+        """The agent that `resume` takes by default. After a cut, it may not be the session's own.
 
         Args:
-            regenerate: Ask for the one that `regenerate` takes, from before any handoff.
+            regenerate: Ask for the agent that `regenerate` takes, from before any handoff.
         """
         self.limits.check_id(session, "session id")
         if regenerate:
@@ -257,13 +335,13 @@ class Client(JobStarter):
 
         Args:
             format: `perdure`, as `history` gives it; `openai` (Chat Completions); or `anthropic`.
-            agent: The one that `regenerate` and `resume` go on with.
+            agent: The agent that `regenerate` and `resume` go on with.
         """
         self.limits.check_id(session, "session id")
         details = read_details(self.limits, owner, labels, title)
-        name = None if agent is None else self._name_of(agent)
+        name = None if agent is None else self._starter.name_of(agent)
         known = await asyncio.to_thread(read_history, messages, format, self.limits)
-        await self._check_not_taken(session)
+        await self._starter.check_not_taken(session)
         return await self._store.bulk.write(forks.import_history, session, known, details, name)
 
     async def delete(self, session: str, *, stop: bool = False) -> None:
@@ -297,7 +375,7 @@ class Client(JobStarter):
     async def _check_idle(self, session: str) -> None:
         self.limits.check_id(session, "session id")
         if latest := await self._store.read(queries.latest_reply, session):
-            await self._handle(session, latest.id, None)._monitor.end_if_lost()
+            await self._starter.handle(session, latest.id, None)._monitor.end_if_lost()
         has_queue = await self._store.read(message_queue.next_queued, session)
         if has_queue or await self._api.open_run_once_settled(session):
             raise busy(session)
@@ -325,7 +403,7 @@ class Client(JobStarter):
     def _agent_to_go_on(self, session: str, origin: Origin, given: "str | Agent | None") -> str:
         if given is None and not origin.agent:
             raise InputRefused(f"Session {session!r} has had no agent yet. Give one as agent=.")
-        return origin.agent if given is None else self._name_of(given)
+        return origin.agent if given is None else self._starter.name_of(given)
 
 
 def _position(before: object) -> str | None:

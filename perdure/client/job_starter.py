@@ -6,30 +6,33 @@ import json
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from perdure import temporal_schedules
 from perdure.client.batch import Batch
 from perdure.client.reply_starter import Input, ReplyStarter
-from perdure.client.store_reader import check_page
 from perdure.core.base_record import Json, new_id, now
 from perdure.core.batch_records import BatchInfo
 from perdure.core.errors import InputRefused, NotFound
 from perdure.core.inputs import read_messages
 from perdure.core.limits import Limits, check_job_id
+from perdure.core.lists import Filters, Page, read_query
 from perdure.core.messages import Msg, preview, without_ids
 from perdure.core.results import OutputT
 from perdure.core.schedules import ScheduleInfo
 from perdure.core.session_details import Labels, read_details
 from perdure.store import batches, schedules
-from perdure.store.labelled_pages import Page
+from perdure.temporal_api import TemporalApi
 from perdure.timing import read_timing
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
 
 
-class JobStarter(ReplyStarter):
+class JobStarter:
+    def __init__(self, api: TemporalApi, limits: Limits, starter: ReplyStarter) -> None:
+        self._api, self._store, self._limits, self._starter = api, api.store, limits, starter
+
     async def schedule(
         self,
         id: str,
@@ -58,12 +61,12 @@ class JobStarter(ReplyStarter):
             overlap: Start a reply even while the last one is running or queued. By default that
                 firing is skipped. A reply that is parked holds up no firing.
         """
-        check_job_id(self.limits, id, "schedule id")
+        check_job_id(self._limits, id, "schedule id")
         if not isinstance(overlap, bool):
             raise InputRefused(f"overlap is {overlap!r}. Give True or False.")
-        timing, name = read_timing(cron, every, at, timezone), self._name_of(agent)
-        details = read_details(self.limits, owner, labels)
-        messages = await asyncio.to_thread(_read_input, input, self.limits)
+        timing, name = read_timing(cron, every, at, timezone), self._starter.name_of(agent)
+        details = read_details(self._limits, owner, labels)
+        messages = await asyncio.to_thread(_read_input, input, self._limits)
         if timing.at and timing.at < now() - timedelta(seconds=1):
             # The command that made it may be run again after its time, and then changes nothing.
             known = await self._store.read(schedules.find, id)
@@ -72,9 +75,9 @@ class JobStarter(ReplyStarter):
                     f"at is {timing.at.isoformat()}, which has passed. Give a later time."
                 )
         if session is not None:
-            self.limits.check_id(session, "session id")
-            await self._check_not_taken(session)
-        await self._check_served(name)
+            self._limits.check_id(session, "session id")
+            await self._starter.check_not_taken(session)
+        await self._starter.check_served(name)
         await temporal_schedules.find(self._api, id)
         fields: Json = {"session": session, "owner": details.owner, "labels": details.labels}
         fields |= {"overlap": overlap, **dict(timing)}
@@ -85,28 +88,23 @@ class JobStarter(ReplyStarter):
 
     async def get_schedule(self, id: str) -> ScheduleInfo:
         """One schedule, with its next firing."""
-        check_job_id(self.limits, id, "schedule id")
+        check_job_id(self._limits, id, "schedule id")
         if (info := await self._store.bulk.read(schedules.describe, id)) is None:
             raise self._no_such("schedule", id)
         return await temporal_schedules.with_next_firing(self._api, info)
 
     async def schedules(
-        self,
-        *,
-        limit: int = 100,
-        offset: int = 0,
-        owner: str | None = None,
-        labels: Labels | None = None,
-    ) -> list[ScheduleInfo]:
+        self, *, limit: int = 100, offset: int | str = 0, **filters: Unpack[Filters]
+    ) -> Page[ScheduleInfo]:
         """A page of the schedules, in order of id, each with its next firing."""
-        page = self._page(owner, labels, limit, offset)
-        found = await self._store.bulk.read(schedules.by_id, page)
+        query = read_query(self._limits, Filters, filters, limit, offset)
+        found = await self._store.bulk.read(schedules.by_id, query)
         described = (temporal_schedules.with_next_firing(self._api, info) for info in found)
-        return list(await asyncio.gather(*described))
+        return found.holding(await asyncio.gather(*described))
 
     async def unschedule(self, id: str) -> None:
         """Remove a schedule. The replies that it has started go on."""
-        check_job_id(self.limits, id, "schedule id")
+        check_job_id(self._limits, id, "schedule id")
         # If the store went first and Temporal then failed, no list would show what is left.
         was_in_temporal = await temporal_schedules.remove(self._api, id)
         if not (await self._store.write_durably(schedules.remove, id) or was_in_temporal):
@@ -129,16 +127,16 @@ class JobStarter(ReplyStarter):
                 another agent it is refused.
             concurrency: How many items run at once. One that waits for a person does not count.
         """
-        check_job_id(self.limits, id := new_id() if id is None else id, "batch id")
+        check_job_id(self._limits, id := new_id() if id is None else id, "batch id")
         if not (type(concurrency) is int and 0 < concurrency < 2**31):
             raise InputRefused(f"concurrency is {concurrency!r}. Give a whole number, 1 or more.")
-        name, details = self._name_of(agent), read_details(self.limits, owner, labels)
-        items, digest = await asyncio.to_thread(_read_inputs, name, inputs, self.limits)
-        await self._check_served(name)
+        name, details = self._starter.name_of(agent), read_details(self._limits, owner, labels)
+        items, digest = await asyncio.to_thread(_read_inputs, name, inputs, self._limits)
+        await self._starter.check_served(name)
         fields: Json = {"owner": details.owner, "labels": details.labels, "created_at": now()}
         info = BatchInfo(id=id, agent=name, concurrency=concurrency, **fields)
         is_same = await self._store.bulk.write_durably(
-            batches.create, info, self.task_queue, items, digest
+            batches.create, info, self._api.task_queue, items, digest
         )
         if not is_same:
             raise InputRefused(
@@ -151,31 +149,22 @@ class JobStarter(ReplyStarter):
 
     async def get_batch(self, id: str) -> Batch:
         """A batch that any process has started."""
-        check_job_id(self.limits, id, "batch id")
+        check_job_id(self._limits, id, "batch id")
         if (found := await self._store.read(batches.find, id)) is None:
             raise self._no_such("batch", id)
-        return Batch(self._api, self.limits, *found, self._output_types)
+        return Batch(self._api, self._limits, *found, self._starter.output_types)
 
     async def batches(
-        self,
-        *,
-        limit: int = 100,
-        offset: int = 0,
-        owner: str | None = None,
-        labels: Labels | None = None,
-    ) -> list[BatchInfo]:
+        self, *, limit: int = 100, offset: int | str = 0, **filters: Unpack[Filters]
+    ) -> Page[BatchInfo]:
         """A page of the batches, newest first, each with its progress."""
-        page = self._page(owner, labels, limit, offset)
-        return await self._store.bulk.read(batches.newest_first, page)
-
-    def _page(self, owner: str | None, labels: Labels | None, limit: int, offset: int) -> Page:
-        check_page(limit, offset)
-        return Page(read_details(self.limits, owner, labels), limit, offset)
+        query = read_query(self._limits, Filters, filters, limit, offset)
+        return await self._store.bulk.read(batches.newest_first, query)
 
     def _no_such(self, kind: str, id: str) -> NotFound:
         command = "batches" if kind == "batch" else "schedules"
         return NotFound(
-            f"There is no {kind} {id!r} in {self.store_name}. "
+            f"There is no {kind} {id!r} in {self._store.name}. "
             f"`perdure {command}` lists those that there are."
         )
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from weakref import WeakSet
 
 from perdure.client.reply import Reply
-from perdure.client.tokens import TokenKeeper
+from perdure.client.store_reader import StoreReader
 from perdure.contracts.public import OnBusy
 from perdure.core.base_record import Json, new_id
 from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, UnknownAgent
@@ -32,13 +32,12 @@ if TYPE_CHECKING:
 Input = str | Msg | Json | Sequence[str | TextBlock | DataBlock | Msg | Json] | None
 
 
-class ReplyStarter(TokenKeeper):
-    def __init__(self, api: TemporalApi, limits: Limits) -> None:
-        super().__init__(api.store, api.task_queue, limits)
-        self.temporal = api.temporal
-        self._api = api
-        self._output_types: dict[str, Any] = {}
-        self._served: list[Mapping[str, Agent]] = []
+class ReplyStarter:
+    def __init__(self, api: TemporalApi, limits: Limits, reader: StoreReader) -> None:
+        self._api, self._store, self._limits, self._reader = api, api.store, limits, reader
+        self.output_types: dict[str, Any] = {}
+        """By name, for the agents that this process has started or serves."""
+        self.served: list[Mapping[str, Agent]] = []
         """The agents of each worker that runs on this client and its task queue."""
         self._compared: WeakSet[Agent] = WeakSet()
 
@@ -66,24 +65,24 @@ class ReplyStarter(TokenKeeper):
             owner: Whose session it is. A session's first start sets this, its `labels` and its
                 `title`. A later one may not name another owner.
         """
-        name = self._name_of(agent)
+        name = self.name_of(agent)
         reply_id = new_id() if reply_id is None else reply_id
         session = reply_id if session is None else session
-        self.limits.check_id(reply_id, "reply_id")
-        self.limits.check_id(session, "session id")
+        self._limits.check_id(reply_id, "reply_id")
+        self._limits.check_id(session, "session id")
         if on_busy not in get_args(OnBusy):
             raise InputRefused(f"on_busy is {on_busy!r}. Use {', '.join(get_args(OnBusy))}.")
         if not isinstance(metadata, dict | None):
             raise InputRefused(f"metadata is a {type(metadata).__name__}. Give a dict.")
-        self.limits.check_json(metadata, "the metadata")
-        read = partial(read_messages, input, self.limits)
+        self._limits.check_json(metadata, "the metadata")
+        read = partial(read_messages, input, self._limits)
         messages = await off_loop_if(count_parts(input) > MANY_PARTS, read)
         reply_input = ReplyInput(messages=messages, metadata=metadata or {})
         if on_busy == "steer" and not reply_input.messages:
             raise InputRefused("There is no input to steer with. Give one.")
-        if (details := read_details(self.limits, owner, labels, title)) != SessionDetails():
+        if (details := read_details(self._limits, owner, labels, title)) != SessionDetails():
             if session != reply_id:
-                await self._check_not_taken(session)
+                await self.check_not_taken(session)
             await self._store.write(sessions.ensure, session, details, agent=name)
 
         submission = Submission(
@@ -94,34 +93,34 @@ class ReplyStarter(TokenKeeper):
             text=input if isinstance(input, str) else None,
             reply_id=reply_id,
             agent=name,
-            task_queue=self.task_queue,
+            task_queue=self._api.task_queue,
         )
         try:
             sent = await submit(self._api, submission)
         except ServerUnavailable as error:
             error.session, error.reply_id = session, reply_id
             raise
-        reply = self._handle(session, sent.reply_id, name, sent.run_id)
+        reply = self.handle(session, sent.reply_id, name, sent.run_id)
         if sent.run_id:
             await reply._await_opening()
         return reply
 
     async def reply(self, session: str, reply_id: str | None = None) -> Reply:
-        """A session's open or latest reply, or the one with the given id."""
-        self.limits.check_id(session, "session id")
+        """A session's open or latest reply, or its reply with the given id."""
+        self._limits.check_id(session, "session id")
         if reply_id is not None:
             return await self._reply_by_id(session, reply_id)
         latest = await self._store.read(queries.latest_reply, session)
         if latest is None or latest.ended_at:  # a newer one may still be waiting for a worker
             run = await self._open_run(session)
             if run and not (latest and latest.id == run.reply_id):
-                return self._handle(session, run.reply_id, None, run.first_run_id)
+                return self.handle(session, run.reply_id, None, run.first_run_id)
         if latest is None:
-            await self.session(session)
+            await self._reader.session(session)
             raise NotFound(
                 f"Session {session!r} has no reply yet. Send it a message, or resume it."
             )
-        return self._handle(session, latest.id, latest.agent)
+        return self.handle(session, latest.id, latest.agent)
 
     async def interrupt(self, session: str) -> None:
         """Interrupt a session's open reply, if it has one. An unread message starts the next."""
@@ -135,15 +134,15 @@ class ReplyStarter(TokenKeeper):
         """Stop all of a session's work: its open reply, and the messages that wait to be read.
 
         Returns:
-            Those messages, oldest first, for their sender to have back.
+            The withdrawn messages, oldest first, for their sender to have back.
         """
-        self.limits.check_id(session, "session id")
+        self._limits.check_id(session, "session id")
         # The messages go first, or the end of the reply would start the next one with them.
         unread = await self._store.bulk.write_durably(message_queue.withdraw_all, session)
         await self.interrupt(session)
         return unread
 
-    async def _check_not_taken(self, session: str) -> None:
+    async def check_not_taken(self, session: str) -> None:
         """A start that sets no owner makes no row until a worker opens its reply.
 
         Whoever made the row meanwhile would get that sender's conversation, so Temporal is asked.
@@ -158,17 +157,17 @@ class ReplyStarter(TokenKeeper):
         if run and run.is_open and not await has_row():
             raise busy(session)
 
-    async def _check_served(self, agent: str) -> None:
-        known = [one.name for one in await self.agents(live=False)]
+    async def check_served(self, agent: str) -> None:
+        known = [one.name for one in await self._reader.agents(live=False)]
         if known and agent not in known:
             raise UnknownAgent(
-                f"There is no agent {agent!r}: workers on queue {self.task_queue!r} have served "
-                f"{', '.join(known)}. Choose one of those."
+                f"There is no agent {agent!r}: workers on queue {self._api.task_queue!r} have "
+                f"served {', '.join(known)}. Choose one of those."
             )
 
-    def _name_of(self, agent: Any) -> str:
+    def name_of(self, agent: Any) -> str:
         if isinstance(agent, str):
-            self.limits.check_id(agent, "agent name")
+            self._limits.check_id(agent, "agent name")
             return agent
         if not hasattr(agent, "output_type"):
             kind = type(agent).__name__
@@ -178,14 +177,14 @@ class ReplyStarter(TokenKeeper):
         self._warn_if_not_served(agent)
         family = [agent]
         for member in family:
-            self._output_types[member.name] = member.output_type
+            self.output_types[member.name] = member.output_type
             targets = (one for one in getattr(member, "handoffs", ()) if not isinstance(one, str))
             family += (one for one in targets if one not in family)
         return str(agent.name)
 
     def _warn_if_not_served(self, agent: "Agent") -> None:
         """Only an agent's name is sent, so the settings of the object that was given are lost."""
-        served = [agents[agent.name] for agents in self._served if agent.name in agents]
+        served = [agents[agent.name] for agents in self.served if agent.name in agents]
         if not served or agent in served or agent in self._compared:
             return
         self._compared.add(agent)
@@ -197,19 +196,19 @@ class ReplyStarter(TokenKeeper):
                 differences=differences,
             )
 
-    def _handle(self, session: str, id: str, agent: str | None, run_id: str | None = None) -> Reply:
-        output_type = self._output_types.get(agent or "")
-        return Reply(self._api, self.limits, session, id, run_id, output_type, self._output_types)
+    def handle(self, session: str, id: str, agent: str | None, run_id: str | None = None) -> Reply:
+        output_type = self.output_types.get(agent or "")
+        return Reply(self._api, self._limits, session, id, run_id, output_type, self.output_types)
 
     async def _reply_by_id(self, session: str, reply_id: str) -> Reply:
-        self.limits.check_id(reply_id, "reply_id")
+        self._limits.check_id(reply_id, "reply_id")
         reply, is_queued = await self._store.read(queries.locate, session, reply_id)
         if reply and reply.session == session:
-            return self._handle(session, reply_id, reply.agent)
+            return self.handle(session, reply_id, reply.agent)
         if is_queued:
-            return self._handle(session, reply_id, None)
+            return self.handle(session, reply_id, None)
         if (run := await self._open_run(session)) and run.reply_id == reply_id:
-            return self._handle(session, reply_id, None, run.first_run_id)
+            return self.handle(session, reply_id, None, run.first_run_id)
         raise NotFound(f"Session {session!r} has no reply {reply_id!r}. Its history has their ids.")
 
     async def _open_run(self, session: str) -> OpenRun | None:
@@ -219,6 +218,6 @@ class ReplyStarter(TokenKeeper):
         except (ServerUnavailable, TimeoutError):
             # If the server is down, what the store knows is still worth having. If it is only
             # slow, an interrupt must not miss a reply that no worker has opened yet.
-            return await self._api.open_run(session) if await is_up(self.temporal) else None
+            return await self._api.open_run(session) if await is_up(self._api.temporal) else None
         # From here an outage is raised: there is a newer reply, so the store's is the wrong one.
         return await self._api.identify(session, run) if run and run.is_open else None

@@ -1,6 +1,6 @@
 """The client without `await`.
 
-Each method takes its parameters, types and docstring from the asynchronous one that it runs.
+Each method takes its parameters, types and docstring from the asynchronous method that it runs.
 """
 
 import weakref
@@ -142,6 +142,7 @@ class SyncClient:
     calls = _blocking(Client.calls)
     check_health = _blocking(Client.check_health)
     context = _blocking(Client.context)
+    count_inbox = _blocking(Client.count_inbox)
     count_pending = _blocking(Client.count_pending)
     count_unsettled = _blocking(Client.count_unsettled)
     create_token = _blocking(Client.create_token)
@@ -151,6 +152,7 @@ class SyncClient:
     get_schedule = _blocking(Client.get_schedule)
     history = _blocking(Client.history)
     import_history = _blocking(Client.import_history)
+    inbox = _blocking(Client.inbox)
     interrupt = _blocking(Client.interrupt)
     latest_messages = _blocking(Client.latest_messages)
     pending = _blocking(Client.pending)

@@ -3,18 +3,21 @@
 from collections.abc import Iterable
 from datetime import timedelta
 
-from perdure.client.store_reader import StoreReader
 from perdure.core.base_record import new_id, now
 from perdure.core.bearer_tokens import TOKEN_PREFIX, TokenInfo, hash_of, new_token
 from perdure.core.errors import InputRefused, NotFound
+from perdure.core.limits import Limits
 from perdure.core.permissions import is_role
 from perdure.core.session_details import Labels, read_details
-from perdure.store import tokens
+from perdure.store import Store, tokens
 
 _LONGEST_LIFE = timedelta(days=36_500)
 
 
-class TokenKeeper(StoreReader):
+class TokenKeeper:
+    def __init__(self, store: Store, limits: Limits) -> None:
+        self._store, self._limits = store, limits
+
     async def create_token(
         self,
         name: str,
@@ -29,7 +32,7 @@ class TokenKeeper(StoreReader):
             name: The caller that it stands for, who owns the sessions that it starts.
             labels: It reaches only sessions that have all of these.
         """
-        self.limits.check_id(name, "token's name")
+        self._limits.check_id(name, "token's name")
         given = tuple(dict.fromkeys([roles] if isinstance(roles, str) else roles))
         if not (given and all(map(is_role, given))):
             raise InputRefused(
@@ -42,7 +45,7 @@ class TokenKeeper(StoreReader):
             id=new_id()[:12],
             name=name,
             roles=given,
-            labels=read_details(self.limits, labels=labels).labels,
+            labels=read_details(self._limits, labels=labels).labels,
             created_at=now(),
             expires_at=None if expires_in is None else now() + expires_in,
         )
@@ -61,11 +64,11 @@ class TokenKeeper(StoreReader):
         return await self._store.bulk.read(tokens.every)
 
     async def revoke_token(self, which: str) -> list[TokenInfo]:
-        """Revoke a token, given itself or its id; or all that have a name. Returns them."""
+        """Revoke a token, given itself or its id; or all tokens of a name. Returns the revoked."""
         if info := await self._store.read(tokens.find, hash_of(which)):
             which = info.id
-        self.limits.check_id(which, "token's id or name")
+        self._limits.check_id(which, "token's id or name")
         if revoked := await self._store.write_durably(tokens.remove, which):
             return revoked
         # What was given may be a token, so the error does not repeat it.
-        raise NotFound(f"There is no such token in {self.store_name}. See `perdure token list`.")
+        raise NotFound(f"There is no such token in {self._store.name}. See `perdure token list`.")

@@ -120,3 +120,9 @@ def fits_history(value: Any) -> bool:
         return False
     encoded = json.dumps(value)
     return len(encoded) <= 1000 and "\\ud" not in encoded
+
+
+def check_page(limit: int | None, offset: int = 0) -> None:
+    is_limit = limit is None or (isinstance(limit, int) and 0 < limit < 2**31)
+    if not (is_limit and isinstance(offset, int) and 0 <= offset < 2**31):
+        raise InputRefused(f"limit is {limit} and offset {offset}. Give 1 or more and 0 or more.")

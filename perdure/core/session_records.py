@@ -8,7 +8,7 @@ from pydantic import Field
 from perdure.core.base_record import Record, Timestamp, now
 from perdure.core.calls import CallRecord, Decision
 from perdure.core.messages import CallState, Msg, ResultState, Usage
-from perdure.core.results import FinishedReason
+from perdure.core.results import FinishedReason, StopReason
 from perdure.core.session_details import SessionDetails
 from perdure.core.status import ReplyStatus
 
@@ -82,6 +82,8 @@ class ReplyInfo(Record):
     run_id: str
     status: ReplyStatus
     finished_reason: FinishedReason | None = None
+    stop_reason: StopReason | None = None
+    """Set if the reply has ended, and its last model turn was cut off, a refusal or empty."""
     error: str | None = None
     created_at: Timestamp
     ended_at: Timestamp | None = None

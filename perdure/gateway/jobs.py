@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Unpack
 
 from perdure.client import Client
 from perdure.client.batch import Batch
 from perdure.client.reply_starter import Input
 from perdure.core.batch_records import BatchInfo
 from perdure.core.errors import InputRefused, NotFound
+from perdure.core.lists import Page, Query
 from perdure.core.schedules import ScheduleInfo
 from perdure.core.session_details import Labels, has_labels
 from perdure.gateway.access import Access, check_not_reserved
@@ -25,9 +26,8 @@ class Jobs:
             raise InputRefused(refusal.reason, code="forbidden")
         self._client, self._access = client, access
 
-    async def schedules(self, *, labels: Labels | None = None, **page: Any) -> list[ScheduleInfo]:
-        labels = self._access.lists.within(labels)
-        return [] if labels is None else await self._client.schedules(labels=labels, **page)
+    async def schedules(self, **query: Unpack[Query]) -> Page[ScheduleInfo]:
+        return await self._access.lists.page(self._client.schedules, query)
 
     async def get_schedule(self, id: str) -> ScheduleInfo:
         if not self._reaches(info := await self._client.get_schedule(id)):
@@ -63,9 +63,8 @@ class Jobs:
         await self.get_schedule(id)
         await self._client.unschedule(id)
 
-    async def batches(self, *, labels: Labels | None = None, **page: Any) -> list[BatchInfo]:
-        labels = self._access.lists.within(labels)
-        return [] if labels is None else await self._client.batches(labels=labels, **page)
+    async def batches(self, **query: Unpack[Query]) -> Page[BatchInfo]:
+        return await self._access.lists.page(self._client.batches, query)
 
     async def get_batch(self, id: str) -> Batch:
         if not self._reaches(batch := await self._client.get_batch(id)):

@@ -4,139 +4,67 @@ The caller's rights become filters of the client's own query, so that a page is 
 of the store is the caller's.
 """
 
-from collections.abc import AsyncGenerator, Collection, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from datetime import date, datetime
+from typing import Any, TypeVar, Unpack
 
 from perdure.client import Client
 from perdure.contracts.public import PendingCall
 from perdure.core.errors import NotFound
+from perdure.core.lists import Filters, Page, Query
 from perdure.core.session_details import Labels
-from perdure.core.session_records import (
-    Match,
-    News,
-    SessionInfo,
-    SessionStatus,
-    UnsettledCall,
-    UsageRow,
-)
+from perdure.core.session_records import Match, News, SessionInfo, UnsettledCall, UsageRow
 from perdure.gateway import authorisation
 from perdure.gateway.authorisation import ADMIN, USER, Act, authorise
 from perdure.gateway.principal import Principal
 from perdure.gateway.screened_client import screened
 
+T = TypeVar("T")
+
 
 class Lists:
     def __init__(self, client: Client, principal: Principal) -> None:
         self._client, self._principal = screened(client, principal), principal
+        self.answerable = authorisation.answerable(principal)
 
-    async def sessions(
-        self,
-        *,
-        limit: int = 100,
-        offset: int = 0,
-        owner: str | None = None,
-        labels: Labels | None = None,
-        agent: str | None = None,
-        status: SessionStatus | None = None,
-        answered_by: Collection[str] | None = None,
-        hidden: bool | None = None,
-    ) -> list[SessionInfo]:
+    async def sessions(self, **query: Unpack[Query]) -> Page[SessionInfo]:
         """What a user has hidden is left out of that user's list, unless `hidden` is given."""
-        if (labels := self.within(labels)) is None:
-            return []
-        return await self._client.sessions(
-            limit=limit,
-            offset=offset,
-            owner=owner,
-            labels=labels,
-            agent=agent,
-            status=status,
-            answered_by=answered_by,
-            hidden=hidden,
-            any_of=authorisation.readable(self._principal, own_hidden=hidden is not None),
-        )
+        any_of = authorisation.readable(self._principal, own_hidden=query.get("hidden") is not None)
+        return await self.page(self._client.sessions, query, any_of=any_of)
 
     async def pending(
-        self,
-        session: str | None = None,
-        *,
-        limit: int | None = None,
-        offset: int = 0,
-        owner: str | None = None,
-        labels: Labels | None = None,
-        agent: str | None = None,
-        answered_by: Collection[str] | None = None,
-        answerable: bool = False,
-    ) -> list[PendingCall]:
-        """With `answerable`, only those that ask for the caller, as an inbox shows them."""
-        if (labels := self.within(labels)) is None:
-            return []
-        return await self._client.pending(
-            session,
-            limit=limit,
-            offset=offset,
-            owner=owner,
-            labels=labels,
-            agent=agent,
-            answered_by=answered_by,
-            any_of=self._calls(answerable),
-        )
+        self, *, answerable: bool = False, **query: Unpack[Query]
+    ) -> Page[PendingCall]:
+        """With `answerable`, only the calls that ask for the caller, as an inbox shows them."""
+        return await self.page(self._client.pending, query, any_of=self._calls(answerable))
 
     async def unsettled(
-        self,
-        session: str | None = None,
-        *,
-        limit: int | None = None,
-        offset: int = 0,
-        owner: str | None = None,
-        labels: Labels | None = None,
-        agent: str | None = None,
-        answered_by: Collection[str] | None = None,
-        answerable: bool = False,
-        is_waiting: bool | None = None,
-    ) -> list[UnsettledCall]:
-        """The calls in doubt. With `is_waiting=False`, without those that `pending` lists too."""
-        if (labels := self.within(labels)) is None:
-            return []
-        return await self._client.unsettled(
-            session,
-            limit=limit,
-            offset=offset,
-            owner=owner,
-            labels=labels,
-            agent=agent,
-            answered_by=answered_by,
-            any_of=self._calls(answerable),
-            is_waiting=is_waiting,
-        )
+        self, *, answerable: bool = False, **query: Unpack[Query]
+    ) -> Page[UnsettledCall]:
+        return await self.page(self._client.unsettled, query, any_of=self._calls(answerable))
+
+    async def page(
+        self, read: Callable[..., Awaitable[Page[T]]], query: Query, **rights: Any
+    ) -> Page[T]:
+        """A page of one of the client's lists, within the caller's labels."""
+        labels = self.within(query.get("labels"))
+        return Page() if labels is None else await read(**{**query, "labels": labels}, **rights)
 
     async def usage(
-        self,
-        *,
-        by: Iterable[str] = (),
-        since: datetime | date | None = None,
-        until: datetime | date | None = None,
-        owner: str | None = None,
-        labels: Labels | None = None,
+        self, *, owner: str | None = None, labels: Labels | None = None, **sums: Any
     ) -> list[UsageRow]:
-        """An admin's is that of its labels, and a user's its own. An approver has none."""
+        """An admin sees the usage of its labels, and a user its own. An approver sees none."""
         caller, labels = self._principal, self.within(labels)
         is_own = USER in caller.roles and owner in (None, caller.id)
         if labels is None or not (is_own or ADMIN in caller.roles):
             return []
         owner = owner if ADMIN in caller.roles else caller.id
-        return await self._client.usage(by=by, since=since, until=until, owner=owner, labels=labels)
+        return await self._client.usage(owner=owner, labels=labels, **sums)
 
     def watch(
-        self,
-        *,
-        session: str | None = None,
-        owner: str | None = None,
-        labels: Labels | None = None,
-        after: int | None = None,
+        self, *, session: str | None = None, after: int | None = None, **filters: Unpack[Filters]
     ) -> AsyncGenerator[News]:
-        everything = self._client.watch(session=session, owner=owner, labels=labels, after=after)
+        everything = self._client.watch(session=session, after=after, **filters)
 
         async def visible() -> AsyncGenerator[News]:
             async with aclosing(everything):
@@ -147,9 +75,8 @@ class Lists:
         return visible()
 
     def _calls(self, answerable: bool) -> list[Match] | None:
-        if answerable:
-            return authorisation.answerable(self._principal)
-        return authorisation.readable(self._principal, own_hidden=True)
+        readable = authorisation.readable(self._principal, own_hidden=True)
+        return self.answerable if answerable else readable
 
     async def _may_see(self, news: News) -> bool:
         """An approver also reads a session for an earlier call, which only the store knows of."""

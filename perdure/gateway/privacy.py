@@ -16,6 +16,7 @@ from perdure.contracts.snapshot import Snapshot
 from perdure.core import events as ev
 from perdure.core.base_record import Json, Record
 from perdure.core.draft import Draft
+from perdure.core.lists import Page
 from perdure.core.messages import Msg, ToolResultBlock
 from perdure.core.results import FinishedReason, Result
 from perdure.core.session_records import ReplyInfo
@@ -68,6 +69,8 @@ def shown(value: T, reader: Reader) -> T:
             reader = reader.inside(value)
             changes = _shown_fields(value, reader) | _notices(value, reader)
             result = value.but(**changes) if changes else value
+        case Page():
+            result = value.holding(shown(item, reader) for item in value)
         case list() | tuple():
             result = type(value)(shown(item, reader) for item in value)
         case Snapshot():

@@ -8,11 +8,12 @@ from sqlalchemy import ColumnElement, Row, case, delete, func, insert, select, u
 from perdure.core.base_record import Json
 from perdure.core.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus, flaw_of
 from perdure.core.errors import InputRefused
+from perdure.core.lists import Page, Query
 from perdure.core.results import FinishedReason, Result
-from perdure.store import batch_items, changes, job_waits, labelled_pages, outbox
+from perdure.store import batch_items, changes, filters, job_waits, outbox, pages
 from perdure.store.batch_items import IS_PARKED, UNDER_WAY, State
-from perdure.store.labelled_pages import Page
 from perdure.store.outbox import Destination
+from perdure.store.pages import Sorted
 from perdure.store.schema import batch_items as items
 from perdure.store.schema import batches, blobs, decode, encode, replies, sessions
 from perdure.store.transaction import Transaction
@@ -59,10 +60,10 @@ def find(tx: Transaction, id: str) -> tuple[BatchInfo, str] | None:
     return (_info(row), row.task_queue) if row else None
 
 
-def newest_first(tx: Transaction, page: Page) -> list[BatchInfo]:
-    order = (batches.c.created_at.desc(), batches.c.id)
-    found = labelled_pages.read(tx, batches, BatchInfo, page, order)
-    return [info.but(progress=progress(tx, info.id)) for info in found]
+def newest_first(tx: Transaction, query: Query) -> Page[BatchInfo]:
+    these = Sorted(filters.jobs(tx, batches, query), (batches.c.created_at, batches.c.id))
+    page = pages.read(tx, "batches", query, these, latest_first=True)
+    return page.holding(info.but(progress=progress(tx, info.id)) for info in map(_info, page))
 
 
 def progress(tx: Transaction, id: str) -> BatchProgress:
@@ -80,22 +81,22 @@ def waits(tx: Transaction, id: str) -> Json:
 
 
 def list_items(
-    tx: Transaction, id: str, status: ItemStatus | None, limit: int | None, offset: int
-) -> list[BatchItem]:
+    tx: Transaction, id: str, status: ItemStatus | None, query: Query
+) -> Page[BatchItem]:
     these = (
         select(*items.c["position", "session_id", "reply_id", "cost"], replies.c.result)
         .add_columns(_STATUS.label("status"), sessions.c.title)
         .outerjoin_from(items, replies, replies.c.id == items.c.reply_id)
         .outerjoin(sessions, sessions.c.id == items.c.session_id)
         .where(items.c.batch_id == id)
-        .order_by(items.c.position)
     )
     these = these.where(_STATUS.in_([status])) if status else these
-    if not (page := list(map(_item, tx.execute(these.limit(limit).offset(offset))))):
-        return []
+    rows = pages.read(tx, "items", query, Sorted(these, (items.c.position,)))
+    if not (page := rows.holding(map(_item, rows))):
+        return page
     is_on_page = (items.c.batch_id == id) & items.c.position.between(page[0].index, page[-1].index)
     found = _count_waits(tx, items.c.position, is_on_page)
-    return [item.but(**found[item.index]) if item.index in found else item for item in page]
+    return page.holding(item.but(**found.get(item.index, {})) for item in page)
 
 
 def retry_failed(tx: Transaction, id: str) -> int:

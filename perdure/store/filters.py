@@ -1,21 +1,35 @@
 """The filters of the lists, and the choice of the index from which a page is read.
 
-Neither database chooses well. SQLite keeps no statistics here, and Postgres cannot tell that one
-tenant is large and another small. A wrong choice reads the whole store for a page of twenty rows.
-So a sample of each filter's matches is read first. The page then comes from the narrowest filter,
-and the others are checked row by row, in a form for which the database can use no index.
+SQLite's planner chooses badly, even with statistics, and a wrong choice reads the whole store for a
+page of twenty rows. docs/performance.md has the measurement. So a sample of each filter's matches
+is read first. The page then comes from the narrowest filter, and the others are checked row by row,
+in a form for which the database can use no index.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, and_, case, false, func, or_, select, true
+from sqlalchemy import (
+    ColumnElement,
+    Select,
+    Table,
+    and_,
+    case,
+    cast,
+    false,
+    func,
+    or_,
+    select,
+    true,
+)
+from sqlalchemy.dialects.postgresql import JSONB
 
+from perdure.core.lists import Query
 from perdure.core.permissions import APPROVER
 from perdure.core.session_records import Match
-from perdure.store.schema import calls, labels, replies, sessions
+from perdure.store.pages import Sorted
+from perdure.store.schema import calls, labels, moves, replies, sessions
 from perdure.store.transaction import Transaction
 
 IS_WAITING = calls.c.waiting_since.is_not(None)
@@ -38,44 +52,81 @@ class Index(NamedTuple):
     """The column that has the sessions' order, if the index has one."""
 
 
-@dataclass(frozen=True)
-class Filter:
+class Condition(NamedTuple):
     holds: ColumnElement[bool]
-    """For a row of `sessions`, or in a list of calls for that and the call."""
-    index: Index | None = None
+    """For a row of `sessions`, or in a list of calls for that row and the call."""
+    source: Index | None = None
     is_scarce: bool = False
     """Whether its sessions are few in any store, though they may be most of the newest."""
 
 
-def owned_by(owner: str) -> Filter:
-    return _on_sessions(sessions.c.owner == owner)
+ENDED = Condition(
+    select(_replies.c.id)
+    .where(_replies.c.id == sessions.c.reply_id, _replies.c.ended_at.is_(None))
+    .scalar_subquery()
+    .is_(None)
+)
 
 
-def of_agent(agent: str) -> Filter:
-    return _on_sessions(sessions.c.agent == agent)
+def newest_sessions(
+    tx: Transaction, these: Select[Any], query: Query, as_of: float, *last: Condition
+) -> list[Sorted]:
+    """The matching sessions that are no sub-agent's, each in the place that it had at `as_of`.
+
+    A new reply moves a session to the front, behind the back of whoever is paging. So a session
+    that has moved since the first page is listed where it was then, and is met exactly once.
+    """
+    wanted = list(_conditions(query, _having_asked))
+    if (agent := query.get("agent")) is not None:
+        wanted.append(_on_sessions(sessions.c.agent == agent))
+    wanted += last
+    is_root, id, updated_at = sessions.c.root.is_(None), sessions.c.id, sessions.c.updated_at
+    these = these.where(_row_by_row(is_root, *(one.holds for one in wanted)))
+    match _narrowest(tx, wanted):
+        case list() as few:
+            # Adding zero keeps the database from an index that has the order.
+            found = Sorted(these.where(id.in_(few)), (updated_at + 0, id))
+        case Index(its_id, condition, newest) if newest is not None:
+            joined = these if its_id is id else these.where(its_id == id)
+            found = Sorted(joined.where(condition), (newest, id))
+        case _:
+            # `root` is always null here, but Postgres reads the index in order only if it is named.
+            found = Sorted(these.where(is_root).order_by(sessions.c.root.desc()), (updated_at, id))
+    if not as_of:
+        return [found]
+    moved = these.where(moves.c.session_id == id, moves.c.moved_at > as_of, moves.c.was_at <= as_of)
+    return [found, Sorted(moved, (moves.c.was_at, id))]
 
 
-def hidden(is_hidden: bool) -> Filter:
-    return _on_sessions(sessions.c.hidden == true()) if is_hidden else Filter(~sessions.c.hidden)
+def calls_by(tx: Transaction, these: Select[Any], query: Query, time: ColumnElement[Any]) -> Sorted:
+    """The matching calls that have that time, in its order."""
+    wanted = list(_conditions(query, _asking))
+    if (agent := query.get("agent")) is not None:
+        called = _called_by(agent)
+        # The index for an agent holds only its open replies, which is all that waiting calls need.
+        wanted.append(called if time is calls.c.waiting_since else Condition(called.holds))
+    these = these.where(time.is_not(None), _row_by_row(*(one.holds for one in wanted)))
+    session = query.get("session")
+    if isinstance(few := _narrowest(tx, wanted) if session is None else [session], list):
+        these, time = these.where(calls.c.root_session.in_(few)), time + 0
+    return Sorted(these, (time, calls.c.root_session, calls.c.id))
 
 
-def labelled(name: str, value: str) -> Filter:
-    own = select(_labels.c.value).where(
-        _labels.c.session_id == sessions.c.id, _labels.c.name == name
-    )
-    is_label = (labels.c.name == name) & (labels.c.value == value)
-    index = Index(labels.c.session_id, is_label, labels.c.updated_at)
-    return Filter(own.scalar_subquery() == value, index)
+def jobs(tx: Transaction, table: Table, query: Query) -> Select[Any]:
+    """The matching batches or schedules. Their labels, unlike a session's, have no index."""
+    these = select(table.c.body)
+    if (owner := query.get("owner")) is not None:
+        these = these.where(table.c.owner == owner)
+    for name, value in (query.get("labels") or {}).items():
+        if tx.connection.dialect.name == "postgresql":
+            these = these.where(cast(table.c.labels, JSONB).contains({name: value}))
+        else:
+            own = func.json_each(table.c.labels).table_valued("key", "value")
+            these = these.where(select(own).where(own.c.key == name, own.c.value == value).exists())
+    return these
 
 
-def having_asked(roles: Collection[str]) -> Filter:
-    """A call of the session waits for one of the roles, or has waited."""
-    asks = _calls.c.answered_by.in_(roles)
-    holds = _has_call(sessions.c.id, _calls.c.answered_by.is_not(None), _row_by_row(asks))
-    return Filter(holds, Index(_calls.c.root_session, asks))
-
-
-def open_and(*, is_parked: bool, running: Collection[str]) -> Filter:
+def open_and(*, is_parked: bool, running: Collection[str]) -> Condition:
     """A session with a call that waits or is suspended is parked, unless it is among `running`."""
     is_suspended = _calls.c.wakes_at.is_not(None) | _calls.c.awaits_host.is_not(None)
 
@@ -88,95 +139,71 @@ def open_and(*, is_parked: bool, running: Collection[str]) -> Filter:
     index = Index(
         id, replies.c.ended_at.is_(None) & _row_by_row(is_wanted(id)), replies.c.created_at
     )
-    return Filter(is_wanted(sessions.c.id) & ~ENDED.holds, index, is_scarce=not is_parked)
+    return Condition(is_wanted(sessions.c.id) & ~ENDED.holds, index, is_scarce=not is_parked)
 
 
-def called_by(agent: str) -> Filter:
+def _conditions(query: Query, asks: Callable[[Collection[str]], Condition]) -> Iterator[Condition]:
+    """A lone match keeps the indexes of its parts. Several matches are checked row by row."""
+
+    def parts(match: Match) -> Iterator[Condition]:
+        if match.owner is not None:
+            yield _on_sessions(sessions.c.owner == match.owner)
+        if match.not_owner is not None:
+            yield Condition(sessions.c.owner.is_distinct_from(match.not_owner))
+        if match.hidden is not None:
+            hidden = sessions.c.hidden
+            yield _on_sessions(hidden == true()) if match.hidden else Condition(~hidden)
+        if match.answered_by is not None:
+            yield asks(match.answered_by)
+
+    yield from parts(Match.model_validate(query))
+    yield from (_labelled(*label) for label in (query.get("labels") or {}).items())
+    match query.get("any_of"):
+        case [only]:
+            yield from parts(only)
+        case [*several]:
+            each = (and_(true(), *(part.holds for part in parts(match))) for match in several)
+            yield Condition(or_(false(), *each))
+
+
+def _labelled(name: str, value: str) -> Condition:
+    own = select(_labels.c.value).where(
+        _labels.c.session_id == sessions.c.id, _labels.c.name == name
+    )
+    is_label = (labels.c.name == name) & (labels.c.value == value)
+    index = Index(labels.c.session_id, is_label, labels.c.updated_at)
+    return Condition(own.scalar_subquery() == value, index)
+
+
+def _having_asked(roles: Collection[str]) -> Condition:
+    """A call of the session waits for one of the roles, or has waited."""
+    asks = _calls.c.answered_by.in_(roles)
+    holds = _has_call(sessions.c.id, _calls.c.answered_by.is_not(None), _row_by_row(asks))
+    return Condition(holds, Index(_calls.c.root_session, asks))
+
+
+def _called_by(agent: str) -> Condition:
     """The agent made the call, or it is the agent of the call's session."""
     root = select(func.coalesce(_sessions.c.root, _sessions.c.id))
     id = root.where(_sessions.c.id == replies.c.session_id).correlate(replies).scalar_subquery()
     index = Index(id, (replies.c.agent == agent) & replies.c.ended_at.is_(None))
-    return Filter((sessions.c.agent == agent) | (agent == CALLER), index)
+    return Condition((sessions.c.agent == agent) | (agent == CALLER), index)
 
 
-def asking(roles: Collection[str]) -> Filter:
+def _asking(roles: Collection[str]) -> Condition:
     # Most calls ask for the default role, so its index would narrow nothing.
-    index = None if APPROVER in roles else having_asked(roles).index
-    return Filter(calls.c.answered_by.in_(roles), index)
+    index = None if APPROVER in roles else _having_asked(roles).source
+    return Condition(calls.c.answered_by.in_(roles), index)
 
 
-def matching(
-    any_of: Sequence[Match] | None, asks: Callable[[Collection[str]], Filter]
-) -> list[Filter]:
-    """A lone match keeps the indexes of its parts. Several are checked row by row."""
-
-    def parts(match: Match) -> Iterator[Filter]:
-        if match.owner is not None:
-            yield owned_by(match.owner)
-        if match.not_owner is not None:
-            yield Filter(sessions.c.owner.is_distinct_from(match.not_owner))
-        if match.hidden is not None:
-            yield hidden(match.hidden)
-        if match.answered_by is not None:
-            yield asks(match.answered_by)
-
-    if any_of is None:
-        return []
-    if len(any_of) == 1:
-        return list(parts(any_of[0]))
-    each = (and_(true(), *(part.holds for part in parts(match))) for match in any_of)
-    return [Filter(or_(false(), *each))]
-
-
-ENDED = Filter(
-    select(_replies.c.id)
-    .where(_replies.c.id == sessions.c.reply_id, _replies.c.ended_at.is_(None))
-    .scalar_subquery()
-    .is_(None)
-)
-
-
-def newest_first(tx: Transaction, these: Select[Any], wanted: Sequence[Filter]) -> Select[Any]:
-    """Those of `these` sessions that pass every filter, and that are not a sub-agent's."""
-    is_root, updated_at = sessions.c.root.is_(None), sessions.c.updated_at
-    these = these.where(_row_by_row(is_root, *(one.holds for one in wanted)))
-    match _narrowest(tx, wanted):
-        case list() as few:
-            # Adding zero keeps the database from an index that has the order.
-            these = these.where(sessions.c.id.in_(few)).order_by((updated_at + 0).desc())
-        case Index(id, condition, newest) if newest is not None:
-            joined = these if id is sessions.c.id else these.where(id == sessions.c.id)
-            these = joined.where(condition).order_by(newest.desc())
-        case _:
-            # `root` is always null here, but Postgres reads the index in order only if it is named.
-            these = these.where(is_root).order_by(sessions.c.root.desc(), updated_at.desc())
-    return these.order_by(sessions.c.id)
-
-
-def calls_by_time(
-    tx: Transaction,
-    these: Select[Any],
-    wanted: Sequence[Filter],
-    session: str | None,
-    time: ColumnElement[Any],
-    *,
-    latest_first: bool = False,
-) -> Select[Any]:
-    """Those of `these` calls that have that time, and that pass every filter."""
-    these = these.where(time.is_not(None), _row_by_row(*(one.holds for one in wanted)))
-    if isinstance(few := _narrowest(tx, wanted) if session is None else [session], list):
-        these, time = these.where(calls.c.root_session.in_(few)), time + 0
-    return these.order_by(time.desc() if latest_first else time, calls.c.root_session, calls.c.id)
-
-
-def _narrowest(tx: Transaction, wanted: Sequence[Filter]) -> list[str] | Index | None:
+def _narrowest(tx: Transaction, wanted: list[Condition]) -> list[str] | Index | None:
     """The ids of a filter's sessions if they are few. Otherwise the best index to read in order.
 
-    That is the one whose sample reaches furthest back in time, since its sessions are the sparsest.
+    The best index has the sample that reaches furthest back, since its sessions are the sparsest.
     """
     reach: list[tuple[float, Index]] = []
     for one in wanted:
-        if (index := one.index) is None:
+        if (index := one.source) is None:
             continue
         sample: Select[*tuple[Any, ...]] = select(index.id).where(index.condition).limit(_SAMPLE)
         if index.newest is not None:
@@ -192,8 +219,8 @@ def _row_by_row(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
     return case((and_(true(), *conditions), true()), else_=false())
 
 
-def _on_sessions(condition: ColumnElement[bool]) -> Filter:
-    return Filter(condition, Index(sessions.c.id, condition, sessions.c.updated_at))
+def _on_sessions(condition: ColumnElement[bool]) -> Condition:
+    return Condition(condition, Index(sessions.c.id, condition, sessions.c.updated_at))
 
 
 def _has_call(session: ColumnElement[Any], *conditions: ColumnElement[bool]) -> ColumnElement[bool]:

@@ -14,7 +14,7 @@ from perdure.core.events import EVENT, Event
 from perdure.core.messages import Msg, ToolCallBlock
 from perdure.core.session_records import CallAudit, Context
 from perdure.core.status import finished_turns
-from perdure.store import effects, judge_signals, listings, message_queue, transcripts
+from perdure.store import call_lists, effects, judge_signals, listings, message_queue, transcripts
 from perdure.store.documents import Entry, ReplyDetails
 from perdure.store.filters import IS_WAITING
 from perdure.store.lifecycle import result_of
@@ -86,7 +86,7 @@ def snapshot(tx: Transaction, session: str) -> Snapshot | None:
         history=list(whole),
         transcript=transcript,
         draft=draft,
-        pending=listings.pending(tx, session),
+        pending=call_lists.pending(tx, {"session": session}),
         unread=message_queue.unread(tx, session),
         offset=reply.last_offset if reply else 0,
         dropped=effects.dropped(tx, session),
@@ -127,7 +127,7 @@ def status(tx: Transaction, reply_id: str) -> Status | None:
         reply_id=reply_id,
         status=listings.status_of(tx, reply),
         cur_iter=finished_turns(progress.turns, reply.calls(), answered=progress.answered),
-        pending=[] if result else listings.pending(tx, reply.session),
+        pending=[] if result else call_lists.pending(tx, {"session": reply.session}),
         refusals=progress.refusals,
         finished_reason=result and result.finished_reason,
         offset=reply.last_offset,

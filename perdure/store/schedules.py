@@ -7,10 +7,11 @@ from sqlalchemy import delete, select, update
 from perdure.core.base_record import Json, Record, new_id
 from perdure.core.errors import InputRefused
 from perdure.core.firings import FiringLog, ScheduledReply
+from perdure.core.lists import Page, Query
 from perdure.core.schedules import ScheduleInfo
 from perdure.core.session_details import SessionDetails
-from perdure.store import blobs, job_waits, labelled_pages, listings, sessions
-from perdure.store.labelled_pages import Page
+from perdure.store import blobs, filters, job_waits, listings, pages, sessions
+from perdure.store.pages import Sorted
 from perdure.store.schema import blobs as blob_rows
 from perdure.store.schema import decode, encode, schedules
 from perdure.store.transaction import Transaction
@@ -68,8 +69,10 @@ def describe(tx: Transaction, id: str) -> ScheduleInfo | None:
     return _with_waits(tx, [info])[0] if info else None
 
 
-def by_id(tx: Transaction, page: Page) -> list[ScheduleInfo]:
-    return _with_waits(tx, labelled_pages.read(tx, schedules, ScheduleInfo, page, [schedules.c.id]))
+def by_id(tx: Transaction, query: Query) -> Page[ScheduleInfo]:
+    these = Sorted(filters.jobs(tx, schedules, query), (schedules.c.id,))
+    page = pages.read(tx, "schedules", query, these)
+    return page.holding(_with_waits(tx, [ScheduleInfo(**decode(row.body)) for row in page]))
 
 
 def remove(tx: Transaction, id: str) -> bool:

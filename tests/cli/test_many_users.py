@@ -45,7 +45,9 @@ async def test_lists_are_filtered_and_say_whose_and_how_much(perdure, world):
     assert [(one["id"], one["cost"]) for one in found] == [(bob, 2)]
 
     first = await look("pending", "--role", "manager", "--limit", "1")
-    assert "--offset 1" in first.err and bob not in first.out
+    rest = await look("pending", "--offset", first.err.partition("--offset ")[2].split()[0])
+    assert (bob in first.out, bob in rest.out, "more" in rest.err) == (False, True, False)
+    assert "Leave it out to begin again" in (await perdure("pending", "--offset", "next")).err
     why = ("Reason  No rule allows", "Role    manager", "Owner   ann", "tenant=a")
     assert all(text in first.out for text in why)
     assert [c["owner"] for c in (await look("pending", "-l", "tenant=b=c", "--json")).json] == [

@@ -45,7 +45,7 @@ def parameters(method):
 
 async def test_it_has_every_public_name_and_parameter_of_the_async_client(world):
     async with world.connect() as client:
-        reply = client._handle("session", "reply", None)
+        reply = client._starter.handle("session", "reply", None)
         with connect(world) as sync:
             for theirs, ours in [(client, sync), (reply, SyncReply(reply, sync))]:
                 # `temporal` is the SDK's own client, which has no form without `await`.

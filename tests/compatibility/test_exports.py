@@ -19,7 +19,7 @@ MADE_BY_PERDURE = {
     "Access.__init__",
     "Batch.__init__",
     "CallAudit.of",
-    "ReplyStarter.__init__",
+    "Client.__init__",
     "Reply.__init__",
     "PendingCall.of",
     "SyncBatch.__init__",

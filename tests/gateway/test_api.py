@@ -142,6 +142,26 @@ async def test_a_sub_agent_is_read_and_answered_through_its_root(gateway, world)
         assert outcome(await anna.post(f"{root}/calls/{call['id']}/deny")) == 200
 
 
+async def test_an_approver_who_answers_each_page_meets_every_call_once(gateway):
+    async with gateway(shop()) as g:
+        replies = [await g.client.start("shop", "refund 5000", owner="bob") for _ in range(7)]
+        for reply in replies:
+            await reply.wait()
+        maria, met, offset = await g.caller("maria", "manager"), [], 0
+        while offset is not None and len(met) < 20:
+            page = (await maria.get("/v1/pending", params={"limit": 2, "offset": offset})).json()
+            for one in page["items"]:
+                path = f"/v1/sessions/{one['session']}/calls/{one['id']}/deny"
+                assert (await maria.post(path, json={})).is_success
+                met.append(one["session"])
+            offset = page["next"]
+        assert sorted(met) == sorted(reply.session for reply in replies)
+        for path in ("/v1/pending", f"/v1/sessions/{met[0]}/messages"):
+            refused = await maria.get(path, params={"offset": "nonsense"})
+            assert outcome(refused) == (422, "invalid_input")
+            assert "Leave it out to begin again" in refused.text
+
+
 @both_stores
 async def test_pages_are_full_of_what_the_caller_may_see(gateway, world):
     async with gateway(shop()) as g:

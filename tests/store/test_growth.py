@@ -3,8 +3,8 @@
 import pytest
 from sqlalchemy import text
 
-from perdure.store import Store, cleanup, effects, lifecycle, listings, queries, unsettled_calls
-from perdure.store.listings import Query
+from perdure.core.lists import Cursor, Query
+from perdure.store import Store, call_lists, cleanup, effects, lifecycle, listings, queries
 from perdure.store.message_queue import ReplyInput
 from perdure.store.prepared_statements import driver_of
 from tests.support.common import both_stores
@@ -18,6 +18,7 @@ COLUMNS = {
     "labels": "session_id, name, value, updated_at",
     "calls": "root_session, id, root_reply, reply_id, turn, position, waiting_since, record,"
     " answered_at, answered_by, in_doubt_since",
+    "moves": "session_id, was_at, moved_at",
     "entries": "id, session_id, call_id, body",
     "events": "reply_id, position, body",
 }
@@ -32,14 +33,20 @@ OTHERS = {
     "calls": "'s' || i, 'c', 'r' || i, 'r' || i, 1, 1, CASE WHEN i % 10 = 0 THEN i END,"
     f" '{CALL}', CASE WHEN i % 10 > 0 THEN i END, 'approver', CASE WHEN i % 10 = 5 THEN i END"
     " FROM n",
+    "moves": "'s' || i, i - 1, i FROM n",
     "entries": "1000 + i, 's' || i, NULL, '{}' FROM n",
     "events": f"'r' || i, 1, '{'x' * 400}' FROM n WHERE i > :rows / 2",
 }
 
 
-def page(list, *arguments, **filters):
-    more = {name: filters.pop(name) for name in ("status", "hidden") if name in filters}
-    return lambda tx: list(tx, *arguments, Query(limit=10, **filters), **more)
+def page(list, **filters):
+    return lambda tx: list(tx, Query(limit=10, **filters))
+
+
+def far_page(list, name, *key, **filters):
+    """The page that follows a cursor, half way through the store."""
+    cursor = Cursor(skipped=ROWS // 2, list=name, key=(ROWS / 2, *key), as_of=ROWS)
+    return page(list, offset=str(cursor), **filters)
 
 
 OPERATIONS = {
@@ -58,14 +65,22 @@ OPERATIONS = {
     "that are hidden": page(listings.list_sessions, hidden=True),
     "session": lambda tx: listings.find_session(tx, "s"),
     "replies": lambda tx: listings.list_replies(tx, "s"),
-    "pending": page(listings.pending, None),
-    "pending for an owner": page(listings.pending, None, owner="o10"),
-    "pending with a label": page(listings.pending, None, labels={"plan": "free"}),
-    "pending with a rare label": page(listings.pending, None, labels={"tenant": "t10"}),
-    "pending for a rare agent": page(listings.pending, None, agent="a7"),
-    "pending for a rare role": page(listings.pending, None, answered_by=["manager"]),
-    "pending in a session": page(listings.pending, "s"),
-    "unsettled": lambda tx: unsettled_calls.oldest_first(tx, None, Query(limit=10), None),
+    "pending": page(call_lists.pending),
+    "pending for an owner": page(call_lists.pending, owner="o10"),
+    "pending with a label": page(call_lists.pending, labels={"plan": "free"}),
+    "pending with a rare label": page(call_lists.pending, labels={"tenant": "t10"}),
+    "pending for a rare agent": page(call_lists.pending, agent="a7"),
+    "pending for a rare role": page(call_lists.pending, answered_by=["manager"]),
+    "pending in a session": page(call_lists.pending, session="s"),
+    "unsettled": page(call_lists.unsettled),
+    "inbox": page(call_lists.inbox),
+    "an owner's inbox": page(call_lists.inbox, owner="o10"),
+    "far sessions": far_page(listings.list_sessions, "sessions", "s"),
+    "far with a label": far_page(listings.list_sessions, "sessions", "s", labels={"plan": "free"}),
+    "far that wait": far_page(listings.list_sessions, "sessions", "s", status="waiting"),
+    "far pending": far_page(call_lists.pending, "pending", "s", "c"),
+    "far answered": far_page(call_lists.answered, "answered", "s", "c"),
+    "far inbox": far_page(call_lists.inbox, "inbox", "s", "c"),
     "what may hold a call": lambda tx: effects.that_may_hold(tx, "s", "pay"),
     "snapshot": lambda tx: queries.snapshot(tx, "s"),
     "calls": lambda tx: queries.audit(tx, "s"),
@@ -134,7 +149,7 @@ async def test_a_page_is_the_same_whichever_index_it_is_read_from(large_store, m
             page(listings.list_sessions, labels=rare, answered_by=["approver"], offset=15),
             page(listings.list_sessions, owner="o10", status="running"),
         ]
-        calls = [page(listings.pending, None, agent="a10", labels=rare)]
+        calls = [page(call_lists.pending, agent="a10", labels=rare)]
         return [
             *([session.id for session in one(tx)] for one in sessions),
             *([call.session for call in one(tx)] for one in calls),

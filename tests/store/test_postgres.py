@@ -41,9 +41,7 @@ async def check_that_it_works(url, id="r"):
             assert await events.next(0.1) is None
             await writer.write(write_events, id, [Custom(name=id)])
             assert (await events.next(60)).name == id
-        assert [
-            session.id for session in await reader.read(listings.list_sessions, listings.Query())
-        ] == [id]
+        assert [session.id for session in await reader.read(listings.list_sessions, {})] == [id]
     finally:
         await writer.close()
         await reader.close()
@@ -77,7 +75,7 @@ async def test_of_several_hosts_one_that_takes_no_writes_is_passed_over(postgres
     run(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET default_transaction_read_only = on")
     store = Store(_database_at(url.replace("@", "@127.0.0.1:9,"))).with_patience(0)
     with pytest.raises(StoreError, match=r"@127\.0\.0\.1,127\.0\.0\.1/.*read-only") as error:
-        await store.read(listings.list_sessions, listings.Query())
+        await store.read(listings.list_sessions, {})
     await store.close()
     assert PASSWORD not in str(error.value)
 

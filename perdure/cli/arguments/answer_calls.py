@@ -51,14 +51,14 @@ def pending(
     agent: OfAgent = None,
     role: ForRoles = None,
     limit: AnyLimit = None,
-    offset: Offset = 0,
+    offset: Offset = "0",
     as_json: AsJson = False,
 ) -> None:
     """List the calls that wait for someone, oldest first."""
-    from perdure.cli.commands import lists, paging
+    from perdure.cli.commands import lists
 
-    page = paging.Page(limit, offset, _filters(owner, label, agent, role))
-    execute(lists.pending(session, page, as_json))
+    query = _filters(owner, label, agent, role) | {"limit": limit, "offset": offset}
+    execute(lists.pending(session, query, as_json))
 
 
 @commands.command()
@@ -148,14 +148,14 @@ def unsettled(
     agent: OfAgent = None,
     role: ForRoles = None,
     limit: AnyLimit = None,
-    offset: Offset = 0,
+    offset: Offset = "0",
     as_json: AsJson = False,
 ) -> None:
     """List the calls that may have happened, oldest first."""
-    from perdure.cli.commands import lists, paging
+    from perdure.cli.commands import lists
 
-    page = paging.Page(limit, offset, _filters(owner, label, agent, role))
-    execute(lists.unsettled(session, page, as_json))
+    query = _filters(owner, label, agent, role) | {"limit": limit, "offset": offset}
+    execute(lists.unsettled(session, query, as_json))
 
 
 @commands.command()

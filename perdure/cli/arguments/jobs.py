@@ -57,15 +57,15 @@ def batches(
     owner: OfOwner = None,
     label: WithLabels = None,
     limit: Limit = 50,
-    offset: Offset = 0,
+    offset: Offset = "0",
     as_json: AsJson = False,
 ) -> None:
     """List batches and their progress, newest first."""
-    from perdure.cli.commands import jobs, paging
+    from perdure.cli.commands import jobs
     from perdure.cli.terminal import user_input
 
     filters = {"owner": owner, "labels": user_input.labels(label)}
-    execute(jobs.batches(paging.Page(limit, offset, filters), as_json))
+    execute(jobs.batches(filters | {"limit": limit, "offset": offset}, as_json))
 
 
 @commands.command()
@@ -129,15 +129,15 @@ def schedules(
     owner: OfOwner = None,
     label: WithLabels = None,
     limit: Limit = 50,
-    offset: Offset = 0,
+    offset: Offset = "0",
     as_json: AsJson = False,
 ) -> None:
     """List schedules and their next firings."""
-    from perdure.cli.commands import jobs, paging
+    from perdure.cli.commands import jobs
     from perdure.cli.terminal import user_input
 
     filters = {"owner": owner, "labels": user_input.labels(label)}
-    execute(jobs.schedules(paging.Page(limit, offset, filters), as_json))
+    execute(jobs.schedules(filters | {"limit": limit, "offset": offset}, as_json))
 
 
 @commands.command()

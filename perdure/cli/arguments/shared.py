@@ -25,7 +25,9 @@ WithLabels = Annotated[
 ]
 OfAgent = Annotated[str | None, Option("--agent", "-a", metavar="NAME", help="Only this agent's.")]
 Limit = Annotated[int, Option(min=1, metavar="N", help="How many to list.")]
-Offset = Annotated[int, Option(min=0, metavar="N", help="How many to skip.")]
+Offset = Annotated[
+    str, Option(metavar="N|CURSOR", help="How many to skip, or the cursor that a page ended with.")
+]
 
 
 def execute(

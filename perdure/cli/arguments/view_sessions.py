@@ -27,15 +27,15 @@ def sessions(
         Literal["running", "waiting", "ended"] | None, Option(help="Only those in this state.")
     ] = None,
     limit: Limit = 50,
-    offset: Offset = 0,
+    offset: Offset = "0",
     as_json: AsJson = False,
 ) -> None:
     """List sessions, newest first."""
-    from perdure.cli.commands import lists, paging
+    from perdure.cli.commands import lists
     from perdure.cli.terminal import user_input
 
     filters = {"owner": owner, "labels": user_input.labels(label), "agent": agent, "status": status}
-    execute(lists.sessions(paging.Page(limit, offset, filters), as_json))
+    execute(lists.sessions(filters | {"limit": limit, "offset": offset}, as_json))
 
 
 @commands.command()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from perdure.cli.commands.paging import Page, fetch, show_table
+from perdure.cli.commands.paging import fetch, is_narrowed, show_page, show_table
 from perdure.cli.process.clients import signalling
 from perdure.cli.terminal.screen import dollars, err, local_time, out
 from perdure.core.base_record import Json
@@ -28,14 +28,10 @@ async def schedule(id: str, agent: str, text: str, options: Json, as_json: bool)
         err.say(f"No worker serves {agent} now. Start one, as with `perdure dev APP`.", style="dim")
 
 
-async def schedules(page: Page, as_json: bool) -> None:
-    if_empty = f"There are no {'such ' * page.is_narrowed}schedules."
-    found = await fetch(lambda client: client.schedules(**page.query), if_empty, signalling)
-    if as_json:
-        out.json([one.model_dump() for one in found[: page.limit]])
-    else:
-        _show_schedules(found[: page.limit])
-    page.say_if_more(len(found))
+async def schedules(query: Json, as_json: bool) -> None:
+    if_empty = f"There are no {'such ' * is_narrowed(query)}schedules."
+    found = await fetch(lambda client: client.schedules(**query), if_empty, signalling)
+    show_page(found, as_json, _show_schedules)
 
 
 async def unschedule(id: str, as_json: bool) -> None:
@@ -47,14 +43,10 @@ async def unschedule(id: str, as_json: bool) -> None:
         err.say("Removed. The replies that it has started go on.")
 
 
-async def batches(page: Page, as_json: bool) -> None:
-    if_empty = f"There are no {'such ' * page.is_narrowed}batches."
-    found = await fetch(lambda client: client.batches(**page.query), if_empty)
-    if as_json:
-        out.json([one.model_dump() for one in found[: page.limit]])
-    else:
-        show_table([_batch_row(one) for one in found[: page.limit]])
-    page.say_if_more(len(found))
+async def batches(query: Json, as_json: bool) -> None:
+    if_empty = f"There are no {'such ' * is_narrowed(query)}batches."
+    found = await fetch(lambda client: client.batches(**query), if_empty)
+    show_page(found, as_json, lambda page: show_table([*map(_batch_row, page)]))
 
 
 async def cancel_batch(id: str, as_json: bool) -> None:

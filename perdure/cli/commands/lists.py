@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
-from perdure.cli.commands.paging import Page, fetch, show_table
+from perdure.cli.commands.paging import fetch, is_narrowed, show_page, show_table
 from perdure.cli.process.clients import cost_of, find_reply, reading
 from perdure.cli.terminal import call_display, doubt_display
 from perdure.cli.terminal.screen import command, count, dollars, err, exact, local_time, out
@@ -17,44 +18,38 @@ from perdure.core.session_records import SessionInfo, UnsettledCall, UsageRow
 T = TypeVar("T", PendingCall, UnsettledCall)
 
 
-async def pending(session: str | None, page: Page, as_json: bool) -> None:
-    in_doubt = 0
+class _CostedSession(SessionInfo):
+    cost: float | None
+
+
+async def pending(session: str | None, query: Json, as_json: bool) -> None:
+    in_doubt, filters = 0, {name: query[name] for name in query.keys() - {"limit", "offset"}}
 
     async def read(client: Client) -> list[PendingCall]:
         nonlocal in_doubt
         if session is None:
-            in_doubt = await client.count_unsettled(is_waiting=False, **page.filters)
+            in_doubt = await client.count_unsettled(is_waiting=False, **filters)
         else:
-            in_doubt = len(await client.unsettled(session, is_waiting=False, **page.filters))
-        return await client.pending(session, **page.query)
+            in_doubt = len(await client.unsettled(session, is_waiting=False, **filters))
+        return await client.pending(session, **query)
 
-    def show(call: PendingCall) -> None:
-        call_display.show_waiting(out, call)
-        call_display.show_origin(out, call)
-        call_display.show_answers(out, call)
-
-    _show_calls(await _fetch_calls(read, session, page, "waiting"), page, as_json, show)
+    show = partial(_show_calls, call_display.show_waiting, call_display.show_answers)
+    show_page(await _fetch_calls(read, session, query, "waiting"), as_json, show)
     if in_doubt:
         listing = command("unsettled", *filter(None, [session]))
         err.say(f"{count(in_doubt, 'call')} may have happened. See `{listing}`.", style="yellow")
 
 
-async def unsettled(session: str | None, page: Page, as_json: bool) -> None:
-    async def read(client: Client) -> list[UnsettledCall]:
-        return await client.unsettled(session, **page.query)
-
-    def show(call: UnsettledCall) -> None:
-        doubt_display.show_unsettled(out, call)
-        call_display.show_origin(out, call)
-        doubt_display.show_settlements(out, call)
-
-    _show_calls(await _fetch_calls(read, session, page, "in doubt"), page, as_json, show)
+async def unsettled(session: str | None, query: Json, as_json: bool) -> None:
+    calls = await _fetch_calls(lambda c: c.unsettled(session, **query), session, query, "in doubt")
+    show = partial(_show_calls, doubt_display.show_unsettled, doubt_display.show_settlements)
+    show_page(calls, as_json, show)
 
 
 async def _fetch_calls(
-    read: Callable[[Client], Awaitable[list[T]]], session: str | None, page: Page, state: str
+    read: Callable[[Client], Awaitable[list[T]]], session: str | None, query: Json, state: str
 ) -> list[T]:
-    such = "such call" if page.is_narrowed else "call"
+    such = "such call" if is_narrowed(query) else "call"
     if session is None:
         return await fetch(read, f"No {such} is {state}.")
     async with reading() as client:
@@ -64,30 +59,27 @@ async def _fetch_calls(
     return calls
 
 
-def _show_calls(calls: list[T], page: Page, as_json: bool, show: Callable[[T], None]) -> None:
-    if as_json:
-        out.json([call.model_dump() for call in calls[: page.limit]])
-    else:
-        for number, call in enumerate(calls[: page.limit]):
-            if number:
-                out.line()
-            show(call)
-    page.say_if_more(len(calls))
+def _show_calls(
+    head: Callable[..., object], answers: Callable[..., object], calls: list[T]
+) -> None:
+    for number, call in enumerate(calls):
+        if number:
+            out.line()
+        for show in (head, call_display.show_origin, answers):
+            show(out, call)
 
 
-async def sessions(page: Page, as_json: bool) -> None:
-    async def with_costs(client: Client) -> list[tuple[SessionInfo, float | None]]:
-        return [(one, await cost_of(client, one.id)) for one in await client.sessions(**page.query)]
+async def sessions(query: Json, as_json: bool) -> None:
+    async def with_costs(client: Client) -> list[_CostedSession]:
+        page = await client.sessions(**query)
+        rows = [_CostedSession(**dict(one), cost=await cost_of(client, one.id)) for one in page]
+        return page.holding(rows)
 
-    found = await fetch(with_costs, f"There are no {'such ' * page.is_narrowed}sessions.")
-    if as_json:
-        out.json([one.model_dump() | {"cost": cost} for one, cost in found[: page.limit]])
-    else:
-        show_table([_session_row(*one) for one in found[: page.limit]])
-    page.say_if_more(len(found))
+    found = await fetch(with_costs, f"There are no {'such ' * is_narrowed(query)}sessions.")
+    show_page(found, as_json, lambda page: show_table([*map(_session_row, page)]))
 
 
-def _session_row(session: SessionInfo, cost: float | None) -> dict[str, str]:
+def _session_row(session: _CostedSession) -> dict[str, str]:
     has_reply = bool(session.reply_id)
     return {
         "SESSION": session.id,
@@ -96,7 +88,7 @@ def _session_row(session: SessionInfo, cost: float | None) -> dict[str, str]:
         "UNTIL": call_display.until(session),
         "LAST REPLY": local_time(session.updated_at) if has_reply else "",
         "OWNER": session.owner or "",
-        "COST": dollars(cost),
+        "COST": dollars(session.cost),
         "TITLE": session.title or "",
     }
 

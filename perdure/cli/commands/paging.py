@@ -2,37 +2,29 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from typing import TypeVar
 
 from perdure.cli.process.clients import NoStore, reading
 from perdure.cli.terminal.screen import err, out
 from perdure.client import Client
-from perdure.core.base_record import Json
+from perdure.core.base_record import Json, Record
+from perdure.core.lists import Page
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Record)
 
 
-@dataclass(frozen=True)
-class Page:
-    """The part of a list that was asked for."""
+def is_narrowed(query: Json) -> bool:
+    return any(value not in (None, {}, "0") for name, value in query.items() if name != "limit")
 
-    limit: int | None
-    offset: int
-    filters: Json
 
-    @property
-    def query(self) -> Json:
-        """One more is asked for than is shown, to learn whether there is another page."""
-        return self.filters | {"limit": self.limit and self.limit + 1, "offset": self.offset}
-
-    @property
-    def is_narrowed(self) -> bool:
-        return bool(self.offset or any(self.filters.values()))
-
-    def say_if_more(self, found: int) -> None:
-        if self.limit and found > self.limit:
-            err.say(f"There are more: add --offset {self.offset + self.limit}.", style="dim")
+def show_page(found: list[R], as_json: bool, show: Callable[[list[R]], None]) -> None:
+    if as_json:
+        out.json([one.model_dump() for one in found])
+    else:
+        show(found)
+    if isinstance(found, Page) and found.next:
+        err.say(f"There are more: add --offset {found.next}", style="dim")
 
 
 def show_table(rows: list[dict[str, str]]) -> None:

@@ -1,27 +1,22 @@
 """What the console reads beyond the API. The gateway's one authorisation decides here too."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Unpack
 
 from perdure.contracts.public import PendingCall
+from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused, NotFound
-from perdure.core.events import Event, ModelCallEnd
+from perdure.core.events import Event
+from perdure.core.lists import Page, Query
 from perdure.core.messages import Msg
-from perdure.core.results import StopReason
-from perdure.core.session_details import Labels
-from perdure.core.session_records import AnsweredCall, CallAudit, UnsettledCall, WorkerInfo
-from perdure.gateway import authorisation
+from perdure.core.session_records import AnsweredCall, CallAudit, WorkerInfo
 from perdure.gateway.access import Access
 from perdure.gateway.authorisation import ADMIN, Act, answers_for, authorise
 from perdure.gateway.console.temporal_ui import workflows_url
-from perdure.gateway.console.views.calls import Card, Holder
-from perdure.gateway.console.views.tasks import Task, tasks_of
+from perdure.gateway.console.views.calls import Card, Holder, Task
 from perdure.gateway.jobs import Jobs
 
-# No index says which doubts hold a waiting call, so only the oldest of each are matched.
-_MOST_MATCHED = 200
 _MOST_SOURCES = 5
-_LAST_EVENTS = 30
 
 
 class ConsoleAccess(Access):
@@ -31,7 +26,7 @@ class ConsoleAccess(Access):
 
     @property
     def pages(self) -> list[str]:
-        """Those that are of use to this caller."""
+        """The pages that are of use to this caller."""
         usable = {
             "inbox": True,
             "chat": authorise(self.principal, Act.CREATE, None) is None,
@@ -55,47 +50,41 @@ class ConsoleAccess(Access):
     def may_amend(self, call: Task) -> bool:
         return self.may(Act.AMEND, call, call)
 
-    async def tasks(self, *, limit: int, offset: int, **filters: Any) -> list[Task]:
+    async def tasks(self, **query: Unpack[Query]) -> Page[Task]:
         """A page of the caller's inbox."""
-        if not (query := self._answerable(**filters)):
-            return []
-        if not await self._client.count_unsettled(is_waiting=False, **query):
-            return [*await self._client.pending(limit=limit, offset=offset, **query)]
-        calls, doubts = await self._oldest(max(offset + 2 * limit, _MOST_MATCHED), query)
-        return tasks_of(calls, doubts)[offset:][:limit]
+        return await self.lists.page(self._client.inbox, query, any_of=self.lists.answerable)
 
-    async def count_tasks(self, **filters: Any) -> int:
+    async def count_tasks(self, **query: Unpack[Query]) -> int:
         """How many tasks the caller's inbox holds."""
-        if not (query := self._answerable(**filters)):
+        if (labels := self.lists.within(query.get("labels"))) is None:
             return 0
-        waiting = await self._client.count_pending(**query)
-        in_doubt = await self._client.count_unsettled(is_waiting=False, **query)
-        if not (waiting and in_doubt):
-            return waiting + in_doubt
-        calls, doubts = await self._oldest(_MOST_MATCHED, query)
-        merged = len(calls) + len(doubts) - len(tasks_of(calls, doubts))
-        return waiting + in_doubt - merged
+        filters: Json = {**query, "labels": labels, "any_of": self.lists.answerable}
+        return await self._client.count_inbox(**filters)
 
     async def task(self, session: str, id: str) -> Task | None:
         """A call that waits or is in doubt, whoever may answer it."""
-        tasks: list[Task] = [*await self.waiting(session), *await self.lists.unsettled(session)]
+        tasks: list[Task] = [
+            *await self.waiting(session),
+            *await self.lists.unsettled(session=session),
+        ]
         return next((task for task in tasks if task.id == id), None)
 
     async def card(self, task: Task) -> Card:
         if not isinstance(task, PendingCall):
             return Card(task, self.may_settle(task), self.may_amend(task))
         sources = {one.session for one in task.held_by if one.status == "in_doubt"}
-        doubts = {(id, one.id): one for id in sources for one in await self.lists.unsettled(id)}
+        doubts = {
+            (id, one.id): one for id in sources for one in await self.lists.unsettled(session=id)
+        }
         holders = [
             Holder(one, doubt := doubts.get(one.ref), doubt is not None and self.may_settle(doubt))
             for one in task.held_by
         ]
         return Card(task, self.may_answer(task), self.may_amend(task), holders)
 
-    async def answered(self, **filters: Any) -> list[AnsweredCall]:
+    async def answered(self, **query: Unpack[Query]) -> Page[AnsweredCall]:
         """The calls that have left the caller's inbox."""
-        query = self._answerable(**filters)
-        return await self._client.answered(**query) if query else []
+        return await self.lists.page(self._client.answered, query, any_of=self.lists.answerable)
 
     async def answered_call(self, session: str, id: str) -> AnsweredCall | None:
         info = await self.session(session)
@@ -118,14 +107,6 @@ class ConsoleAccess(Access):
                 found = {call.id: call for call in theirs if call.outcome_unknown} | found
         return {id: call for id, call in found.items() if call.decisions or call.outcome_unknown}
 
-    async def stop_reason(self, session: str, reply_id: str) -> StopReason | None:
-        """Why a reply's last turn is no whole answer. Once its events are pruned, nothing says."""
-        with suppress(NotFound):
-            events = await self.stored_events(session, reply_id, before=None, limit=_LAST_EVENTS)
-            ends = [event for event in events if isinstance(event, ModelCallEnd)]
-            return ends[-1].stop_reason if ends else None
-        return None
-
     async def latest_messages(self, session: str, blocks: int) -> list[Msg]:
         await self.session(session)
         return await self._client.latest_messages(session, blocks=blocks)
@@ -143,16 +124,3 @@ class ConsoleAccess(Access):
 
     def temporal_ui(self) -> str | None:
         return workflows_url(self._client) if self.is_admin else None
-
-    async def _oldest(
-        self, most: int, query: dict[str, Any]
-    ) -> tuple[list[PendingCall], list[UnsettledCall]]:
-        """In the other order, an answer between the reads would bring back the doubt it settled."""
-        calls = await self._client.pending(limit=most, **query)
-        return calls, await self._client.unsettled(limit=most, is_waiting=False, **query)
-
-    def _answerable(self, labels: Labels | None = None, **more: Any) -> dict[str, Any]:
-        """The client's filters, or none if no session can match."""
-        if (labels := self.lists.within(labels)) is None:
-            return {}
-        return more | {"labels": labels, "any_of": authorisation.answerable(self.principal)}

@@ -15,6 +15,7 @@ from perdure.core.permissions import PermissionRule
 from perdure.core.results import Result
 from perdure.core.session_records import SessionInfo, UnsettledCall
 from perdure.gateway.access import Access
+from perdure.gateway.json_response import JsonResponse
 
 T = TypeVar("T")
 MessageInput = str | Msg | list[str | TextBlock | DataBlock] | list[Msg]
@@ -24,15 +25,13 @@ IdempotencyKey = Annotated[
 ]
 
 
-class Page(Record, Generic[T]):
+class Listed(Record, Generic[T]):
     items: list[T]
-    next: int | None = Field(description="The `offset` of the next page, or null on the last.")
+    next: str | None = Field(description="The `offset` of the next page, or null on the last.")
 
 
-def page(items: list[Any], limit: int | None = None, offset: int = 0) -> Page[Any]:
-    """Give one item more than the limit, if there is one."""
-    has_more = limit is not None and len(items) > limit
-    return Page(items=items[:limit], next=offset + len(items) - 1 if has_more else None)
+def listed(items: list[Any], next: str | None = None) -> JsonResponse:
+    return JsonResponse(Listed(items=items, next=next))
 
 
 class WaitingCall(PendingCall):

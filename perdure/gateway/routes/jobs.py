@@ -11,8 +11,8 @@ from perdure.core.inputs import Input
 from perdure.core.schedules import ScheduleInfo
 from perdure.gateway.jobs import Jobs
 from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.routes.bodies import MessageInput, Page, page
-from perdure.gateway.routes.lists import Filters, Paging
+from perdure.gateway.routes.bodies import Listed, MessageInput, listed
+from perdure.gateway.routes.lists import Paging, Parameters
 from perdure.gateway.routing import Caller, api_router
 from perdure.gateway.service import service_of
 
@@ -26,11 +26,11 @@ async def _jobs_of(request: Request, caller: Caller) -> Jobs:
 Admin = Annotated[Jobs, Depends(_jobs_of)]
 
 
-class JobFilters(Filters, Paging):
+class JobParameters(Parameters, Paging):
     pass
 
 
-class ItemFilters(Paging):
+class ItemParameters(Paging):
     status: ItemStatus | None = None
 
 
@@ -60,11 +60,11 @@ class NewBatch(_NewJob):
     concurrency: StrictInt = 10
 
 
-@router.get("/schedules", response_model=Page[ScheduleInfo])
-async def list_schedules(jobs: Admin, filters: Annotated[JobFilters, Query()]) -> Response:
+@router.get("/schedules", response_model=Listed[ScheduleInfo])
+async def list_schedules(jobs: Admin, filters: Annotated[JobParameters, Query()]) -> Response:
     """In order of id, each with its next firing."""
     found = await jobs.schedules(**filters.keywords())
-    return JsonResponse(page(found, filters.limit, filters.offset))
+    return listed(found, found.next)
 
 
 @router.get("/schedules/{schedule}", response_model=ScheduleInfo)
@@ -85,11 +85,11 @@ async def delete_schedule(jobs: Admin, schedule: str) -> None:
     await jobs.unschedule(schedule)
 
 
-@router.get("/batches", response_model=Page[BatchInfo])
-async def list_batches(jobs: Admin, filters: Annotated[JobFilters, Query()]) -> Response:
+@router.get("/batches", response_model=Listed[BatchInfo])
+async def list_batches(jobs: Admin, filters: Annotated[JobParameters, Query()]) -> Response:
     """Newest first, each with its progress."""
     found = await jobs.batches(**filters.keywords())
-    return JsonResponse(page(found, filters.limit, filters.offset))
+    return listed(found, found.next)
 
 
 @router.post("/batches", status_code=202, response_model=BatchInfo)
@@ -104,13 +104,13 @@ async def get_batch(jobs: Admin, batch: str) -> Response:
     return JsonResponse(await (await jobs.get_batch(batch)).info())
 
 
-@router.get("/batches/{batch}/items", response_model=Page[BatchItem])
-async def list_items(jobs: Admin, batch: str, filters: Annotated[ItemFilters, Query()]) -> Response:
-    """In input order. Those that have ended have their results."""
-    found = await (await jobs.get_batch(batch)).items(
-        status=filters.status, limit=filters.limit + 1, offset=filters.offset
-    )
-    return JsonResponse(page(found, filters.limit, filters.offset))
+@router.get("/batches/{batch}/items", response_model=Listed[BatchItem])
+async def list_items(
+    jobs: Admin, batch: str, filters: Annotated[ItemParameters, Query()]
+) -> Response:
+    """In input order. The items that have ended have their results."""
+    found = await (await jobs.get_batch(batch)).items(**dict(filters))
+    return listed(found, found.next)
 
 
 @router.post("/batches/{batch}/retry", status_code=202, response_model=BatchInfo)

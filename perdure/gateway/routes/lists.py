@@ -10,8 +10,14 @@ from pydantic import Field
 
 from perdure.core.inputs import Input
 from perdure.core.session_records import AgentInfo, SessionInfo, SessionStatus, UsageRow
-from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.routes.bodies import CallInDoubt, Page, WaitingCall, in_doubt, page, waiting
+from perdure.gateway.routes.bodies import (
+    CallInDoubt,
+    Listed,
+    WaitingCall,
+    in_doubt,
+    listed,
+    waiting,
+)
 from perdure.gateway.routing import Caller, api_router
 from perdure.gateway.sse import EventStream, documented_stream, frame
 
@@ -20,10 +26,10 @@ router = api_router("/v1")
 
 class Paging(Input):
     limit: int = Field(default=100, ge=1, le=1000)
-    offset: int = Field(default=0, ge=0, le=2**31 - 1)
+    offset: int | str = Field(default=0, description="The `next` of a page, or a count to skip.")
 
 
-class Filters(Input):
+class Parameters(Input):
     """A mistyped filter is refused, since ignoring it would widen the list."""
 
     owner: str | None = None
@@ -32,77 +38,77 @@ class Filters(Input):
     )
 
     def keywords(self) -> dict[str, Any]:
-        """For the client. One item more than the limit tells whether there is another page."""
-        keywords = dict(self) | {"labels": dict(label.split("=", 1) for label in self.labels)}
-        return keywords | ({"limit": self.limit + 1} if isinstance(self, Paging) else {})
+        return dict(self) | {"labels": dict(label.split("=", 1) for label in self.labels)}
 
 
-class SessionFilters(Filters, Paging):
+class SessionParameters(Parameters, Paging):
     agent: str | None = None
     status: SessionStatus | None = None
     answered_by: list[str] | None = Field(default=None, description="Roles that it has asked for.")
     hidden: bool | None = Field(default=None, description="By default, a user's own are left out.")
 
 
-class PendingFilters(Filters, Paging):
+class PendingParameters(Parameters, Paging):
     session: str | None = None
     agent: str | None = None
     answered_by: list[str] | None = None
-    answerable: bool = Field(default=False, description="Only those that ask for the caller.")
+    answerable: bool = Field(default=False, description="Only the calls that ask for the caller.")
 
 
-class UnsettledFilters(PendingFilters):
+class UnsettledParameters(PendingParameters):
     is_waiting: bool | None = Field(default=None, description="Whether `pending` lists it too.")
 
 
-class UsageFilters(Filters):
+class UsageParameters(Parameters):
     by: list[str] = Field(default=[], description="owner, agent, model, day or labels.NAME")
     since: datetime | None = None
     until: datetime | None = None
 
 
-class NewsFilters(Filters):
+class NewsParameters(Parameters):
     session: str | None = None
 
 
-@router.get("/agents", response_model=Page[AgentInfo])
+@router.get("/agents", response_model=Listed[AgentInfo])
 async def list_agents(caller: Caller, live: bool = True) -> Response:
     """The agents on offer that live workers serve; or, without `live`, that any has served."""
-    return JsonResponse(page(await caller.agents.describe(live=live)))
+    return listed(await caller.agents.describe(live=live))
 
 
-@router.get("/sessions", response_model=Page[SessionInfo])
-async def list_sessions(caller: Caller, filters: Annotated[SessionFilters, Query()]) -> Response:
-    """The one with the newest reply comes first."""
+@router.get("/sessions", response_model=Listed[SessionInfo])
+async def list_sessions(caller: Caller, filters: Annotated[SessionParameters, Query()]) -> Response:
+    """The session with the newest reply comes first."""
     found = await caller.lists.sessions(**filters.keywords())
-    return JsonResponse(page(found, filters.limit, filters.offset))
+    return listed(found, found.next)
 
 
-@router.get("/pending", response_model=Page[WaitingCall])
-async def list_pending(caller: Caller, filters: Annotated[PendingFilters, Query()]) -> Response:
+@router.get("/pending", response_model=Listed[WaitingCall])
+async def list_pending(caller: Caller, filters: Annotated[PendingParameters, Query()]) -> Response:
     """The calls that wait in the caller's own sessions or for its roles, oldest first."""
     found = await caller.lists.pending(**filters.keywords())
-    return JsonResponse(page(waiting(caller, found), filters.limit, filters.offset))
+    return listed(waiting(caller, found), found.next)
 
 
-@router.get("/unsettled", response_model=Page[CallInDoubt])
-async def list_unsettled(caller: Caller, filters: Annotated[UnsettledFilters, Query()]) -> Response:
+@router.get("/unsettled", response_model=Listed[CallInDoubt])
+async def list_unsettled(
+    caller: Caller, filters: Annotated[UnsettledParameters, Query()]
+) -> Response:
     """The calls that may have taken effect, until someone says whether they did. Oldest first."""
     found = await caller.lists.unsettled(**filters.keywords())
-    return JsonResponse(page(in_doubt(caller, found), filters.limit, filters.offset))
+    return listed(in_doubt(caller, found), found.next)
 
 
-@router.get("/usage", response_model=Page[UsageRow])
-async def list_usage(caller: Caller, filters: Annotated[UsageFilters, Query()]) -> Response:
+@router.get("/usage", response_model=Listed[UsageRow])
+async def list_usage(caller: Caller, filters: Annotated[UsageParameters, Query()]) -> Response:
     """Tokens and cost: one row for each group, or one for all."""
-    return JsonResponse(page(await caller.lists.usage(**filters.keywords())))
+    return listed(await caller.lists.usage(**filters.keywords()))
 
 
 @router.get("/watch", response_class=EventStream, responses=documented_stream("News"))
 async def watch(
     request: Request,
     caller: Caller,
-    filters: Annotated[NewsFilters, Query()],
+    filters: Annotated[NewsParameters, Query()],
     last_event_id: Annotated[int | None, Header(ge=0, description="Up to an hour ago.")] = None,
 ) -> Response:
     """Live news that a reply began or ended, or that a call waits, is in doubt or has moved on."""

@@ -7,11 +7,12 @@ from fastapi import Query, Request, Response
 
 from perdure.client import Reply
 from perdure.core.holds import EarlierCall
+from perdure.core.lists import Cursor
 from perdure.core.messages import Msg
 from perdure.core.session_records import SessionInfo
 from perdure.gateway.json_response import JsonResponse
 from perdure.gateway.routes import bodies
-from perdure.gateway.routes.bodies import IdempotencyKey, Page, SessionSnapshot, Started
+from perdure.gateway.routes.bodies import IdempotencyKey, Listed, SessionSnapshot, Started
 from perdure.gateway.routes.lists import Paging
 from perdure.gateway.routing import Caller, api_router
 
@@ -41,13 +42,15 @@ async def delete_session(caller: Caller, session: str, stop: bool = False) -> No
     await caller.delete(session, stop=stop)
 
 
-@router.get("/messages", response_model=Page[Msg])
+@router.get("/messages", response_model=Listed[Msg])
 async def list_messages(
     caller: Caller, session: str, paging: Annotated[Paging, Query()]
 ) -> Response:
     """A page of the transcript, oldest first."""
-    found = await caller.history(session, limit=paging.limit + 1, offset=paging.offset)
-    return JsonResponse(bodies.page(found, paging.limit, paging.offset))
+    # A transcript changes only at its end, so a count keeps its place.
+    limit, offset = paging.limit, Cursor.count(paging.offset)
+    found = await caller.history(session, limit=limit + 1, offset=offset)
+    return bodies.listed(found[:limit], str(offset + limit) if found[limit:] else None)
 
 
 @router.post("/messages", status_code=202, response_model=Started)
@@ -86,10 +89,10 @@ async def resume(
     return _started(request, await caller.resume(session, key=idempotency_key, **dict(body or {})))
 
 
-@router.get("/would-drop", response_model=Page[EarlierCall])
+@router.get("/would-drop", response_model=Listed[EarlierCall])
 async def would_drop(caller: Caller, session: str, before: str | None = None) -> Response:
     """The effects whose calls a rewind would drop; or, with no `before`, a regenerate."""
-    return JsonResponse(bodies.page(await caller.would_drop(session, before)))
+    return bodies.listed(await caller.would_drop(session, before))
 
 
 @router.post("/regenerate", status_code=202, response_model=Started)

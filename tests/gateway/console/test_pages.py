@@ -221,3 +221,14 @@ async def test_a_long_reply_has_each_step_on_one_page(gateway, world, monkeypatc
 
         await g.client.prune(0)
         assert "pruned" in (await http.get(f"session?id={world.session}")).text
+
+
+async def test_a_chat_marks_a_cut_off_answer_however_old_and_after_pruning(gateway, world):
+    async with gateway(shop) as g:
+        for text in ["ramble", *["Hello"] * 11]:
+            await (await g.client.start("shop", text, session=world.session)).result()
+        await g.client.prune(0)
+        reasons = [reply.stop_reason for reply in await g.client.replies(world.session)]
+        assert reasons == ["length", *[None] * 11]
+        page = await (await signed_in(g, "adam", "admin")).get(f"/chat?session={world.session}")
+        assert page.text.count("This answer reached its length limit") == 1

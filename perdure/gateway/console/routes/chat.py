@@ -13,15 +13,13 @@ from perdure.core import events as ev
 from perdure.core.base_record import Record
 from perdure.core.errors import InputRefused, NotFound
 from perdure.core.messages import DataBlock, DataSource, Msg, TextBlock
-from perdure.core.results import StopReason
-from perdure.core.session_records import News, SessionInfo
+from perdure.core.session_records import News, ReplyInfo, SessionInfo
 from perdure.core.text import clip, scrub
 from perdure.gateway.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.formats import element_id
 from perdure.gateway.console.live import batches, live_page, on_news
 from perdure.gateway.console.rendering import Values, link, render
-from perdure.gateway.console.routes.filters import Offset
 from perdure.gateway.console.routing import Done, Visitor, console_router
 from perdure.gateway.console.views.transcript import PICTURES, doubts_beside, files_of, parts_of
 from perdure.gateway.inputs import reply_id_for, unsigned
@@ -31,8 +29,6 @@ router = console_router()
 
 _PARTS, _CONVERSATIONS = 150, 40
 _SECONDS_A_FRAME = 0.05
-# Each answer takes a read to learn whether it is whole, so only the latest are looked into.
-_ANSWERS_CHECKED = 10
 # These change more than the open reply's message, so they call for a new snapshot.
 _BEYOND_A_DRAFT = (
     News,
@@ -69,7 +65,7 @@ class Message(Again):
 
 class Rewind(Again):
     accepted: str = ""
-    """That of the warning which the person has accepted."""
+    """The mark of the warning that the person has accepted."""
 
 
 class Rewording(Rewind):
@@ -96,7 +92,7 @@ async def chat(
     request: Request,
     access: Visitor,
     session: str = "",
-    offset: Offset = 0,
+    offset: str = "0",
     shown: Annotated[int, Query(ge=1, le=100_000)] = _PARTS,
 ) -> Response:
     if session:
@@ -106,11 +102,10 @@ async def chat(
     most_bytes = service_of(request).client.limits.request_bytes * 3 // 4
 
     async def around() -> Values:
-        page: Values = {"limit": _CONVERSATIONS + 1, "offset": offset, "hidden": False}
+        page: Values = {"limit": _CONVERSATIONS, "offset": offset, "hidden": False}
         return {
             "conversations": await access.lists.sessions(owner=access.principal.id, **page),
             "agents": await access.agents.describe(live=False),
-            "offset": offset,
             "size": _CONVERSATIONS,
             "shown": shown,
             "most_bytes": most_bytes,
@@ -118,11 +113,10 @@ async def chat(
         }
 
     async def conversation() -> AsyncGenerator[Values]:
-        stop_reasons: dict[str, StopReason | None] = {}
         while True:
             news = access.lists.watch(session=session)
             beside = await around() | {"waiting": await access.count_tasks()}
-            async with aclosing(_until_news(access, session, news, stop_reasons)) as states:
+            async with aclosing(_until_news(access, session, news)) as states:
                 async for values in states:
                     yield beside | values
 
@@ -131,21 +125,15 @@ async def chat(
 
 
 async def _until_news(
-    access: ConsoleAccess,
-    session: str,
-    news: AsyncIterator[News],
-    stop_reasons: dict[str, StopReason | None],
+    access: ConsoleAccess, session: str, news: AsyncIterator[News]
 ) -> AsyncGenerator[Values]:
     """One snapshot, again and again as the open reply's events extend it."""
     snapshot = await access.snapshot(session)
     info, draft = snapshot.session, snapshot.draft
     cards = [await access.card(call) for call in snapshot.pending]
-    audits = await access.audits(session)
-    answers = [one.id for one in snapshot.history if one.role == "assistant"]
-    for id in answers[-_ANSWERS_CHECKED:]:
-        if id not in stop_reasons and not (draft and id == info.reply_id):
-            stop_reasons[id] = await access.stop_reason(session, id)
-    values = await _standing(access, snapshot)
+    audits, replies = await access.audits(session), await access.replies(session)
+    stop_reasons = {reply.id: reply.stop_reason for reply in replies}
+    values = await _standing(access, snapshot, replies)
     sources: list[AsyncIterator[Any]] = [news]
     if draft:
         sources.append((await access.reply(session, info.reply_id)).events(snapshot.offset))
@@ -169,17 +157,16 @@ def _is_beyond_a_draft(arrival: object, session: SessionInfo) -> bool:
     return suspends or is_suspended or isinstance(arrival, _BEYOND_A_DRAFT)
 
 
-async def _standing(access: ConsoleAccess, snapshot: Snapshot) -> Values:
+async def _standing(access: ConsoleAccess, snapshot: Snapshot, replies: list[ReplyInfo]) -> Values:
     info = snapshot.session
-    replies = await access.replies(info.id) if info.finished_reason == "error" else []
     return {
         "session": info,
         "may_drive": access.may(Act.DRIVE, info) and not info.root,
         "may_erase": access.may(Act.ERASE, info),
         "dropped": snapshot.dropped,
-        "doubts": doubts_beside(snapshot, await access.lists.unsettled(info.id)),
+        "doubts": doubts_beside(snapshot, await access.lists.unsettled(session=info.id)),
         "source": await _source_of_copy(access, info),
-        "error": replies[-1].error if replies else None,
+        "error": replies[-1].error if replies and info.finished_reason == "error" else None,
         "has_worker": info.status == "ended" or bool(await access.agents.describe(live=True)),
     }
 

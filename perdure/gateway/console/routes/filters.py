@@ -1,12 +1,10 @@
-"""The filters and the paging that the lists share."""
+"""The filters that the lists share, as their form sends them."""
 
 from typing import Annotated, Any
 
-from fastapi import Depends, Query
+from fastapi import Depends
 
 from perdure.core.errors import InputRefused
-
-Offset = Annotated[int, Query(ge=0, lt=2**30)]
 
 
 async def _read(agent: str = "", owner: str = "", label: str = "") -> dict[str, Any]:
@@ -18,4 +16,4 @@ async def _read(agent: str = "", owner: str = "", label: str = "") -> dict[str, 
     return {"agent": agent.strip() or None, "owner": owner.strip() or None, "labels": labels}
 
 
-Filters = Annotated[dict[str, Any], Depends(_read)]
+FormFilters = Annotated[dict[str, Any], Depends(_read)]

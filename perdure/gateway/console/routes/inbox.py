@@ -10,10 +10,9 @@ from perdure.core.messages import Msg
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import live_page, on_news
 from perdure.gateway.console.rendering import Values, render
-from perdure.gateway.console.routes.filters import Filters, Offset
+from perdure.gateway.console.routes.filters import FormFilters
 from perdure.gateway.console.routing import Visitor, console_router
-from perdure.gateway.console.views.calls import Card, card_id, said_before
-from perdure.gateway.console.views.tasks import Task
+from perdure.gateway.console.views.calls import Card, Task, card_id, said_before
 
 router = console_router()
 
@@ -24,7 +23,7 @@ _BLOCKS_BEFORE = 30
 
 @router.get("/inbox")
 async def inbox(
-    request: Request, access: Visitor, filters: Filters, offset: Offset = 0
+    request: Request, access: Visitor, filters: FormFilters, offset: str = "0"
 ) -> Response:
     said: dict[str, list[Msg]] = {}
 
@@ -34,18 +33,18 @@ async def inbox(
         cards = [await _in_context(access, task, said.get(card_id(task))) for task in tasks]
         said = {card.id: list(card.said) for card in cards}
         total = await access.count_tasks(**filters)
-        return {"cards": cards, "total": total, "offset": offset, "size": _PAGE}
+        return {"cards": tasks.holding(cards), "total": total, "size": _PAGE}
 
     return await live_page(request, access, "inbox.html", on_news(access, read))
 
 
 @router.get("/decided")
 async def decided(
-    request: Request, access: Visitor, filters: Filters, offset: Offset = 0
+    request: Request, access: Visitor, filters: FormFilters, offset: str = "0"
 ) -> Response:
     async def read() -> Values:
-        calls = await access.answered(limit=_PAGE + 1, offset=offset, **filters)
-        return {"calls": calls, "offset": offset, "size": _PAGE}
+        calls = await access.answered(limit=_PAGE, offset=offset, **filters)
+        return {"calls": calls, "size": _PAGE}
 
     return await live_page(request, access, "decided.html", on_news(access, read))
 

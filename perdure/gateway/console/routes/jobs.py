@@ -8,7 +8,6 @@ from perdure.core.base_record import Record
 from perdure.core.batch_records import ItemStatus
 from perdure.gateway.console.live import live_page, on_news
 from perdure.gateway.console.rendering import Values
-from perdure.gateway.console.routes.filters import Offset
 from perdure.gateway.console.routing import Done, Visitor, console_router
 
 router = console_router()
@@ -25,14 +24,13 @@ async def jobs(
     request: Request,
     access: Visitor,
     kind: Literal["batches", "schedules"] = "batches",
-    offset: Offset = 0,
+    offset: str = "0",
 ) -> Response:
     access.require_page("jobs")
     listing = access.jobs.batches if kind == "batches" else access.jobs.schedules
 
     async def read() -> Values:
-        found = await listing(limit=_JOBS + 1, offset=offset)
-        return {"kind": kind, "jobs": found, "offset": offset, "size": _JOBS}
+        return {"kind": kind, "jobs": await listing(limit=_JOBS, offset=offset), "size": _JOBS}
 
     return await live_page(request, access, "jobs.html", on_news(access, read))
 
@@ -43,14 +41,13 @@ async def one_batch(
     access: Visitor,
     id: str,
     status: ItemStatus | Literal[""] = "",
-    offset: Offset = 0,
+    offset: str = "0",
 ) -> Response:
     batch = await access.jobs.get_batch(id)
 
     async def read() -> Values:
-        items = await batch.items(status=status or None, limit=_ITEMS + 1, offset=offset)
-        page = {"status": status, "offset": offset, "size": _ITEMS}
-        return {"batch": await batch.info(), "items": items} | page
+        items = await batch.items(status=status or None, limit=_ITEMS, offset=offset)
+        return {"batch": await batch.info(), "items": items, "status": status, "size": _ITEMS}
 
     return await live_page(request, access, "batch.html", on_news(access, read))
 

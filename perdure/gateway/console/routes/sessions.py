@@ -15,7 +15,7 @@ from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import QUIET_SECONDS, live_page, on_news
 from perdure.gateway.console.rendering import Values, link
 from perdure.gateway.console.routes.chat import OfSession
-from perdure.gateway.console.routes.filters import Filters, Offset
+from perdure.gateway.console.routes.filters import FormFilters
 from perdure.gateway.console.routing import Done, Visitor, console_router
 from perdure.gateway.console.views.timeline import Step, from_first_turn, prompts_of, steps_of
 from perdure.gateway.console.views.transcript import doubts_beside
@@ -33,7 +33,7 @@ class Fork(OfSession):
 
 @dataclass(frozen=True)
 class Steps:
-    """Those of one reply, with those of its sub-agents by their sessions."""
+    """The steps of one reply, with its sub-agents' steps by their sessions."""
 
     session: str
     reply_id: str
@@ -51,16 +51,15 @@ class Steps:
 async def sessions(
     request: Request,
     access: Visitor,
-    filters: Filters,
+    filters: FormFilters,
     status: SessionStatus | Literal[""] = "",
-    offset: Offset = 0,
+    offset: str = "0",
 ) -> Response:
     access.require_page("sessions")
 
     async def read() -> Values:
-        page: Values = {"limit": _SESSIONS + 1, "offset": offset, "status": status or None}
-        found = await access.lists.sessions(**page, **filters)
-        return {"sessions": found, "offset": offset, "size": _SESSIONS}
+        page: Values = {"limit": _SESSIONS, "offset": offset, "status": status or None}
+        return {"sessions": await access.lists.sessions(**page, **filters), "size": _SESSIONS}
 
     return await live_page(request, access, "sessions.html", on_news(access, read))
 
@@ -70,18 +69,18 @@ async def one_session(
     request: Request,
     access: Visitor,
     id: str,
-    offset: Offset = 0,
+    until: Annotated[int | None, Query(ge=1, lt=2**31)] = None,
     reply: str = "",
     before: Annotated[int | None, Query(ge=1, lt=2**31)] = None,
 ) -> Response:
-    """Its latest replies, less `offset` of them; or one `reply`, up to an event's offset."""
+    """The latest replies, up to the number `until`; or one `reply`, up to an event's offset."""
     opened = await access.session(id)
     access.require_page("sessions")
 
     async def read() -> Values:
         snapshot, replies = await access.snapshot(id), await access.replies(id)
         info = snapshot.session
-        end = max(len(replies) - offset, 0)
+        end = min(until or len(replies), len(replies))
         shown = [one for one in replies if one.id == reply] or replies[max(end - _REPLIES, 0) : end]
         reader = _StepReader(access, await access.audits(id))
         return {
@@ -91,8 +90,8 @@ async def one_session(
             "prompts": prompts_of(snapshot.history),
             "unread": snapshot.unread,
             "dropped": snapshot.dropped,
-            "doubts": doubts_beside(snapshot, await access.lists.unsettled(id)),
-            "offset": offset,
+            "doubts": doubts_beside(snapshot, await access.lists.unsettled(session=id)),
+            "end": end,
             "size": _REPLIES,
             "may_fork": access.may(Act.DRIVE, info) and not info.root,
             "may_release": access.may(Act.RELEASE, info),

@@ -11,9 +11,10 @@ from perdure.core.session_records import UnsettledCall
 from perdure.gateway.console.formats import element_id
 from perdure.gateway.console.views.input_form import Field, fields_of
 from perdure.gateway.console.views.inputs import parsed
-from perdure.gateway.console.views.tasks import Task
 from perdure.gateway.inputs import is_from_user
 
+Task = PendingCall | UnsettledCall
+"""One answer that an inbox asks of its reader."""
 Kind = Literal["approval", "held", "external", "question", "unknown", "doubt"]
 """Both of the last two may have happened. The reply of an `unknown` call waits for the answer."""
 
