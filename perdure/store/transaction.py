@@ -425,14 +425,9 @@ class StoredReply:
         if root is not self:
             requests = (RequireUserConfirm, RequireExternalExecution)
             root.emit(*(event for event in change.events if isinstance(event, requests)))
-        for by in call.held_by:
-            hold = {
-                "session": root.session,
-                "id": call.id,
-                "by_session": by.session,
-                "by_id": by.id,
-            }
-            self._tx.insert_if_new(holds, **hold)
+        for by in call.hold.shown if call.hold else ():
+            holder = {"by_session": by.session, "by_id": by.id}
+            self._tx.insert_if_new(holds, session=root.session, id=call.id, **holder)
         self.announce(type="call.waiting", call_id=call.id, answered_by=call.answered_by)
         pending = PendingCall.of(call, root.session, root.id, agent=self.agent, since=since)
         self.notify(pending)
