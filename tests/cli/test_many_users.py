@@ -47,7 +47,8 @@ async def test_lists_are_filtered_and_say_whose_and_how_much(perdure, world):
     first = await look("pending", "--role", "manager", "--limit", "1")
     rest = await look("pending", "--offset", first.err.partition("--offset ")[2].split()[0])
     assert (bob in first.out, bob in rest.out, "more" in rest.err) == (False, True, False)
-    assert "Leave it out to begin again" in (await perdure("pending", "--offset", "next")).err
+    refused = await perdure("pending", "--offset", "next", code=4, env=NO_SERVER)
+    assert "Leave it out to begin again" in refused.err
     why = ("Reason  No rule allows", "Role    manager", "Owner   ann", "tenant=a")
     assert all(text in first.out for text in why)
     assert [c["owner"] for c in (await look("pending", "-l", "tenant=b=c", "--json")).json] == [

@@ -232,3 +232,20 @@ async def test_a_chat_marks_a_cut_off_answer_however_old_and_after_pruning(gatew
         assert reasons == ["length", *[None] * 11]
         page = await (await signed_in(g, "adam", "admin")).get(f"/chat?session={world.session}")
         assert page.text.count("This answer reached its length limit") == 1
+
+
+async def test_a_timeline_pages_by_the_numbers_of_its_replies(gateway, world, monkeypatch):
+    monkeypatch.setattr(sessions, "_REPLIES", 2)
+    async with gateway(shop) as g:
+        adam = await signed_in(g, "adam", "admin")
+
+        async def reply():
+            await (await g.client.start("shop", "Hello", session=world.session)).result()
+
+        for _ in range(4):
+            await reply()
+        page = await adam.get(f"/session?id={world.session}")
+        await reply()
+        for label, numbers in [("Earlier", "12"), ("Later", "34"), ("Later", "45")]:
+            page = await adam.get(link_in(page, label))
+            assert sorted(re.findall(r"<h2>Reply (\d)", page.text)) == list(numbers)
