@@ -250,7 +250,6 @@ class FailsAfter(Middleware):
         ([], {}, {"middleware": [FailsAfter()]}),
         ([], {"external": True, "external_timeout": 0.1}, {}),
     ],
-    ids=repr,
 )
 async def test_what_else_is_in_doubt(world, fates, options, settings):
     async with world.serve(agent(obey, tools=[payer(*fates, **options)], **settings)) as client:
