@@ -30,7 +30,9 @@ async def admit(attempt: CallAttempt, tool: Tool, input: Json) -> Change | None:
         keys = frozenset([key, effect_key(call.name, call.input)])
         proposal = Proposal(call.input, keys, check.subject())
         call = call.but(
-            input_keys=tuple(dict.fromkeys([*call.input_keys, key])), subject=proposal.subject
+            input_keys=tuple(dict.fromkeys([*call.input_keys, key])),
+            subject=proposal.subject,
+            may_fail_halfway=tool._may_fail_halfway,
         )
         holders = holding(proposal, grounds.earlier)
     if call.was_approved and {holder.ref for holder in holders} <= {*call.holders}:

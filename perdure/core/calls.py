@@ -87,6 +87,8 @@ class CallRecord(CallOutline):
     claim: Claim | None = None
     decisions: tuple[Decision, ...] = ()
     read_only: bool = False
+    may_fail_halfway: bool = False
+    """Whether an error of its tool leaves open what it did, as the exit code of a command does."""
     was_submitted: bool = False
     answered_by: str = APPROVER
     reason: str | None = None

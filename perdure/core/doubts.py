@@ -11,6 +11,7 @@ from perdure.core.calls import (
     ask,
     decided,
     finish,
+    give_way_to_message,
     next_version,
 )
 from perdure.core.errors import InputRefused
@@ -68,6 +69,8 @@ def end_hold(held: CallRecord, settlement: Decision) -> Change:
     model knows which, so it decides again. Otherwise the call is judged as if it had not been held.
     """
     if not settlement.happened:
+        if held.was_approved and held.messages_while_waiting:  # its approver has not read them
+            return give_way_to_message(held)
         state = CallState.ALLOWED if held.was_approved else CallState.PENDING
         free = held.but(held_by=(), holders=(), clears=(), is_held=False, deadline=None)
         return Change(next_version(free, state=state), ends_wait=True)

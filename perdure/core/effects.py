@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from typing import Any
 
 from perdure.core.base_record import Json
@@ -98,7 +98,18 @@ def _status(call: CallRecord) -> EffectStatus | None:
         return "happened"
     if call.outcome_unknown or call.rerun:
         return "did_not_happen" if call.happened is False else "may_have_happened"
-    return None
+    return "may_have_happened" if call.may_fail_halfway and call.was_entered else None
+
+
+def subject_key(values: Iterable[object]) -> str:
+    """Spellings that may mean one thing get one key, since to hold a call is the safe mistake."""
+
+    def plain(text: str) -> str:
+        with suppress(ArithmeticError):
+            text = str(Decimal(text).normalize(_EXACT))
+        return text.casefold()
+
+    return json.dumps([plain(str(value).strip()) for value in values])
 
 
 def _read(text: str) -> Any:

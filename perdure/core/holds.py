@@ -33,7 +33,7 @@ class EarlierCall(Record):
     id: str
     name: str
     input: str
-    """The start of its input."""
+    """The start of its input. A fork gets none of a call that its source has made since."""
     status: EffectStatus
     is_dropped: bool = False
     """Whether a rewind or a fork has left it out of the conversation."""
@@ -67,6 +67,10 @@ class Effect(EarlierCall):
     def is_told(self) -> bool:
         """Whether the model must be told of it, since the transcript does not say how it stands."""
         return self.is_dropped or self.is_settled
+
+    def without_text(self) -> "Effect":
+        """For a fork that never had the call: it may be another owner's, or outlast an erasure."""
+        return self.but(input="", cause=None, output=None)
 
     def shown(self) -> EarlierCall:
         return EarlierCall.model_validate(dict(self))
@@ -107,11 +111,13 @@ def cleared_by_approval(call: Proposal, holders: Sequence[Effect]) -> list[Effec
     """The holders in whose place an approval of the call stands.
 
     A rewind may drop three payments. Approving the repeat of one says nothing about the other two,
-    so an approval clears only the nearest, and any that are known to be about the same thing.
+    so an approval clears only the nearest, and any that are known to be about the same thing. A
+    call that the model can still see is cleared only by its own repeat.
     """
-    is_known = call.subject is not None
-    same = [e for e in holders if _is_repeat(call, e) or (is_known and e.subject == call.subject)]
-    return same or list(holders[:1])
+    dropped = [effect for effect in holders if effect.is_dropped]
+    same = [effect for effect in holders if _is_repeat(call, effect)]
+    same += (e for e in dropped if call.subject and e.subject == call.subject and e not in same)
+    return same or dropped[:1]
 
 
 def reason_for_hold(holders: Sequence[EarlierCall]) -> str:

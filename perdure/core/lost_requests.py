@@ -43,9 +43,10 @@ _CLASSES = {
         r"|^(Network|Protocol|SSLEOF|SSLSyscall)Error"
     ),
 }
-# Database drivers and gRPC have one class for every failure, so only its words tell them apart.
-_SAYS_IT_IN_WORDS = re.compile(r"(Operational|Interface|Rpc)Error")
+# Database drivers, gRPC and urllib3 have one class for many failures, which its words tell apart.
+_SAYS_IT_IN_WORDS = re.compile(r"(Operational|Interface|Rpc|MaxRetry)Error")
 _WORDS = {
+    _Sign.SENT: re.compile(r"too many 50[024] error responses"),
     _Sign.NOT_SENT: re.compile(
         r"connection (refused|failed|is bad|timeout)|(can't|could not|failed to) (connect|resolve)"
         r"|could not translate host|dns resolution|errors resolving|connection to server .* failed"
@@ -86,20 +87,18 @@ def _failures(error: BaseException) -> Iterator[list[BaseException]]:
 
 
 def _wrapped_by(error: BaseException) -> Iterator[BaseException]:
-    """The exceptions that a library has turned into this one."""
+    """The exceptions that a library has caught and turned into this one."""
     held = (*error.args, *(_attribute(error, name) for name in ("reason", "orig")))
     yield from (one for one in held if isinstance(one, BaseException))
     library = type(error).__module__.partition(".")[0]
     for earlier in (error.__cause__, error.__context__):
-        if earlier and library in _packages_passed(earlier):
+        if earlier and library == _package_that_caught(earlier):
             yield earlier
 
 
-def _packages_passed(error: BaseException) -> Iterator[str]:
-    traceback = error.__traceback__
-    while traceback:
-        yield str(traceback.tb_frame.f_globals.get("__name__")).partition(".")[0]
-        traceback = traceback.tb_next
+def _package_that_caught(error: BaseException) -> str:
+    module = error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
+    return str(module).partition(".")[0]
 
 
 def _sign(error: BaseException) -> _Sign:

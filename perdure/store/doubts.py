@@ -8,7 +8,7 @@ from sqlalchemy import select
 from perdure.core import doubts
 from perdure.core.calls import CallRecord, Decision
 from perdure.core.effects import effect_of
-from perdure.core.holds import CallRef, Effect
+from perdure.core.holds import CallRef, EarlierCall, Effect
 from perdure.core.model_turn import is_usable_id
 from perdure.core.permissions import EVERY_ROLE
 from perdure.store import effects, wakeups
@@ -58,7 +58,8 @@ def after_settling(
         effect = effect.but(is_settled=is_news, output=settlement.output)
     for member in [session, *effects.forks(tx, session)]:
         if effect:
-            effects.revise(tx, member, effect.ref, partial(_settled, effect))
+            new = effect if member == session else effect.without_text()
+            effects.revise(tx, member, effect.ref, partial(_settled, effect, new))
         for held_in, held in _waiting_calls(tx, member):
             if held.is_held and (session, call.id) in held.holders:
                 held_in.apply(doubts.end_hold(held, settlement))
@@ -70,16 +71,23 @@ def leave_to_forks(tx: Transaction, session: str) -> None:
     """A session is being erased, so nobody can settle its doubts. Its forks keep the holds."""
 
     def kept(doubt: Effect, known: Effect | None) -> Effect:
-        return (known or doubt.but(input="", cause=None)).but(is_dropped=True)
+        return (known or doubt.without_text()).but(is_dropped=True)
 
-    for doubt in list(effects.doubts(tx, [session])):
-        for fork in effects.forks(tx, session):
+    def left(earlier: EarlierCall) -> EarlierCall:
+        is_lost = earlier.session == session and earlier.status == "in_doubt"
+        return earlier.but(status="may_have_happened", is_dropped=True) if is_lost else earlier
+
+    lost = list(effects.doubts(tx, [session]))
+    for fork in effects.forks(tx, session) if lost else ():
+        for doubt in lost:
             effects.revise(tx, fork, doubt.ref, partial(kept, doubt))
+        for reply, held in _waiting_calls(tx, fork):
+            reply.save(held.but(held_by=tuple(map(left, held.held_by))))
 
 
-def _settled(effect: Effect, known: Effect | None) -> Effect | None:
+def _settled(effect: Effect, new: Effect, known: Effect | None) -> Effect | None:
     if known is None:
-        return effect if effect.is_settled else None
+        return new if effect.is_settled else None
     return known.but(status=effect.status, output=effect.output, is_settled=effect.is_settled)
 
 

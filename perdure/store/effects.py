@@ -24,16 +24,19 @@ _DOUBTS = Prepared(
 )
 _OF_SESSION = select(effects.c.id, effects.c.body).order_by(effects.c.id)
 _OF_SESSION = _OF_SESSION.where(effects.c.session_id == bindparam("session"))
-_TOLD = _OF_SESSION.where(effects.c.is_told)
-_TOLD_OF_TOOL = _TOLD.where(effects.c.tool == bindparam("name"))
+_TOLD = Prepared(_OF_SESSION.where(effects.c.is_told))
+_OF_TOOL = _OF_SESSION.where(effects.c.tool == bindparam("name"))
 
 
 def that_may_hold(tx: Transaction, session: str, tool: str) -> list[Effect]:
     """A tool's calls that are in doubt here or in a source, or that were dropped or settled."""
-    told = tx.execute(_TOLD_OF_TOOL, {"session": session, "name": tool})
-    found = {(effect := _effect(body)).ref: effect for _, body in told}
+    rows = tx.execute(_OF_TOOL, {"session": session, "name": tool})
+    known = {(effect := _effect(body)).ref: effect for _, body in rows}
+    found = {ref: effect for ref, effect in known.items() if effect.is_told}
     for doubt in doubts(tx, [session, *sources(tx, session)]):
         if doubt.name == tool:
+            if doubt.session != session and doubt.ref not in known:
+                doubt = doubt.without_text()
             is_dropped = doubt.ref in found and found[doubt.ref].is_dropped
             found[doubt.ref] = doubt.but(status="in_doubt", is_dropped=is_dropped)
     return list(found.values())
@@ -46,9 +49,12 @@ def doubts(tx: Transaction, of_sessions: Iterable[str]) -> Iterator[Effect]:
                 yield effect
 
 
+def told(tx: Transaction, session: str) -> list[Effect]:
+    return [_effect(body) for _, body in _TOLD.rows(tx.connection, session=session)]
+
+
 def dropped(tx: Transaction, session: str) -> list[EarlierCall]:
-    told = (_effect(body) for _, body in tx.execute(_TOLD, {"session": session}))
-    return standing(tx, session, [effect for effect in told if effect.is_dropped])
+    return standing(tx, session, [effect for effect in told(tx, session) if effect.is_dropped])
 
 
 def standing(tx: Transaction, session: str, some: Sequence[Effect]) -> list[EarlierCall]:
@@ -100,8 +106,7 @@ def revise(
         tx.execute(update(effects).where(effects.c.id == id).values(row))
     else:
         tx.execute(insert(effects).values(session_id=session, **row))
-    told = tx.execute(_TOLD, {"session": session})
-    _tell_model(tx, session, [_effect(body) for _, body in told])
+    _tell_model(tx, session, told(tx, session))
 
 
 def clear(tx: Transaction, session: str, refs: Collection[CallRef]) -> None:
@@ -127,10 +132,10 @@ def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]
         yield call, under
 
 
-def _tell_model(tx: Transaction, session: str, told: Sequence[Effect]) -> None:
-    notice = notice_of(told)
+def _tell_model(tx: Transaction, session: str, some: Sequence[Effect]) -> None:
+    notice = notice_of(some)
     this = update(sessions).where(sessions.c.id == session)
-    tx.execute(this.values(dropped_calls=encode(notice or "") if told else None))
+    tx.execute(this.values(dropped_calls=encode(notice or "") if some else None))
 
 
 def _effect(body: str) -> Effect:

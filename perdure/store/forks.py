@@ -264,9 +264,8 @@ def _all_effects(
     for call, under in made:
         known = found.pop((session, call.id), None)
         if effect := effect_of(call, session, under):
-            notes = (
-                known.model_dump(include={"is_settled", "output", "is_cleared"}) if known else {}
-            )
+            kept = {"is_dropped", "is_settled", "output", "is_cleared"}
+            notes = known.model_dump(include=kept) if known else {}
             found[effect.ref] = effect.but(**notes)
     return list(found.values())
 
@@ -274,10 +273,14 @@ def _all_effects(
 def _as_of(some: Sequence[Effect], transcript: Sequence[EntryOutline]) -> list[Effect]:
     """Mark the effects whose calls a transcript lacks. One from a source may never have had any."""
     kept = call_ids(transcript)
-    return [
-        effect if effect.under is None else effect.but(is_dropped=effect.under not in kept)
-        for effect in some
-    ]
+
+    def marked(effect: Effect) -> Effect:
+        if effect.under is None or effect.is_dropped == (effect.under not in kept):
+            return effect
+        # An approval from before a call was dropped says nothing about repeating it afterwards.
+        return effect.but(is_dropped=not effect.is_dropped, is_cleared=False)
+
+    return [marked(effect) for effect in some]
 
 
 def _cut_before(source: _Source, before: str) -> int:

@@ -1,6 +1,6 @@
 """Judging signals. Each gets one outcome, however often it is delivered."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 
 from sqlalchemy import insert, select, update
@@ -17,7 +17,8 @@ from perdure.core.inputs import Answer, Confirmation, ExternalResult
 from perdure.core.messages import Output, ToolCallBlock, ToolResultBlock
 from perdure.core.model_turn import is_usable_id
 from perdure.core.permissions import EVERY_ROLE, LimitedRule, PermissionRule
-from perdure.store import checkpoints, doubts, effects, message_queue
+from perdure.core.text import clip
+from perdure.store import checkpoints, doubts, effects, message_queue, workers
 from perdure.store.documents import Entry
 from perdure.store.message_queue import Submission
 from perdure.store.schema import calls, decode, encode, entries, replies, sessions, signal_outcomes
@@ -72,7 +73,19 @@ def check(
         raise has_ended(tx, reply_id, answers)
     found = find_calls(tx, root, (answer.call_id for answer in answers))
     life.check_answers(reply_id, {id: call for id, (_, call) in found.items()}, answers, sent_at)
+    if rules := [rule for a in answers if isinstance(a, Confirmation) for rule in a.rules or ()]:
+        _check_rules(rules, workers.tool_names(tx))
     return found
+
+
+def _check_rules(rules: Sequence[PermissionRule], tools: Collection[str]) -> None:
+    """A misspelt deny rule would let its tool run. Only workers know what tools there are."""
+    for rule in rules if tools else ():
+        if rule.behavior != "allow" and "*" not in rule.tool_name and rule.tool_name not in tools:
+            raise InputRefused(
+                f"The {rule.behavior} rule for {clip(rule.tool_name, 100)!r} names no tool of any "
+                "worker. Correct it. For a tool that only some replies have, end its name with *."
+            )
 
 
 def has_ended(tx: Transaction, reply_id: str, answers: Sequence[Answer]) -> InputRefused:

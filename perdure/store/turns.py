@@ -13,7 +13,7 @@ from perdure.core.learned_model_profile import ModelProfile, Overflow
 from perdure.core.messages import Block, Msg, Usage
 from perdure.core.results import StopReason
 from perdure.core.state import Reasoned
-from perdure.store import checkpoints, message_queue, usage
+from perdure.store import checkpoints, effects, message_queue, usage
 from perdure.store.documents import Entry, EventBatch, ReplyDetails, SessionState, lost
 from perdure.store.prepared_statements import Prepared
 from perdure.store.schema import calls, decode, encode, entries
@@ -169,7 +169,9 @@ def commit_compression(tx: Transaction, batch: EventBatch, compression: Compress
 
 
 def is_call_id_taken(tx: Transaction, session: str, call_id: str) -> bool:
-    return bool(_IS_TAKEN.rows(tx.connection, session=session, call=call_id))
+    """A dropped call keeps its id, or a new one under that id would pass for it."""
+    is_there = bool(_IS_TAKEN.rows(tx.connection, session=session, call=call_id))
+    return is_there or any(effect.under == call_id for effect in effects.told(tx, session))
 
 
 def read_entries(tx: Transaction, session: str, after: int) -> list[tuple[int, Entry]]:

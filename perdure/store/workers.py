@@ -126,6 +126,11 @@ def live(tx: Transaction, locks: WorkerLocks, task_queue: str | None) -> list[Wo
     ]
 
 
+def tool_names(tx: Transaction) -> set[str]:
+    published = map(decode, tx.execute(select(workers.c.tools)).scalars())
+    return {name for by_agent in published for names in by_agent.values() for name in names}
+
+
 def can_serve(worker: WorkerInfo, agents: Collection[str], tool: tuple[str, str] | None) -> bool:
     """Whether a worker has all of `agents`, and `tool`, which is an agent's name and its own."""
     has_tool = tool is None or tool[1] in worker.agents.get(tool[0], ())

@@ -1,6 +1,5 @@
 """What the runtime asks of a tool."""
 
-import json
 import re
 import threading
 from abc import ABC
@@ -14,6 +13,7 @@ from typing import Any, Generic, Literal, TypedDict, Unpack, get_args
 from typing_extensions import TypeVar
 
 from perdure.core.base_record import Json
+from perdure.core.effects import subject_key
 from perdure.core.errors import ConfigurationError
 from perdure.core.permissions import (
     PermissionContext,
@@ -102,6 +102,8 @@ class Tool:
     """Whether its input may hold `19.90` as written, which takes a subclass of float."""
     _leads_to_effects = False
     """Whether a call may have effects through other calls, even if it is read-only itself."""
+    _may_fail_halfway = False
+    """Whether a call that ends with an error may have had its effect all the same."""
 
     def __init__(
         self, name: str, description: str, input_schema: Json, **options: Unpack[ToolOptions]
@@ -183,8 +185,7 @@ class Tool:
         else:
             fields = self.input_schema.get("properties", {})
             values = [input.get(name, fields[name].get("default")) for name in self._subject]
-        # "INV-7" and "inv-7 " may well be one invoice, and to hold a call is the safe mistake.
-        return None if None in values else json.dumps([str(v).strip().casefold() for v in values])
+        return None if None in values else subject_key(values)
 
     def _check_subject(self) -> None:
         names = () if callable(self._subject) else self._subject or ()

@@ -2,7 +2,14 @@
 
 import pytest
 
-from perdure import ConfigurationError, PermissionDecision, PermissionRule, Tool, Toolset
+from perdure import (
+    ConfigurationError,
+    InputRefused,
+    PermissionDecision,
+    PermissionRule,
+    Tool,
+    Toolset,
+)
 from perdure.testing import call
 from tests.support.common import agent, both_executions, recorder, results_of
 
@@ -111,3 +118,17 @@ async def test_a_denial_that_is_deployed_while_a_call_waits_outranks_its_approva
         "tool": "The books are closed.",
         "mode": "The agent's mode or its tool denies it.",
     }.get(source, "A deny rule covers pay.")
+
+
+async def test_an_answer_cannot_carry_a_misspelt_deny_rule(world):
+    pay, mail = recorder("pay", permission="allow"), recorder("mail")
+    clerk = agent(call("pay"), "Done.", name="clerk", tools=[pay])
+    helper = agent(call("mail"), call("clerk", task="Pay."), "Done.", tools=[mail, clerk.as_tool()])
+    async with world.serve(helper) as client:
+        reply = await client.start("helper", "Go.", session=world.session)
+        [asked] = (await reply.wait()).pending
+        with pytest.raises(InputRefused, match="deny rule for 'pya' names no tool"):
+            await reply.confirm(asked.id, rules=[rule("pya")])
+        await reply.confirm(asked.id, rules=[rule("pay"), rule("bank_*")])
+        await reply.result()
+    assert (len(mail.runs), len(pay.runs)) == (1, 0)

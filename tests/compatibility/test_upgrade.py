@@ -133,7 +133,9 @@ async def test_an_unknown_outcome_that_a_release_recorded_is_in_doubt(world, rel
 
     async with world.serve(*AGENTS) as client:
         today, doubts = User(client, world.session), await client.unsettled()
-        assert {one.agent: one.is_waiting for one in doubts} == {"reporting": False, "asking": True}
+        waits = {one.agent: one.is_waiting for one in doubts}
+        closing = {"closing": False} if await client.history(today.session("closing")) else {}
+        assert waits == {"reporting": False, "asking": True} | closing
         assert all("hunter2" in one.cause for one in doubts)
         assert "hunter2" not in str([one.reason for one in await client.pending()])
 
@@ -151,6 +153,8 @@ async def test_an_unknown_outcome_that_a_release_recorded_is_in_doubt(world, rel
             assert message.content[1].private and "hunter2" in message.content[1].text
 
         reply = await today.reply("asking")
+        for name in closing:
+            await client.settle(today.session(name), "call_1", happened=True)
         await client.settle(reply.session, "call_1", happened=False)
         await reply.confirm((await reply.wait()).pending[0].id)
         assert ((await reply.result()).text, await client.unsettled()) == ("Done.", [])

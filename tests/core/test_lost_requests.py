@@ -8,6 +8,7 @@ import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
@@ -117,6 +118,19 @@ def test_http_clients(post):
     assert in_doubt == [*unanswered, "silence", *cannot_tell], errors
 
 
+@pytest.mark.parametrize("status", [500, 502, 503, 504])
+def test_a_status_that_requests_was_told_to_retry(status):
+    import requests
+    from requests.adapters import HTTPAdapter, Retry
+
+    with Bank() as bank, requests.Session() as http:
+        retry = Retry(total=0, status_forcelist=[status], allowed_methods=None)
+        http.mount("http://", HTTPAdapter(max_retries=retry))
+        http.trust_env = False
+        error = failure_of(http.post, f"{bank.url}/{status}")
+    assert may_have_taken_effect(error) == (status != 503)
+
+
 def test_grpc():
     import grpc
 
@@ -141,11 +155,15 @@ def test_grpc():
         codes = [b"internal", b"unavailable", b"not_found", b"invalid_argument"]
         errors = [failure_of(ask, address, code) for code in codes]
         errors += [failure_of(ask, address, b"silence", 0.3), failure_of(ask, "127.0.0.1:9", b"")]
+        lost_then_refused = raised_over(
+            lambda: ask(address, b"silence", 0.3), lambda: ask("127.0.0.1:9", b"")
+        )
     finally:
         over.set()
         server.stop(0).wait()
 
     assert list(map(may_have_taken_effect, errors)) == [True, True, False, False, True, False]
+    assert may_have_taken_effect(lost_then_refused)
 
 
 def test_database_drivers(postgres, tmp_path):
@@ -171,6 +189,9 @@ def test_database_drivers(postgres, tmp_path):
             failure_of(run, "postgresql://app@127.0.0.1:9/db", "SELECT 1"),
         ]
         assert list(map(may_have_taken_effect, errors)) == [True, False, False, False], errors
+        lost = partial(run, url, "SELECT pg_terminate_backend(pg_backend_pid())")
+        refused = partial(run, "postgresql://app@127.0.0.1:9/db", "SELECT 1")
+        assert may_have_taken_effect(raised_over(lost, refused))
     assert not may_have_taken_effect(failure_of(sqlite3.connect, tmp_path / "no" / "db"))
 
 

@@ -119,6 +119,8 @@ class SearchTool(FileTool):
 
 
 class ShellTool(WorkspaceTool):
+    _may_fail_halfway = True
+
     def validate(self, input: Json) -> None:
         super().validate(input)
         if not input["command"].strip():

@@ -2,6 +2,8 @@
 
 import json
 import os
+from contextlib import asynccontextmanager
+from inspect import signature
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -80,3 +82,20 @@ reporting, asking = (
         "asking": tool(permission="allow", on_unknown="ask")(wire.function),
     }.items()
 )
+
+
+@asynccontextmanager
+async def _failing_commit(ctx):
+    yield
+    raise OSError("The commit to hunter2 failed.")
+
+
+@tool(permission="allow")
+async def transfer() -> str:
+    return "A receipt that is longer than the preview in a call's record. " * 5
+
+
+HAS_DEPS = "deps" in signature(Agent).parameters  # the first release had none
+if HAS_DEPS:
+    _CLOSING = ScriptedModel(call("transfer"), call("sign"))
+    closing = Agent("closing", model=_CLOSING, tools=[transfer, sign], deps=_failing_commit)

@@ -8,6 +8,7 @@ import json
 import sys
 
 import perdure
+from tests.compatibility.upgrade.app import HAS_DEPS
 
 # Each session shows one state in which an upgrade may find a reply. These are their agents.
 OPEN = {
@@ -37,7 +38,8 @@ class User:
         await self._send("steered", "cashier", "Hurry.", on_busy="steer")
 
     async def fall_into_doubt(self):
-        await asyncio.gather(*(self._park(name, name) for name in ("reporting", "asking")))
+        names = ["reporting", "asking", *["closing"] * HAS_DEPS]
+        await asyncio.gather(*(self._park(name, name) for name in names))
 
     async def finish(self):
         """Answer every waiting call, go on with the finished session, and wait for all to end."""

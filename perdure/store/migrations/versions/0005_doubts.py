@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,6 +16,7 @@ down_revision = "0004"
 
 Json = dict[str, Any]
 _UNKNOWN = "Its outcome is unknown. It may already have happened."
+_MAY_SAY_SO = "body LIKE '%may or may not%' OR body LIKE '%After the tool had returned%'"
 
 
 def upgrade() -> None:
@@ -58,16 +60,24 @@ def _find_doubts() -> None:
     op.add_column("perdure_calls", sa.Column("in_doubt_since", sa.Double))
     for name, first in {"doubts": "root_session", "oldest_doubt": "in_doubt_since"}.items():
         _partial_index(f"perdure_calls_{name}", "perdure_calls", [first], "in_doubt_since")
+    # A record has only the start of its result, and a notice comes at the end.
+    results = {}
+    for _, body in _pages(f"SELECT id, body FROM perdure_entries WHERE ({_MAY_SAY_SO})"):
+        head, block = itemgetter("head", "block")(json.loads(body))
+        if block["type"] == "tool_result":
+            output = block["output"]
+            text = output if isinstance(output, str) else output[-1].get("text", "")
+            results[head["id"], block["id"]] = text[-4000:]
     candidates = _run("""
-        SELECT c.root_session, c.id, c.record,
+        SELECT c.root_session, c.reply_id, c.id, c.record,
             coalesce(c.waiting_since, r.ended_at, r.created_at) AS since
         FROM perdure_calls c JOIN perdure_replies r ON r.id = c.reply_id
         WHERE c.record LIKE '%outcome_unknown%' OR c.record LIKE '%"interrupted"%'
-            OR c.record LIKE '%may or may not%' OR c.record LIKE '%After the tool had returned%'
-            OR c.record LIKE '%"expired"%' OR c.record LIKE '%"rerun"%'
+            OR c.record LIKE '%"error"%' OR c.record LIKE '%"rerun"%'
     """)
-    for session, id, record, since in candidates:
-        cause = _cause_of_doubt(call := json.loads(record))
+    for session, reply_id, id, record, since in candidates:
+        call = json.loads(record)
+        cause = _cause_of_doubt(call, results.get((reply_id, id)) or call.get("output", ""))
         if call.get("rerun"):  # its reason quoted the exception
             call["reason"] = _UNKNOWN
         this = "WHERE root_session = :session AND id = :id"
@@ -81,9 +91,9 @@ def _find_doubts() -> None:
         )
 
 
-def _cause_of_doubt(call: Json) -> str | None:
+def _cause_of_doubt(call: Json, output: str) -> str | None:
     verdict = call["decisions"][-1]["verdict"] if call.get("decisions") else None
-    result, output = call.get("result"), call.get("output", "")
+    result = call.get("result")
     if call.get("read_only") or call.get("child") or verdict == "submitted" or result == "success":
         return None
     if call.get("outcome_unknown"):
