@@ -68,7 +68,6 @@ async def _reason(rt: Runtime, request: ReasonRequest, buffer: EventBuffer) -> R
     if not interrupted:
         _learn_size(prompt, calls, turn.usage)
     turn.usage += spent
-    buffer.emit(turn.end(interrupted=interrupted, cost=calls.cost))
     finished = replace(
         finished,
         usage=turn.usage,
@@ -76,7 +75,10 @@ async def _reason(rt: Runtime, request: ReasonRequest, buffer: EventBuffer) -> R
         learned=calls.learned,
         follows_failure=prompt.failed_reply is not None,
     )
-    commit = rt.store.write(turns.commit, buffer.batch(), request.turn, finished)
+    # The end of a turn bypasses the buffer, which may be written even if this commit never is.
+    batch, end = buffer.batch(), turn.end(interrupted=interrupted, cost=calls.cost)
+    batch = replace(batch, events=[*batch.events, *end])
+    commit = rt.store.write(turns.commit, batch, request.turn, finished)
     outcome = await uninterrupted(commit)
     log().info("model call finished", model=stream.model.name, **dict(turn.usage))
     tokens = (turn.usage.input_tokens, turn.usage.output_tokens)

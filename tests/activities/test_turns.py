@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from perdure import Agent, Draft, Middleware
 from perdure.models import ModelError, TextChunk
+from perdure.store import turns
 from perdure.testing import ScriptedModel, call
 from tests.models.servers import APIS, Answer, Call, FakeProvider
 from tests.support.common import agent, events_of, recorder, results_of
@@ -133,3 +134,16 @@ async def test_typed_output_is_asked_for_twice_and_no_more(world, stop):
     with FakeProvider(lambda _: answer) as server:
         result, _ = await run(world, Agent("a", model=server.model(), output_type=Total))
     assert (result.output, result.stop_reason, len(server.requests)) == (None, stop, 2)
+
+
+async def test_a_turn_whose_commit_is_given_up_is_no_part_of_the_draft(world, monkeypatch):
+    def failing(tx, *arguments):
+        raise OSError("The disk has failed.")
+
+    monkeypatch.setattr(turns, "commit", failing)
+    async with world.serve(agent("Never stored.", max_retries=0)) as client:
+        reply, draft = await client.start("helper", "Go.", session=world.session), Draft()
+        async for event in reply.events():
+            draft.add(event)
+        assert [message.text for message in await client.history(world.session)] == ["Go."]
+    assert draft.text == ""
