@@ -16,14 +16,15 @@ _ITEMS, _SECONDS_A_FIRING = 6, 10
 
 
 @tool(permission="allow", rate_limit=RateLimit(concurrent=2))
-async def settle(ctx: ToolContext) -> str:
+async def settle(ctx: ToolContext, half: int) -> str:
     Ledger().note("settlement", of=ctx.session, by=ctx.agent, call=ctx.call_id)
     return "settled"
 
 
 def agents(execution):
-    turns = [call("settle"), call("sleep", seconds=1), call(f"transfer_to_closer-{execution}")]
-    options = {"execution": execution, "model": ScriptedModel(turns, call("settle"), "Done.")}
+    first, second = (call("settle", half=half) for half in (1, 2))  # a very repeat would ask
+    turns = [first, call("sleep", seconds=1), call(f"transfer_to_closer-{execution}")]
+    options = {"execution": execution, "model": ScriptedModel(turns, second, "Done.")}
     closer = Agent(f"closer-{execution}", tools=[settle], **options)
     return Agent(f"opener-{execution}", tools=[settle, sleep_tool()], handoffs=[closer], **options)
 

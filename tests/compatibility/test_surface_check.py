@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from tests.compatibility.surface.listing import breaks, dumps, loads
 from tests.compatibility.surface.python_api import describe_class
-from tests.support.releases import LISTINGS, RELEASES, export
+from tests.support.releases import LISTINGS, export
 
 T = TypeVar("T")
 RELEASED = """\
@@ -77,9 +77,9 @@ def test_an_exception_allows_only_the_change_that_it_states():
     assert after("1 keyword default=3", "1 default=null", stated) == ["Job(tries) lost keyword"]
 
 
-@pytest.mark.parametrize("commit", RELEASES)
-def test_a_listing_is_read_whole(commit):
-    lines = (LISTINGS / f"{commit}.txt").read_text().splitlines(keepends=True)
+@pytest.mark.parametrize("listing", sorted(LISTINGS.iterdir()), ids=lambda path: path.stem)
+def test_a_listing_is_read_whole(listing):
+    lines = listing.read_text().splitlines(keepends=True)
     text = "".join(line for line in lines if not line.startswith("#"))
     assert dumps(loads(text)) == text
 

@@ -126,7 +126,7 @@ async def test_todays_code_finishes_what_a_release_began(world, release):
 
 
 @both_stores
-async def test_an_unknown_outcome_that_a_release_recorded_is_in_doubt(world, release):
+async def test_an_unknown_outcome_that_a_release_recorded_is_in_doubt(world, release, request):
     async with release.worker() as worker, release.user("fall_into_doubt") as act:
         await act()
         worker.kill()
@@ -136,7 +136,9 @@ async def test_an_unknown_outcome_that_a_release_recorded_is_in_doubt(world, rel
         waits = {one.agent: one.is_waiting for one in doubts}
         closing = {"closing": False} if await client.history(today.session("closing")) else {}
         assert waits == {"reporting": False, "asking": True} | closing
-        assert all("hunter2" in one.cause for one in doubts)
+        # The first release kept no cause for a call that waited.
+        kept = [one for one in doubts if not (one.is_waiting and "687bf67" in request.node.name)]
+        assert all("hunter2" in one.cause for one in kept)
         assert "hunter2" not in str([one.reason for one in await client.pending()])
 
         reply = await today.reply("reporting")

@@ -44,9 +44,12 @@ async def test_regenerate_asks_before_it_repeats_an_imported_call(world):
             await client.reply(session)
 
         reply = await client.regenerate(session)
+        [other] = (await reply.wait()).pending
+        assert (json.loads(other.input), other.is_held, pay.runs) == ({"x": "3"}, True, [])
+        await reply.confirm(other.id)
         [waiting] = (await reply.wait()).pending
         assert (json.loads(waiting.input), pay.runs) == ({"x": "2"}, ["3"])
-        assert "The same call ran" in waiting.reason
+        assert "An earlier call of pay has taken effect" in waiting.reason
         await reply.deny(waiting.id)
         await reply.result()
 
