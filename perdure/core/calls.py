@@ -72,6 +72,8 @@ class CallRecord(CallOutline):
     claim: Claim | None = None
     decisions: tuple[Decision, ...] = ()
     read_only: bool = False
+    may_fail_halfway: bool = False
+    """Whether an error of its tool leaves open what it did, as the exit code of a command does."""
     answered_by: str = APPROVER
     """The role that its latest wait was for, or that an ask would be for. It settles a doubt."""
     reason: str | None = None

@@ -8,6 +8,7 @@ from perdure.core.calls import (
     ask,
     decided,
     finish,
+    give_way_to_message,
     next_version,
 )
 from perdure.core.errors import InputRefused
@@ -66,6 +67,8 @@ def end_hold(held: CallRecord, settlement: Decision) -> Change:
     model knows which, so it decides again. Otherwise the call is judged as if it had not been held.
     """
     if not settlement.happened:
+        if held.was_approved and held.wait and held.wait.messages:  # its approver has not read them
+            return give_way_to_message(held)
         state = CallState.ALLOWED if held.was_approved else CallState.PENDING
         return Change(next_version(held, state=state, wait=None), ends_wait=True)
     reason = f"The earlier call of {held.name} did take effect."

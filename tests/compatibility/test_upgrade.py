@@ -127,15 +127,19 @@ async def test_todays_code_finishes_what_a_release_began(world, release):
 
 
 @both_stores
-async def test_an_unknown_outcome_that_a_release_recorded_is_in_doubt(world, release):
+async def test_an_unknown_outcome_that_a_release_recorded_is_in_doubt(world, release, request):
     async with release.worker() as worker, release.user("fall_into_doubt") as act:
         await act()
         worker.kill()
 
     async with world.serve(*AGENTS) as client:
         today, doubts = User(client, world.session), await client.unsettled()
-        assert {one.agent: one.is_waiting for one in doubts} == {"reporting": False, "asking": True}
-        assert all("hunter2" in one.cause for one in doubts)
+        waits = {one.agent: one.is_waiting for one in doubts}
+        closing = {"closing": False} if await client.history(today.session("closing")) else {}
+        assert waits == {"reporting": False, "asking": True} | closing
+        # The first release kept no cause for a call that waited.
+        kept = [one for one in doubts if not (one.is_waiting and "687bf67" in request.node.name)]
+        assert all("hunter2" in one.cause for one in kept)
         assert "hunter2" not in str([one.reason for one in await client.pending()])
 
         reply = await today.reply("reporting")
@@ -152,6 +156,8 @@ async def test_an_unknown_outcome_that_a_release_recorded_is_in_doubt(world, rel
             assert message.content[1].private and "hunter2" in message.content[1].text
 
         reply = await today.reply("asking")
+        for name in closing:
+            await client.settle(today.session(name), "call_1", happened=True)
         await client.settle(reply.session, "call_1", happened=False)
         await reply.confirm((await reply.wait()).pending[0].id)
         assert ((await reply.result()).text, await client.unsettled()) == ("Done.", [])
