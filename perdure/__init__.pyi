@@ -33,8 +33,6 @@ from .core.errors import ModelError as ModelError
 from .core.errors import NotFound as NotFound
 from .core.errors import OutcomeUnknown as OutcomeUnknown
 from .core.errors import PerdureError as PerdureError
-from .core.errors import ReplyCancelled as ReplyCancelled
-from .core.errors import ReplyFailed as ReplyFailed
 from .core.errors import ServerUnavailable as ServerUnavailable
 from .core.errors import SessionBusy as SessionBusy
 from .core.errors import StoreError as StoreError
@@ -73,6 +71,8 @@ from .core.permissions import PermissionRule as PermissionRule
 from .core.rate_limits import RateLimit as RateLimit
 from .core.reply_context import ReplyContext as ReplyContext
 from .core.results import FinishedReason as FinishedReason
+from .core.results import ReplyCancelled as ReplyCancelled
+from .core.results import ReplyFailed as ReplyFailed
 from .core.results import Result as Result
 from .core.results import StopReason as StopReason
 from .core.schedules import ScheduleInfo as ScheduleInfo

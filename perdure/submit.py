@@ -15,14 +15,14 @@ from perdure.temporal_errors import id_taken
 
 
 @dataclass(frozen=True)
-class Destination:
+class Recipient:
     """The reply that reads an input, and its run if that has just been started."""
 
     reply_id: str
     run_id: str | None = None
 
 
-async def submit(api: TemporalApi, submission: Submission) -> Destination:
+async def submit(api: TemporalApi, submission: Submission) -> Recipient:
     """Start a reply, or do what `on_busy` says.
 
     A reply that ends may leave steering messages that start the next one. An input that started a
@@ -33,16 +33,16 @@ async def submit(api: TemporalApi, submission: Submission) -> Destination:
     while True:
         survey = await store.read(message_queue.survey, submission)
         if survey.destination:
-            return Destination(survey.destination)
+            return Recipient(survey.destination)
         may_start = not survey.has_queue and (is_free or not survey.looks_busy)
         if may_start and (run_id := await _start(api, submission, survey)):
-            return Destination(submission.reply_id, run_id)
+            return Recipient(submission.reply_id, run_id)
         run = await _open_run(api, session, survey)
         if run and run.reply_id == submission.reply_id:
-            return Destination(run.reply_id, run.first_run_id)
+            return Recipient(run.reply_id, run.first_run_id)
         if run or survey.has_queue:
             running = run.reply_id if run else None
-            return Destination(await store.write_durably(message_queue.submit, submission, running))
+            return Recipient(await store.write_durably(message_queue.submit, submission, running))
         if may_start and await api.is_held_by_another(session):
             raise id_taken(session)
         is_free = True

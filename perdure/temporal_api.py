@@ -2,16 +2,13 @@
 
 import asyncio
 import hashlib
-import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState, TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState
 from temporalio.client import (
     Client,
     WorkflowExecutionStatus,
@@ -47,7 +44,7 @@ from perdure.core.markdown_escaping import excerpt, label
 from perdure.id_length import check_id_length, id_refusal
 from perdure.store import Store, interrupts, outbox, queries, sessions
 from perdure.store.documents import RunSignal
-from perdure.store.outbox import Entry
+from perdure.store.outbox import OutboxEntry
 from perdure.temporal_errors import explain_fork, is_about_namespace, unreachable
 from perdure.temporal_pacing import CheckBudget, Pacer, is_unanswered
 from perdure.worker_versioning import may_start_eagerly
@@ -102,16 +99,14 @@ class TemporalApi:
     """Temporal's errors come out as Perdure's.
 
     Args:
-        patience: For how many seconds a request is repeated while the server is overloaded. An
+        timeout: For how many seconds a request is repeated while the server is overloaded. An
             activity needs none, since Temporal retries it.
     """
 
-    def __init__(
-        self, temporal: Client, task_queue: str, store: Store, patience: float = 0
-    ) -> None:
+    def __init__(self, temporal: Client, task_queue: str, store: Store, timeout: float = 0) -> None:
         self.temporal, self.task_queue, self.store = temporal, task_queue, store
         # Two lines, so that an answer or an interrupt does not wait behind a burst of starts.
-        self._starts, self._others = Pacer(temporal, patience), Pacer(temporal, patience)
+        self._starts, self._others = Pacer(temporal, timeout), Pacer(temporal, timeout)
         self._checks = CheckBudget()
         self._is_searchable = True
 
@@ -314,7 +309,7 @@ class TemporalApi:
             return True
         return False
 
-    async def send_signals(self, entries: Sequence[Entry]) -> None:
+    async def send_signals(self, entries: Sequence[OutboxEntry]) -> None:
         """Send what this process has just put in the outbox. What it cannot is left to workers."""
         sent = []
         try:
@@ -328,7 +323,7 @@ class TemporalApi:
                 entry.outcome = error
         if sent:
             with suppress(StoreError):
-                await self.store.with_patience(0).write(outbox.finish, sent)
+                await self.store.with_timeout(0).write(outbox.finish, sent)
 
     async def send_signal(self, session: str, sent: RunSignal) -> bool:
         """Whether there was an open run to take it. One for a reply that has ended is dropped."""
@@ -343,7 +338,7 @@ class TemporalApi:
         """Whether there was an open run to take it."""
         try:
             outcome = (
-                await self.store.with_patience(1).write(interrupts.send, session, reply_id)
+                await self.store.with_timeout(1).write(interrupts.send, session, reply_id)
             ).outcome
         except StoreUnavailable:  # the signal is enough, only slower
             return await self.signal(session, Signal.INTERRUPT, {"reply_id": reply_id})
@@ -434,21 +429,3 @@ class TemporalApi:
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND or is_about_namespace(error):
                 raise
-
-
-async def pollers(temporal: Client, task_queue: str, within: float) -> list[str]:
-    """The identities of the workers that have polled a queue in the last so many seconds."""
-    request = DescribeTaskQueueRequest(
-        namespace=temporal.namespace,
-        task_queue=TaskQueue(name=task_queue),
-        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
-    )
-    try:
-        found = await temporal.workflow_service.describe_task_queue(
-            request, retry=True, timeout=RPC_TIMEOUT
-        )
-    except RPCError as error:
-        address = temporal.service_client.config.target_host
-        raise unreachable(address, temporal.namespace, error) from None
-    since = time.time() - within
-    return sorted(p.identity for p in found.pollers if p.last_access_time.seconds >= since)

@@ -39,11 +39,11 @@ class Pacer:
     """One line of requests, each of which must be safe to repeat.
 
     Args:
-        patience: For how many seconds a request is repeated, from when it is first sent.
+        timeout: For how many seconds a request is repeated, from when it is first sent.
     """
 
-    def __init__(self, temporal: Client, patience: float) -> None:
-        self._temporal, self._patience = temporal, patience
+    def __init__(self, temporal: Client, timeout: float) -> None:
+        self._temporal, self._timeout = temporal, timeout
         self._places = PerLoop(lambda: FairSemaphore(AT_ONCE))
         self._successes = 0
         self._outage: RPCError | None = None
@@ -69,7 +69,7 @@ class Pacer:
             return result
 
     async def _repeat(self, request: Callable[[], Awaitable[T]]) -> T:
-        deadline, delays = time.monotonic() + self._patience, iter(_RETRIES)
+        deadline, delays = time.monotonic() + self._timeout, iter(_RETRIES)
         while True:
             try:
                 return await request()

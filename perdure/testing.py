@@ -60,7 +60,7 @@ class ScriptedModel(Model):
         self.name, self.context_size, self.prices = name, context_size, prices
         self.rate_limit = rate_limit
         self.requests: list[ModelRequest] = []
-        """Those that this process has seen."""
+        """The requests that this process has seen."""
         self._turns, self._delay = turns, delay
 
     async def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:

@@ -32,7 +32,7 @@ from perdure.contracts.internal import (
     RefreshRequest,
     WatchRequest,
 )
-from perdure.core.state import ReplyState
+from perdure.core.state import LoopState
 
 
 def activities_for(rt: Runtime) -> list[Callable[..., Any]]:
@@ -41,7 +41,7 @@ def activities_for(rt: Runtime) -> list[Callable[..., Any]]:
         as_activity(rt, Activity.REASON, ReasonRequest, reason.reason),
         as_activity(rt, Activity.COMPRESS, CompressRequest, compress.compress),
         as_activity(rt, Activity.ACT, ActRequest, act.act),
-        as_activity(rt, Activity.STEPS, ReplyState, take_steps.take_steps),
+        as_activity(rt, Activity.STEPS, LoopState, take_steps.take_steps),
         as_activity(rt, Activity.DELIVER, DeliverRequest, deliver_signals.deliver),
         as_activity(rt, Activity.REFRESH, RefreshRequest, deliver_signals.refresh),
         as_activity(rt, Activity.STOP, CloseRequest, open_and_close.stop_reply),

@@ -18,7 +18,7 @@ _BYTES_PER_ENTRY = 2048
 
 
 @dataclass
-class Context:
+class CachedContext:
     epoch: str
     count: Counter
     """What `tokens` was counted with. The next reply may be another agent's."""
@@ -57,10 +57,10 @@ class Context:
 
 class ContextCache:
     def __init__(self) -> None:
-        self._contexts: OrderedDict[str, Context] = OrderedDict()
+        self._contexts: OrderedDict[str, CachedContext] = OrderedDict()
         self._size = 0
 
-    def take(self, session: str) -> Context | None:
+    def take(self, session: str) -> CachedContext | None:
         """Remove a session's copy, which the caller puts back once it has extended it.
 
         Two attempts at a turn may overlap. If both extended one copy, it would hold entries twice.
@@ -69,7 +69,7 @@ class ContextCache:
             self._size -= context.size
         return context
 
-    def put(self, session: str, context: Context) -> None:
+    def put(self, session: str, context: CachedContext) -> None:
         self.take(session)
         self._contexts[session] = context
         self._size += context.size

@@ -7,14 +7,14 @@ from perdure.activities.runtime import Runtime
 from perdure.activities.sweeper import Courier, body_of
 from perdure.core.backoff import Backoff
 from perdure.store.documents import RunSignal
-from perdure.store.outbox import Destination, Entry
+from perdure.store.outbox import Destination, OutboxEntry
 
 # These looks find a run that was terminated, which tells nobody. Temporal bills none of them.
 _LOOKS = Backoff(0.5, 40)
 
 
 def couriers_for(rt: Runtime) -> dict[str, Courier]:
-    async def signal(entry: Entry) -> None:
+    async def signal(entry: OutboxEntry) -> None:
         await rt.api.send_signal(entry.session, body_of(entry, RunSignal))
 
     return {

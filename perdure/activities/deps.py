@@ -22,7 +22,7 @@ from perdure.core.limits import Limits
 from perdure.core.reply_context import ReplyContext
 from perdure.log import log
 from perdure.redaction import describe, traceback_of
-from perdure.tools.running import Thread, sync_code_on
+from perdure.tools.running import ToolThread, sync_code_on
 
 
 class DepsFailed(PerdureError):
@@ -69,7 +69,7 @@ async def _enter(stack: AsyncExitStack, opened: OpenDeps, deps: Deps, ctx: Reply
         deps = asynccontextmanager(deps)
     elif inspect.isgeneratorfunction(deps):
         deps = contextmanager(deps)
-    thread = stack.enter_context(closing(Thread(is_shared=True)))
+    thread = stack.enter_context(closing(ToolThread(is_shared=True)))
     value = await asyncio.wrap_future(thread.submit(partial(deps, ctx)))
     if is_async := inspect.iscoroutine(value):
         value = await value
@@ -82,7 +82,10 @@ async def _enter(stack: AsyncExitStack, opened: OpenDeps, deps: Deps, ctx: Reply
 
 
 async def _enter_on(
-    thread: Thread, stack: AsyncExitStack, opened: OpenDeps, manager: AbstractContextManager[Any]
+    thread: ToolThread,
+    stack: AsyncExitStack,
+    opened: OpenDeps,
+    manager: AbstractContextManager[Any],
 ) -> Any:
     """A thread cannot be stopped. If it is still busy, it leaves the manager once it is free."""
     entering = thread.submit(manager.__enter__)

@@ -15,9 +15,9 @@ from perdure.core.errors import InputRefused, SessionBusy
 from perdure.core.messages import Msg, as_plain_text
 from perdure.log import log
 from perdure.store import batch_items, batches, changes, lifecycle, queries
-from perdure.store.batch_items import Attempt, DueWork, Launch
+from perdure.store.batch_items import DueWork, ItemRun, Launch
 from perdure.store.message_queue import ReplyInput, Submission
-from perdure.store.outbox import Entry
+from perdure.store.outbox import OutboxEntry
 from perdure.submit import submit
 from perdure.temporal_api import TemporalApi, batch_workflow_id
 
@@ -49,7 +49,7 @@ async def dispatch(rt: Runtime, request: BatchRequest) -> Dispatched:
             await change.wait_at_most(0 if due.can_start or is_thorough else _POLL_SECONDS)
 
 
-async def see_to_batch(rt: Runtime, entry: Entry) -> None:
+async def see_to_batch(rt: Runtime, entry: OutboxEntry) -> None:
     """Wake the batch's workflow when it has work, which may be only to finish.
 
     The entry stays until the batch has ended, in case that workflow or an item is terminated.
@@ -105,14 +105,14 @@ async def _start(api: TemporalApi, launch: Launch) -> None:
         await api.store.write(batch_items.give_up, attempt)
 
 
-async def _stop(api: TemporalApi, attempt: Attempt) -> None:
+async def _stop(api: TemporalApi, attempt: ItemRun) -> None:
     if run := await api.open_run(attempt.session):
         await api.interrupt(attempt.session, run.reply_id)
     else:
         await _end_if_lost(api, attempt)
 
 
-async def _end_if_lost(api: TemporalApi, attempt: Attempt) -> None:
+async def _end_if_lost(api: TemporalApi, attempt: ItemRun) -> None:
     """The store goes first, or a reply that began between the two looks would be taken for lost."""
     reply = await api.store.read(queries.latest_reply, attempt.session)
     if await api.is_open(attempt.session):

@@ -44,7 +44,7 @@ async def hand_off(attempt: CallAttempt, target: str) -> CallRecord:
 async def started_middleware(
     rt: Runtime, reply: StoredReply, details: ReplyDetails, current: Agent
 ) -> list[Middleware]:
-    """That of every agent that the reply has had. What two of them share counts once."""
+    """The middleware of every agent that the reply has had. A shared layer counts once."""
     layers: list[Middleware] = []
     for name in reply.progress.earlier_agents:
         with suppress(ConfigurationError, UnknownAgent):  # a deploy may have removed it

@@ -15,7 +15,7 @@ _POLL_SECONDS = 2.0
 
 
 def host_queue(task_queue: str, host: str) -> str:
-    """The one that only the workers of a host poll."""
+    """The task queue that only the workers of a host poll."""
     return f"{task_queue}@{host}"
 
 

@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 _GROUP_SIZE = 16
 # Without these bounds one slow step would hold up every reply on the worker. They are how long a
 # step that runs alone waits for others to finish, and for how long a suspect keeps its place.
-_PATIENCE, _LONGEST_TURN = 5.0, 60.0
+_IDLE_TIMEOUT, _LONGEST_TURN = 5.0, 60.0
 
 
 class Isolation:
@@ -45,11 +45,11 @@ class Isolation:
     async def alone(self) -> AsyncIterator[None]:
         async with _taking_a_turn(self._turn):
             self._is_open.clear()
-            reopen = asyncio.get_running_loop().call_later(2 * _PATIENCE, self._is_open.set)
+            reopen = asyncio.get_running_loop().call_later(2 * _IDLE_TIMEOUT, self._is_open.set)
             try:
                 if not self._has_slow_steps:  # which the last suspect has waited for in vain
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._is_idle.wait(), _PATIENCE)
+                        await asyncio.wait_for(self._is_idle.wait(), _IDLE_TIMEOUT)
                     self._has_slow_steps = not self._is_idle.is_set()
                 yield
             finally:

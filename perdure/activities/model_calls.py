@@ -21,7 +21,7 @@ from perdure.large_work import off_loop_if
 from perdure.log import log
 from perdure.models.base import Model, ModelRequest
 from perdure.models.prices import has_loaded_prices
-from perdure.models.refusal_recovery import Recovery
+from perdure.models.refusal_recovery import RefusalRecovery
 from perdure.redaction import describe, redact
 from perdure.store.documents import ModelSpend
 
@@ -37,14 +37,14 @@ class ModelCalls:
 
     @property
     def cost(self) -> float | None:
-        """That of all its requests whose price is known."""
+        """The cost of all the requests whose price is known."""
         return sum(self._costs.values()) if self._costs else None
 
     async def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
         """One attempt, which fails only with `ModelError`."""
         model = request.model
         limit = adopt(model.rate_limit, f"Model {model.name}")  # middleware may have chosen it
-        recovery = Recovery(request, self.profile_of(model).adaptation)
+        recovery = RefusalRecovery(request, self.profile_of(model).adaptation)
         while True:
             has_begun = False
             try:
@@ -73,7 +73,6 @@ class ModelCalls:
         """Tell subscribers and the log that a request goes again in another form."""
         cause = redact(str(error))
         log().info("request adapted", change=change, cause=cause)
-        # A `CUSTOM` event, since a client of an earlier release cannot read a new type.
         value = {"model_name": model.name, "change": change, "error": cause}
         self._prompt.ctx.emit("request_adapted", value)
 

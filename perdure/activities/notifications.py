@@ -17,7 +17,7 @@ from perdure.core.messages import Msg
 from perdure.core.results import Result
 from perdure.store import lifecycle, message_queue, outbox
 from perdure.store.documents import Notification, ReplyDetails
-from perdure.store.outbox import Entry
+from perdure.store.outbox import OutboxEntry
 from perdure.store.transaction import StoredReply, Transaction
 
 HOOK_SECONDS = 30.0
@@ -26,7 +26,7 @@ _TRIES_WITHOUT_LISTENER = 12
 Hook = Callable[[], Awaitable[None]]
 
 
-async def notify(rt: Runtime, entry: Entry) -> None:
+async def notify(rt: Runtime, entry: OutboxEntry) -> None:
     notification = body_of(entry, Notification)
     if (hooks := await _hooks(rt, notification)) is None:
         return  # its session has been deleted

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from temporalio import activity
 
-from perdure.activities.context_cache import Context
+from perdure.activities.context_cache import CachedContext
 from perdure.activities.running_steps import Step
 from perdure.activities.runtime import Runtime
 from perdure.agent import Agent
@@ -53,7 +53,7 @@ class Prompt:
     buffer: EventBuffer
     system: str
     summary: str | None
-    context: Context
+    context: CachedContext
     tools: dict[str, Tool]
     profiles: Mapping[str, ModelProfile]
     failed_reply: str | None
@@ -65,13 +65,13 @@ class Prompt:
 
     @cached_property
     def base_tokens(self) -> float:
-        """Those of the system prompt and the tools, which no compression lessens."""
+        """The tokens of the system prompt and the tools, which no compression lessens."""
         schemas = (json.dumps(vars(schema_of(tool))) for tool in self.tools.values())
         return sum(map(self.context.count, [self.system, *schemas]))
 
     @property
     def fixed_tokens(self) -> float:
-        """Those of everything but the context."""
+        """The tokens of everything but the context."""
         return self.base_tokens + self.context.count(self.summary or "")
 
     @property
@@ -157,7 +157,7 @@ async def prepare(
     reply, state = inputs.reply, inputs.state
     *_, agent = agents = await rt.agents_for(reply, inputs.details)
     if context is None or context.epoch != state.epoch:
-        context = Context(state.epoch, agent.model.count_tokens)
+        context = CachedContext(state.epoch, agent.model.count_tokens)
     await context.catch_up(inputs.entries, agent.model.count_tokens)
     rt.contexts.put(session, context)
 

@@ -14,7 +14,7 @@ from perdure.core.base_record import new_id
 from perdure.core.rate_limits import RateLimit
 from perdure.log import log
 from perdure.store import Store, permits
-from perdure.store.permits import Exchange
+from perdure.store.permits import PermitExchange
 
 _POLL, _LONGEST_POLL, _RECLAIM_INTERVAL = 0.015, 0.5, 0.25
 _MOST_ASKED = 200
@@ -136,7 +136,7 @@ class _Queue:
         if reclaims := now - self._reclaimed_at > _RECLAIM_INTERVAL:
             self._reclaimed_at = now
         oldest = islice(self._waiting.items(), _MOST_ASKED)
-        ask = Exchange(
+        ask = PermitExchange(
             limit=self._limit,
             worker_id=self._worker_id,
             finished=finished,

@@ -21,7 +21,7 @@ from perdure.store.documents import Ancestor, ReplyDetails
 from perdure.store.transaction import StoredReply
 from perdure.tools.base import Toolset
 from perdure.tools.functions.callables import label
-from perdure.tools.running import Thread
+from perdure.tools.running import ToolThread
 from perdure.tools.sub_agent import sub_agents_of
 
 IDLE_SECONDS = 30.0
@@ -201,7 +201,7 @@ def resources_of(agents: Iterable[Agent]) -> dict[int, Resource]:
 async def _call(function: Callable[[], object]) -> object:
     if inspect.iscoroutinefunction(function):
         return await function()
-    value = await asyncio.wrap_future(Thread().submit(function, last=True))
+    value = await asyncio.wrap_future(ToolThread().submit(function, last=True))
     return await value if inspect.isawaitable(value) else value
 
 

@@ -64,7 +64,7 @@ class _Running:
 class Steps:
     def __init__(self, api: TemporalApi, worker_id: str, max_concurrent: int | None) -> None:
         self._api, self._store = api, api.store
-        self._ownership = StepOwnership(patient := api.store.with_patience(math.inf))
+        self._ownership = StepOwnership(patient := api.store.with_timeout(math.inf))
         self._worker_id, self._writer = worker_id, EventWriter(patient)
         self._slots = FairSemaphore(max_concurrent) if max_concurrent else None
         self._running: dict[StepId, _Running] = {}

@@ -59,8 +59,8 @@ class Runtime:
     ) -> None:
         # Giving up on the store would lose a finished turn or a tool's result. Bookkeeping loses
         # nothing, and must not hold a workflow task, so it leaves the waiting to Temporal.
-        self.store = store.with_patience(math.inf)
-        self.fail_fast_store = store.with_patience(1)
+        self.store = store.with_timeout(math.inf)
+        self.fail_fast_store = store.with_timeout(1)
         self.agents = ReplyAgents(agents, limits)
         self.limits = limits
         self.lease_seconds = lease_seconds
@@ -71,7 +71,7 @@ class Runtime:
         self._unmatched: set[tuple[str, str]] = set()
 
     async def agents_for(self, reply: StoredReply, details: ReplyDetails) -> list[Agent]:
-        """Those that govern a reply: its ancestors', and last its own."""
+        """The agents that govern a reply: its ancestors', and last its own."""
         await self.hand_back_if_lacking(reply.agents)
         return await self.agents.lineage(reply, details)
 

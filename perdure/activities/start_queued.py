@@ -6,10 +6,10 @@ from perdure.activities.sweeper import NotOver
 from perdure.contracts.internal import QueueRequest
 from perdure.contracts.public import Start
 from perdure.store import agent_registry, message_queue, sessions
-from perdure.store.outbox import Entry
+from perdure.store.outbox import OutboxEntry
 
 
-async def see_to_queue(rt: Runtime, entry: Entry) -> None:
+async def see_to_queue(rt: Runtime, entry: OutboxEntry) -> None:
     """A reply's end renews this entry. It also stays, in case that reply's run is terminated."""
     if await start_next(rt, entry.session):
         raise NotOver

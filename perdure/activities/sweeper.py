@@ -14,7 +14,7 @@ from perdure.log import log
 from perdure.redaction import describe
 from perdure.store import Store, changes, outbox
 from perdure.store.attempts import FATAL_DEATHS
-from perdure.store.outbox import Entry
+from perdure.store.outbox import OutboxEntry
 from perdure.store.workers import Registration
 from perdure.tools.waiting import Later
 
@@ -35,7 +35,7 @@ class NotOver(Exception):
 class Courier:
     """How the entries of one destination are delivered. If `deliver` raises, it is tried again."""
 
-    deliver: Callable[[Entry], Awaitable[None]]
+    deliver: Callable[[OutboxEntry], Awaitable[None]]
     backoff: Backoff
 
 
@@ -67,7 +67,7 @@ class Sweeper:
                                 task.add_done_callback(forget)
                     await change.wait_at_most(_POLL_SECONDS)
 
-    async def _see_to(self, entry: Entry) -> None:
+    async def _see_to(self, entry: OutboxEntry) -> None:
         with suppress(StoreUnavailable):  # the entry comes due again
             try:
                 delay = await self._deliver(entry)
@@ -81,7 +81,7 @@ class Sweeper:
             else:
                 await self._store.write(outbox.postpone, entry, delay)
 
-    async def _deliver(self, entry: Entry) -> float | None:
+    async def _deliver(self, entry: OutboxEntry) -> float | None:
         """Returns how long to wait before the next try, unless the entry is done with."""
         if entry.unfinished_runs > FATAL_DEATHS:
             raise Unreadable(
@@ -103,7 +103,7 @@ class Sweeper:
         return with_jitter(max(least, courier.backoff.after(entry.failures)), random())
 
 
-def body_of(entry: Entry, kind: type[R]) -> R:
+def body_of(entry: OutboxEntry, kind: type[R]) -> R:
     try:
         return kind.model_validate(entry.body)
     except ValueError as error:

@@ -15,8 +15,8 @@ from perdure.activities.reason import reason
 from perdure.activities.runtime import Runtime
 from perdure.contracts.internal import MODEL_FAILURE, ActRequest, ReasonRequest, StepsTaken
 from perdure.core.errors import ModelError
-from perdure.core.loop import Act, begins_effect, can_carry_on, next_action
-from perdure.core.state import CallOutline, ReplyState
+from perdure.core.loop import ActOnCalls, begins_effect, can_carry_on, next_action
+from perdure.core.state import CallOutline, LoopState
 from perdure.core.text import clip
 
 # No step begins past these, so the workflow is never far behind. Under local execution it would
@@ -26,7 +26,7 @@ _SECONDS, _MOST_STEPS = 2.0, 50
 _SLOW_STEP = 0.5
 
 
-async def take_steps(rt: Runtime, state: ReplyState) -> StepsTaken:
+async def take_steps(rt: Runtime, state: LoopState) -> StepsTaken:
     deadline = time.monotonic() + _SECONDS
     steps: list[str] = []
     was_slow = False
@@ -35,7 +35,7 @@ async def take_steps(rt: Runtime, state: ReplyState) -> StepsTaken:
             break
         began = time.monotonic()
         try:
-            if isinstance(action, Act):
+            if isinstance(action, ActOnCalls):
                 call = await _act(rt, ActRequest.of(state, action.batch[0]))
                 state = state.after_calls([call])
                 steps.append(f"{clip(call.name, 64)}: {call.result or call.state}")
@@ -47,7 +47,9 @@ async def take_steps(rt: Runtime, state: ReplyState) -> StepsTaken:
                 raise
             # The workflow would charge this to the first step, which is the only one that it knows.
             failure = report_model_failure(error)
-            if isinstance(action, Act):  # a tool's middleware raised it, and that ends the reply
+            if isinstance(
+                action, ActOnCalls
+            ):  # a tool's middleware raised it, and that ends the reply
                 state = state.after_error(failure.message, MODEL_FAILURE)
             else:
                 state = state.after_failure(failure)

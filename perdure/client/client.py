@@ -40,7 +40,7 @@ from perdure.temporal_pacing import is_up
 if TYPE_CHECKING:
     from perdure.agent import Agent
 
-_OVERLOAD_PATIENCE = 60.0
+_OVERLOAD_TIMEOUT = 60.0
 _HEALTH_SECONDS = 3.0
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -143,7 +143,7 @@ class Client:
         if not isinstance(temporal, temporalio.client.Client):
             temporal = await connect_temporal(temporal, home, lazy=lazy)
         opened = await Store.open(settings.store_address(store, home))
-        api = TemporalApi(temporal, settings.task_queue(task_queue), opened, _OVERLOAD_PATIENCE)
+        api = TemporalApi(temporal, settings.task_queue(task_queue), opened, _OVERLOAD_TIMEOUT)
         opened.signaller.send = api.send_signals
         return cls(api, limits)
 
@@ -161,7 +161,7 @@ class Client:
         """Raise `StoreUnavailable` or `ServerUnavailable` unless both answer within seconds."""
         try:
             async with asyncio.timeout(_HEALTH_SECONDS):
-                await self._store.with_patience(0.5).read(queries.find_reply, "")
+                await self._store.with_timeout(0.5).read(queries.find_reply, "")
         except TimeoutError:
             raise StoreUnavailable(
                 f"The store {self.store_name} does not answer. Check that it is up and reachable."

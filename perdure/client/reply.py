@@ -12,18 +12,12 @@ from perdure.client.reply_monitor import ReplyMonitor, error_named
 from perdure.client.typed_results import with_output_type
 from perdure.contracts.public import Status
 from perdure.core.base_record import Json, new_id
-from perdure.core.errors import (
-    InputRefused,
-    NotFound,
-    ReplyCancelled,
-    ReplyFailed,
-    ServerUnavailable,
-)
+from perdure.core.errors import InputRefused, NotFound, ServerUnavailable
 from perdure.core.events import Event, InputRefusedEvent, ReplyEnd
 from perdure.core.inputs import Answer, Confirmation, ExternalResult, read_answers
 from perdure.core.limits import Limits
 from perdure.core.permissions import PermissionRule
-from perdure.core.results import FinishedReason, OutputT, Result
+from perdure.core.results import FinishedReason, OutputT, ReplyCancelled, ReplyFailed, Result
 from perdure.store import judge_signals, lifecycle, message_queue, queries
 from perdure.temporal_api import TemporalApi
 

@@ -11,7 +11,7 @@ from perdure.core.base_record import Record
 from perdure.core.batch_records import BatchProgress
 from perdure.core.messages import CallState
 from perdure.core.results import Ending
-from perdure.core.state import CallOutline, Cause, LoopSettings, ReplyState
+from perdure.core.state import CallOutline, Cause, LoopSettings, LoopState
 
 QUEUE_WORKFLOW = "PerdureQueue"
 WATCH_WORKFLOW = "PerdureWatch"
@@ -51,7 +51,7 @@ WORK = (Activity.REASON, Activity.COMPRESS, Activity.ACT, Activity.STEPS)
 class OpenRequest(Record):
     start: Any = None
     run_id: str
-    """That of the first run, which continuing as new and resetting leave unchanged."""
+    """The id of the first run, which continuing as new and resetting leave unchanged."""
     interrupted: bool = False
 
 
@@ -72,7 +72,7 @@ class Carried(Record):
     """What a run hands to the next when it continues as new. No signal is unread by then."""
 
     opened: Opened
-    state: ReplyState
+    state: LoopState
     refusals: list[str] = Field(default_factory=list)
     signals: int = 0
     watches: int = 0
@@ -90,7 +90,7 @@ class ReasonRequest(Record):
     is_last_attempt: bool = False
 
     @classmethod
-    def of(cls, state: ReplyState) -> Self:
+    def of(cls, state: LoopState) -> Self:
         return cls(
             reply_id=state.reply_id,
             turn=state.turns,
@@ -120,7 +120,7 @@ class ActRequest(Record):
     is_pinned: bool = False
 
     @classmethod
-    def of(cls, state: ReplyState, call: CallOutline, *, child_closed: bool = False) -> Self:
+    def of(cls, state: LoopState, call: CallOutline, *, child_closed: bool = False) -> Self:
         return cls(
             reply_id=state.reply_id,
             call_id=call.id,
@@ -137,7 +137,7 @@ class StepsTaken(Record):
 
     steps: tuple[str, ...]
     """What each was, for people who read the history."""
-    state: ReplyState
+    state: LoopState
     was_slow: bool = False
     """Whether one took so long that a person may have sent a signal meanwhile."""
 

@@ -93,7 +93,7 @@ class PendingCall(Record):
     is_held: bool = False
     """Whether it asks because an earlier call may have done the same."""
     agent: str | None = None
-    """The one that made the call, which may be a sub-agent."""
+    """The agent that made the call, which may be a sub-agent."""
     owner: str | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     reason: str | None = None
@@ -136,7 +136,7 @@ class Status(Record):
     refusals: list[str] = Field(default_factory=list)
     finished_reason: FinishedReason | None = None
     offset: int | None = None
-    """That of the latest event. Only the store knows it, so the query leaves it out."""
+    """The offset of the latest event. Only the store knows it, so the query leaves it out."""
     wakes_at: Timestamp | None = None
     """Set while a call sleeps, here or in a sub-agent."""
     awaits_host: str | None = None

@@ -45,7 +45,7 @@ class Draft:
 
     def __init__(self) -> None:
         self.offset = 0
-        """That of the last event taken: pass it to `Reply.events(after=...)` to resume."""
+        """The offset of the last event taken. Pass it to `Reply.events(after=...)` to resume."""
         self._head = Msg(role="assistant", content=[], usage=Usage())
         # Keyed by whether the block is a result, since a result shares its call's id.
         self._blocks: dict[tuple[bool, str], _Growing] = {}

@@ -1,11 +1,6 @@
-"""Every error that users can meet."""
+"""The errors that users can meet. The two that carry a result are in `results.py`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    from perdure.core.results import Result
+from typing import Literal
 
 
 class PerdureError(Exception):
@@ -126,25 +121,3 @@ class ToolError(PerdureError):
 
 class OutcomeUnknown(PerdureError):
     """Raised by a tool that cannot tell whether its effect happened; `on_unknown` then applies."""
-
-
-class ReplyFailed(PerdureError):
-    """The reply ended as `error`."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__(result)
-        self.result = result
-
-    def __str__(self) -> str:
-        return f"Reply {self.result.reply_id} failed: {self.result.error}"
-
-
-class ReplyCancelled(PerdureError):
-    """The reply was cancelled, and its agent has `interruption_raise_cancelled_error`."""
-
-    def __init__(self, result: Result) -> None:
-        super().__init__(result)
-        self.result = result
-
-    def __str__(self) -> str:
-        return f"Reply {self.result.reply_id} was cancelled."

@@ -35,7 +35,7 @@ class Answer(Input):
     answer_id: str | None = Field(default=None, max_length=64)
     """Echoed by the event that accepts or refuses this answer."""
     version: int | None = None
-    """That of the `PendingCall` which its author saw. If the call has changed, it is refused.
+    """The version of the `PendingCall` that its author saw. If that has changed, it is refused.
 
     A message that has come since counts as a change only for an approval.
     """

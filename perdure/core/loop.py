@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from perdure.core.messages import CallState, ResultState
 from perdure.core.results import Ending, FinishedReason
-from perdure.core.state import CallOutline, ReplyState
+from perdure.core.state import CallOutline, LoopState
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Compress:
 
 
 @dataclass(frozen=True)
-class Act:
+class ActOnCalls:
     """Advance the calls of a batch together."""
 
     batch: Sequence[CallOutline]
@@ -30,10 +30,10 @@ class Park:
     """Wait for an answer, a time or a host."""
 
 
-Action = Reason | Compress | Act | Park | Ending
+Action = Reason | Compress | ActOnCalls | Park | Ending
 
 
-def next_action(state: ReplyState) -> Action:
+def next_action(state: LoopState) -> Action:
     """Choose what the reply does next. The first rule that applies wins."""
     if state.error is not None:
         return Ending(reason=FinishedReason.ERROR, error=state.error, error_type=state.error_type)
@@ -43,7 +43,7 @@ def next_action(state: ReplyState) -> Action:
 
     for batch in batches(state.calls):
         if any(call.can_advance for call in batch):
-            return Act(batch)
+            return ActOnCalls(batch)
         if any(call.wait for call in batch):
             return Park()
         if state.settings.stop_on_reject and any(c.result == ResultState.DENIED for c in batch):
@@ -59,19 +59,19 @@ def next_action(state: ReplyState) -> Action:
     return Compress() if state.step.compressing else Reason()
 
 
-def can_carry_on(state: ReplyState, action: Action) -> bool:
+def can_carry_on(state: LoopState, action: Action) -> bool:
     """Whether an activity may take this step by itself: it needs no timer, child or other task."""
     match action:
         case Reason():
             return state.settings.local and not state.step.delay
-        case Act([call]):
+        case ActOnCalls([call]):
             return state.settings.local and not (call.child or call.is_pinned)
     return False
 
 
 def begins_effect(action: Action) -> bool:
     """Whether it may start a tool with an effect that nobody has approved."""
-    batch = action.batch if isinstance(action, Act) else ()
+    batch = action.batch if isinstance(action, ActOnCalls) else ()
     return any(call.may_have_effect and call.state == CallState.PENDING for call in batch)
 
 
@@ -87,7 +87,7 @@ def batches(calls: Sequence[CallOutline]) -> Iterator[list[CallOutline]]:
         yield batch
 
 
-def waiting_calls(state: ReplyState) -> list[CallOutline]:
+def waiting_calls(state: LoopState) -> list[CallOutline]:
     """The calls that wait for someone, here or in a sub-agent."""
     waiting: list[CallOutline] = []
     for call in state.calls:
@@ -98,7 +98,7 @@ def waiting_calls(state: ReplyState) -> list[CallOutline]:
     return waiting
 
 
-def suspension(state: ReplyState) -> tuple[float | None, str | None]:
+def suspension(state: LoopState) -> tuple[float | None, str | None]:
     """When the first of its calls wakes, and the host that one awaits, here or in a sub-agent."""
     open_calls = [call for call in state.calls if not call.result]
     sources = [state.reports.get(call.id, call) for call in open_calls]

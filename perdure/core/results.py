@@ -6,6 +6,7 @@ from typing import Any, Generic, Literal
 from typing_extensions import TypeVar
 
 from perdure.core.base_record import Record, Timestamp
+from perdure.core.errors import PerdureError
 from perdure.core.messages import Usage
 
 
@@ -71,3 +72,25 @@ class Ending(Record):
             FinishedReason.REJECTED: "The reply stopped because a tool call was denied.",
             FinishedReason.ERROR: f"The reply failed: {self.error}",
         }.get(self.reason, "")
+
+
+class ReplyFailed(PerdureError):
+    """The reply ended as `error`."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"Reply {self.result.reply_id} failed: {self.result.error}"
+
+
+class ReplyCancelled(PerdureError):
+    """The reply was cancelled, and its agent has `interruption_raise_cancelled_error`."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"Reply {self.result.reply_id} was cancelled."

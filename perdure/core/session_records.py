@@ -28,11 +28,11 @@ class SessionInfo(SessionDetails):
 
     id: str
     agent: str
-    """That of its latest reply. It is empty if none is known yet."""
+    """The agent of the latest reply. It is empty if none is known yet."""
     reply_id: str
     """The open or latest reply. It is empty if there has been none, as in a new fork."""
     status: SessionStatus
-    """That reply's, where `waiting` stands for `parked`."""
+    """The status of the latest reply. A parked reply is reported as `waiting`."""
     finished_reason: FinishedReason | None = None
     updated_at: Timestamp
     root: str | None = None
@@ -53,14 +53,14 @@ class SessionInfo(SessionDetails):
     """From which agent to which it has been handed, each pair once."""
 
     def agents_reached_from(self, agents: Iterable[str]) -> set[str]:
-        """Those agents, and all to which they have handed this session, directly or not."""
+        """The given agents, and all to which they have handed this session, directly or not."""
         reached = set(agents)
         while more := {to for by, to in self.handoffs if by in reached} - reached:
             reached |= more
         return reached
 
     def agent_for(self, chosen: str) -> str:
-        """The one with which a chat carries on, if it was begun with `chosen`."""
+        """The agent with which a chat carries on, if it was begun with `chosen`."""
         return self.agent if self.agent in self.agents_reached_from([chosen]) else chosen
 
 
@@ -131,7 +131,7 @@ class UsageRow(Usage):
     cost: float | None = None
     """In USD, of the calls whose price is known. It is None if there are none."""
     unpriced_tokens: int = 0
-    """Those that `cost` leaves out."""
+    """The tokens that `cost` leaves out."""
 
 
 class CallAudit(Record):
@@ -216,7 +216,7 @@ class WorkerInfo(Record):
     """What Temporal knows it by, which by default is `PID@HOST`."""
     started_at: Timestamp
     agents: dict[str, list[str]]
-    """Those that it serves, each with the names of its tools."""
+    """The agents that the worker serves, each with the names of its tools."""
     is_blocked: bool = False
     """Whether its event loop has not run for `heartbeat_timeout`."""
     host: str | None = None

@@ -168,13 +168,13 @@ class RetryState(Record):
     compressed: tuple[Cause, ...] = ()
 
 
-class ReplyState(Record):
+class LoopState(Record):
     reply_id: str
     settings: LoopSettings
     handed_to: str | None = None
     turns: int = 0
     calls: tuple[CallOutline, ...] = ()
-    """Those of the latest turn."""
+    """The calls of the latest turn."""
     answered: bool = False
     step: RetryState = RetryState()
     received: int = 0

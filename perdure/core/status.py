@@ -5,7 +5,7 @@ from typing import Literal
 
 from perdure.core.loop import batches
 from perdure.core.messages import CallState
-from perdure.core.state import CallOutline, ReplyState, SubAgent
+from perdure.core.state import CallOutline, LoopState, SubAgent
 
 ReplyStatus = Literal["running", "parked", "ended"]
 
@@ -32,7 +32,7 @@ def reply_status(
     return "running"
 
 
-def status_of_state(state: ReplyState, *, has_ended: bool) -> ReplyStatus:
+def status_of_state(state: LoopState, *, has_ended: bool) -> ReplyStatus:
     return reply_status(
         state.calls,
         lambda id, child: id in state.reports and state.reports[id].parked,

@@ -108,7 +108,7 @@ def is_approver_of(caller: Principal, role: str | None, owner: str | None) -> bo
 
 
 def roles_in(caller: Principal, session: Subject) -> frozenset[str]:
-    """Those that a caller answers for in one session. In its own, no other role of it counts."""
+    """The roles that a caller answers for in a session. In its own, no other role counts."""
     if ADMIN not in caller.roles and session.owner == caller.id:
         return frozenset({OWNER} if USER in caller.roles else ())
     return answers_for(caller)

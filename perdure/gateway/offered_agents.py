@@ -8,7 +8,7 @@ from perdure.core.session_records import AgentInfo, SessionInfo
 
 
 class OfferedAgents:
-    """Those that are named, or else all that a worker has served other than as a sub-agent."""
+    """The agents that are named, or else all that a worker has served other than as a sub-agent."""
 
     def __init__(self, client: Client, names: Collection[str] | None) -> None:
         self._client, self._names = client, names

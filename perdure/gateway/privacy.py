@@ -40,7 +40,7 @@ _PLAIN_REFUSALS = {
 
 
 @dataclass(frozen=True)
-class Reader:
+class Audience:
     """A caller who is no admin, and what is known of the session that it reads."""
 
     principal: Principal
@@ -53,15 +53,15 @@ class Reader:
     def approves(self, call_id: str, role: str | None = None) -> bool:
         return is_approver_of(self.principal, role or self.roles.get(call_id), self.owner)
 
-    def inside(self, record: Record) -> "Reader":
+    def inside(self, record: Record) -> "Audience":
         """A record may say whose it is and of which reply, and that holds for all within it."""
         fields = vars(record)
         reply_id = record.id if isinstance(record, Msg | ReplyInfo) else fields.get("reply_id")
         owner = fields.get("owner", self.owner)
-        return Reader(self.principal, owner, self.roles, reply_id or self.reply_id)
+        return Audience(self.principal, owner, self.roles, reply_id or self.reply_id)
 
 
-def shown(value: T, reader: Reader) -> T:
+def shown(value: T, reader: Audience) -> T:
     """Anything that the client returns, with a notice for each cause that is not the reader's."""
     result: Any = value
     match value:
@@ -94,7 +94,7 @@ def refusal_notice(reply_id: str) -> str:
     return f"An answer or a message was refused. Reference: {reply_id}"
 
 
-def _shown_fields(value: Record | Snapshot, reader: Reader) -> Json:
+def _shown_fields(value: Record | Snapshot, reader: Audience) -> Json:
     return {
         name: shown(inner, reader)
         for name, inner in vars(value).items()
@@ -102,7 +102,7 @@ def _shown_fields(value: Record | Snapshot, reader: Reader) -> Json:
     }
 
 
-def _notices(record: Record, reader: Reader) -> Json:
+def _notices(record: Record, reader: Audience) -> Json:
     """The fields of one record that must be replaced."""
     reply_id = reader.reply_id
     match record:
@@ -121,7 +121,7 @@ def _notices(record: Record, reader: Reader) -> Json:
     return _notices_by_name(vars(record), reader)
 
 
-def _notices_by_name(fields: Json, reader: Reader) -> Json:
+def _notices_by_name(fields: Json, reader: Audience) -> Json:
     notices: Json = {}
     if fields.get("error"):
         notices["error"] = reply_notice(reader.reply_id)
@@ -138,7 +138,7 @@ def _notices_by_name(fields: Json, reader: Reader) -> Json:
     return notices
 
 
-def _shown_draft(draft: Draft, reader: Reader) -> Draft:
+def _shown_draft(draft: Draft, reader: Audience) -> Draft:
     whole = draft.message
     pairs = zip(whole.content, shown(whole, reader).content, strict=True)
     hidden = {block.id for block, seen in pairs if block != seen}

@@ -3,8 +3,7 @@
 from typing import Any
 
 from perdure.client import Reply
-from perdure.core.errors import ReplyCancelled, ReplyFailed
-from perdure.core.results import Result
+from perdure.core.results import ReplyCancelled, ReplyFailed, Result
 
 
 async def result_of(reply: Reply) -> Result:

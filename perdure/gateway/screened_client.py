@@ -12,10 +12,11 @@ from functools import partial
 from typing import Any, cast
 
 from perdure.client import Client, Reply
-from perdure.core.errors import InputRefused, NotFound, ReplyCancelled, ReplyFailed
+from perdure.core.errors import InputRefused, NotFound
+from perdure.core.results import ReplyCancelled, ReplyFailed
 from perdure.gateway.authorisation import ADMIN, answers_for
 from perdure.gateway.principal import Principal
-from perdure.gateway.privacy import Reader, reply_notice, shown
+from perdure.gateway.privacy import Audience, reply_notice, shown
 
 # Finding a call's session among its arguments is slow, and is seldom needed.
 _SessionOf = Callable[[], str | None]
@@ -58,7 +59,7 @@ class _Screened:
 class _Screen:
     def __init__(self, client: Client, principal: Principal) -> None:
         self._client, self._principal = client, principal
-        self.stranger = Reader(principal, owner=principal.id)
+        self.stranger = Audience(principal, owner=principal.id)
         """The caller, while nothing is known of the session."""
         self._may_approve = bool(answers_for(principal))
 
@@ -85,7 +86,7 @@ class _Screen:
             return least
         info = await self._client.session(id)
         roles = {call.id: call.answered_by for call in await self._client.calls(info.root or id)}
-        return shown(value, Reader(self._principal, info.owner, roles))
+        return shown(value, Audience(self._principal, info.owner, roles))
 
     async def _refusal(self, refusal: InputRefused, session: _SessionOf) -> InputRefused:
         """A hook's own `InputRefused` ends its reply, and the start then raises that error."""

@@ -43,7 +43,7 @@ class Circumstances:
     """Whether a compression could still free room for attachments that make it too long."""
 
 
-class Recovery:
+class RefusalRecovery:
     """One request's way to a form that the provider takes."""
 
     def __init__(self, request: ModelRequest, known: Adaptation) -> None:
@@ -85,7 +85,7 @@ def blame_for(error: ModelError, circumstances: Circumstances) -> Blame | None:
 
 
 def calls_for_compression(error: ModelError, circumstances: Circumstances) -> bool:
-    """Whether to compress once `Recovery` has run out of changes."""
+    """Whether to compress once `RefusalRecovery` has run out of changes."""
     if error.overflow:
         return True
     if error.blames in (None, "unknown", "tools"):

@@ -55,7 +55,7 @@ def _has_call(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
 IS_PARKED = _has_call(IS_WAITING) | _has_call(IS_SUSPENDED)
 
 
-class Attempt(NamedTuple):
+class ItemRun(NamedTuple):
     session: str
     number: int
 
@@ -65,7 +65,7 @@ class Attempt(NamedTuple):
 
 
 class Launch(NamedTuple):
-    attempt: Attempt
+    attempt: ItemRun
     agent: str
     messages: list[Json] | None
     """For a retry that resumes, at most some advice. None if the input has been deleted."""
@@ -75,8 +75,8 @@ class DueWork(NamedTuple):
     """What a batch needs from its workflow."""
 
     can_start: bool
-    to_stop: list[Attempt]
-    to_check: list[Attempt]
+    to_stop: list[ItemRun]
+    to_check: list[ItemRun]
     """Their runs may have been terminated, which nothing else would notice."""
     has_queue: bool
 
@@ -132,16 +132,16 @@ def claim(tx: Transaction, batch: BatchInfo) -> list[Launch]:
     return [_launch(tx, batch, one) for one in _attempts(tx, _select(batch, State.STARTING))]
 
 
-def note_started(tx: Transaction, attempts: Sequence[Attempt]) -> None:
+def note_started(tx: Transaction, attempts: Sequence[ItemRun]) -> None:
     _change(tx, attempts, [State.STARTING], state=State.RUNNING, checked_at=tx.now)
 
 
-def note_checked(tx: Transaction, checked: Sequence[Attempt], stopped: Sequence[Attempt]) -> None:
+def note_checked(tx: Transaction, checked: Sequence[ItemRun], stopped: Sequence[ItemRun]) -> None:
     _change(tx, checked, UNDER_WAY, checked_at=tx.now)
     _change(tx, stopped, UNDER_WAY, must_stop=False)
 
 
-def give_up(tx: Transaction, attempt: Attempt) -> None:
+def give_up(tx: Transaction, attempt: ItemRun) -> None:
     """For one that has no run, and no reply whose end would settle it."""
     _change(tx, [attempt], UNDER_WAY, state=State.FAILED, must_stop=False)
 
@@ -175,7 +175,7 @@ def is_done(tx: Transaction, batch_id: str) -> bool:
     return tx.execute(select(items.c.position).where(unended).limit(1)).first() is None
 
 
-def _launch(tx: Transaction, batch: BatchInfo, attempt: Attempt) -> Launch:
+def _launch(tx: Transaction, batch: BatchInfo, attempt: ItemRun) -> Launch:
     session = attempt.session
     any_entry = select(entries.c.id).where(entries.c.session_id == session).limit(1)
     if attempt.number and tx.execute(any_entry).first():
@@ -217,8 +217,8 @@ def _select(batch: BatchInfo, *states: State) -> Select[str, int]:
     return these.where(items.c.batch_id == batch.id, items.c.state.in_(states))
 
 
-def _attempts(tx: Transaction, these: Select[str, int]) -> list[Attempt]:
-    return [Attempt(*row) for row in tx.execute(these)]
+def _attempts(tx: Transaction, these: Select[str, int]) -> list[ItemRun]:
+    return [ItemRun(*row) for row in tx.execute(these)]
 
 
 def _count(tx: Transaction, these: Select[str, int]) -> int:
@@ -226,7 +226,7 @@ def _count(tx: Transaction, these: Select[str, int]) -> int:
 
 
 def _change(
-    tx: Transaction, attempts: Sequence[Attempt], states: Sequence[State], **columns: object
+    tx: Transaction, attempts: Sequence[ItemRun], states: Sequence[State], **columns: object
 ) -> None:
     """Only if each is still that attempt, and in one of those states."""
     for session, number in attempts:

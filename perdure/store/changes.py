@@ -17,7 +17,7 @@ NEWS, OUTBOX, INTERRUPTS, ITEMS = "news", "outbox", "interrupts", "items"
 """The topics, besides which each reply's id stands for its events."""
 
 
-class Change(asyncio.Event):
+class ChangeSignal(asyncio.Event):
     """It is set when any of its topics has changed."""
 
     async def wait_at_most(self, seconds: float | None) -> bool:
@@ -33,16 +33,16 @@ class Change(asyncio.Event):
 class Changes:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._watchers: dict[str, list[Change]] = {}
+        self._watchers: dict[str, list[ChangeSignal]] = {}
         self._listening: asyncio.Task[None] | None = None
 
     @contextmanager
-    def watch(self, topic: str, change: Change | None = None) -> Iterator[Change]:
+    def watch(self, topic: str, change: ChangeSignal | None = None) -> Iterator[ChangeSignal]:
         """Enter this before the first look at the store, so that no change falls in between."""
         if self._listening is None:
             listen = partial(self._database.listen, self._hear)
             self._listening = asyncio.create_task(keep_running("listening to the store", listen))
-        self._watchers.setdefault(topic, []).append(change := change or Change())
+        self._watchers.setdefault(topic, []).append(change := change or ChangeSignal())
         try:
             yield change
         finally:

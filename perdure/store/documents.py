@@ -47,7 +47,7 @@ class Cut(Record):
 
     turns: int = 0
     origin: Origin = Origin()
-    """That of the reply in or after which the cut fell."""
+    """The origin of the reply in or after which the cut fell."""
     is_for_regenerate: bool = False
 
 
@@ -61,10 +61,8 @@ class SessionState(Record):
     """Changes whenever the context changes other than by growing, which voids cached copies."""
     rules: list[PermissionRule] = Field(default_factory=list)
     limited_rules: list[LimitedRule] = Field(default_factory=list)
-    """An older worker may drop these, which only means that someone is asked again."""
     has_offloads: bool = False
     models: dict[str, ModelProfile] = Field(default_factory=dict)
-    """An older worker may drop these, which only means that they are learned again."""
     failed_reply: str | None = None
     """The first reply in which a model call has failed since the last turn."""
     cut: Cut | None = None
@@ -72,7 +70,7 @@ class SessionState(Record):
 
 
 class Checkpoint(Record):
-    """Those fields of a `SessionState` that a fork takes as they once were."""
+    """The fields of a `SessionState` that a fork takes as they once were."""
 
     summary: str | None = None
     context_after: int = 0
@@ -151,7 +149,7 @@ class ReplyProgress(BaseModel):
     """The latest few."""
     trace: str | None = None
     earlier_agents: list[str] = Field(default_factory=list)
-    """Those that have handed it on, each once."""
+    """The agents that have handed the reply on, each once."""
     awaits_configure: bool = False
     """Whether it opened under a `configure` that has yet to succeed."""
     notifies: str | None = None

@@ -19,7 +19,7 @@ from perdure.background import keep_running
 from perdure.core.base_record import Json
 from perdure.core.errors import NotFound, PerdureError, StoreError, StoreUnavailable
 from perdure.core.events import EVENT, Event
-from perdure.store.changes import Change, Changes
+from perdure.store.changes import Changes, ChangeSignal
 from perdure.store.database import Database, client_closed
 from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import decode, events, replies
@@ -41,12 +41,12 @@ _EVENTS = Prepared(
 
 
 @dataclass(eq=False)
-class Reader:
+class LogCursor:
     """A position in one reply's log."""
 
     reply_id: str
     fetched: int
-    _wants_fetch: Change
+    _wants_fetch: ChangeSignal
     _buffer: deque[Json] = field(default_factory=deque)
     _ready: asyncio.Event = field(default_factory=asyncio.Event)
     _error: PerdureError | None = None
@@ -101,18 +101,18 @@ class Reader:
 class Feed:
     def __init__(self, database: Database, changes: Changes) -> None:
         self._database, self._changes = database, changes
-        self._readers: dict[str, set[Reader]] = {}
+        self._readers: dict[str, set[LogCursor]] = {}
         self.reader_count = 0
-        self._wants_fetch = Change()
+        self._wants_fetch = ChangeSignal()
         self._task: asyncio.Task[None] | None = None
         self._last_joined = self._last_news = 0.0
         self._is_fed_here = False
         """Whether this process has written events for its readers since the last one joined."""
 
     @contextmanager
-    def follow(self, reply_id: str, after: int) -> Iterator[Reader]:
+    def follow(self, reply_id: str, after: int) -> Iterator[LogCursor]:
         """Read a log from just past an offset. The reply need not exist yet."""
-        reader = Reader(reply_id, after, self._wants_fetch)
+        reader = LogCursor(reply_id, after, self._wants_fetch)
         self._readers.setdefault(reply_id, set()).add(reader)
         self.reader_count += 1
         self._last_joined, self._is_fed_here = time.monotonic(), False
@@ -143,7 +143,7 @@ class Feed:
             task.cancel()
             await asyncio.wait([task])
 
-    def _all_readers(self) -> list[Reader]:
+    def _all_readers(self) -> list[LogCursor]:
         return [reader for readers in self._readers.values() for reader in readers]
 
     def _pace(self) -> float:
@@ -171,7 +171,7 @@ class Feed:
                 for reader in self._all_readers():
                     reader.fail(error)
 
-    async def _fetch(self, readers: list[Reader]) -> bool:
+    async def _fetch(self, readers: list[LogCursor]) -> bool:
         positions = {reader: reader.fetched for reader in readers if reader.has_room}
         if not positions:
             return False
@@ -186,11 +186,11 @@ class Feed:
 
 
 def _read_pages(
-    positions: Mapping[Reader, int], connection: Connection
-) -> dict[Reader, tuple[list[Json] | None, int, bool]]:
+    positions: Mapping[LogCursor, int], connection: Connection
+) -> dict[LogCursor, tuple[list[Json] | None, int, bool]]:
     ids = IsAmong.pack({reader.reply_id for reader in positions})
     heads = {id: (last, end is not None) for id, last, end in _HEADS.rows(connection, ids=ids)}
-    pages: dict[Reader, tuple[list[Json] | None, int, bool]] = {}
+    pages: dict[LogCursor, tuple[list[Json] | None, int, bool]] = {}
     for reader, position in positions.items():
         last_offset, ended = heads.get(reader.reply_id, (0, False))
         if last_offset > position:

@@ -153,7 +153,7 @@ def drop_last_reply(tx: Transaction, session: str, successor: str | None) -> Non
 
 
 def agent_to_regenerate(tx: Transaction, session: str) -> str:
-    """The one that began the last reply, which may have been handed to another since."""
+    """The agent that began the last reply, which may have been handed to another since."""
     source = _read(tx, session, locked=False) if _root(tx, session).handoffs else None
     if source and (cut := _before_last_reply(source)) is not None:
         return _cut_at(tx, source, cut).origin.agent

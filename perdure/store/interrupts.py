@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, select
 from perdure.contracts.public import Signal
 from perdure.store import changes
 from perdure.store.documents import RunSignal
-from perdure.store.outbox import Entry
+from perdure.store.outbox import OutboxEntry
 from perdure.store.prepared_statements import IsAmong, Prepared
 from perdure.store.schema import interrupts
 from perdure.store.transaction import StoredReply, Transaction
@@ -36,7 +36,7 @@ def request(tx: Transaction, reply_id: str) -> None:
     tx.changed(changes.INTERRUPTS)
 
 
-def send(tx: Transaction, session: str, reply_id: str) -> Entry:
+def send(tx: Transaction, session: str, reply_id: str) -> OutboxEntry:
     """Interrupt a reply: its steps through the store, and its run by a signal."""
     request(tx, reply_id)
     run_id = next((reply.run_id for reply in tx.peek_replies([reply_id])), None)
@@ -51,7 +51,7 @@ def is_requested(tx: Transaction, reply: StoredReply) -> bool:
 
 
 def find(tx: Transaction, reply_ids: Collection[str]) -> dict[str, StopCause]:
-    """Those of the replies whose work must stop."""
+    """By reply id, why its work must stop. A reply that may go on is left out."""
     stored = tx.replies(reply_ids).values()
     above = tx.replies({a.reply_id for reply in stored for a in reply.progress.ancestors})
     rows = _REQUESTED.rows(tx.connection, ids=IsAmong.pack([*reply_ids, *above]))

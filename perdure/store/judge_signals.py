@@ -114,7 +114,7 @@ def has_ended(tx: Transaction, reply_id: str, answers: Sequence[Answer]) -> Inpu
 class Sent(NamedTuple):
     """What the sender of answers learns from storing them."""
 
-    signal: outbox.Entry
+    signal: outbox.OutboxEntry
     is_decided: bool
     """False for an edit, which counts once a worker has checked it."""
     outcome_after: int | None

@@ -85,7 +85,7 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Message:
+class PendingMessage:
     position: int
     reply_id: str
     start: Json
@@ -241,7 +241,7 @@ def with_unread(tx: Transaction, sessions: Iterable[str]) -> dict[str, list[Msg]
     return {session: unread(tx, session) for (session,) in rows}
 
 
-def next_queued(tx: Transaction, session: str) -> Message | None:
+def next_queued(tx: Transaction, session: str) -> PendingMessage | None:
     return next(map(_message, _FIRST.rows(tx.connection, session=session, state="queued")), None)
 
 
@@ -261,7 +261,7 @@ def _add(
         blobs.put(tx, submission.session, blob_id, reply_input.dump())
 
 
-def _change(tx: Transaction, messages: list[Message], **columns: str) -> None:
+def _change(tx: Transaction, messages: list[PendingMessage], **columns: str) -> None:
     if messages:
         _CHANGE.run(tx.connection, [{"row": message.position, **columns} for message in messages])
 
@@ -272,14 +272,14 @@ def _destination(tx: Transaction, submission: Submission) -> str | None:
     return reply_id
 
 
-def _steering(tx: Transaction, session: str, reply_id: str | None = None) -> list[Message]:
+def _steering(tx: Transaction, session: str, reply_id: str | None = None) -> list[PendingMessage]:
     unread = map(_message, _ALL.rows(tx.connection, session=session, state="steering"))
     return [message for message in unread if reply_id in (None, message.reply_id)]
 
 
-def _message(row: tuple[int, str, str, str | None, str]) -> Message:
+def _message(row: tuple[int, str, str, str | None, str]) -> PendingMessage:
     position, reply_id, start, task_queue, id = row
-    return Message(position, reply_id, decode(start), task_queue, id)
+    return PendingMessage(position, reply_id, decode(start), task_queue, id)
 
 
 def _queued(session: str, reply_id: str) -> ColumnElement[bool]:

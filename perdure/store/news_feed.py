@@ -11,7 +11,7 @@ from perdure.core.errors import PerdureError, StoreError, StoreUnavailable
 from perdure.core.session_records import News
 from perdure.redaction import describe
 from perdure.store import news
-from perdure.store.changes import NEWS, Change, Changes
+from perdure.store.changes import NEWS, Changes, ChangeSignal
 from perdure.store.database import Database, client_closed
 
 _POLL_SECONDS = 0.1
@@ -98,7 +98,7 @@ class NewsFeed:
         except Exception as error:  # its watchers would otherwise wait in silence
             self._fail(StoreError(f"The news cannot be read: {describe(error)}. Watch again."))
 
-    async def _fetch_while_watched(self, since: float, change: Change) -> None:
+    async def _fetch_while_watched(self, since: float, change: ChangeSignal) -> None:
         """Postgres gives a row its id before it commits, so a lower id may appear after a higher.
 
         Reading only past the highest would miss that row. So an id that was skipped is asked for

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Integer, bindparam, delete, exists, func, insert, select, update
+from sqlalchemy import Integer, bindparam, delete, exists, insert, select, update
 
 from perdure.core.base_record import Json
 from perdure.store.prepared_statements import Prepared
@@ -40,7 +40,7 @@ class Destination(StrEnum):
 
 
 @dataclass(eq=False)
-class Entry:
+class OutboxEntry:
     id: int
     destination: str
     session: str
@@ -111,8 +111,10 @@ def remind(
     add(tx, destination, session, {}, task_queue)
 
 
-def line(tx: "Transaction", destination: Destination, session: str) -> list[Entry]:
-    return [Entry(*row) for row in _LINE.rows(tx.connection, to=str(destination), session=session)]
+def line(tx: "Transaction", destination: Destination, session: str) -> list[OutboxEntry]:
+    return [
+        OutboxEntry(*row) for row in _LINE.rows(tx.connection, to=str(destination), session=session)
+    ]
 
 
 def any_due(tx: "Transaction", task_queue: str) -> bool:
@@ -121,12 +123,12 @@ def any_due(tx: "Transaction", task_queue: str) -> bool:
 
 def take(
     tx: "Transaction", task_queue: str, worker_id: str, most: int, lease: float
-) -> list[Entry]:
+) -> list[OutboxEntry]:
     """Give a worker some entries that are due, for `lease` seconds or until it is lost."""
-    taken: list[Entry] = []
+    taken: list[OutboxEntry] = []
     for due in _TAKE:
         for row in due.rows(tx.connection, queue=task_queue, now=tx.now, most=most - len(taken)):
-            taken.append(entry := Entry(*row))
+            taken.append(entry := OutboxEntry(*row))
             entry.unfinished_runs += 1
             if entry.unfinished_runs < _SUSPECT_RUNS:
                 _save(tx, entry, tx.now + lease, worker_id)
@@ -135,28 +137,26 @@ def take(
     return taken
 
 
-def finish(tx: "Transaction", entries: Sequence[Entry]) -> None:
+def finish(tx: "Transaction", entries: Sequence[OutboxEntry]) -> None:
     _DELETE.run(tx.connection, [{"entry": entry.id} for entry in entries])
 
 
-def split(tx: "Transaction", entry: Entry, parts: Sequence[str], task_queue: str) -> None:
+def split(tx: "Transaction", entry: OutboxEntry, parts: Sequence[str], task_queue: str) -> None:
     """Put an entry in several lines, so that one which is held up holds up no other."""
     if _DELETE.run(tx.connection, [{"entry": entry.id}]):
         for part in parts:
             add(tx, f"{entry.destination}:{part}", entry.session, entry.body, task_queue)
 
 
-def postpone(tx: "Transaction", entry: Entry, seconds: float | None) -> None:
+def postpone(tx: "Transaction", entry: OutboxEntry, seconds: float | None) -> None:
     """With None the entry is set aside: it is never tried again, and its line moves on."""
-    again = Entry(entry.id, entry.destination, entry.session, "", entry.failures + 1)
+    again = OutboxEntry(entry.id, entry.destination, entry.session, "", entry.failures + 1)
     _save(tx, again, None if seconds is None else tx.now + seconds)
 
 
-def count_set_aside(tx: "Transaction") -> int:
-    return int(tx.execute(select(func.count()).where(outbox.c.due_at.is_(None))).scalar_one())
-
-
-def _save(tx: "Transaction", entry: Entry, due_at: float | None, worker: str | None = None) -> None:
+def _save(
+    tx: "Transaction", entry: OutboxEntry, due_at: float | None, worker: str | None = None
+) -> None:
     counts = {"failures": entry.failures, "unfinished_runs": entry.unfinished_runs}
     row = {"entry": entry.id, "due_at": due_at, "worker_id": worker}
     _CHANGE.run(tx.connection, [row | counts])

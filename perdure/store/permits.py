@@ -59,7 +59,7 @@ _REQUEST = Prepared(insert(requests))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Exchange:
+class PermitExchange:
     """What one worker gives back to a limit, and what it wants of it."""
 
     limit: RateLimit
@@ -78,7 +78,7 @@ class Grant:
     """For how many seconds `per_minute` is sure to leave no room."""
 
 
-def exchange(tx: Transaction, locks: WorkerLocks, ask: Exchange) -> Grant:
+def exchange(tx: Transaction, locks: WorkerLocks, ask: PermitExchange) -> Grant:
     connection, limit = tx.connection, ask.limit
     tx.lock_session(f"perdure-limit-{limit.name}")
     now = tx.now
@@ -107,7 +107,9 @@ def exchange(tx: Transaction, locks: WorkerLocks, ask: Exchange) -> Grant:
     return Grant(granted, full_for)
 
 
-def _room(tx: Transaction, locks: WorkerLocks, ask: Exchange, now: float) -> tuple[int, float]:
+def _room(
+    tx: Transaction, locks: WorkerLocks, ask: PermitExchange, now: float
+) -> tuple[int, float]:
     """How many more calls may begin, and `Grant.full_for`."""
     limit, rooms, full_for = ask.limit, [], 0.0
     held = dict(_HELD.rows(tx.connection, limit=limit.name))

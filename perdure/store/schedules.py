@@ -30,7 +30,7 @@ _KEPT_BY_AN_UPDATE = (
 class ScheduledInput(Record):
     messages: list[Json]
     session_labels: dict[str, str]
-    """Those of the schedule's labels that its session had when it was scheduled."""
+    """The schedule's labels that its session had when it was scheduled."""
 
 
 def save(tx: Transaction, info: ScheduleInfo, messages: list[Json]) -> ScheduleInfo:

@@ -21,7 +21,7 @@ from perdure.store.database import Access, Database
 from perdure.store.event_feed import Feed
 from perdure.store.migrate import migrate, store_id
 from perdure.store.news_feed import NewsFeed
-from perdure.store.outbox import Entry
+from perdure.store.outbox import OutboxEntry
 from perdure.store.per_event_loop import PerLoop
 from perdure.store.postgres import Postgres, parse_url
 from perdure.store.sqlite import SQLite
@@ -45,7 +45,7 @@ class Signaller:
     the workers, as they are if this process dies.
     """
 
-    send: Callable[[Sequence[Entry]], Awaitable[None]] | None = None
+    send: Callable[[Sequence[OutboxEntry]], Awaitable[None]] | None = None
 
 
 class Store:
@@ -59,7 +59,7 @@ class Store:
         self._feeds = PerLoop(lambda: Feed(database, changes.current()))
         self._news_feeds = PerLoop(lambda: NewsFeed(database, changes.current()))
         self._database = database
-        self._patience = 5.0
+        self._timeout = 5.0
         self._is_bulk = False
 
     @classmethod
@@ -92,10 +92,10 @@ class Store:
         await self.changes.close()
         await self._database.close()
 
-    def with_patience(self, seconds: float) -> Self:
+    def with_timeout(self, seconds: float) -> Self:
         """The same store, but waiting this long for an outage to end before it raises."""
         view = copy.copy(self)
-        view._patience = seconds
+        view._timeout = seconds
         return view
 
     @property
@@ -150,7 +150,7 @@ class Store:
                 return await self._database.run(work, access, bulk=self._is_bulk)
             except StoreUnavailable as error:
                 waited = time.monotonic() - started
-                if waited >= self._patience:
+                if waited >= self._timeout:
                     raise
                 if waited >= warn_at:
                     log().warning(f"{error} Waiting for it.")

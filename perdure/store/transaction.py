@@ -124,7 +124,7 @@ class Transaction:
         # These three are acted on once the transaction has committed.
         self.topics: set[str] = set()
         self.emitted: dict[str, list[Json]] = {}
-        self.signals: dict[str, list[outbox.Entry]] = {}
+        self.signals: dict[str, list[outbox.OutboxEntry]] = {}
         """For each session that it signals, all that session's signals that are unsent."""
 
     @property
@@ -140,7 +140,7 @@ class Transaction:
         """Wake whoever waits for a change in this topic."""
         self.topics.add(topic)
 
-    def signal(self, session: str, signal: RunSignal) -> outbox.Entry:
+    def signal(self, session: str, signal: RunSignal) -> outbox.OutboxEntry:
         """Have a session's run signalled. Once the write returns, the entry has its `outcome`."""
         outbox.add(self, Destination.RUN, session, signal.compact())
         self.signals[session] = outbox.line(self, Destination.RUN, session)
@@ -313,7 +313,7 @@ class StoredReply:
             body = Notification(reply_id=self.id, call=call).dump()
             outbox.add(self._tx, Destination.MIDDLEWARE, self.root_session, body, task_queue)
 
-    def signal(self, signal: Signal, payload: Any = None) -> outbox.Entry:
+    def signal(self, signal: Signal, payload: Any = None) -> outbox.OutboxEntry:
         sent = RunSignal(signal=signal, payload=payload, reply_id=self.id, run_id=self.run_id)
         return self._tx.signal(self.session, sent)
 

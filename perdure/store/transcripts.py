@@ -28,18 +28,18 @@ _PAGE = Prepared(
 )
 
 
-class Part(NamedTuple):
+class Stretch(NamedTuple):
     """The entries of one session, up to an id."""
 
     session: str
     until: int
 
 
-def parts(tx: Transaction, session: str) -> list[Part]:
+def parts(tx: Transaction, session: str) -> list[Stretch]:
     """In the transcript's order. The last is the session's own."""
-    found = [Part(session, _NO_END)]
+    found = [Stretch(session, _NO_END)]
     while (rows := _BASE.rows(tx.connection, session=found[0].session)) and rows[0][0]:
-        found.insert(0, Part(rows[0][0], min(rows[0][1], found[0].until)))
+        found.insert(0, Stretch(rows[0][0], min(rows[0][1], found[0].until)))
     return found
 
 

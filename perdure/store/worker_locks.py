@@ -26,7 +26,7 @@ class WorkerLocks(Protocol):
         """Leave nothing of the lock of a worker that is leaving, or was lost long ago."""
 
     def free_among(self, connection: Connection, worker_ids: Collection[str]) -> set[str]:
-        """Those whose locks are known to be free."""
+        """The workers whose locks are known to be free."""
 
 
 class AdvisoryLocks:

@@ -97,13 +97,13 @@ def _forget_earlier_losses(tx: Transaction, locks: WorkerLocks) -> None:
 
 
 def lost_identities(tx: Transaction, task_queue: str) -> set[str]:
-    """Those of the workers that were lost so lately that they may still hold tasks."""
+    """The identities of workers that were lost so lately that they may still hold tasks."""
     lost = (workers.c.task_queue == task_queue) & (workers.c.lost_at > tx.now - POLL_SECONDS)
     return set(tx.execute(select(workers.c.identity).where(lost)).scalars())
 
 
 def live(tx: Transaction, locks: WorkerLocks, task_queue: str | None) -> list[WorkerInfo]:
-    """Those of one queue, or of all.
+    """The live workers of one queue, or of all.
 
     A worker with no peer is never declared lost, so this also looks at its lock and lease.
     """

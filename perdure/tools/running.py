@@ -19,14 +19,14 @@ from perdure.tools.outputs import as_chunk
 
 _EXHAUSTED = object()
 _kept_thread: contextvars.ContextVar["_KeptThread"] = contextvars.ContextVar("kept_thread")
-_shared_thread: contextvars.ContextVar["Thread"] = contextvars.ContextVar("shared_thread")
+_shared_thread: contextvars.ContextVar["ToolThread"] = contextvars.ContextVar("shared_thread")
 
 
 @dataclass
 class _KeptThread:
     """The thread that a call's function ran on, which lives until its value is converted."""
 
-    thread: "Thread | None" = None
+    thread: "ToolThread | None" = None
     value: Any = None
     is_wanted: bool = True
 
@@ -80,7 +80,7 @@ async def call_off_loop(function: partial[Any]) -> Any:
 
 
 @contextmanager
-def sync_code_on(thread: "Thread") -> Iterator[None]:
+def sync_code_on(thread: "ToolThread") -> Iterator[None]:
     """Run a tool's sync code on a shared thread, to which its deps may be tied."""
     token = _shared_thread.set(thread)
     try:
@@ -89,11 +89,11 @@ def sync_code_on(thread: "Thread") -> Iterator[None]:
         _shared_thread.reset(token)
 
 
-def _thread_for_call() -> "Thread":
-    return _shared_thread.get(None) or Thread()
+def _thread_for_call() -> "ToolThread":
+    return _shared_thread.get(None) or ToolThread()
 
 
-class Thread:
+class ToolThread:
     """A daemon thread of a call's own: a stuck tool neither starves a pool nor blocks the exit."""
 
     def __init__(self, *, is_shared: bool = False) -> None:

@@ -8,16 +8,16 @@ with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import CloseRequest, Opened
     from perdure.contracts.public import REFUSALS_KEPT, PendingCall, Status
     from perdure.core.base_record import moment
-    from perdure.core.loop import Act, next_action, suspension, waiting_calls
+    from perdure.core.loop import ActOnCalls, next_action, suspension, waiting_calls
     from perdure.core.results import Ending, FinishedReason
-    from perdure.core.state import ReplyState, Report
+    from perdure.core.state import LoopState, Report
     from perdure.core.status import finished_turns, status_of_state
 
 
 class LiveState:
     """Temporal evaluates every wait condition very often, so conditions only read these fields."""
 
-    def __init__(self, opened: Opened, state: ReplyState, refusals: list[str]) -> None:
+    def __init__(self, opened: Opened, state: LoopState, refusals: list[str]) -> None:
         self.opened = opened
         self.refusals = refusals
         self._finished_reason: FinishedReason | None = None
@@ -35,10 +35,10 @@ class LiveState:
         self._shown: object = None
         self.update(state)
 
-    def update(self, state: ReplyState) -> None:
+    def update(self, state: LoopState) -> None:
         self.state = state
         self.action = next_action(state)
-        batch = self.action.batch if isinstance(self.action, Act) else ()
+        batch = self.action.batch if isinstance(self.action, ActOnCalls) else ()
         self.ready = {call.id: call for call in batch if call.can_advance}
         if self._batch != (first := batch[0].id if batch else None):
             self._batch, self.round = first, self.round + 1

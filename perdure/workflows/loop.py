@@ -29,9 +29,9 @@ with workflow.unsafe.imports_passed_through():
     )
     from perdure.core.backoff import with_jitter
     from perdure.core.base_record import Record
-    from perdure.core.loop import Act, Compress, Park, Reason, begins_effect, can_carry_on
+    from perdure.core.loop import ActOnCalls, Compress, Park, Reason, begins_effect, can_carry_on
     from perdure.core.results import Ending
-    from perdure.core.state import CallOutline, Failure, Reasoned, ReplyState
+    from perdure.core.state import CallOutline, Failure, LoopState, Reasoned
 
 # How long cancelled work has to record its partial output before the reply closes without it.
 _STOP_SECONDS = 4
@@ -51,7 +51,7 @@ class Loop:
         self._sub_agents = sub_agents
         self._steps = 0
         self._may_have_missed_signals = False
-        self._too_large: ReplyState | None = None
+        self._too_large: LoopState | None = None
         self._held: set[str] = set()
         """Calls that poll, and are left to the next run so that this one can come to an end."""
 
@@ -73,7 +73,7 @@ class Loop:
                     await self._until_stopped(self._reason())
                 case Compress():
                     await self._until_stopped(self._compress())
-                case Act(batch):
+                case ActOnCalls(batch):
                     if await self._until_stopped(self._act(batch, live.round)):
                         return None
                 case Park():
@@ -84,7 +84,7 @@ class Loop:
     async def _take_steps(self) -> None:
         """Have one activity go round this loop for as long as it can, if the steps are short."""
         live, handler = self._live, self._handler
-        calls = live.action.batch if isinstance(live.action, Act) else ()
+        calls = live.action.batch if isinstance(live.action, ActOnCalls) else ()
         summary = web_ui.call_summary(calls[0]) if calls else web_ui.turn_summary(live.state)
         with handler.deferring_answers(*calls), handler.falling_behind():
             taken = StepsTaken.model_validate(await self._work(Activity.STEPS, live.state, summary))

@@ -20,7 +20,7 @@ with workflow.unsafe.imports_passed_through():
     from perdure.contracts.public import REPLY_WORKFLOW, STATUS_QUERY, Signal, Status
     from perdure.core.base_record import Json
     from perdure.core.results import FinishedReason
-    from perdure.core.state import ReplyState, Report
+    from perdure.core.state import LoopState, Report
 
 _NO_INPUT = RawValue(Payload())
 _CARRIED = "perdure.carried"
@@ -158,7 +158,7 @@ class ReplyWorkflow:
         opened = Opened.model_validate(
             await activity_calls.bookkeeping(Activity.OPEN, request, "open")
         )
-        state = ReplyState(
+        state = LoopState(
             reply_id=opened.reply_id, settings=opened.settings, interrupted=opened.interrupted
         )
         if opened.error is not None:

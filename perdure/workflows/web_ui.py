@@ -18,7 +18,7 @@ with workflow.unsafe.imports_passed_through():
     from perdure.core.base_record import moment
     from perdure.core.markdown_escaping import code, excerpt, label
     from perdure.core.messages import CallState
-    from perdure.core.state import CallOutline, ReplyState
+    from perdure.core.state import CallOutline, LoopState
 
 AGENT = SearchAttributeKey.for_keyword(AGENT_ATTRIBUTE)
 STATUS = SearchAttributeKey.for_keyword(STATUS_ATTRIBUTE)
@@ -37,7 +37,7 @@ def status_label(status: Status) -> str:
     return "sleeping" if status.wakes_at else status.finished_reason or "running"
 
 
-def turn_summary(state: ReplyState) -> str:
+def turn_summary(state: LoopState) -> str:
     settings = state.settings
     return f"ask {label((state.step.on_fallback and settings.fallback_model) or settings.model)}"
 

@@ -113,7 +113,7 @@ async def test_a_throttled_interrupt_reaches_a_reply_that_no_worker_has_opened(
 async def test_a_start_that_is_given_up_names_the_ids_that_make_it_safe_to_repeat(
     world, disturb, monkeypatch
 ):
-    monkeypatch.setattr("perdure.client.client._OVERLOAD_PATIENCE", 0)
+    monkeypatch.setattr("perdure.client.client._OVERLOAD_TIMEOUT", 0)
     async with world.serve(agent("Hi.")), world.connect() as client:
         disturb(client, "start_workflow_execution", TIMEOUT, lambda: asyncio.sleep(0))
         with pytest.raises(ServerUnavailable, match="may have started") as raised:

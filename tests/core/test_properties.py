@@ -11,10 +11,10 @@ from perdure.core.base_record import now
 from perdure.core.calls import CallRecord, Claim
 from perdure.core.errors import InputRefused
 from perdure.core.inputs import Confirmation, ExternalResult
-from perdure.core.loop import Act, Compress, Park, Reason, next_action
+from perdure.core.loop import ActOnCalls, Compress, Park, Reason, next_action
 from perdure.core.messages import ResultState
 from perdure.core.results import Ending
-from perdure.core.state import Failure, LoopSettings, Reasoned, ReplyState
+from perdure.core.state import Failure, LoopSettings, LoopState, Reasoned
 from perdure.core.status import status_of_state
 from perdure.core.waits import Wait
 
@@ -36,7 +36,7 @@ class Simulation:
 
     def __init__(self, data, settings):
         self.data = data
-        self.state = ReplyState(reply_id="r", settings=settings)
+        self.state = LoopState(reply_id="r", settings=settings)
         self.records, self.kinds, self.turn = {}, {}, []
         self.results, self.runs, self.approvals = Counter(), Counter(), Counter()
         self.attempts = 0
@@ -56,7 +56,7 @@ class Simulation:
                     self.reason()
                 case Compress():
                     self.state = self.state.after_compression()
-                case Act(batch):
+                case ActOnCalls(batch):
                     assert status_of_state(self.state, has_ended=False) == "running"
                     self.act(self.records[self.draw(*(c.id for c in batch if c.can_advance))])
                 case Park():

@@ -23,7 +23,7 @@ from perdure.core.chunks import CallChunk, TextChunk
 from perdure.core.context_window import find_cut, split_output
 from perdure.core.markdown_escaping import code
 from perdure.core.model_turn import Turn
-from perdure.core.state import Failure, LoopSettings, ReplyState
+from perdure.core.state import Failure, LoopSettings, LoopState
 from perdure.core.text import clip
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -134,7 +134,7 @@ def test_missing_repeated_and_odd_call_ids_are_replaced_before_any_event_names_t
 
 
 def test_backoff_doubles_and_yields_to_the_providers_delay():
-    state = ReplyState(reply_id="r", settings=LoopSettings(max_retries=9, retry_delay=1))
+    state = LoopState(reply_id="r", settings=LoopSettings(max_retries=9, retry_delay=1))
     delays = []
     for retry_after in (None, None, 30, None, None, None, None):
         state = state.after_failure(Failure(retryable=True, retry_after=retry_after))

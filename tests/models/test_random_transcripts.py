@@ -10,7 +10,7 @@ from perdure.core.learned_model_profile import Adaptation
 from perdure.core.model_turn import Turn
 from perdure.models import ModelError, ToolSchema
 from perdure.models.adaptations import adapt
-from perdure.models.refusal_recovery import Circumstances, Recovery
+from perdure.models.refusal_recovery import Circumstances, RefusalRecovery
 from tests.models.servers import APIS, Answer, Call
 from tests.models.support import assistant, png, request_for, result
 from tests.models.test_schemas import SCHEMAS
@@ -91,7 +91,7 @@ class Session:
     async def ask(self):
         """Only an image's size may be refused, since no adapter can know that rule."""
         request = request_for(self.model, *self.messages, tools=self.tools)
-        recovery = Recovery(request, self.adaptations.get(self.model, Adaptation()))
+        recovery = RefusalRecovery(request, self.adaptations.get(self.model, Adaptation()))
         self.server.add(self.some_answer())
         while True:
             try:

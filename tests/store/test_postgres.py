@@ -73,7 +73,7 @@ async def test_of_several_hosts_the_one_that_is_up_is_used(postgres):
 async def test_of_several_hosts_one_that_takes_no_writes_is_passed_over(postgres):
     url = postgres.new_database()
     run(url, f"ALTER DATABASE {url.rpartition('/')[2]} SET default_transaction_read_only = on")
-    store = Store(_database_at(url.replace("@", "@127.0.0.1:9,"))).with_patience(0)
+    store = Store(_database_at(url.replace("@", "@127.0.0.1:9,"))).with_timeout(0)
     with pytest.raises(StoreError, match=r"@127\.0\.0\.1,127\.0\.0\.1/.*read-only") as error:
         await store.read(listings.list_sessions, {})
     await store.close()

@@ -190,7 +190,7 @@ async def test_hints_count_only_when_trusted(shared, options, echo, put):
 
 async def test_the_list_is_cached_and_refreshed(shared, monkeypatch):
     # Otherwise a refresh that a busy machine delays gives the old list, as it is meant to.
-    monkeypatch.setattr("perdure.tools.mcp.server._PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("perdure.tools.mcp.server._LISTING_TIMEOUT", 60)
     cached = MCPServer.http(shared.url, refresh=600)
     fresh = MCPServer.http(shared.url, refresh=ALWAYS)
     async with aclosing(cached), aclosing(fresh):

@@ -46,7 +46,7 @@ def batch(
 
     lines = batch_file.read(file)
     details = user_input.session_details(owner, label, None)
-    options = batch.Options(
+    options = batch.BatchOptions(
         agent, batch.check_output(output, file), concurrency, id, retry_failed, details
     )
     execute(batch.run(app_loading.load(app), lines, options))

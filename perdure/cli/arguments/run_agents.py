@@ -95,7 +95,7 @@ def chat(
     from perdure.cli.terminal import user_input
 
     details = user_input.session_details(owner, label, title)
-    options = run_and_chat.Options(agent, session, yes, by, details=details)
+    options = run_and_chat.RunOptions(agent, session, yes, by, details=details)
     execute(run_and_chat.chat(app_loading.load(app), options))
 
 
@@ -128,7 +128,7 @@ def run(
     from perdure.cli.terminal import user_input
 
     details = user_input.session_details(owner, label, title)
-    options = run_and_chat.Options(agent, session, yes, by, as_json, details)
+    options = run_and_chat.RunOptions(agent, session, yes, by, as_json, details)
     message = user_input.read_text("-") if text == "-" else text
     execute(run_and_chat.run(app_loading.load(app), message, options))
 
@@ -150,7 +150,7 @@ def resume(
     from perdure.cli.commands import run_and_chat
     from perdure.cli.process import app_loading
 
-    options = run_and_chat.Options(agent, session, yes, by, as_json)
+    options = run_and_chat.RunOptions(agent, session, yes, by, as_json)
     execute(run_and_chat.resume(app_loading.load(app), options))
 
 

@@ -37,7 +37,7 @@ _TROUBLE_FIELDS = {"failure", "waits_for", "in_doubt"}
 
 
 @dataclass(frozen=True)
-class Options:
+class BatchOptions:
     agent: str | None
     output: Path | None
     concurrency: int
@@ -57,14 +57,14 @@ def check_output(output: Path | None, file: str) -> Path | None:
     return output
 
 
-async def run(app: App, lines: Sequence[Line], options: Options) -> Exit:
+async def run(app: App, lines: Sequence[Line], options: BatchOptions) -> Exit:
     agent = app.choose(options.agent).name
     with redirect_stdout(sys.stderr):  # what tools print must not end up among the results
         async with connected() as client:
             return await with_worker(client, app, lambda: _run(client, agent, lines, options))
 
 
-async def _run(client: Client, agent: str, lines: Sequence[Line], options: Options) -> Exit:
+async def _run(client: Client, agent: str, lines: Sequence[Line], options: BatchOptions) -> Exit:
     with catching(signal.SIGINT) as ctrl_c:
         batch = await _take_up(client, agent, lines, options)
         if await first_of(_follow(client, batch), ctrl_c.wait()):
@@ -98,7 +98,9 @@ def _report(lines: Sequence[Line], items: Sequence[BatchItem], progress: BatchPr
     return Exit.WAITING if progress.in_doubt else Exit.OK
 
 
-async def _take_up(client: Client, agent: str, lines: Sequence[Line], options: Options) -> Batch:
+async def _take_up(
+    client: Client, agent: str, lines: Sequence[Line], options: BatchOptions
+) -> Batch:
     inputs = [one.input for one in lines]
     owner, labels = options.details.owner, options.details.labels
     # The lines' numbers are left out, so that a blank line more or less makes no new batch.

@@ -17,7 +17,6 @@ from perdure.cli.commands.doctor_rules import check_rules
 from perdure.cli.process import app_loading
 from perdure.cli.process.clients import NoStore, reading
 from perdure.cli.process.exit_codes import Exit
-from perdure.cli.process.live_workers import live_workers
 from perdure.cli.terminal.screen import age, count, out
 from perdure.client import Client
 from perdure.client.connection import connect_temporal, temporal_settings
@@ -60,8 +59,8 @@ def check_app(name: str | None, with_calls: bool = False) -> Checkup:
 
 
 async def doctor(app: Checkup, as_json: bool) -> Exit:
-    store, registry = await _check_store()
-    temporal = [finding async for finding in _check_temporal(registry, list(app.agents))]
+    store, workers = await _check_store()
+    temporal = [finding async for finding in _check_temporal(workers, list(app.agents))]
     rules, models = await check_rules(app.agents), await call_models(app.models_to_call)
     findings = [*store, *temporal, *app.findings, *rules, *models]
     is_healthy = all(finding.status != "problem" for finding in findings)
@@ -92,27 +91,16 @@ def _check_model(model: Model) -> Finding:
     return Finding("keys", "ok", f"model {model.name} has what it needs (no request was sent)")
 
 
-@dataclass(frozen=True)
-class _Registry:
-    """What the store knows of the task queue."""
-
-    agents: list[str]
-    workers: list[WorkerInfo]
-
-
-async def _check_store() -> tuple[list[Finding], _Registry | None]:
-    """Also what workers have registered in it, if that can be known."""
+async def _check_store() -> tuple[list[Finding], list[WorkerInfo] | None]:
+    """Also the live workers of the task queue, if the store can say."""
     try:
         async with reading() as client:
-            agents = [agent.name for agent in await client.agents(live=False)]
-            registry = _Registry(agents, await client.workers())
-            doubts = await _check_doubts(client)
+            workers, doubts = await client.workers(), await _check_doubts(client)
     except NoStore as absence:
-        note = Finding("store", "note", f"{absence} The first worker creates it.")
-        return [note], _Registry([], [])
+        return [Finding("store", "note", f"{absence} The first worker creates it.")], []
     except PerdureError as error:
         return [_problem("store", error)], None
-    return [Finding("store", "ok", client.store_name), doubts], registry
+    return [Finding("store", "ok", client.store_name), doubts], workers
 
 
 async def _check_doubts(client: Client) -> Finding:
@@ -129,7 +117,9 @@ async def _check_doubts(client: Client) -> Finding:
     )
 
 
-async def _check_temporal(registry: _Registry | None, wanted: list[str]) -> AsyncIterator[Finding]:
+async def _check_temporal(
+    workers: list[WorkerInfo] | None, wanted: list[str]
+) -> AsyncIterator[Finding]:
     """Each of these needs the one before, so the first failure is the last finding."""
     check = "server"
     try:
@@ -142,11 +132,10 @@ async def _check_temporal(registry: _Registry | None, wanted: list[str]) -> Asyn
         temporal = await connect_temporal(None, None, lazy=False)
         yield Finding(check, "ok", temporal.namespace)
         yield await _check_attributes(temporal)
-        check = "workers"
-        polling = await live_workers(temporal, settings.task_queue())
-        yield _judge_workers(polling, registry, wanted)
-        for worker in registry.workers if registry else ():
-            yield _describe(worker)
+        if workers is not None:
+            yield _judge_workers(workers, wanted)
+            for worker in workers:
+                yield _describe(worker)
     except PerdureError as error:
         yield _problem(check, error)
 
@@ -178,21 +167,17 @@ async def _check_attributes(temporal: Temporal) -> Finding:
     )
 
 
-def _judge_workers(polling: list[str], registry: _Registry | None, wanted: list[str]) -> Finding:
-    """A worker whose slots are full does not poll, and one of release 0001 holds no lease."""
-    queue, leased = f"queue {settings.task_queue()!r}", registry.workers if registry else []
-    unleased = set(polling) - {worker.identity for worker in leased}
-    served = {agent for worker in leased for agent in worker.agents}
-    served |= set(registry.agents if registry and unleased else ())
-    if not (leased or unleased):
-        problem = f"None is on {queue}. Run `perdure worker APP`, or check PERDURE_TASK_QUEUE."
-    elif registry and not served:
-        problem = f"Those on {queue} use another store. Give all the same PERDURE_STORE."
-    elif registry and (missing := sorted(set(wanted) - served)):
+def _judge_workers(workers: list[WorkerInfo], wanted: list[str]) -> Finding:
+    queue = f"queue {settings.task_queue()!r}"
+    if not workers:
+        problem = (
+            f"None is on {queue}. Run `perdure worker APP`. If one runs, it has another queue or "
+            "another store: check PERDURE_TASK_QUEUE and PERDURE_STORE."
+        )
+    elif missing := sorted(set(wanted).difference(*(worker.agents for worker in workers))):
         problem = f"None on {queue} serves {', '.join(missing)}. Restart them with this app."
     else:
-        number = len(leased) + len(unleased)
-        return Finding("workers", "ok", f"{count(number, 'worker')} on {queue}")
+        return Finding("workers", "ok", f"{count(len(workers), 'worker')} on {queue}")
     return Finding("workers", "problem", problem)
 
 

@@ -38,7 +38,7 @@ _NOT_WHOLE = {
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     agent: str | None
     session: str | None
     yes: bool
@@ -47,20 +47,20 @@ class Options:
     details: SessionDetails = field(default_factory=SessionDetails)
 
 
-async def run(app: App, text: str | None, options: Options) -> Exit:
+async def run(app: App, text: str | None, options: RunOptions) -> Exit:
     if text is None and options.session is None:
         raise ConfigurationError("There is nothing to run. Give TEXT, or a --session to resume.")
     async with _conversation(app, options) as conversation:
         return await with_worker(conversation.client, app, lambda: conversation.turn(text))
 
 
-async def resume(app: App, options: Options) -> Exit:
+async def resume(app: App, options: RunOptions) -> Exit:
     require_store()
     async with _conversation(app, options) as conversation:
         return await with_worker(conversation.client, app, conversation.carry_on)
 
 
-async def chat(app: App, options: Options) -> Exit:
+async def chat(app: App, options: RunOptions) -> Exit:
     async with _conversation(app, options, reads_pipe=not prompts.can_ask()) as conversation:
         talk = _chat_at_terminal if prompts.can_ask() else _chat_from_pipe
         return await with_worker(conversation.client, app, lambda: talk(conversation))
@@ -182,7 +182,7 @@ class Conversation:
 
 @asynccontextmanager
 async def _conversation(
-    app: App, options: Options, *, reads_pipe: bool = False
+    app: App, options: RunOptions, *, reads_pipe: bool = False
 ) -> AsyncIterator[Conversation]:
     agent, details = options.agent, options.details
     if agent is not None or options.session is None:

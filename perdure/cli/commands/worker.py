@@ -8,10 +8,9 @@ from typing import NoReturn, TypeVar
 from perdure.background import first_of
 from perdure.cli.process.app_loading import App
 from perdure.cli.process.garbage_collector import tune_garbage_collector
-from perdure.cli.process.live_workers import live_workers
 from perdure.cli.process.trace_export import export_traces
 from perdure.client import Client
-from perdure.core.errors import ServerUnavailable
+from perdure.core.errors import StoreUnavailable
 from perdure.worker import Worker
 
 T = TypeVar("T")
@@ -36,7 +35,7 @@ async def with_worker(client: Client, app: App, job: Callable[[], Awaitable[T]])
     Joining that one would mean taking other people's replies, whose agents the app may lack.
     """
     export_traces()
-    if await live_workers(client.temporal, client.task_queue):
+    if await client.workers():
         return await first_of(job(), _stand_by(client, app))
     async with Worker(client, app.served, grace=5):
         return await job()
@@ -45,7 +44,7 @@ async def with_worker(client: Client, app: App, job: Callable[[], Awaitable[T]])
 async def _stand_by(client: Client, app: App) -> NoReturn:
     while True:
         await asyncio.sleep(1)
-        with suppress(ServerUnavailable):
-            if not await live_workers(client.temporal, client.task_queue):
+        with suppress(StoreUnavailable):
+            if not await client.workers():
                 async with Worker(client, app.served, grace=5):
                     await asyncio.Future()

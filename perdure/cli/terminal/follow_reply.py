@@ -13,10 +13,9 @@ from perdure.cli.terminal.prompts import CtrlC
 from perdure.client import Client, Reply
 from perdure.contracts.public import Status
 from perdure.core.base_record import now
-from perdure.core.errors import ReplyCancelled, ReplyFailed
 from perdure.core.events import RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import Msg, ToolCallBlock
-from perdure.core.results import Result
+from perdure.core.results import ReplyCancelled, ReplyFailed, Result
 from perdure.tools.outputs import as_json_data
 
 # Each says whether it has left the reply waiting: on a call, or for a time or a host.

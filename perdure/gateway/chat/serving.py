@@ -29,7 +29,7 @@ class Accepted:
     snapshot: Snapshot
     """From before its answers, so that their outcome comes as events."""
     reply: Reply | None
-    """The one to follow. No worker may have opened it yet."""
+    """The reply to follow. No worker may have opened it yet."""
     answered: list[PendingCall] = field(default_factory=list)
     """The questions that it answered. They go on waiting until a worker has judged the answers."""
 

@@ -38,7 +38,7 @@ _CLOSED = "The call no longer waits for an answer."
 
 
 @dataclass
-class Text:
+class ThreadText:
     id: str
     is_reasoning: bool
     pieces: list[str] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Text:
 
 
 @dataclass
-class Call:
+class ThreadCall:
     id: str
     name: str
     input_pieces: list[str] = field(default_factory=list)
@@ -65,7 +65,7 @@ class Call:
     is_approved: bool = False
     output: list[Output] = field(default_factory=list)
     state: ResultState | None = None
-    """That of its result, once it has one."""
+    """The state of the call's result, once it has one."""
     outcome_unknown: bool = False
     happened: bool | None = None
     """What a person has found, if its outcome was unknown."""
@@ -89,10 +89,10 @@ class Call:
 
 
 @dataclass(eq=False)
-class Turn:
+class ThreadTurn:
     reply_id: str
-    texts: list[Text] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    texts: list[ThreadText] = field(default_factory=list)
+    calls: list[ThreadCall] = field(default_factory=list)
     is_open: bool = False
     """Whether the model is still writing it, so that it may yet be retracted."""
 
@@ -106,40 +106,40 @@ class Turn:
 
 @dataclass(frozen=True)
 class Wrote:
-    turn: Turn
-    text: Text
+    turn: ThreadTurn
+    text: ThreadText
     delta: str
 
 
 @dataclass(frozen=True)
 class TurnEnded:
-    turn: Turn
+    turn: ThreadTurn
 
 
 @dataclass(frozen=True)
 class Retracted:
-    turn: Turn
+    turn: ThreadTurn
 
 
 @dataclass(frozen=True)
 class CallChanged:
-    turn: Turn
-    call: Call
+    turn: ThreadTurn
+    call: ThreadCall
 
 
 @dataclass(frozen=True)
-class Steered:
+class UserWrote:
     message: Msg
 
 
-Change = Wrote | TurnEnded | Retracted | CallChanged | Steered | ev.Custom
+Change = Wrote | TurnEnded | Retracted | CallChanged | UserWrote | ev.Custom
 
 
 class Translator(Protocol):
     """Writes one response. It begins, takes changes, and then pauses or ends."""
 
     reply_id: str
-    """That of the reply which it shows."""
+    """The id of the reply that this turn shows."""
     is_done: bool
     """Set if it has ended the response by itself."""
 
@@ -167,13 +167,13 @@ class Thread:
         self.offset = snapshot.offset
         self.has_ended = snapshot.draft is None
         self.may_answer = may_answer
-        self.items: list[Msg | Turn] = []
+        self.items: list[Msg | ThreadTurn] = []
         """Users' messages and the model's turns, oldest first."""
         self.unread = list(snapshot.unread)
         self.dropped = snapshot.dropped
-        self._texts: dict[str, tuple[Turn, Text]] = {}
-        self._calls: dict[str, tuple[Turn, Call]] = {}
-        self._turn: Turn | None = None
+        self._texts: dict[str, tuple[ThreadTurn, ThreadText]] = {}
+        self._calls: dict[str, tuple[ThreadTurn, ThreadCall]] = {}
+        self._turn: ThreadTurn | None = None
         for message in snapshot.transcript:
             self._read(message)
         if snapshot.draft:
@@ -190,7 +190,7 @@ class Thread:
     def waiting_for_others(self) -> list[PendingCall]:
         return [call for call in self.waiting if not self.may_answer(call)]
 
-    def find(self, call_id: str) -> tuple[Turn, Call] | None:
+    def find(self, call_id: str) -> tuple[ThreadTurn, ThreadCall] | None:
         return self._calls.get(call_id)
 
     def take(self, event: ev.Event) -> list[Change]:
@@ -202,9 +202,9 @@ class Thread:
         ids = {call.id for call in pending}
         return [*self._close_nested(unless=ids), *(self._wait(call) for call in pending)]
 
-    def recall(self, turn: Turn, audit: CallAudit) -> None:
+    def recall(self, turn: ThreadTurn, audit: CallAudit) -> None:
         """Bring back a sub-agent's call that was answered before the snapshot."""
-        call = self._add_call(turn, Call(audit.id, audit.name, [audit.input], is_nested=True))
+        call = self._add_call(turn, ThreadCall(audit.id, audit.name, [audit.input], is_nested=True))
         match audit.decisions[-1].verdict if audit.decisions else None:
             case "approved":
                 call.is_approved = True
@@ -216,13 +216,13 @@ class Thread:
                 call.finish(state, _CLOSED, outcome_unknown=audit.in_doubt)
 
     @property
-    def _latest_calls(self) -> list[Call]:
+    def _latest_calls(self) -> list[ThreadCall]:
         return self._turn.calls if self._turn else []
 
     def _read(self, message: Msg) -> None:
         if is_from_user(message):
             self.items.append(message)
-        turn: Turn | None = None
+        turn: ThreadTurn | None = None
         for block in message.content if message.role == "assistant" else ():
             if not isinstance(block, ToolResultBlock):
                 self._add(turn := turn or self._begin_turn(message.id), block)
@@ -239,27 +239,27 @@ class Thread:
             elif block.id not in self._texts and block.id not in self._calls:
                 self._add(self._open_turn(), block)
 
-    def _add(self, turn: Turn, block: Block) -> None:
+    def _add(self, turn: ThreadTurn, block: Block) -> None:
         match block:
             case TextBlock(text=content) | ThinkingBlock(thinking=content):
-                text = Text(block.id, block.type == "thinking", [content] if content else [])
+                text = ThreadText(block.id, block.type == "thinking", [content] if content else [])
                 turn.texts.append(text)
                 self._texts[text.id] = turn, text
             case ToolCallBlock():
                 is_visible = block.state != CallState.PENDING
-                self._add_call(turn, Call(block.id, block.name, [block.input], is_visible))
+                self._add_call(turn, ThreadCall(block.id, block.name, [block.input], is_visible))
 
-    def _add_call(self, turn: Turn, call: Call) -> Call:
+    def _add_call(self, turn: ThreadTurn, call: ThreadCall) -> ThreadCall:
         turn.calls.append(call)
         self._calls[call.id] = turn, call
         return call
 
-    def _begin_turn(self, reply_id: str, *, is_open: bool = False) -> Turn:
-        self._turn = Turn(reply_id, is_open=is_open)
+    def _begin_turn(self, reply_id: str, *, is_open: bool = False) -> ThreadTurn:
+        self._turn = ThreadTurn(reply_id, is_open=is_open)
         self.items.append(self._turn)
         return self._turn
 
-    def _open_turn(self) -> Turn:
+    def _open_turn(self) -> ThreadTurn:
         if self._turn and self._turn.is_open:
             return self._turn
         return self._begin_turn(self.session.reply_id, is_open=True)
@@ -277,7 +277,7 @@ class Thread:
                 ids = {message.id for message in messages}
                 self.unread = [message for message in self.unread if message.id not in ids]
                 self.items += messages
-                yield from map(Steered, messages)
+                yield from map(UserWrote, messages)
             case ev.Handoff():
                 yield ev.Custom(
                     name="handoff", value={"from": event.from_agent, "to": event.to_agent}
@@ -302,7 +302,9 @@ class Thread:
             case ev.BlockStart():
                 self._add(self._open_turn(), ThinkingBlock(id=event.block_id, thinking=""))
             case ev.ToolCallStart():
-                self._add_call(self._open_turn(), Call(event.tool_call_id, event.tool_call_name))
+                self._add_call(
+                    self._open_turn(), ThreadCall(event.tool_call_id, event.tool_call_name)
+                )
             case ev.ToolCallDelta():
                 self._calls[event.tool_call_id][1].input_pieces.append(event.delta)
             case ev.ModelCallEnd() if self._turn and self._turn.is_open:
@@ -349,7 +351,7 @@ class Thread:
         turn, call = self._calls.get(pending.id, (None, None))
         # A sub-agent's call may have the id of one that was retracted.
         if call is None or turn is not self._turn:
-            call = self._add_call(self._turn, Call(pending.id, pending.name, is_nested=True))
+            call = self._add_call(self._turn, ThreadCall(pending.id, pending.name, is_nested=True))
         call.is_visible, call.waiting, call.state = True, pending, None
         call.input_pieces = [pending.input]
         return CallChanged(self._turn, call)

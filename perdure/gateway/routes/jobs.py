@@ -12,7 +12,7 @@ from perdure.core.schedules import ScheduleInfo
 from perdure.gateway.jobs import Jobs
 from perdure.gateway.json_response import JsonResponse
 from perdure.gateway.routes.bodies import Listed, MessageInput, listed
-from perdure.gateway.routes.lists import Paging, Parameters
+from perdure.gateway.routes.lists import ListQuery, Paging
 from perdure.gateway.routing import Caller, api_router
 from perdure.gateway.service import service_of
 
@@ -26,7 +26,7 @@ async def _jobs_of(request: Request, caller: Caller) -> Jobs:
 Admin = Annotated[Jobs, Depends(_jobs_of)]
 
 
-class JobParameters(Parameters, Paging):
+class JobParameters(ListQuery, Paging):
     pass
 
 

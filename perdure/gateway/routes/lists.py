@@ -29,7 +29,7 @@ class Paging(Input):
     offset: int | str = Field(default=0, description="The `next` of a page, or a count to skip.")
 
 
-class Parameters(Input):
+class ListQuery(Input):
     """A mistyped filter is refused, since ignoring it would widen the list."""
 
     owner: str | None = None
@@ -41,14 +41,14 @@ class Parameters(Input):
         return dict(self) | {"labels": dict(label.split("=", 1) for label in self.labels)}
 
 
-class SessionParameters(Parameters, Paging):
+class SessionParameters(ListQuery, Paging):
     agent: str | None = None
     status: SessionStatus | None = None
     answered_by: list[str] | None = Field(default=None, description="Roles that it has asked for.")
     hidden: bool | None = Field(default=None, description="By default, a user's own are left out.")
 
 
-class PendingParameters(Parameters, Paging):
+class PendingParameters(ListQuery, Paging):
     session: str | None = None
     agent: str | None = None
     answered_by: list[str] | None = None
@@ -59,13 +59,13 @@ class UnsettledParameters(PendingParameters):
     is_waiting: bool | None = Field(default=None, description="Whether `pending` lists it too.")
 
 
-class UsageParameters(Parameters):
+class UsageParameters(ListQuery):
     by: list[str] = Field(default=[], description="owner, agent, model, day or labels.NAME")
     since: datetime | None = None
     until: datetime | None = None
 
 
-class NewsParameters(Parameters):
+class NewsParameters(ListQuery):
     session: str | None = None
 
 

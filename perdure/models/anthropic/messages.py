@@ -5,8 +5,8 @@ from perdure.models.anthropic.messages_reader import MessagesReader
 from perdure.models.anthropic.thinking_validity import Prefix
 from perdure.models.base import ModelRequest, ToolSchema
 from perdure.models.formatting.attachments import Part, text_only
-from perdure.models.formatting.conversation import Call, Piece, Text, UserTurn, arrange
-from perdure.models.formatting.provider_extras import Origin
+from perdure.models.formatting.conversation import Piece, SentCall, Text, UserTurn, arrange
+from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import clean, clean_json
 from perdure.models.formatting.tool_schemas import portable_schema
 from perdure.models.http.provider_model import ProviderModel
@@ -40,7 +40,7 @@ class AnthropicModel(ProviderModel):
             max_tokens=_max_tokens(thinking.get("budget_tokens")),
             cache_control={"type": "ephemeral"},
         )
-        origin, prefix = Origin("anthropic", self.name, host), Prefix(body)
+        origin, prefix = Provenance("anthropic", self.name, host), Prefix(body)
         body["messages"] = _Conversation(origin, prefix).write(request)
         return Exchange(body, MessagesReader(origin, prefix))
 
@@ -48,7 +48,7 @@ class AnthropicModel(ProviderModel):
 class _Conversation:
     """Messages of alternating roles, written block by block so that the prefix keeps up."""
 
-    def __init__(self, origin: Origin, prefix: Prefix) -> None:
+    def __init__(self, origin: Provenance, prefix: Prefix) -> None:
         self._origin = origin
         self._prefix = prefix
         self._messages: list[Json] = []
@@ -74,7 +74,7 @@ class _Conversation:
         self._prefix.add(block)
 
     def _block(self, piece: Piece) -> Json | None:
-        if isinstance(piece, Call):
+        if isinstance(piece, SentCall):
             return {"type": "tool_use", "id": piece.id, "name": piece.name, "input": piece.input}
         if kept := self._origin.unpack(piece.extras):
             block: Json = clean_json(kept["block"])
@@ -114,7 +114,7 @@ def _part(part: Part) -> Json:
     return {"type": "document", "source": source, "title": part.filename[:200]}
 
 
-def _result(call: Call) -> Json:
+def _result(call: SentCall) -> Json:
     block: Json = {"type": "tool_result", "tool_use_id": call.id}
     if call.result:
         block["content"] = text_only(call.result) or [_part(part) for part in call.result]

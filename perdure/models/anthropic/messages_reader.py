@@ -9,7 +9,7 @@ from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
 from perdure.core.errors import ModelError
 from perdure.core.messages import Usage
 from perdure.models.anthropic.thinking_validity import Prefix
-from perdure.models.formatting.provider_extras import Origin
+from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import clean_json, portable_arguments
 from perdure.models.http.response_reader import Reader
 
@@ -43,7 +43,7 @@ class _Block:
 class MessagesReader(Reader):
     """Blocks of the provider's own tools are kept as thinking with no text."""
 
-    def __init__(self, origin: Origin, prefix: Prefix) -> None:
+    def __init__(self, origin: Provenance, prefix: Prefix) -> None:
         self._origin = origin
         self._prefix = prefix
         self._open: dict[int, _Block] = {}

@@ -36,7 +36,7 @@ class Thinking:
 
 
 @dataclass(slots=True)
-class Call:
+class SentCall:
     id: str
     name: str
     arguments: str
@@ -46,7 +46,7 @@ class Call:
     failed: bool = True
 
 
-Piece = Text | Thinking | Call
+Piece = Text | Thinking | SentCall
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ class ModelTurn:
     """What the model produced at one go. It never ends with thinking."""
 
     pieces: list[Piece]
-    calls: list[Call]
+    calls: list[SentCall]
 
 
 def arrange(
@@ -88,12 +88,12 @@ class _Calls:
     def __init__(self, id_form: re.Pattern[str]) -> None:
         self._id_form = id_form
         self._taken: set[str] = set()
-        self._open: dict[str, Call] = {}
+        self._open: dict[str, SentCall] = {}
 
-    def open(self, block: ToolCallBlock) -> Call:
+    def open(self, block: ToolCallBlock) -> SentCall:
         call_id = portable_id(block.id, self._taken, self._id_form)
         text, value = portable_arguments(block.input)
-        call = Call(call_id, portable_name(block.name), text, value, block.extras, [NO_RESULT])
+        call = SentCall(call_id, portable_name(block.name), text, value, block.extras, [NO_RESULT])
         self._open[block.id] = call
         return call
 

@@ -5,7 +5,7 @@ from typing import Any
 from perdure.core.base_record import Json
 
 
-class Origin:
+class Provenance:
     """An adapter, a model and a server. Any other would reject this one's private fields."""
 
     def __init__(self, adapter: str, model: str, host: str) -> None:

@@ -35,14 +35,14 @@ class Transport:
         self._options = {**clients.sdk.request_options, **options, "max_retries": 0}
         self.host: str = self._client.base_url.host
         timeout = options.get("timeout", self._client.timeout)
-        self._patience: float | None = getattr(timeout, "read", timeout)
+        self._read_timeout: float | None = getattr(timeout, "read", timeout)
 
     async def send(self, body: Json) -> Any:
         """The open stream if `body` asks for one, and otherwise the whole response."""
         try:
             # Bytes are much the quicker, but cloud clients route by what the body holds.
             payload: Json = {"body": body} if self._is_given else {"content": to_json(body)}
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._read_timeout):
                 return await self._client.post(
                     self._path,
                     **payload,
@@ -80,7 +80,7 @@ class Transport:
     async def _next_event(self, stream: Any, reader: Reader) -> object:
         try:
             # The SDK's own timeout counts bytes, so keep-alive pings would defeat it.
-            async with asyncio.timeout(_TAIL_SECONDS if reader.complete else self._patience):
+            async with asyncio.timeout(_TAIL_SECONDS if reader.complete else self._read_timeout):
                 return await anext(stream, None)
         except Exception as error:
             failure = self._failure(error, sent=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from perdure.core.base_record import Json
 from perdure.models.base import ModelRequest, ToolSchema
 from perdure.models.formatting.attachments import Part, text_only
-from perdure.models.formatting.conversation import Call, ModelTurn, Text, UserTurn, arrange
-from perdure.models.formatting.provider_extras import Origin
+from perdure.models.formatting.conversation import ModelTurn, SentCall, Text, UserTurn, arrange
+from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean, clean_json
 from perdure.models.formatting.tool_schemas import portable_schema
 from perdure.models.http.provider_model import ProviderModel, prompt_cache_key
@@ -35,7 +35,7 @@ class OpenAIChatModel(ProviderModel):
 
     def _exchange(self, request: ModelRequest, host: str) -> Exchange:
         # Models of one family take, and may require, each other's extras.
-        origin = Origin("openai", self.name.partition("-")[0], host)
+        origin = Provenance("openai", self.name.partition("-")[0], host)
         body = self._body(
             request,
             [_tool(tool) for tool in request.tools],
@@ -46,7 +46,7 @@ class OpenAIChatModel(ProviderModel):
         )
         return Exchange(body, ChatReader(origin))
 
-    def _messages(self, request: ModelRequest, origin: Origin) -> Iterator[Json]:
+    def _messages(self, request: ModelRequest, origin: Provenance) -> Iterator[Json]:
         if request.system_prompt.strip():
             yield {"role": "system", "content": clean(request.system_prompt)}
         id_form = _MISTRAL_ID if _MISTRAL_MODEL.search(self.name) else PORTABLE_ID
@@ -87,10 +87,10 @@ def _part(part: Part) -> Json:
     return {"type": "file", "file": {"filename": part.filename, "file_data": part.uri}}
 
 
-def _assistant_message(turn: ModelTurn, origin: Origin) -> Json:
+def _assistant_message(turn: ModelTurn, origin: Provenance) -> Json:
     message: Json = {"role": "assistant", "content": None}
     for piece in turn.pieces:
-        if isinstance(piece, Call):
+        if isinstance(piece, SentCall):
             message.setdefault("tool_calls", []).append(_call(piece, origin))
         elif isinstance(piece, Text):
             message["content"] = (message["content"] or "") + piece.text
@@ -111,7 +111,7 @@ def _mark_unsigned(message: Json) -> None:
             call["extra_content"] = _UNSIGNED
 
 
-def _call(call: Call, origin: Origin) -> Json:
+def _call(call: SentCall, origin: Provenance) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     wire: Json = {"id": call.id, "type": "function", "function": function}
     if extra_content := origin.unpack(call.extras).get("extra_content"):
@@ -119,7 +119,7 @@ def _call(call: Call, origin: Origin) -> Json:
     return wire
 
 
-def _results(calls: list[Call]) -> Iterator[Json]:
+def _results(calls: list[SentCall]) -> Iterator[Json]:
     # Tool messages hold only text, so attachments follow in a user message.
     attachments: list[Part] = []
     for call in calls:

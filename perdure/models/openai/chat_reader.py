@@ -8,7 +8,7 @@ from itertools import groupby
 from perdure.core.base_record import Json
 from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
 from perdure.core.errors import ModelError
-from perdure.models.formatting.provider_extras import Origin
+from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.http.response_reader import Reader, openai_usage
 
 # Finish reasons, in OpenAI's words and in those that other servers pass on.
@@ -44,7 +44,7 @@ class _Call:
 
 
 class ChatReader(Reader):
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Provenance) -> None:
         self._origin = origin
         self._calls: list[_Call] = []
         self._refused = False

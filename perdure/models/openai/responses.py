@@ -5,8 +5,15 @@ from collections.abc import Iterator
 from perdure.core.base_record import Json
 from perdure.models.base import ModelRequest, ToolSchema
 from perdure.models.formatting.attachments import Part, text_only
-from perdure.models.formatting.conversation import Call, ModelTurn, Piece, Text, UserTurn, arrange
-from perdure.models.formatting.provider_extras import Origin
+from perdure.models.formatting.conversation import (
+    ModelTurn,
+    Piece,
+    SentCall,
+    Text,
+    UserTurn,
+    arrange,
+)
+from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import clean, clean_json
 from perdure.models.formatting.tool_schemas import portable_schema
 from perdure.models.http.provider_model import ProviderModel, prompt_cache_key
@@ -27,7 +34,7 @@ class OpenAIResponsesModel(ProviderModel):
     _optional = ("prompt_cache_key", "include")
 
     def _exchange(self, request: ModelRequest, host: str) -> Exchange:
-        origin = Origin("openai-responses", self.name, host)
+        origin = Provenance("openai-responses", self.name, host)
         body = self._body(
             request,
             [_tool(tool) for tool in request.tools],
@@ -58,7 +65,7 @@ def _tool_choice(choice: str) -> str | Json:
     return {"type": "function", "name": choice}
 
 
-def _input(request: ModelRequest, origin: Origin) -> Iterator[Json]:
+def _input(request: ModelRequest, origin: Provenance) -> Iterator[Json]:
     for turn in arrange(request.messages):
         if isinstance(turn, UserTurn):
             yield {"role": "user", "content": _content(turn.parts)}
@@ -84,7 +91,7 @@ def _part(part: Part) -> Json:
     return {"type": "input_file", "filename": part.filename, "file_data": part.uri}
 
 
-def _output(turn: ModelTurn, origin: Origin) -> Iterator[Json]:
+def _output(turn: ModelTurn, origin: Provenance) -> Iterator[Json]:
     """A turn's items: as they came if none is missing, and otherwise without reasoning or ids.
 
     The API ties items together by id, and rejects one whose neighbour is gone.
@@ -95,12 +102,12 @@ def _output(turn: ModelTurn, origin: Origin) -> Iterator[Json]:
         item = fields.get("item", {})
         if intact:
             yield _item(piece, item)
-        elif isinstance(piece, Text | Call):
+        elif isinstance(piece, Text | SentCall):
             yield _item(piece, {name: item[name] for name in item.keys() & {"phase", "namespace"}})
 
 
 def _item(piece: Piece, item: Json) -> Json:
-    if isinstance(piece, Call):
+    if isinstance(piece, SentCall):
         call = {"call_id": piece.id, "name": piece.name, "arguments": piece.arguments}
         return {**item, "type": "function_call", **call}
     if isinstance(piece, Text):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from perdure.core.base_record import Json
 from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
-from perdure.models.formatting.provider_extras import Origin
+from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.http.errors import Rejection
 from perdure.models.http.response_reader import Reader, openai_usage
 
@@ -39,7 +39,7 @@ class _Item:
 
 
 class ResponsesReader(Reader):
-    def __init__(self, origin: Origin, *, stored: bool, output_limit: int | None) -> None:
+    def __init__(self, origin: Provenance, *, stored: bool, output_limit: int | None) -> None:
         self._origin = origin
         self._stored = stored
         self._output_limit = output_limit

@@ -20,7 +20,7 @@ class Target:
     name: str
     docstring: str
     parameters: tuple[Parameter, ...]
-    """Those that are not bound."""
+    """The parameters that are not bound."""
     function: Any
     """The innermost function, in whose scope the annotations were written."""
     bound: tuple[Any, ...] = ()

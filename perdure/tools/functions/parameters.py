@@ -43,7 +43,7 @@ class Parameters:
         self._tool_name, self._parameters = tool_name, parameters
         self._contexts: list[str] = []
         self.hidden: dict[str, FieldInfo] = {}
-        """Those marked `SkipJsonSchema`."""
+        """The parameters that are marked `SkipJsonSchema`."""
         self.unused_notes: list[str] = []
         """The parameters that have a description of their own, and another in the docstring."""
         names = {"ToolContext": ToolContext} | names  # it may be imported only for type checkers

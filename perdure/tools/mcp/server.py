@@ -24,7 +24,7 @@ from perdure.tools.mcp.connection import Channel, Opener, cause_of, http_transpo
 from perdure.tools.mcp.listing import list_tools
 from perdure.tools.mcp.tool import RemoteTool, portable
 
-_PATIENCE_SECONDS = 2.0
+_LISTING_TIMEOUT = 2.0
 # Besides servers, the SDK uses these codes: for a lost or garbled answer, or a gateway's error.
 _INCONCLUSIVE = {
     wire.CONNECTION_CLOSED,
@@ -138,8 +138,8 @@ class MCPServer(Toolset):
         elif self._listed is not None:
             return self._tools
         # With a list to fall back on, a slow server does not hold up the reply.
-        listing, patience = channel.listing, None if self._listed is None else _PATIENCE_SECONDS
-        await asyncio.wait([listing], timeout=patience)
+        listing, timeout = channel.listing, None if self._listed is None else _LISTING_TIMEOUT
+        await asyncio.wait([listing], timeout=timeout)
         if self._listed is None:
             raise self._unreachable("it was closed" if listing.cancelled() else listing.result())
         return self._tools

@@ -10,12 +10,12 @@ from perdure.core.holds import EarlierCall
 from perdure.core.messages import Block, DataBlock, Msg, ResultState, text_of
 from perdure.core.text import clip
 from perdure.gateway.chat import wording
-from perdure.gateway.chat.thread import Call, Thread, Turn
+from perdure.gateway.chat.thread import Thread, ThreadCall, ThreadTurn
 
 WAITING = "waiting"
 """The type of the activity that stands for a call which someone else must answer."""
 EFFECT = "effect"
-"""That of one for an effect that stands, though a regenerate or an edit has dropped its call."""
+"""The type of the activity for an effect that stands, though a regenerate or an edit has dropped its call."""
 _LONGEST_RESULT = 1_000_000
 _PARTS: dict[str, Any] = {"image": ag.ImagePart, "audio": ag.AudioPart, "video": ag.VideoPart}
 
@@ -28,7 +28,7 @@ def messages_of(thread: Thread) -> Iterator[list[ag.Message]]:
     yield [_waiting(call) for call in thread.waiting_for_others]
 
 
-def calls_id(turn: Turn) -> str:
+def calls_id(turn: ThreadTurn) -> str:
     """The id of the message that holds a turn's calls."""
     return f"calls:{turn.calls[0].id}"
 
@@ -37,7 +37,7 @@ def waiting_id(call_id: str) -> str:
     return f"waiting:{call_id}"
 
 
-def tool_message(call: Call) -> ag.ToolMessage:
+def tool_message(call: ThreadCall) -> ag.ToolMessage:
     text = clip(call.result_text, _LONGEST_RESULT)
     error = None if call.state == ResultState.SUCCESS else text
     return ag.ToolMessage(id=f"result:{call.id}", tool_call_id=call.id, content=text, error=error)
@@ -53,7 +53,7 @@ def _waiting(call: PendingCall) -> ag.ActivityMessage:
     return ag.ActivityMessage(id=waiting_id(call.id), activity_type=WAITING, content=content)
 
 
-def _turn_messages(turn: Turn) -> Iterator[ag.Message]:
+def _turn_messages(turn: ThreadTurn) -> Iterator[ag.Message]:
     for text in turn.texts:
         if text.pieces and text.is_reasoning:
             yield ag.ReasoningMessage(id=text.id, content=text.content)
@@ -64,7 +64,7 @@ def _turn_messages(turn: Turn) -> Iterator[ag.Message]:
         yield from (tool_message(call) for call in calls if call.state)
 
 
-def _tool_call(call: Call) -> ag.ToolCall:
+def _tool_call(call: ThreadCall) -> ag.ToolCall:
     return ag.ToolCall(id=call.id, function=ag.FunctionCall(name=call.name, arguments=call.input))
 
 

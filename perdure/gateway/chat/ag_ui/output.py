@@ -20,15 +20,15 @@ from perdure.gateway.chat import wording
 from perdure.gateway.chat.ag_ui import messages
 from perdure.gateway.chat.ag_ui.input import AgUiRequest
 from perdure.gateway.chat.thread import (
-    Call,
     CallChanged,
     Change,
     Retracted,
-    Steered,
-    Text,
     Thread,
-    Turn,
+    ThreadCall,
+    ThreadText,
+    ThreadTurn,
     TurnEnded,
+    UserWrote,
     Wrote,
     question_id,
 )
@@ -50,7 +50,7 @@ class AgUiTranslator:
         # What the client holds: the role of each message, in order, and more about some of them.
         self._roles = {message.id: message.role for message in request.messages}
         self._inputs: dict[str, str] = {}
-        self._open: dict[str, Text] = {}
+        self._open: dict[str, ThreadText] = {}
         self._has_calls = False
 
     def begin(self) -> Iterator[Json]:
@@ -71,7 +71,7 @@ class AgUiTranslator:
                 yield from self._snapshot()
             case CallChanged(turn=turn, call=call):
                 yield from self._update(turn, call)
-            case Steered():  # its sender has it already, but perhaps above text that it follows
+            case UserWrote():  # its sender has it already, but perhaps above text that it follows
                 yield from self._snapshot()
             case Custom(name=name, value=value):
                 yield {"type": "CUSTOM", "name": name, "value": value}
@@ -98,7 +98,7 @@ class AgUiTranslator:
             summary = {"finishedReason": result.finished_reason.value, "output": result.output}
             yield self._finished(ag.RunFinishedSuccessOutcome()) | {"result": summary}
 
-    def _start(self, text: Text) -> Iterator[Json]:
+    def _start(self, text: ThreadText) -> Iterator[Json]:
         self._open[text.id] = text
         self._roles[text.id] = "reasoning" if text.is_reasoning else "assistant"
         if text.is_reasoning:
@@ -116,7 +116,7 @@ class AgUiTranslator:
                 yield _dump(ag.TextMessageEndEvent(message_id=text.id))
         self._open = {}
 
-    def _update(self, turn: Turn, call: Call) -> Iterator[Json]:
+    def _update(self, turn: ThreadTurn, call: ThreadCall) -> Iterator[Json]:
         self._has_calls = True
         if call.id not in self._inputs:
             self._inputs[call.id] = call.input

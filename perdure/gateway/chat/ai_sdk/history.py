@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from perdure.core.base_record import Json
 from perdure.core.messages import Msg
-from perdure.gateway.chat.ai_sdk.output import AiSdkTranslator, Answer, conversation
+from perdure.gateway.chat.ai_sdk.output import AiSdkTranslator, AssistantMessage, conversation
 from perdure.gateway.chat.ai_sdk.values import parts_of
 from perdure.gateway.chat.thread import Thread
 
@@ -24,7 +24,7 @@ def history(thread: Thread, *, is_old: bool = False) -> list[Json]:
     return messages
 
 
-def _chunks(thread: Thread, answer: Answer, is_open: bool) -> Iterator[Json]:
+def _chunks(thread: Thread, answer: AssistantMessage, is_open: bool) -> Iterator[Json]:
     translator = AiSdkTranslator(thread, answer)
     yield from translator.begin()
     questions = list(filter(thread.may_answer, thread.waiting)) if is_open else []

@@ -19,15 +19,15 @@ from perdure.gateway.chat.ai_sdk.input import PROTOCOL, Continuation, UiPart, ca
 from perdure.gateway.chat.ai_sdk.values import parts_of, value_of
 from perdure.gateway.chat.plans import digest
 from perdure.gateway.chat.thread import (
-    Call,
     CallChanged,
     Change,
     Retracted,
-    Steered,
-    Text,
     Thread,
-    Turn,
+    ThreadCall,
+    ThreadText,
+    ThreadTurn,
     TurnEnded,
+    UserWrote,
     Wrote,
     question_id,
 )
@@ -36,20 +36,20 @@ _FINISH_REASONS: dict[str | None, str] = {"length": "length", "refusal": "conten
 
 
 @dataclass
-class Answer:
+class AssistantMessage:
     """What one assistant's message holds: the turns of a reply that follow one user's message."""
 
     id: str
     reply_id: str
     changes: list[Change] = field(default_factory=list)
-    """Those that the client lacks."""
+    """The changes that the client lacks."""
     held: list[UiPart] = field(default_factory=list)
-    turn: Turn | None = None
+    turn: ThreadTurn | None = None
     """The turn that the last step of `held` belongs to."""
 
 
 @dataclass
-class _Part:
+class _ToolPart:
     """A call as the client holds it."""
 
     input: Any
@@ -61,14 +61,14 @@ class _Part:
     """Whether the client has been told to run it, and has given no output yet."""
 
 
-def conversation(thread: Thread) -> list[Msg | Answer]:
+def conversation(thread: Thread) -> list[Msg | AssistantMessage]:
     """The thread as messages. If there is a latest reply, its answer is the last of them."""
-    messages: list[Msg | Answer] = []
+    messages: list[Msg | AssistantMessage] = []
 
-    def answer_of(reply_id: str) -> Answer:
+    def answer_of(reply_id: str) -> AssistantMessage:
         last = messages[-1] if messages else None
-        if not (isinstance(last, Answer) and last.reply_id == reply_id):
-            messages.append(last := Answer(digest(reply_id, last and last.id), reply_id))
+        if not (isinstance(last, AssistantMessage) and last.reply_id == reply_id):
+            messages.append(last := AssistantMessage(digest(reply_id, last and last.id), reply_id))
         return last
 
     # The SDK sends an answer only from the last message of the chat. So what is unfinished moves to
@@ -88,11 +88,13 @@ def conversation(thread: Thread) -> list[Msg | Answer]:
     return messages
 
 
-def last_answer(thread: Thread) -> Answer:
-    return next(one for one in reversed(conversation(thread)) if isinstance(one, Answer))
+def last_answer(thread: Thread) -> AssistantMessage:
+    return next(one for one in reversed(conversation(thread)) if isinstance(one, AssistantMessage))
 
 
-def rest_of(thread: Thread, continuation: Continuation, audits: list[CallAudit]) -> Answer:
+def rest_of(
+    thread: Thread, continuation: Continuation, audits: list[CallAudit]
+) -> AssistantMessage:
     """The answer that the client holds as far as a question."""
     if (found := thread.find(continuation.paused_at)) is None:
         raise cannot_continue()
@@ -105,11 +107,11 @@ def rest_of(thread: Thread, continuation: Continuation, audits: list[CallAudit])
     later: list[Change] = []
     for item in thread.items[thread.items.index(turn) + 1 :]:
         if isinstance(item, Msg):
-            later.append(Steered(item))
+            later.append(UserWrote(item))
         elif item.reply_id == turn.reply_id:
             changes += [*later, *item.replay()]
             later = []
-    return Answer(message.id, turn.reply_id, changes, message.parts, turn)
+    return AssistantMessage(message.id, turn.reply_id, changes, message.parts, turn)
 
 
 class AiSdkTranslator:
@@ -118,16 +120,16 @@ class AiSdkTranslator:
     There is then no taking text back, so a turn is held until the model has finished it.
     """
 
-    def __init__(self, thread: Thread, answer: Answer, *, is_old: bool = False) -> None:
+    def __init__(self, thread: Thread, answer: AssistantMessage, *, is_old: bool = False) -> None:
         self.reply_id, self.is_done = answer.reply_id, False
         self._thread, self._answer, self._is_old = thread, answer, is_old
         self._is_latest = answer.reply_id == thread.session.reply_id
         self._known = {message.id for message in thread.unread}
         self._turn = answer.turn
         self._step, self._is_in_step = 0, False
-        self._open: dict[str, Text] = {}
+        self._open: dict[str, ThreadText] = {}
         self._held_back: list[Json] = []
-        self._parts: dict[str, _Part] = {}
+        self._parts: dict[str, _ToolPart] = {}
         self._waiting: list[Json] = []
         for part in answer.held:
             self._step += part.type == "step-start"
@@ -144,7 +146,9 @@ class AiSdkTranslator:
             if not part.is_settled and self._thread.find(id) is None:
                 yield _output(id, "error", errorText="This chat has no such call.")
         for change in self._answer.changes:
-            yield from self._steering(change) if isinstance(change, Steered) else self.take(change)
+            yield from (
+                self._steering(change) if isinstance(change, UserWrote) else self.take(change)
+            )
 
     def take(self, change: Change) -> Iterator[Json]:
         match change:
@@ -166,7 +170,7 @@ class AiSdkTranslator:
             case CallChanged(turn=turn, call=call):
                 yield from self._update(turn, call)
                 yield from self._say_who_waits()
-            case Steered(message=message) if message.id not in self._known:
+            case UserWrote(message=message) if message.id not in self._known:
                 if message.metadata.get("protocol") == PROTOCOL:
                     # The response to the request that sent it shows the rest, as a new message.
                     self.is_done = True
@@ -213,7 +217,7 @@ class AiSdkTranslator:
             yield {"type": f"{_kind(text)}-start", "id": text.id}
         yield {"type": f"{_kind(text)}-delta", "id": text.id, "delta": change.delta}
 
-    def _enter(self, turn: Turn) -> Iterator[Json]:
+    def _enter(self, turn: ThreadTurn) -> Iterator[Json]:
         is_step_empty = self._turn is None and self._is_in_step
         if turn is not self._turn and not is_step_empty:
             yield from self._start_step()
@@ -225,13 +229,13 @@ class AiSdkTranslator:
         self._step, self._is_in_step = self._step + 1, True
         yield {"type": "start-step"}
 
-    def _steering(self, change: Steered) -> Iterator[Json]:
+    def _steering(self, change: UserWrote) -> Iterator[Json]:
         if not self._is_old:
             message = change.message
             yield {"type": "steering-message", "id": message.id, "parts": parts_of(message.content)}
             self._is_in_step &= self._turn is not None  # `reset-step` must not reach this part
 
-    def _update(self, turn: Turn, call: Call) -> Iterator[Json]:
+    def _update(self, turn: ThreadTurn, call: ThreadCall) -> Iterator[Json]:
         if call.waiting and self._thread.may_answer(call.waiting):
             return  # `pause` asks it
         part = self._parts.get(call.id)
@@ -259,18 +263,18 @@ class AiSdkTranslator:
 
     def _show(self, id: str, name: str, input: str, *, is_clients: bool = False) -> Iterator[Json]:
         """Unless it is marked as executed here, a call makes the client run `onToolCall`."""
-        part = self._parts.setdefault(id, _Part(None, self._step))
+        part = self._parts.setdefault(id, _ToolPart(None, self._step))
         part.input, part.is_clients = value_of(input), is_clients
         call = {"toolCallId": id, "toolName": name, "input": part.input}
         yield {"type": "tool-input-available", **call, "providerExecuted": not is_clients}
 
-    def _deny(self, call: Call, part: _Part) -> Iterator[Json]:
+    def _deny(self, call: ThreadCall, part: _ToolPart) -> Iterator[Json]:
         if part.approval_id is None:  # a denied part is not valid without an approval
             yield self._request(call.id, call.id)
         yield from self._respond(part, approved=False, reason=call.result_text)
         yield {"type": "tool-output-denied", "toolCallId": call.id}
 
-    def _respond(self, part: _Part, **decision: Any) -> Iterator[Json]:
+    def _respond(self, part: _ToolPart, **decision: Any) -> Iterator[Json]:
         """Say what was really decided, which is not what this client said if it lost a race."""
         if part.approval_id and not part.is_responded and not self._is_old:
             part.is_responded = True
@@ -315,8 +319,8 @@ def failure(message: str) -> Json:
     return {"type": "error", "errorText": message}
 
 
-def _held(part: UiPart, step: int) -> _Part:
-    return _Part(
+def _held(part: UiPart, step: int) -> _ToolPart:
+    return _ToolPart(
         part.input,
         step,
         approval_id=part.approval.id if part.approval else None,
@@ -331,5 +335,5 @@ def _output(call_id: str, state: str, **fields: Any) -> Json:
     return chunk | fields
 
 
-def _kind(text: Text) -> str:
+def _kind(text: ThreadText) -> str:
     return "reasoning" if text.is_reasoning else "text"

@@ -41,7 +41,7 @@ class OfCall(Record):
         return {"yes": True, "no": False}.get(self.happened)
 
 
-class Answer(OfCall):
+class AnswerForm(OfCall):
     verdict: Literal[
         "approve",
         "remember",
@@ -58,13 +58,13 @@ class Answer(OfCall):
     rerun: int | None = None
 
 
-class Edit(OfCall):
+class EditForm(OfCall):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, str]
 
 
 @router.post("/answer")
-async def answer(access: Visitor, form: Answer) -> Done:
+async def answer(access: Visitor, form: AnswerForm) -> Done:
     about, note = (form.session, form.call), form.text.strip()
     confirm = partial(access.confirm, *about, happened=form.finding, version=form.version)
     deny = partial(access.deny, *about, happened=form.finding, version=form.version)
@@ -94,7 +94,7 @@ async def answer(access: Visitor, form: Answer) -> Done:
 
 
 @router.post("/approve-edited")
-async def approve_edited(request: Request, access: Visitor, form: Edit) -> Response:
+async def approve_edited(request: Request, access: Visitor, form: EditForm) -> Response:
     call = await access.task(form.session, form.call)
     limits = service_of(request).client.limits
     edited = None

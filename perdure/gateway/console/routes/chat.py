@@ -54,7 +54,7 @@ class File(Record):
     data: str
 
 
-class Message(Again):
+class MessageForm(Again):
     """With no `session`, it starts a conversation."""
 
     agent: str
@@ -63,12 +63,12 @@ class Message(Again):
     on_busy: Literal["steer", "queue"] = "steer"
 
 
-class Rewind(Again):
+class RewindForm(Again):
     accepted: str = ""
     """The mark of the warning that the person has accepted."""
 
 
-class Rewording(Rewind):
+class Rewording(RewindForm):
     message: str
     text: str
 
@@ -82,7 +82,7 @@ class Unread(Record):
     files: list[File]
 
 
-class Stopped(Done):
+class StoppedChat(Done):
     unread: list[Unread]
     """The messages that the agent will now never read, for the composer to take back."""
 
@@ -201,7 +201,7 @@ async def attachment(access: Visitor, session: str, id: str) -> Response:
 
 
 @router.post("/send")
-async def send(access: Visitor, form: Message) -> Done:
+async def send(access: Visitor, form: MessageForm) -> Done:
     files = [
         DataBlock(name=file.name, source=DataSource(media_type=file.media_type, data=file.data))
         for file in form.files
@@ -239,12 +239,12 @@ async def reword(request: Request, access: Visitor, form: Rewording) -> Done:
 
 
 @router.post("/stop")
-async def stop(access: Visitor, form: OfSession) -> Stopped:
-    return Stopped(unread=[_as_draft(message) for message in await access.stop(form.session)])
+async def stop(access: Visitor, form: OfSession) -> StoppedChat:
+    return StoppedChat(unread=[_as_draft(message) for message in await access.stop(form.session)])
 
 
 @router.post("/regenerate")
-async def regenerate(request: Request, access: Visitor, form: Rewind) -> Done:
+async def regenerate(request: Request, access: Visitor, form: RewindForm) -> Done:
     if warning := await _warning(request, access, form, "Regenerate"):
         return warning
     await access.regenerate(form.session, key=form.key)
@@ -270,7 +270,11 @@ async def delete(access: Visitor, form: OfSession) -> Done:
 
 
 async def _warning(
-    request: Request, access: ConsoleAccess, form: Rewind, action: str, before: str | None = None
+    request: Request,
+    access: ConsoleAccess,
+    form: RewindForm,
+    action: str,
+    before: str | None = None,
 ) -> Done | None:
     """What to ask first, unless the person has accepted the loss of just these calls."""
     info = await access.session(form.session)

@@ -17,7 +17,12 @@ from perdure.gateway.console.rendering import Values, link
 from perdure.gateway.console.routes.chat import OfSession
 from perdure.gateway.console.routes.filters import FormFilters
 from perdure.gateway.console.routing import Done, Visitor, console_router
-from perdure.gateway.console.views.timeline import Step, from_first_turn, prompts_of, steps_of
+from perdure.gateway.console.views.timeline import (
+    TimelineStep,
+    from_first_turn,
+    prompts_of,
+    steps_of,
+)
 from perdure.gateway.console.views.transcript import doubts_beside
 
 router = console_router()
@@ -27,19 +32,19 @@ _SESSIONS, _REPLIES, _SUB_AGENTS = 50, 10, 20
 _EVENTS = 500
 
 
-class Fork(OfSession):
+class ForkForm(OfSession):
     before: str = ""
 
 
 @dataclass(frozen=True)
-class Steps:
+class ReplySteps:
     """The steps of one reply, with its sub-agents' steps by their sessions."""
 
     session: str
     reply_id: str
-    steps: list[Step]
+    steps: list[TimelineStep]
     first_offset: int
-    children: dict[str, "Steps"]
+    children: dict[str, "ReplySteps"]
 
     @property
     def stop_reason(self) -> StopReason | None:
@@ -105,7 +110,7 @@ async def one_session(
 
 
 @router.post("/fork")
-async def fork(access: Visitor, form: Fork) -> Done:
+async def fork(access: Visitor, form: ForkForm) -> Done:
     forked = await access.fork(form.session, before=form.before or None)
     return Done(go=link("chat", session=forked.id))
 
@@ -123,7 +128,7 @@ class _StepReader:
         self._access, self._audits = access, audits
         self._sub_agents_left = _SUB_AGENTS
 
-    async def read(self, session: str, reply_id: str, before: int | None = None) -> Steps:
+    async def read(self, session: str, reply_id: str, before: int | None = None) -> ReplySteps:
         events = await self._whole_turns(session, reply_id, before)
         steps = steps_of(events, self._audits, is_latest=before is None)
         children = {}
@@ -131,7 +136,7 @@ class _StepReader:
             if child and self._sub_agents_left:
                 self._sub_agents_left -= 1
                 children[child] = await self.read(child, child)
-        return Steps(session, reply_id, steps, events[0].offset if events else 0, children)
+        return ReplySteps(session, reply_id, steps, events[0].offset if events else 0, children)
 
     async def _whole_turns(
         self, session: str, reply_id: str, before: int | None

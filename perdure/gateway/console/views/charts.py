@@ -26,7 +26,7 @@ def by_day(rows: Sequence[UsageRow], first: date, days: int) -> list[Bar]:
 
 
 def largest(rows: Sequence[UsageRow], by: str, most: int = 6) -> list[Bar]:
-    """Those with the most tokens, and then all others as one."""
+    """The groups with the most tokens, and then all others as one."""
     ranked = sorted(rows, key=lambda row: -row.total_tokens)
     named = ranked if len(ranked) <= most else ranked[: most - 1]
     bars = [total(getattr(row, by) or f"No {by}", [row]) for row in named]

@@ -17,18 +17,18 @@ Kind = Literal["model", "tool", "pause", "message", "compression", "handoff", "n
 
 
 @dataclass
-class Step:
+class TimelineStep:
     kind: Kind
     name: str
     offset: int
     began: datetime
     ended: datetime
-    """That of its latest event, for as long as it runs."""
+    """While the step runs, this is the time of its latest event."""
     state: str = "success"
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
-    calls: list["Call"] = field(default_factory=list)
-    """Those that a model wrote, or the one that a tool step or a pause is about."""
+    calls: list["TimelineCall"] = field(default_factory=list)
+    """The calls that a model wrote, or the call that a tool step or a pause is about."""
     attempt: int = 1
     spent: ev.ModelCallEnd | None = None
     decision: Decision | None = None
@@ -53,7 +53,7 @@ class Step:
 
 
 @dataclass
-class Call:
+class TimelineCall:
     name: str
     pieces: list[str] = field(default_factory=list)
 
@@ -78,7 +78,7 @@ def from_first_turn(events: Sequence[ev.Event]) -> Sequence[ev.Event]:
 
 def steps_of(
     events: Sequence[ev.Event], audits: Mapping[str, CallAudit], *, is_latest: bool = True
-) -> list[Step]:
+) -> list[TimelineStep]:
     """Unless these are the reply's latest events, a model call comes next."""
     timeline = _Timeline(audits)
     for event in events:
@@ -92,12 +92,12 @@ def steps_of(
 
 class _Timeline:
     def __init__(self, audits: Mapping[str, CallAudit]) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[TimelineStep] = []
         self._audits = audits
-        self._turn: Step | None = None
-        self._calls: dict[str, Call] = {}
-        self._runs: dict[str, Step] = {}
-        self._pauses: dict[str, Step] = {}
+        self._turn: TimelineStep | None = None
+        self._calls: dict[str, TimelineCall] = {}
+        self._runs: dict[str, TimelineStep] = {}
+        self._pauses: dict[str, TimelineStep] = {}
         self._times_asked: Counter[str] = Counter()
 
     def follow_model(self, event: ev.Event) -> None:
@@ -114,7 +114,7 @@ class _Timeline:
                 is_text = event.type == "TEXT_BLOCK_DELTA"
                 (turn.texts if is_text else turn.thoughts).append(event.delta)
             case ev.ToolCallStart(tool_call_id=id):
-                self._calls[id] = Call(event.tool_call_name)
+                self._calls[id] = TimelineCall(event.tool_call_name)
                 turn.calls.append(self._calls[id])
                 turn.fork_before = turn.fork_before or id
             case ev.ToolCallDelta(tool_call_id=id) if id in self._calls:
@@ -140,7 +140,7 @@ class _Timeline:
                 if earlier := self._runs.get(id):
                     earlier.state = "postponed" if earlier.state == "asleep" else "abandoned"
                 if id in self._audits:  # it may have been edited
-                    self._calls[id] = Call(event.tool_call_name, [self._audits[id].input])
+                    self._calls[id] = TimelineCall(event.tool_call_name, [self._audits[id].input])
                 self._runs[id] = self._add_for_call("tool", id, event, "running")
             case ev.ToolResultTextDelta(tool_call_id=id) if id in self._runs:
                 self._runs[id].texts.append(event.delta)
@@ -183,7 +183,7 @@ class _Timeline:
     def _pause(self, id: str, input: str, is_unknown: bool, event: ev.Event) -> None:
         if is_unknown and (run := self._runs.pop(id, None)):
             run.state = "unknown"
-        self._calls[id] = Call(self._calls[id].name, [input])
+        self._calls[id] = TimelineCall(self._calls[id].name, [input])
         pause = self._pauses[id] = self._add_for_call("pause", id, event, "waiting")
         pause.texts = [getattr(event, "reason", None) or "It waits for a result from outside."]
         # A call's decisions are in the order of its waits.
@@ -196,14 +196,16 @@ class _Timeline:
                 pause.decision, pause.state, pause.ended = decision, "decided", decision.at
         self._times_asked[id] += 1
 
-    def _add_for_call(self, kind: Kind, id: str, event: ev.Event, state: str) -> Step:
+    def _add_for_call(self, kind: Kind, id: str, event: ev.Event, state: str) -> TimelineStep:
         step = self._add(kind, self._calls[id].name, event, state=state)
         step.calls, step.fork_before = [self._calls[id]], id
         return step
 
     def _add(
         self, kind: Kind, name: str, event: ev.Event, text: str = "", state: str = "success"
-    ) -> Step:
-        step = Step(kind, name, event.offset, event.created_at, event.created_at, state, [text])
+    ) -> TimelineStep:
+        step = TimelineStep(
+            kind, name, event.offset, event.created_at, event.created_at, state, [text]
+        )
         self.steps.append(step)
         return step

@@ -59,7 +59,7 @@ def parts_of(
 
 
 def doubts_beside(snapshot: Snapshot, doubts: Sequence[UnsettledCall]) -> list[UnsettledCall]:
-    """Those that need a line of their own: a waiting one has a card, and a dropped one a line."""
+    """The doubts that are shown nowhere else. A waiting call has a card, a dropped one a line."""
     dropped = {call.ref for call in snapshot.dropped}
     return [one for one in doubts if not one.is_waiting and (one.session, one.id) not in dropped]
 

@@ -15,7 +15,7 @@ from tests.support import node
 from tests.support.chromium import FLAGS
 from tests.support.processes import WorkerProcess
 
-_PATIENCE_MS = 40_000
+_IDLE_TIMEOUT_MS = 40_000
 TEMPORAL_UI = "http://127.0.0.1:9"
 
 
@@ -28,7 +28,7 @@ class Rig:
 async def rig(perdure_server, tmp_path_factory):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("There is no chromium on PATH. Install it to test the console in a browser.")
-    expect.set_options(timeout=_PATIENCE_MS)
+    expect.set_options(timeout=_IDLE_TIMEOUT_MS)
     home, queue = tmp_path_factory.mktemp("console"), f"test-{uuid.uuid4().hex}"
     store = f"sqlite:///{home}/store.db"
     env = {
@@ -65,7 +65,7 @@ class Console:
         """A page in a browser that has not signed in."""
         options = {"base_url": self.gateway.url, "reduced_motion": "reduce"} | options
         context = await self._stack.enter_async_context(await self._browser.new_context(**options))
-        context.set_default_timeout(_PATIENCE_MS)
+        context.set_default_timeout(_IDLE_TIMEOUT_MS)
         context.on("console", lambda said: said.type == "error" and self.errors.append(said.text))
         context.on("weberror", lambda error: self.errors.append(str(error.error)))
         context.on("dialog", lambda dialog: self.errors.append(f"A script ran: {dialog.message}"))
