@@ -12,13 +12,13 @@ from pydantic import BaseModel, ValidationError
 from typing_extensions import TypeForm
 
 from perdure.core.base_record import Json, explain
-from perdure.core.context_window import READ_OFFLOADED
+from perdure.core.context.context_window import READ_OFFLOADED
+from perdure.core.context.summary import COMPRESSION_PROMPT, SUMMARY_TEMPLATE, Summary
 from perdure.core.errors import ConfigurationError
-from perdure.core.permissions import Mode, PermissionRule, check_role
-from perdure.core.rate_limits import adopt
-from perdure.core.reply_context import ReplyContext
-from perdure.core.results import INTERRUPTION_MESSAGE, OutputT
-from perdure.core.summary import COMPRESSION_PROMPT, SUMMARY_TEMPLATE, Summary
+from perdure.core.records.rate_limits import adopt
+from perdure.core.records.reply_context import ReplyContext
+from perdure.core.records.results import INTERRUPTION_MESSAGE, OutputT
+from perdure.core.safety.permissions import Mode, PermissionRule, check_role
 from perdure.middleware import Middleware, Offloader
 from perdure.models.base import Model
 from perdure.models.model_strings import resolve_model

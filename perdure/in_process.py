@@ -8,7 +8,7 @@ from perdure import settings
 from perdure.agent import Agent
 from perdure.client import Client
 from perdure.client.connection import temporal_settings
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
 from perdure.embedded.server import embedded_server
 from perdure.worker import Worker
 

@@ -17,7 +17,8 @@ from temporalio.runtime import Runtime
 
 from perdure.core.errors import ModelError, StoreError
 from perdure.core.messages import Usage
-from perdure.store import Store, queries
+from perdure.store import Store
+from perdure.store.reads import queries
 
 _MODEL_LATENCY, _TOOL_LATENCY = "perdure_model_latency", "perdure_tool_latency"
 _SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600)

@@ -6,10 +6,10 @@ from typing import Protocol, runtime_checkable
 
 from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
-from perdure.core.chunks import ModelChunk, ToolChunk
 from perdure.core.messages import Msg, ToolResultBlock
-from perdure.core.reply_context import ReplyContext
-from perdure.core.results import Result
+from perdure.core.records.reply_context import ReplyContext
+from perdure.core.records.results import Result
+from perdure.core.turns.chunks import ModelChunk, ToolChunk
 from perdure.models.base import ModelRequest
 
 

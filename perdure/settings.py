@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from perdure.core.errors import ConfigurationError
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
 
 Directory = str | os.PathLike[str]
 

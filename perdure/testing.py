@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from perdure.core.base_record import Json, new_id
-from perdure.core.chunks import CallChunk, ModelChunk, TextChunk
 from perdure.core.errors import ModelError
-from perdure.core.rate_limits import RateLimit
+from perdure.core.records.rate_limits import RateLimit
+from perdure.core.turns.chunks import CallChunk, ModelChunk, TextChunk
 from perdure.models.base import Model, ModelRequest
 from perdure.models.prices import Prices
 

@@ -19,31 +19,32 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
-from perdure import metrics, worker_versioning
+from perdure import metrics
 from perdure.activities import activities_for
 from perdure.activities.couriers import couriers_for
-from perdure.activities.host_affinity import host_queue, resume_for_ever
-from perdure.activities.notifications import HOOK_SECONDS
-from perdure.activities.rate_limiter import RateLimiter
-from perdure.activities.reply_agents import resources_of
-from perdure.activities.running_steps import Steps
-from perdure.activities.runtime import Runtime
-from perdure.activities.sweeper import Sweeper
+from perdure.activities.tool.host_affinity import host_queue, resume_for_ever
 from perdure.agent import Agent, by_name
-from perdure.background import in_background, keep_running
 from perdure.client.client import Client, for_worker
 from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
 from perdure.core.base_record import new_id
 from perdure.core.errors import ConfigurationError
-from perdure.core.session_records import AgentInfo
-from perdure.liveness.lease import Lease
-from perdure.liveness.recovery import Recovery
-from perdure.log import log
+from perdure.core.records.session_records import AgentInfo
 from perdure.models.base import Model
-from perdure.redaction import keep_secrets_of
-from perdure.store import agent_registry
-from perdure.store.workers import Registration
-from perdure.temporal_api import TemporalApi
+from perdure.observability.log import log
+from perdure.observability.redaction import keep_secrets_of
+from perdure.plumbing.background import in_background, keep_running
+from perdure.runtime.liveness.lease import Lease
+from perdure.runtime.liveness.recovery import Recovery
+from perdure.runtime.notifications import HOOK_SECONDS
+from perdure.runtime.rate_limiter import RateLimiter
+from perdure.runtime.reply_agents import resources_of
+from perdure.runtime.running_steps import Steps
+from perdure.runtime.runtime import Runtime
+from perdure.runtime.sweeper import Sweeper
+from perdure.store.workers import agent_registry
+from perdure.store.workers.workers import Registration
+from perdure.temporal import versioning as worker_versioning
+from perdure.temporal.api import TemporalApi
 from perdure.tools.base import Tool, seconds
 from perdure.workflows import WORKFLOWS
 

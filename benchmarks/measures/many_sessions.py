@@ -25,7 +25,7 @@ from sqlalchemy import (
 from perdure import Agent, Client, Worker, tool
 from perdure.models import ModelRequest
 from perdure.store import schema
-from perdure.store.prepared_statements import driver_of
+from perdure.store.engine.prepared_statements import driver_of
 from perdure.store.transaction import Transaction
 from perdure.testing import ScriptedModel, call
 

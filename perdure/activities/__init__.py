@@ -3,20 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from perdure.activities import (
-    act,
-    check_related_runs,
-    compress,
-    deliver_signals,
-    dispatch_batch,
-    fire_schedule,
-    open_and_close,
-    reason,
-    start_queued,
-    take_steps,
-)
+from perdure.activities import open_and_close, take_steps
 from perdure.activities.activity_wrapper import as_activity
-from perdure.activities.runtime import Runtime
+from perdure.activities.jobs import dispatch_batch, fire_schedule, start_queued
+from perdure.activities.model import compress, reason
+from perdure.activities.signals import check_related_runs, deliver_signals
+from perdure.activities.tool import act
 from perdure.contracts.internal import (
     Activity,
     ActRequest,
@@ -33,6 +25,7 @@ from perdure.contracts.internal import (
     WatchRequest,
 )
 from perdure.core.state import LoopState
+from perdure.runtime.runtime import Runtime
 
 
 def activities_for(rt: Runtime) -> list[Callable[..., Any]]:

@@ -10,9 +10,6 @@ import structlog
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from perdure.activities.rate_limiter import NoRoomToWait
-from perdure.activities.runtime import HandedBack, Runtime
-from perdure.activities.step_ownership import WorkerStopping
 from perdure.contracts.internal import (
     HANDED_BACK,
     INTERRUPTED,
@@ -25,8 +22,11 @@ from perdure.core.base_record import Json, Record
 from perdure.core.errors import ModelError, PerdureError, ServerUnavailable, StoreUnavailable
 from perdure.core.state import Failure
 from perdure.core.text import clip
-from perdure.log import log
-from perdure.redaction import describe, redact, traceback_of
+from perdure.observability.log import log
+from perdure.observability.redaction import describe, redact, traceback_of
+from perdure.runtime.rate_limiter import NoRoomToWait
+from perdure.runtime.runtime import HandedBack, Runtime
+from perdure.runtime.step_ownership import WorkerStopping
 from perdure.store.documents import Interrupted, ReplyEnded, Superseded
 
 R = TypeVar("R", bound=Record)

@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from perdure.activities import dispatch_batch, notifications, start_queued
-from perdure.activities.runtime import Runtime
-from perdure.activities.sweeper import Courier, body_of
+from perdure.activities.jobs import dispatch_batch, start_queued
 from perdure.core.backoff import Backoff
+from perdure.runtime import notifications
+from perdure.runtime.runtime import Runtime
+from perdure.runtime.sweeper import Courier, body_of
 from perdure.store.documents import RunSignal
 from perdure.store.outbox import Destination, OutboxEntry
 

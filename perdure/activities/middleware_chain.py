@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from perdure.core.reply_context import ReplyContext
+from perdure.core.records.reply_context import ReplyContext
 
 Request = TypeVar("Request")
 Chunk = TypeVar("Chunk")

@@ -8,12 +8,8 @@ from functools import partial
 
 from temporalio import activity
 
-from perdure import metrics, tracing
-from perdure.activities.cancellation_guards import as_ordinary_failures
-from perdure.activities.handoff_calls import started_middleware
-from perdure.activities.running_steps import Step
-from perdure.activities.runtime import Runtime
-from perdure.activities.step_ownership import StepKillsWorkers
+from perdure import metrics
+from perdure.activities.tool.handoff_calls import started_middleware
 from perdure.agent import Agent
 from perdure.contracts.internal import CloseRequest, Opened, OpenRequest, Steered
 from perdure.contracts.public import Start, bounded
@@ -28,22 +24,30 @@ from perdure.core.errors import (
 from perdure.core.events import Event
 from perdure.core.inputs import read, read_messages
 from perdure.core.messages import preview
-from perdure.core.reply_context import ReplyContext
-from perdure.core.results import INTERRUPTION_MESSAGE, Ending, FinishedReason
-from perdure.core.session_details import read_details
+from perdure.core.records.reply_context import ReplyContext
+from perdure.core.records.results import INTERRUPTION_MESSAGE, Ending, FinishedReason
+from perdure.core.records.session_details import read_details
 from perdure.core.state import LoopSettings
 from perdure.core.text import clip, visible
-from perdure.log import log
-from perdure.redaction import describe, traceback_of
-from perdure.store import forks, hosts, interrupts, lifecycle, message_queue, queries
-from perdure.store.attempts import StepId
+from perdure.observability import tracing
+from perdure.observability.log import log
+from perdure.observability.redaction import describe, traceback_of
+from perdure.runtime.cancellation_guards import as_ordinary_failures
+from perdure.runtime.running_steps import Step
+from perdure.runtime.runtime import Runtime
+from perdure.runtime.step_ownership import StepKillsWorkers
 from perdure.store.documents import Interrupted, ReplyDetails, ReplyEnded
-from perdure.store.event_writer import write_events
-from perdure.store.interrupts import StopCause
-from perdure.store.lifecycle import Opening
-from perdure.store.message_queue import ReplyInput
+from perdure.store.feeds.event_writer import write_events
+from perdure.store.reads import queries
+from perdure.store.replies import interrupts, lifecycle, message_queue
+from perdure.store.replies.interrupts import StopCause
+from perdure.store.replies.lifecycle import Opening
+from perdure.store.replies.message_queue import ReplyInput
+from perdure.store.sessions import forks
 from perdure.store.transaction import StoredReply, Transaction
-from perdure.temporal_api import fairness_key
+from perdure.store.workers import hosts
+from perdure.store.workers.attempts import StepId
+from perdure.temporal.api import fairness_key
 
 
 async def open_reply(rt: Runtime, request: OpenRequest) -> Opened:

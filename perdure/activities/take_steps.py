@@ -9,15 +9,15 @@ import time
 from structlog.contextvars import bound_contextvars
 from temporalio import activity
 
-from perdure.activities.act import act
 from perdure.activities.activity_wrapper import report_model_failure
-from perdure.activities.reason import reason
-from perdure.activities.runtime import Runtime
+from perdure.activities.model.reason import reason
+from perdure.activities.tool.act import act
 from perdure.contracts.internal import MODEL_FAILURE, ActRequest, ReasonRequest, StepsTaken
 from perdure.core.errors import ModelError
 from perdure.core.loop import ActOnCalls, begins_effect, can_carry_on, next_action
 from perdure.core.state import CallOutline, LoopState
 from perdure.core.text import clip
+from perdure.runtime.runtime import Runtime
 
 # No step begins past these, so the workflow is never far behind. Under local execution it would
 # see no signal for about that long anyway.

@@ -13,13 +13,15 @@ from perdure.client.reply_monitor import hint, no_worker
 from perdure.client.typed_results import with_output_type
 from perdure.core.backoff import Backoff
 from perdure.core.base_record import Json
-from perdure.core.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus
 from perdure.core.errors import InputRefused, StoreUnavailable
-from perdure.core.limits import Limits, check_page
-from perdure.core.lists import Page, Query
-from perdure.core.results import OutputT, Result
-from perdure.store import batch_items, batches, changes, workers
-from perdure.temporal_api import TemporalApi
+from perdure.core.records.batch_records import BatchInfo, BatchItem, BatchProgress, ItemStatus
+from perdure.core.records.limits import Limits, check_page
+from perdure.core.records.lists import Page, Query
+from perdure.core.records.results import OutputT, Result
+from perdure.store import changes
+from perdure.store.jobs import batch_items, batches
+from perdure.store.workers import workers
+from perdure.temporal.api import TemporalApi
 
 T = TypeVar("T")
 _POLLS, _CHECK_INTERVAL = Backoff(0.02, 0.25), 3.0

@@ -23,19 +23,23 @@ from perdure.client.tokens import TokenKeeper
 from perdure.core.base_record import moment, new_id
 from perdure.core.calls import Decision
 from perdure.core.errors import InputRefused, NotFound, SessionBusy, StoreUnavailable
-from perdure.core.holds import EarlierCall
 from perdure.core.inputs import Settlement, read
-from perdure.core.limits import Limits
 from perdure.core.messages import Msg
-from perdure.core.session_details import Labels, read_details
-from perdure.core.session_records import CallAudit, SessionInfo
+from perdure.core.records.limits import Limits
+from perdure.core.records.session_details import Labels, read_details
+from perdure.core.records.session_records import CallAudit, SessionInfo
+from perdure.core.safety.holds import EarlierCall
 from perdure.importing import HistoryFormat, read_history
-from perdure.store import Store, cleanup, doubts, forks, hosts, message_queue, queries, sessions
+from perdure.store import Store
 from perdure.store.documents import Origin
-from perdure.store.sessions import busy
-from perdure.temporal_api import TemporalApi
-from perdure.temporal_errors import unreachable
-from perdure.temporal_pacing import is_up
+from perdure.store.reads import queries
+from perdure.store.replies import doubts, message_queue
+from perdure.store.sessions import cleanup, forks, sessions
+from perdure.store.sessions.sessions import busy
+from perdure.store.workers import hosts
+from perdure.temporal.api import TemporalApi
+from perdure.temporal.errors import unreachable
+from perdure.temporal.pacing import is_up
 
 if TYPE_CHECKING:
     from perdure.agent import Agent

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Generic, Self, TypeVar
 
 from perdure.client.client import Client
-from perdure.store.database import client_closed
-from perdure.temporal_errors import forked
+from perdure.store.engine.database import client_closed
+from perdure.temporal.errors import forked
 
 T = TypeVar("T")
 _open: set["ClientThread"] = set()

@@ -12,9 +12,9 @@ from perdure import settings
 from perdure.core.errors import ConfigurationError
 from perdure.embedded.server import is_running
 from perdure.embedded.server_record import read_record
-from perdure.redaction import keep_secret, redact
-from perdure.temporal_errors import explain_fork, unreachable
-from perdure.temporal_pacing import is_throttled
+from perdure.observability.redaction import keep_secret, redact
+from perdure.temporal.errors import explain_fork, unreachable
+from perdure.temporal.pacing import is_throttled
 
 _DEFAULT_ADDRESS = "localhost:7233"
 _CONNECT_SECONDS = 5

@@ -7,7 +7,7 @@ from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from perdure.contracts.internal import QUEUE_WORKFLOW
 from perdure.contracts.public import REPLY_WORKFLOW
-from perdure.temporal_api import TemporalApi
+from perdure.temporal.api import TemporalApi
 
 _OWN = (REPLY_WORKFLOW, QUEUE_WORKFLOW)
 

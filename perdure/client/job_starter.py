@@ -8,22 +8,22 @@ from datetime import datetime, timedelta
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Unpack
 
-from perdure import temporal_schedules
 from perdure.client.batch import Batch
 from perdure.client.reply_starter import Input, ReplyStarter
 from perdure.core.base_record import Json, new_id, now
-from perdure.core.batch_records import BatchInfo
 from perdure.core.errors import InputRefused, NotFound
 from perdure.core.inputs import read_messages
-from perdure.core.limits import Limits, check_job_id
-from perdure.core.lists import Filters, Page, read_query
 from perdure.core.messages import Msg, preview, without_ids
-from perdure.core.results import OutputT
-from perdure.core.schedules import ScheduleInfo
-from perdure.core.session_details import Labels, read_details
-from perdure.store import batches, schedules
-from perdure.temporal_api import TemporalApi
-from perdure.timing import read_timing
+from perdure.core.records.batch_records import BatchInfo
+from perdure.core.records.limits import Limits, check_job_id
+from perdure.core.records.lists import Filters, Page, read_query
+from perdure.core.records.results import OutputT
+from perdure.core.records.schedules import ScheduleInfo
+from perdure.core.records.session_details import Labels, read_details
+from perdure.store.jobs import batches, schedules
+from perdure.temporal import schedules as temporal_schedules
+from perdure.temporal.api import TemporalApi
+from perdure.temporal.timing import read_timing
 
 if TYPE_CHECKING:
     from perdure.agent import Agent

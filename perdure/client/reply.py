@@ -15,11 +15,18 @@ from perdure.core.base_record import Json, new_id
 from perdure.core.errors import InputRefused, NotFound, ServerUnavailable
 from perdure.core.events import Event, InputRefusedEvent, ReplyEnd
 from perdure.core.inputs import Answer, Confirmation, ExternalResult, read_answers
-from perdure.core.limits import Limits
-from perdure.core.permissions import PermissionRule
-from perdure.core.results import FinishedReason, OutputT, ReplyCancelled, ReplyFailed, Result
-from perdure.store import judge_signals, lifecycle, message_queue, queries
-from perdure.temporal_api import TemporalApi
+from perdure.core.records.limits import Limits
+from perdure.core.records.results import (
+    FinishedReason,
+    OutputT,
+    ReplyCancelled,
+    ReplyFailed,
+    Result,
+)
+from perdure.core.safety.permissions import PermissionRule
+from perdure.store.reads import queries
+from perdure.store.replies import judge_signals, lifecycle, message_queue
+from perdure.temporal.api import TemporalApi
 
 T = TypeVar("T")
 Receipt = Literal["accepted", "queued"]

@@ -7,10 +7,12 @@ from collections.abc import AsyncGenerator
 from perdure.core import errors
 from perdure.core.errors import NotFound, PerdureError, ServerUnavailable, StoreUnavailable
 from perdure.core.events import Event
-from perdure.core.results import FinishedReason
-from perdure.log import log
-from perdure.store import lifecycle, message_queue, queries, workers
-from perdure.temporal_api import Run, TemporalApi
+from perdure.core.records.results import FinishedReason
+from perdure.observability.log import log
+from perdure.store.reads import queries
+from perdure.store.replies import lifecycle, message_queue
+from perdure.store.workers import workers
+from perdure.temporal.api import Run, TemporalApi
 
 _FIRST_CHECK, _LONGEST_QUIET = 0.5, 5.0
 # A gateway may hold thousands of idle streams, and each check counts against Temporal's quota.

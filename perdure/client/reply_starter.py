@@ -12,19 +12,21 @@ from perdure.contracts.public import OnBusy
 from perdure.core.base_record import Json, new_id
 from perdure.core.errors import InputRefused, NotFound, ServerUnavailable, UnknownAgent
 from perdure.core.inputs import count_parts, read_messages
-from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, TextBlock
-from perdure.core.results import OutputT
-from perdure.core.session_details import Labels, SessionDetails, read_details
-from perdure.large_work import MANY_PARTS, off_loop_if
-from perdure.log import log
-from perdure.store import message_queue, queries, sessions
-from perdure.store.message_queue import ReplyInput, Submission
-from perdure.store.sessions import busy
-from perdure.submit import submit
-from perdure.temporal_api import OpenRun, TemporalApi
-from perdure.temporal_errors import id_taken
-from perdure.temporal_pacing import is_up
+from perdure.core.records.limits import Limits
+from perdure.core.records.results import OutputT
+from perdure.core.records.session_details import Labels, SessionDetails, read_details
+from perdure.observability.log import log
+from perdure.plumbing.large_work import MANY_PARTS, off_loop_if
+from perdure.store.reads import queries
+from perdure.store.replies import message_queue
+from perdure.store.replies.message_queue import ReplyInput, Submission
+from perdure.store.sessions import sessions
+from perdure.store.sessions.sessions import busy
+from perdure.temporal.api import OpenRun, TemporalApi
+from perdure.temporal.errors import id_taken
+from perdure.temporal.pacing import is_up
+from perdure.temporal.submit import submit
 
 if TYPE_CHECKING:
     from perdure.agent import Agent

@@ -9,11 +9,18 @@ from perdure.contracts.public import PendingCall
 from perdure.contracts.snapshot import Snapshot
 from perdure.core.errors import InputRefused, NotFound
 from perdure.core.events import Event
-from perdure.core.limits import Limits, check_page
-from perdure.core.lists import CallFilters, DoubtFilters, Filters, Page, SessionFilters, read_query
 from perdure.core.messages import Msg
-from perdure.core.session_details import has_labels
-from perdure.core.session_records import (
+from perdure.core.records.limits import Limits, check_page
+from perdure.core.records.lists import (
+    CallFilters,
+    DoubtFilters,
+    Filters,
+    Page,
+    SessionFilters,
+    read_query,
+)
+from perdure.core.records.session_details import has_labels
+from perdure.core.records.session_records import (
     AgentInfo,
     AnsweredCall,
     CallAudit,
@@ -25,8 +32,11 @@ from perdure.core.session_records import (
     UsageRow,
     WorkerInfo,
 )
-from perdure.store import Store, agent_registry, call_lists, listings, queries, usage, workers
-from perdure.store.usage import GROUPS, UsageQuery
+from perdure.store import Store
+from perdure.store.reads import call_lists, listings, queries
+from perdure.store.replies import usage
+from perdure.store.replies.usage import GROUPS, UsageQuery
+from perdure.store.workers import agent_registry, workers
 
 Moment = datetime | date | timedelta
 """A `date`, or a `datetime` with no zone, is in UTC. A `timedelta` means that long ago."""

@@ -17,8 +17,8 @@ from perdure.client.client import Client
 from perdure.client.client_thread import ClientThread, SyncIterator
 from perdure.client.reply import Reply
 from perdure.core.base_record import Json
-from perdure.core.limits import Limits
-from perdure.core.results import OutputT, Result
+from perdure.core.records.limits import Limits
+from perdure.core.records.results import OutputT, Result
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from datetime import timedelta
 
 from perdure.core.base_record import new_id, now
-from perdure.core.bearer_tokens import TOKEN_PREFIX, TokenInfo, hash_of, new_token
 from perdure.core.errors import InputRefused, NotFound
-from perdure.core.limits import Limits
-from perdure.core.permissions import is_role
-from perdure.core.session_details import Labels, read_details
+from perdure.core.records.bearer_tokens import TOKEN_PREFIX, TokenInfo, hash_of, new_token
+from perdure.core.records.limits import Limits
+from perdure.core.records.session_details import Labels, read_details
+from perdure.core.safety.permissions import is_role
 from perdure.store import Store, tokens
 
 _LONGEST_LIFE = timedelta(days=36_500)

@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from perdure.core.errors import ConfigurationError, InputRefused
-from perdure.core.limits import Limits
-from perdure.core.results import FinishedReason, Result
+from perdure.core.records.limits import Limits
+from perdure.core.records.results import FinishedReason, Result
 
 
 async def with_output_type(result: Result, output_type: Any, limits: Limits) -> Result:

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from perdure.contracts.public import Signal
 from perdure.core.base_record import Record
-from perdure.core.batch_records import BatchProgress
 from perdure.core.messages import CallState
-from perdure.core.results import Ending
+from perdure.core.records.batch_records import BatchProgress
+from perdure.core.records.results import Ending
 from perdure.core.state import CallOutline, Cause, LoopSettings, LoopState
 
 QUEUE_WORKFLOW = "PerdureQueue"

@@ -7,11 +7,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from perdure.core.base_record import Json, Record, Timestamp
-from perdure.core.holds import EarlierCall
 from perdure.core.inputs import Input
 from perdure.core.messages import CallState, Msg
-from perdure.core.permissions import PermissionRule
-from perdure.core.results import FinishedReason, Result
+from perdure.core.records.results import FinishedReason, Result
+from perdure.core.safety.holds import EarlierCall
+from perdure.core.safety.permissions import PermissionRule
 from perdure.core.state import CallOutline
 from perdure.core.status import ReplyStatus
 from perdure.core.text import clip

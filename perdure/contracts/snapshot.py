@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from perdure.contracts.public import PendingCall
-from perdure.core.draft import Draft
-from perdure.core.holds import EarlierCall
 from perdure.core.messages import Msg
-from perdure.core.session_records import SessionInfo
+from perdure.core.records.session_records import SessionInfo
+from perdure.core.safety.holds import EarlierCall
+from perdure.core.turns.draft import Draft
 
 
 @dataclass(frozen=True, kw_only=True)

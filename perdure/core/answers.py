@@ -15,7 +15,7 @@ from perdure.core.calls import (
 from perdure.core.errors import InputRefused
 from perdure.core.inputs import Answer, Confirmation, ExternalResult
 from perdure.core.messages import CallState, DataBlock, Output, ResultState, blocks_of, text_of
-from perdure.core.permissions import PermissionRule
+from perdure.core.safety.permissions import PermissionRule
 from perdure.core.text import clip
 from perdure.core.waits import Wait, WaitKind
 

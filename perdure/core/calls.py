@@ -8,7 +8,6 @@ from pydantic import Field, field_validator
 
 from perdure.core import events as ev
 from perdure.core.base_record import Json, Record, Timestamp
-from perdure.core.holds import CallRef
 from perdure.core.messages import (
     CallState,
     DataBlock,
@@ -20,7 +19,8 @@ from perdure.core.messages import (
     join_output,
     text_of,
 )
-from perdure.core.permissions import APPROVER, PermissionRule
+from perdure.core.safety.holds import CallRef
+from perdure.core.safety.permissions import APPROVER, PermissionRule
 from perdure.core.state import CallOutline, SubAgent
 from perdure.core.text import clip
 from perdure.core.waits import Hold, Wait

@@ -8,8 +8,8 @@ from pydantic import Field, TypeAdapter
 from perdure.core.base_record import Record, Timestamp
 from perdure.core.inputs import Confirmation
 from perdure.core.messages import Msg, ResultState, ToolCallBlock, ToolResultBlock
-from perdure.core.permissions import APPROVER
-from perdure.core.results import FinishedReason, StopReason
+from perdure.core.records.results import FinishedReason, StopReason
+from perdure.core.safety.permissions import APPROVER
 
 
 class _Event(Record):

@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import ConfigDict, Field, StrictBool, ValidationError, field_validator
 
-from perdure.core.arguments import dump_json, has_exact_numbers
 from perdure.core.base_record import Json, Record, explain
 from perdure.core.errors import InputRefused
-from perdure.core.limits import Limits
 from perdure.core.messages import DataBlock, Msg, Output, TextBlock, blocks_of
-from perdure.core.permissions import PermissionRule
+from perdure.core.records.limits import Limits
+from perdure.core.safety.permissions import PermissionRule
 from perdure.core.text import clip
+from perdure.core.turns.arguments import dump_json, has_exact_numbers
 
 _TOOL_KEY = re.compile(
     r"(tool|function)_?(calls?|use|results?|responses?|invocations)(_?id)?", re.IGNORECASE

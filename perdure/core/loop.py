@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from perdure.core.messages import CallState, ResultState
-from perdure.core.results import Ending, FinishedReason
+from perdure.core.records.results import Ending, FinishedReason
 from perdure.core.state import CallOutline, LoopState
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from perdure.core.base_record import Json, Record, Timestamp, new_id, now
-from perdure.core.permissions import PermissionRule
+from perdure.core.safety.permissions import PermissionRule
 from perdure.core.text import clip
 
 

@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import Any
 
 from perdure.core.base_record import Json, Record
-from perdure.core.holds import CallRef, EarlierCall
+from perdure.core.safety.holds import CallRef, EarlierCall
 
 
 class WaitKind(StrEnum):

@@ -10,8 +10,8 @@ from filelock import AsyncFileLock
 from platformdirs import user_cache_path
 
 from perdure.core.errors import ServerUnavailable
-from perdure.log import log
-from perdure.redaction import describe
+from perdure.observability.log import log
+from perdure.observability.redaction import describe
 
 _PACKAGE = "temporalio-cli>=1.7,<2"
 _INSTALL_SECONDS = 600

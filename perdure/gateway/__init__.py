@@ -1,14 +1,14 @@
 """An HTTP service in front of the client, with callers and roles."""
 
-from perdure.gateway.access import Access
+from perdure.gateway.access.access import Access
 from perdure.gateway.app import create_app
-from perdure.gateway.authentication import Authenticate, Tokens
-from perdure.gateway.authorisation import Act
-from perdure.gateway.jwts import JWTs
-from perdure.gateway.principal import Principal
-from perdure.gateway.problems import Problem
-from perdure.gateway.routing import Caller, api_router
-from perdure.gateway.sse import EventStream
+from perdure.gateway.auth.authentication import Authenticate, Tokens
+from perdure.gateway.auth.authorisation import Act
+from perdure.gateway.auth.jwts import JWTs
+from perdure.gateway.auth.principal import Principal
+from perdure.gateway.http.problems import Problem
+from perdure.gateway.http.routing import Caller, api_router
+from perdure.gateway.http.sse import EventStream
 
 __all__ = [
     "Access",

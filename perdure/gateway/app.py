@@ -13,16 +13,16 @@ from starlette.exceptions import HTTPException
 from perdure.client import Client
 from perdure.core.errors import PerdureError
 from perdure.core.events import EVENT
-from perdure.core.session_records import News
+from perdure.core.records.session_records import News
 from perdure.gateway import console
-from perdure.gateway.authentication import Authenticate, Tokens
+from perdure.gateway.auth.authentication import Authenticate, Tokens
 from perdure.gateway.chat import routes as chat
-from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.problems import Problem, respond_with_problem
+from perdure.gateway.http.json_response import JsonResponse
+from perdure.gateway.http.problems import Problem, respond_with_problem
+from perdure.gateway.http.routing import KeepEncodedSlashes
+from perdure.gateway.http.sse import EventStream
 from perdure.gateway.routes import calls, health, jobs, lists, replies, sessions
-from perdure.gateway.routing import KeepEncodedSlashes
 from perdure.gateway.service import Service
-from perdure.gateway.sse import EventStream
 
 if TYPE_CHECKING:
     from perdure.agent import Agent

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from fastapi import Request
 
 from perdure.client import Client
-from perdure.gateway.authentication import Authenticate
-from perdure.gateway.offered_agents import OfferedAgents
-from perdure.gateway.outages import Outages
-from perdure.gateway.quotas import Quotas
+from perdure.gateway.access.offered_agents import OfferedAgents
+from perdure.gateway.auth.authentication import Authenticate
+from perdure.gateway.auth.quotas import Quotas
+from perdure.gateway.http.outages import Outages
 
 
 class Service:

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from perdure.core.errors import InputRefused
 from perdure.core.inputs import count_parts
-from perdure.core.limits import Limits
 from perdure.core.messages import Msg
+from perdure.core.records.limits import Limits
 from perdure.importing import anthropic_format, openai_format, perdure_format
 from perdure.importing.fields import Fields
 from perdure.importing.transcript import Transcript

@@ -6,12 +6,12 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from perdure.core.arguments import dump_json
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.inputs import sign_of_tool_use
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
 from perdure.core.text import clip
+from perdure.core.turns.arguments import dump_json
 
 CHECK_FORMAT = "Check that format= is this history's: perdure, openai or anthropic."
 # Other programs keep content under these. As metadata, the model would never see it.

@@ -3,7 +3,6 @@
 import mimetypes
 from collections.abc import Iterator
 
-from perdure.core.arguments import dump_json
 from perdure.core.messages import (
     Block,
     Content,
@@ -14,6 +13,7 @@ from perdure.core.messages import (
     ToolCallBlock,
     join_output,
 )
+from perdure.core.turns.arguments import dump_json
 from perdure.importing import common_parts as common
 from perdure.importing.fields import Fields
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from perdure.core.base_record import Json, new_id
 from perdure.core.errors import InputRefused
-from perdure.core.limits import Limits
 from perdure.core.messages import (
     Block,
     CallState,
@@ -20,8 +19,9 @@ from perdure.core.messages import (
     ToolResultBlock,
     blocks_of,
 )
-from perdure.core.model_turn import is_usable_id
+from perdure.core.records.limits import Limits
 from perdure.core.text import clip, utf8_size
+from perdure.core.turns.model_turn import is_usable_id
 from perdure.importing.fields import refusal
 
 

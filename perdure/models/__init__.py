@@ -1,8 +1,8 @@
 """Models: the base class and the providers' adapters. No provider's SDK is imported until used."""
 
-from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, TextChunk, ThinkingChunk
 from perdure.core.errors import Blame, ModelError
 from perdure.core.messages import Usage
+from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk, TextChunk, ThinkingChunk
 from perdure.models.anthropic.messages import AnthropicModel
 from perdure.models.base import Model, ModelRequest, ToolSchema
 from perdure.models.model_strings import EXAMPLE_MODEL

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from perdure.core.context_window import READ_OFFLOADED
-from perdure.core.learned_model_profile import Adaptation, AttachmentKind
+from perdure.core.context.context_window import READ_OFFLOADED
+from perdure.core.context.learned_model_profile import Adaptation, AttachmentKind
 from perdure.core.messages import (
     Block,
     Content,

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 from perdure.core.base_record import Json
-from perdure.core.chunks import ModelChunk
-from perdure.core.limits import Limits
 from perdure.core.messages import Msg, Usage
-from perdure.core.rate_limits import RateLimit
+from perdure.core.records.limits import Limits
+from perdure.core.records.rate_limits import RateLimit
 from perdure.core.text import utf8_size
+from perdure.core.turns.chunks import ModelChunk
 from perdure.models.prices import Prices, known_cost
 
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from perdure.core.context_window import READ_OFFLOADED
+from perdure.core.context.context_window import READ_OFFLOADED
+from perdure.core.context.learned_model_profile import Adaptation, AttachmentKind
 from perdure.core.errors import Blame, ModelError
-from perdure.core.learned_model_profile import Adaptation, AttachmentKind
 from perdure.core.messages import Block, DataBlock, Msg
 from perdure.models.adaptations import adapt, attachments_in, kind_of
 from perdure.models.base import ModelRequest

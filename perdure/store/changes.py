@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from perdure.background import keep_running
-from perdure.store.database import Database
+from perdure.plumbing.background import keep_running
+from perdure.store.engine.database import Database
 
 NEWS, OUTBOX, INTERRUPTS, ITEMS = "news", "outbox", "interrupts", "items"
 """The topics, besides which each reply's id stands for its events."""

@@ -8,12 +8,12 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from perdure.contracts.public import PendingCall, Signal
 from perdure.core.base_record import Json, Record, new_id
+from perdure.core.context.learned_model_profile import ModelProfile, Overflow
 from perdure.core.errors import StoreError
 from perdure.core.events import Event
-from perdure.core.learned_model_profile import ModelProfile, Overflow
 from perdure.core.messages import Block, Msg, Usage
-from perdure.core.permissions import LimitedRule, PermissionRule
-from perdure.core.results import StopReason
+from perdure.core.records.results import StopReason
+from perdure.core.safety.permissions import LimitedRule, PermissionRule
 
 
 class ReplyEnded(Exception):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from sqlalchemy import Integer, bindparam, delete, exists, insert, select, update
 
 from perdure.core.base_record import Json
-from perdure.store.prepared_statements import Prepared
+from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.schema import decode, encode, outbox, workers
 
 if TYPE_CHECKING:

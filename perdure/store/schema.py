@@ -18,7 +18,7 @@ from sqlalchemy import (
     text,
 )
 
-from perdure.store.large_transactions import count_document
+from perdure.store.engine.large_transactions import count_document
 
 REVISION = "0006"
 

@@ -15,16 +15,16 @@ from sqlalchemy.exc import ArgumentError
 
 from perdure.core.backoff import Backoff
 from perdure.core.errors import ConfigurationError, StoreUnavailable
-from perdure.log import log
+from perdure.observability.log import log
 from perdure.store.changes import Changes
-from perdure.store.database import Access, Database
-from perdure.store.event_feed import Feed
-from perdure.store.migrate import migrate, store_id
-from perdure.store.news_feed import NewsFeed
+from perdure.store.engine.database import Access, Database
+from perdure.store.engine.migrate import migrate, store_id
+from perdure.store.engine.per_event_loop import PerLoop
+from perdure.store.engine.postgres import Postgres, parse_url
+from perdure.store.engine.sqlite import SQLite
+from perdure.store.feeds.event_feed import Feed
+from perdure.store.feeds.news_feed import NewsFeed
 from perdure.store.outbox import OutboxEntry
-from perdure.store.per_event_loop import PerLoop
-from perdure.store.postgres import Postgres, parse_url
-from perdure.store.sqlite import SQLite
 from perdure.store.transaction import Transaction
 
 P = ParamSpec("P")

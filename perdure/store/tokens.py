@@ -2,8 +2,8 @@
 
 from sqlalchemy import bindparam, delete, select
 
-from perdure.core.bearer_tokens import TokenInfo
-from perdure.store.prepared_statements import Prepared
+from perdure.core.records.bearer_tokens import TokenInfo
+from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.schema import decode, encode, tokens
 from perdure.store.transaction import Transaction
 

@@ -15,8 +15,8 @@ from perdure.core.calls import CallRecord, Change, result_start
 from perdure.core.errors import InputRefused
 from perdure.core.events import Event, RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import Block, CallState, Msg, ToolCallBlock
-from perdure.core.session_records import News
-from perdure.store import changes, news, outbox, usage
+from perdure.core.records.session_records import News
+from perdure.store import changes, outbox
 from perdure.store.documents import (
     Ancestor,
     Entry,
@@ -30,8 +30,10 @@ from perdure.store.documents import (
     Superseded,
     lost,
 )
+from perdure.store.engine.prepared_statements import IsAmong, Prepared
+from perdure.store.feeds import news
 from perdure.store.outbox import Destination
-from perdure.store.prepared_statements import IsAmong, Prepared
+from perdure.store.replies import usage
 from perdure.store.schema import (
     FOR_A_WORKER,
     attempts,

@@ -13,16 +13,16 @@ from typing import Any, Generic, Literal, TypedDict, Unpack, get_args
 from typing_extensions import TypeVar
 
 from perdure.core.base_record import Json
-from perdure.core.effects import subject_key
 from perdure.core.errors import ConfigurationError
-from perdure.core.permissions import (
+from perdure.core.records.rate_limits import RateLimit, adopt
+from perdure.core.records.reply_context import ReplyContext
+from perdure.core.safety.effects import subject_key
+from perdure.core.safety.permissions import (
     PermissionContext,
     PermissionDecision,
     PermissionRule,
     check_role,
 )
-from perdure.core.rate_limits import RateLimit, adopt
-from perdure.core.reply_context import ReplyContext
 from perdure.tools.validation.json_schema import JsonSchema, Shape
 
 PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")

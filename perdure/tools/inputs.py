@@ -2,9 +2,14 @@
 
 from typing import NamedTuple
 
-from perdure.core.arguments import dump_json, is_json_object, parse_arguments, with_plain_floats
 from perdure.core.base_record import Json
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
+from perdure.core.turns.arguments import (
+    dump_json,
+    is_json_object,
+    parse_arguments,
+    with_plain_floats,
+)
 from perdure.tools.base import Tool
 from perdure.tools.validation.repairs import repair
 

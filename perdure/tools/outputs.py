@@ -20,9 +20,9 @@ from pydantic.dataclasses import is_pydantic_dataclass
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from perdure.core.chunks import ToolChunk
-from perdure.core.limits import DEEPEST_JSON, Limits
 from perdure.core.messages import Content, DataBlock, TextBlock
+from perdure.core.records.limits import DEEPEST_JSON, Limits
+from perdure.core.turns.chunks import ToolChunk
 from perdure.tools.dataframes import unpack
 
 _ADDRESS = re.compile(r"\bat 0x[0-9a-fA-F]{4,}")

@@ -6,9 +6,9 @@ A deny rule that matches nothing would let its tool run, and nobody would notice
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from perdure.core.context_window import READ_OFFLOADED
+from perdure.core.context.context_window import READ_OFFLOADED
 from perdure.core.errors import ConfigurationError
-from perdure.core.permissions import PermissionRule, names_tool
+from perdure.core.safety.permissions import PermissionRule, names_tool
 from perdure.tools.base import Tool, Toolset
 from perdure.tools.sub_agent import has_fixed_tools, sub_agents_of
 

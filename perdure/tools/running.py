@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from perdure.core.base_record import Json
-from perdure.core.chunks import ToolChunk
+from perdure.core.turns.chunks import ToolChunk
 from perdure.tools.base import Tool, ToolContext
 from perdure.tools.outputs import as_chunk
 

@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic.errors import PydanticUndefinedAnnotation, PydanticUserError
 
-from perdure.core.arguments import parse_json, with_plain_floats
 from perdure.core.base_record import Json, explain
 from perdure.core.errors import ConfigurationError, InputRefused
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
 from perdure.core.text import unfence
+from perdure.core.turns.arguments import parse_json, with_plain_floats
 from perdure.tools.base import StepKind, Tool
 from perdure.tools.functions.callables import label
 from perdure.tools.validation.declared_type import DeclaredType

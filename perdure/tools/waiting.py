@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError, InputRefused
-from perdure.core.permissions import OWNER
+from perdure.core.safety.permissions import OWNER
 from perdure.core.text import clip
 from perdure.tools.base import StepKind, Tool, seconds
 

@@ -30,7 +30,7 @@ with workflow.unsafe.imports_passed_through():
     from perdure.core.backoff import with_jitter
     from perdure.core.base_record import Record
     from perdure.core.loop import ActOnCalls, Compress, Park, Reason, begins_effect, can_carry_on
-    from perdure.core.results import Ending
+    from perdure.core.records.results import Ending
     from perdure.core.state import CallOutline, Failure, LoopState, Reasoned
 
 # How long cancelled work has to record its partial output before the reply closes without it.

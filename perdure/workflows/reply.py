@@ -19,7 +19,7 @@ with workflow.unsafe.imports_passed_through():
     from perdure.contracts.internal import Activity, Carried, Opened, OpenRequest, Steered
     from perdure.contracts.public import REPLY_WORKFLOW, STATUS_QUERY, Signal, Status
     from perdure.core.base_record import Json
-    from perdure.core.results import FinishedReason
+    from perdure.core.records.results import FinishedReason
     from perdure.core.state import LoopState, Report
 
 _NO_INPUT = RawValue(Payload())

@@ -21,8 +21,8 @@ with workflow.unsafe.imports_passed_through():
     )
     from perdure.contracts.public import Signal
     from perdure.core.errors import InputRefused
-    from perdure.core.limits import DEEPEST_JSON, measure
     from perdure.core.messages import CallState
+    from perdure.core.records.limits import DEEPEST_JSON, measure
     from perdure.core.state import CallOutline, Report
 
 

@@ -11,13 +11,13 @@ from pydantic import Field
 from perdure import DataBlock, LimitExceeded, Limits, Middleware, Msg, Tool, local, tool
 from perdure.core.inputs import ExternalResult, read_answers
 from perdure.models import CallChunk, Model, TextChunk, ThinkingChunk
-from perdure.store import blobs
+from perdure.store.sessions import blobs
 from perdure.testing import ScriptedModel, call
-from perdure.tools.mcp import MCPServer
+from perdure.toolsets.mcp import MCPServer
 from tests.models.servers import FakeProvider, Raw
 from tests.support.capped import run_capped
 from tests.support.common import agent, events_of, recorder, results_of
-from tests.tools.mcp_server import Rig
+from tests.toolsets.mcp_server import Rig
 
 SLOW = r"^(?=.)(a|aa|[b-z ])*$"
 NEARLY = "a" * 58 + "!"

@@ -18,7 +18,7 @@ from perdure import (
     Toolset,
     Usage,
 )
-from perdure.activities import reply_agents
+from perdure.runtime import reply_agents
 from perdure.store import schema
 from perdure.testing import ScriptedModel, call
 from tests.models.servers import FakeProvider, HttpError
@@ -31,7 +31,7 @@ from tests.support.common import (
     results_of,
     until,
 )
-from tests.tools.mcp_server import Rig
+from tests.toolsets.mcp_server import Rig
 
 
 def test_replace_gives_a_checked_copy():

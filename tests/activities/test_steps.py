@@ -7,7 +7,8 @@ import pytest
 from temporalio.exceptions import ApplicationError
 
 from perdure import Middleware, StoreError, ToolContext, Worker, tool
-from perdure.store import interrupts, schema
+from perdure.store import schema
+from perdure.store.replies import interrupts
 from perdure.testing import ScriptedModel, call
 from tests.support.common import (
     agent,

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from perdure import Agent, Draft, Middleware
 from perdure.models import ModelError, TextChunk
-from perdure.store import turns
+from perdure.store.replies import turns
 from perdure.testing import ScriptedModel, call
 from tests.models.servers import APIS, Answer, Call, FakeProvider
 from tests.support.common import agent, events_of, recorder, results_of

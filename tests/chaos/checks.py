@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import NamedTuple
 
 from perdure import Draft, NotFound
-from perdure.store.attempts import FATAL_DEATHS
+from perdure.store.workers.attempts import FATAL_DEATHS
 from tests.chaos.plans import AT_MOST_ONCE, EXTERNAL, GATED, SUB_AGENTS
 from tests.chaos.watching import Watched
 

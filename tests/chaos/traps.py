@@ -19,8 +19,11 @@ from temporalio import activity
 
 from perdure.activities import open_and_close
 from perdure.core import calls
-from perdure.store import Store, attempts, event_writer, judge_signals, lifecycle, tool_calls, turns
-from perdure.store.worker_locks import AdvisoryLocks, FileLocks
+from perdure.store import Store
+from perdure.store.feeds import event_writer
+from perdure.store.replies import judge_signals, lifecycle, tool_calls, turns
+from perdure.store.workers import attempts
+from perdure.store.workers.worker_locks import AdvisoryLocks, FileLocks
 from perdure.workflows import loop
 
 # These spring once, in whichever worker comes first.

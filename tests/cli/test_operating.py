@@ -7,7 +7,7 @@ import signal
 from pathlib import Path
 
 from perdure import Usage
-from perdure.store import tool_calls
+from perdure.store.replies import tool_calls
 from tests.support.common import agent, events_of, results_of, until
 
 NO_SERVER = {"TEMPORAL_ADDRESS": "127.0.0.1:9"}

@@ -9,10 +9,10 @@ from temporalio.worker import ActivityInboundInterceptor, Interceptor
 
 from perdure import Middleware, Worker
 from perdure.contracts.public import Start
-from perdure.fair_semaphore import FairSemaphore
-from perdure.store.attempts import StepId
-from perdure.temporal_api import fairness_key, queue_id
-from perdure.temporal_pacing import AT_ONCE
+from perdure.plumbing.fair_semaphore import FairSemaphore
+from perdure.store.workers.attempts import StepId
+from perdure.temporal.api import fairness_key, queue_id
+from perdure.temporal.pacing import AT_ONCE
 from perdure.testing import call
 from tests.support.common import agent, both_executions, recorder, until
 

@@ -18,8 +18,9 @@ from perdure import (
     UnknownAgent,
     tool,
 )
-from perdure.core.effects import effect_key
-from perdure.store import forks, schema
+from perdure.core.safety.effects import effect_key
+from perdure.store import schema
+from perdure.store.sessions import forks
 from perdure.testing import ScriptedModel, call
 from tests.support.common import agent, both_stores, recorder, results_of
 

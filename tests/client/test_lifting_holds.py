@@ -4,7 +4,7 @@ import pytest
 
 from perdure import OutcomeUnknown, tool
 from perdure.testing import call
-from perdure.tools.workspace import workspace_tools
+from perdure.toolsets.workspace import workspace_tools
 from tests.client.test_doubts import obey, payer, say
 from tests.support.common import agent, recorder, until
 

@@ -8,7 +8,7 @@ import pytest
 from temporalio.service import RetryConfig, RPCError, RPCStatusCode
 
 from perdure import ServerUnavailable
-from perdure.temporal_pacing import AT_ONCE, CheckBudget
+from perdure.temporal.pacing import AT_ONCE, CheckBudget
 from perdure.testing import call
 from tests.support.common import agent, events_of, recorder, until
 from tests.support.temporal_server import TemporalServer
@@ -129,8 +129,8 @@ async def test_a_start_that_is_given_up_names_the_ids_that_make_it_safe_to_repea
 async def test_a_burst_learns_that_the_server_is_down_from_its_first_requests(
     world, monkeypatch, fate
 ):
-    monkeypatch.setattr("perdure.temporal_api.RPC_TIMEOUT", timedelta(seconds=0.3))
-    monkeypatch.setattr("perdure.temporal_pacing._HEALTH_TIMEOUT", timedelta(seconds=0.3))
+    monkeypatch.setattr("perdure.temporal.api.RPC_TIMEOUT", timedelta(seconds=0.3))
+    monkeypatch.setattr("perdure.temporal.pacing._HEALTH_TIMEOUT", timedelta(seconds=0.3))
     async with TemporalServer() as server:
         temporal = await server.connect(retry_config=RetryConfig(max_retries=1))
         start, sent = temporal.workflow_service.start_workflow_execution, []

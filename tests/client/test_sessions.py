@@ -19,8 +19,9 @@ from perdure import (
     ToolContext,
     tool,
 )
-from perdure.core.session_records import News
-from perdure.store import news, schema
+from perdure.core.records.session_records import News
+from perdure.store import schema
+from perdure.store.feeds import news
 from perdure.testing import call
 from tests.support.common import agent, both_stores, first, recorder, results_of, until
 
@@ -194,7 +195,7 @@ async def test_filters_and_pages(world):
 
 @both_stores
 async def test_history_in_pages_and_replies_with_their_endings(world, monkeypatch):
-    monkeypatch.setattr("perdure.store.transcripts._AT_ONCE", 2)
+    monkeypatch.setattr("perdure.store.sessions.transcripts._AT_ONCE", 2)
     session = world.session
     async with world.serve(
         agent("One.", call("pay"), "Two.", call("pay"), tools=[recorder()])

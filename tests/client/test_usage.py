@@ -7,8 +7,8 @@ import pytest
 
 from perdure import Agent, ConfigurationError, InputRefused, Middleware, ModelError, Usage
 from perdure.models import Prices
-from perdure.store import turns
 from perdure.store.documents import EventBatch, ModelSpend
+from perdure.store.replies import turns
 from perdure.testing import ScriptedModel, call
 from tests.models.servers import Answer, Call, FakeProvider
 from tests.support.common import agent, both_stores, first, recorder, until

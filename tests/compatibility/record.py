@@ -31,7 +31,7 @@ from perdure import (
 from perdure.cli.terminal.follow_reply import is_long_wait
 from perdure.embedded.server import embedded_server
 from perdure.models import Prices, ThinkingChunk
-from perdure.temporal_api import batch_workflow_id
+from perdure.temporal.api import batch_workflow_id
 from perdure.testing import ScriptedModel, call
 from tests.support.common import agent, first, recorder, until
 

@@ -7,9 +7,9 @@ import pytest
 from pydantic import BaseModel
 
 from perdure import Mode, PermissionDecision, tool
-from perdure.core.effects import effect_key
-from perdure.core.holds import Effect, Proposal, cleared_by_approval, holding
-from perdure.core.permissions import decide, names_tool
+from perdure.core.safety.effects import effect_key
+from perdure.core.safety.holds import Effect, Proposal, cleared_by_approval, holding
+from perdure.core.safety.permissions import decide, names_tool
 
 
 def effect(input, status="happened", **fields):

@@ -13,7 +13,7 @@ from functools import partial
 import pytest
 
 from perdure import OutcomeUnknown, ToolError
-from perdure.core.lost_requests import may_have_taken_effect
+from perdure.core.safety.lost_requests import may_have_taken_effect
 from tests.support.bank import Bank, closed_port
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))

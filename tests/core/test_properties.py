@@ -6,14 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure.core import answers as answering
-from perdure.core import calls, doubts
+from perdure.core import calls
 from perdure.core.base_record import now
 from perdure.core.calls import CallRecord, Claim
 from perdure.core.errors import InputRefused
 from perdure.core.inputs import Confirmation, ExternalResult
 from perdure.core.loop import ActOnCalls, Compress, Park, Reason, next_action
 from perdure.core.messages import ResultState
-from perdure.core.results import Ending
+from perdure.core.records.results import Ending
+from perdure.core.safety import doubts
 from perdure.core.state import Failure, LoopSettings, LoopState, Reasoned
 from perdure.core.status import status_of_state
 from perdure.core.waits import Wait

@@ -4,8 +4,8 @@ from itertools import combinations, pairwise
 
 import pytest
 
-from perdure.core.model_turn import Turn
-from perdure.core.think_tags import ThinkTags
+from perdure.core.turns.model_turn import Turn
+from perdure.core.turns.think_tags import ThinkTags
 from perdure.models import CallChunk, TextChunk
 
 

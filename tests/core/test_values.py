@@ -18,13 +18,13 @@ from perdure import (
     ToolResultBlock,
 )
 from perdure.core import events as ev
-from perdure.core.arguments import parse_arguments
-from perdure.core.chunks import CallChunk, TextChunk
-from perdure.core.context_window import find_cut, split_output
+from perdure.core.context.context_window import find_cut, split_output
 from perdure.core.markdown_escaping import code
-from perdure.core.model_turn import Turn
 from perdure.core.state import Failure, LoopSettings, LoopState
 from perdure.core.text import clip
+from perdure.core.turns.arguments import parse_arguments
+from perdure.core.turns.chunks import CallChunk, TextChunk
+from perdure.core.turns.model_turn import Turn
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 any_text = st.text(st.characters(codec=None))

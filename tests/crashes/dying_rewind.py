@@ -6,7 +6,7 @@ import signal
 import sys
 
 from perdure import Client
-from perdure.store import sessions
+from perdure.store.sessions import sessions
 
 
 async def rewind(session, before):

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from perdure import MCPServer, Usage, tool, workspace_tools
 from perdure.testing import call
 from tests.support.common import agent
-from tests.tools.mcp_server import Rig
+from tests.toolsets.mcp_server import Rig
 
 FOLDER = Path(os.environ["FOLDER"])
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from perdure import Client, Later, Middleware, sleep_tool, tool
 from perdure.store import Store, outbox
-from perdure.temporal_api import TemporalApi
+from perdure.temporal.api import TemporalApi
 from perdure.testing import call
 from tests.support.common import agent
 

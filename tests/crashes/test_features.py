@@ -6,7 +6,7 @@ from perdure import MCPServer
 from perdure.testing import call
 from tests.support.common import agent, parked_status, results_of, until
 from tests.support.processes import WorkerProcess
-from tests.tools.mcp_server import Rig
+from tests.toolsets.mcp_server import Rig
 
 
 class Stage:

@@ -12,10 +12,11 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from fastapi import FastAPI, Request
 
 from perdure import ConfigurationError, InputRefused, Limits, NotFound
-from perdure.gateway import JWTs, Principal, Tokens, jwts
-from perdure.gateway.authentication import identify
-from perdure.gateway.problems import HttpError
-from perdure.gateway.quotas import Quotas
+from perdure.gateway import JWTs, Principal, Tokens
+from perdure.gateway.auth import jwts
+from perdure.gateway.auth.authentication import identify
+from perdure.gateway.auth.quotas import Quotas
+from perdure.gateway.http.problems import HttpError
 from tests.gateway.conftest import gateway_on, serving
 from tests.gateway.shop import outcome
 from tests.support.common import both_stores

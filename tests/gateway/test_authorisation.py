@@ -8,7 +8,7 @@ from fastapi.routing import iter_route_contexts
 
 from perdure import PendingCall, SessionInfo
 from perdure.gateway import Principal
-from perdure.gateway.authorisation import Act, authorise
+from perdure.gateway.auth.authorisation import Act, authorise
 from tests.gateway.shop import say, shop
 
 # The session is Alice's, in the tenant acme, and a refund in it waits for a manager.

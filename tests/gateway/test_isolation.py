@@ -7,7 +7,7 @@ import uuid
 import pytest
 
 from perdure import InputRefused, NotFound
-from perdure.gateway.inputs import reply_id_for
+from perdure.gateway.access.inputs import reply_id_for
 from tests.gateway.shop import outcome, say, shop
 from tests.support.common import agent, until
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from perdure import temporal_api
+from perdure.temporal import api as temporal_api
 from tests.gateway.conftest import gateway_on
 from tests.gateway.shop import outcome
 from tests.support.common import until

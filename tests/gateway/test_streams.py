@@ -9,9 +9,10 @@ import pytest
 from fastapi import HTTPException, Request
 
 from perdure import Limits, Reply
-from perdure.gateway import EventStream, Principal, api_router, sse
-from perdure.gateway.lists import Lists
-from perdure.store import news_feed
+from perdure.gateway import EventStream, Principal, api_router
+from perdure.gateway.access.lists import Lists
+from perdure.gateway.http import sse
+from perdure.store.feeds import news_feed
 from tests.gateway.conftest import frames_of, gateway_on
 from tests.gateway.shop import outcome, say, shop
 from tests.support.common import until

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from perdure import ConfigurationError, Worker, tool
-from perdure.store import hosts
+from perdure.store.workers import hosts
 from perdure.testing import call
 from tests.support.common import (
     agent,

@@ -18,12 +18,12 @@ from perdure import (
     sleep_tool,
     tool,
 )
-from perdure.activities import dispatch_batch
+from perdure.activities.jobs import dispatch_batch
 from perdure.models import Prices, StopChunk
-from perdure.store import batches
-from perdure.store.batch_items import chores
+from perdure.store.jobs import batches
+from perdure.store.jobs.batch_items import chores
 from perdure.store.schema import batch_items, blobs
-from perdure.temporal_api import batch_workflow_id
+from perdure.temporal.api import batch_workflow_id
 from perdure.testing import ScriptedModel, call
 from tests.long_work.test_rate_limits import Gauge
 from tests.store.test_growth import rows_visited

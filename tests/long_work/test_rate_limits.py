@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sqlalchemy import update
 
 from perdure import ConfigurationError, RateLimit, tool
-from perdure.core.rate_limits import Request, share_of
+from perdure.core.records.rate_limits import Request, share_of
 from perdure.store.schema import permits
 from perdure.testing import ScriptedModel, call
 from tests.support.common import agent, both_stores, results_of, until

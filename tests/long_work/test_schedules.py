@@ -18,20 +18,13 @@ from temporalio.client import (
     ScheduleUpdate,
 )
 
-from perdure import (
-    InputRefused,
-    NotFound,
-    SyncClient,
-    UnknownAgent,
-    Worker,
-    temporal_schedules,
-    tool,
-)
+from perdure import InputRefused, NotFound, SyncClient, UnknownAgent, Worker, tool
 from perdure.core.firings import Firing, why_skipped
-from perdure.store import firings
+from perdure.store.jobs import firings
 from perdure.store.schema import decode, encode, schedules
+from perdure.temporal import schedules as temporal_schedules
+from perdure.temporal.timing import first_of_its_name, longest_pause, read_timing
 from perdure.testing import call
-from perdure.timing import first_of_its_name, longest_pause, read_timing
 from tests.support.common import agent, both_stores, recorder, until
 
 NEVER_SOON = "0 0 29 2 *"

@@ -18,8 +18,8 @@ from perdure import (
     tool,
 )
 from perdure.core.messages import Msg
-from perdure.store import message_queue
-from perdure.store.message_queue import ReplyInput, Submission
+from perdure.store.replies import message_queue
+from perdure.store.replies.message_queue import ReplyInput, Submission
 from perdure.testing import call
 from tests.support.common import (
     agent,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from perdure.core.messages import DataBlock, Msg, ToolCallBlock, ToolResultBlock
-from perdure.core.model_turn import Turn
+from perdure.core.turns.model_turn import Turn
 from perdure.models import ModelError, ModelRequest, StopChunk, ToolSchema, Usage
 
 ADD = ToolSchema("add", "Add numbers.", {"type": "object", "properties": {"a": {"type": "number"}}})

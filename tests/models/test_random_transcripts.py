@@ -5,9 +5,9 @@ import random
 import pytest
 
 from perdure import DataBlock, Msg, TextBlock
-from perdure.core.context_window import find_cut
-from perdure.core.learned_model_profile import Adaptation
-from perdure.core.model_turn import Turn
+from perdure.core.context.context_window import find_cut
+from perdure.core.context.learned_model_profile import Adaptation
+from perdure.core.turns.model_turn import Turn
 from perdure.models import ModelError, ToolSchema
 from perdure.models.adaptations import adapt
 from perdure.models.refusal_recovery import Circumstances, RefusalRecovery

@@ -3,10 +3,13 @@
 import pytest
 from sqlalchemy import text
 
-from perdure.core.lists import Cursor, Query
-from perdure.store import Store, call_lists, cleanup, effects, lifecycle, listings, queries
-from perdure.store.message_queue import ReplyInput
-from perdure.store.prepared_statements import driver_of
+from perdure.core.records.lists import Cursor, Query
+from perdure.store import Store
+from perdure.store.engine.prepared_statements import driver_of
+from perdure.store.reads import call_lists, listings, queries
+from perdure.store.replies import lifecycle
+from perdure.store.replies.message_queue import ReplyInput
+from perdure.store.sessions import cleanup, effects
 from tests.support.common import both_stores
 
 ROWS = 20_000
@@ -159,6 +162,6 @@ async def test_a_page_is_the_same_whichever_index_it_is_read_from(large_store, m
     ended = [f"s{ROWS - i}" for i in (*range(1, 10), 11)]
     expected = [of_tenant[::-1][:10], ended, of_tenant[::-1][15:], [], of_tenant[:10]]
     for sample in (1, 15, 200):
-        monkeypatch.setattr("perdure.store.filters._SAMPLE", sample)
+        monkeypatch.setattr("perdure.store.reads.filters._SAMPLE", sample)
         found = await large_store.bulk.read(pages)
         assert found == expected

@@ -7,10 +7,12 @@ import pytest
 
 from perdure import StoreError
 from perdure.core.events import Custom
-from perdure.store import Store, lifecycle, listings
-from perdure.store.event_writer import write_events
-from perdure.store.message_queue import ReplyInput
-from perdure.store.postgres import parse_url
+from perdure.store import Store
+from perdure.store.engine.postgres import parse_url
+from perdure.store.feeds.event_writer import write_events
+from perdure.store.reads import listings
+from perdure.store.replies import lifecycle
+from perdure.store.replies.message_queue import ReplyInput
 from perdure.store.store import _database_at
 from tests.support.common import until
 from tests.support.postgres import PASSWORD

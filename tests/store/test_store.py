@@ -28,14 +28,15 @@ from temporalio.service import RPCError
 
 from perdure import ConfigurationError, NotFound, SessionBusy, StoreError
 from perdure.core.events import Custom
-from perdure.store import Store, lifecycle, schema, turns
-from perdure.store.attempts import Attempt, StepId, take
+from perdure.store import Store, schema
 from perdure.store.documents import EventBatch, ReplyEnded, Superseded
-from perdure.store.event_writer import write_events
-from perdure.store.message_queue import ReplyInput
-from perdure.store.migrate import MIGRATIONS
-from perdure.store.prepared_statements import Prepared
+from perdure.store.engine.migrate import MIGRATIONS
+from perdure.store.engine.prepared_statements import Prepared
+from perdure.store.feeds.event_writer import write_events
+from perdure.store.replies import lifecycle, turns
+from perdure.store.replies.message_queue import ReplyInput
 from perdure.store.schema import attempts
+from perdure.store.workers.attempts import Attempt, StepId, take
 from perdure.testing import call
 from tests.support.common import agent, both_stores, events_of, recorder, until
 from tests.support.forking import Forked
@@ -155,7 +156,7 @@ async def test_readers_elsewhere_get_every_event_of_concurrent_writers_in_order(
 
 
 async def test_notify_wakes_a_reader_also_after_the_database_restarts(monkeypatch):
-    monkeypatch.setattr("perdure.store.postgres.Postgres.poll_interval", 3600)
+    monkeypatch.setattr("perdure.store.engine.postgres.Postgres.poll_interval", 3600)
     with PostgresServer() as server:
         url = server.new_database()
         writer, other = await Store.open(url), await Store.open(url)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sqlalchemy import create_engine
 
-from perdure.store.migrate import upgrade
+from perdure.store.engine.migrate import upgrade
 
 
 def create_unless_there(url):

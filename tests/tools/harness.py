@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import psutil
 
 from perdure.core.messages import Output, join_output, text_of
-from perdure.core.permissions import PermissionContext, PermissionRule, decide
+from perdure.core.safety.permissions import PermissionContext, PermissionRule, decide
 from perdure.tools.base import ToolContext
 from perdure.tools.running import run_tool
-from perdure.tools.workspace import workspace_tools
+from perdure.toolsets.workspace import workspace_tools
 
 TOOLS = {tool.name: tool for tool in workspace_tools()}
 

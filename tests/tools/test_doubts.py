@@ -8,7 +8,7 @@ from perdure import MCPServer, Skills, workspace_tools
 from perdure.testing import call
 from tests.support.common import agent, both_stores, results_of, until
 from tests.support.processes import WorkerProcess
-from tests.tools.mcp_server import Rig
+from tests.toolsets.mcp_server import Rig
 
 HANG = "echo ran >> ledger; sleep 600"
 
@@ -80,7 +80,7 @@ async def test_an_interrupted_command_is_in_doubt(world, tmp_path):
 async def test_a_command_that_lost_its_worker_holds_only_itself(world, tmp_path):
     ledger, env = tmp_path / "ledger", world.env | {"FOLDER": str(tmp_path)}
     async with (
-        WorkerProcess("tests.tools.shell_app", env, heartbeat_timeout=2) as worker,
+        WorkerProcess("tests.toolsets.shell_app", env, heartbeat_timeout=2) as worker,
         world.connect() as client,
     ):
         reply = await client.start("coder", "go")

@@ -32,7 +32,7 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from perdure import ConfigurationError, InputRefused, Limits, Tool, tool
-from perdure.core.arguments import dump_json
+from perdure.core.turns.arguments import dump_json
 from perdure.tools.inputs import read_input
 from tests.tools.calling import output_of, received, refusal, taking
 

@@ -27,8 +27,8 @@ from pydantic import BaseModel, SecretStr
 
 from perdure import DataBlock, TextBlock, ToolChunk, tool
 from perdure.core.messages import text_of
-from perdure.tools.mcp.results import chunk_of
 from perdure.tools.outputs import as_chunk
+from perdure.toolsets.mcp.results import chunk_of
 from tests.tools.calling import output_of
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(200))

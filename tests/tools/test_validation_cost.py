@@ -15,14 +15,14 @@ from jsonschema import Draft202012Validator
 from pydantic import BaseModel, Field
 
 from perdure import ConfigurationError, InputRefused, LimitExceeded, Limits, Tool
-from perdure.core.think_tags import ThinkTags
+from perdure.core.turns.think_tags import ThinkTags
 from perdure.models import TextChunk
 from perdure.models.http.errors import Rejection
 from perdure.tools.inputs import read_input
 from perdure.tools.validation import patterns
 from perdure.tools.validation.json_schema import JsonSchema
 from perdure.tools.validation.time_limit import run_check
-from perdure.tools.workspace.globs import expand
+from perdure.toolsets.workspace.globs import expand
 from tests.support.capped import run_capped
 from tests.support.common import until
 from tests.tools.calling import taking

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from perdure import InputRefused, Limits, ModelError, PermissionRule, Usage, tool
-from perdure.core.chunks import StopChunk
+from perdure.core.turns.chunks import StopChunk
 from perdure.testing import call
 from tests.support.common import (
     agent,

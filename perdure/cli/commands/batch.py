@@ -12,7 +12,6 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.background import first_of
 from perdure.cli.commands.batch_file import Line
 from perdure.cli.commands.worker import with_worker
 from perdure.cli.process.app_loading import App
@@ -25,11 +24,12 @@ from perdure.cli.terminal.screen import command, count, err, out
 from perdure.client import Client
 from perdure.client.batch import Batch
 from perdure.core.base_record import Json
-from perdure.core.batch_records import BatchItem, BatchProgress
 from perdure.core.errors import ConfigurationError
-from perdure.core.session_details import SessionDetails
+from perdure.core.records.batch_records import BatchItem, BatchProgress
+from perdure.core.records.session_details import SessionDetails
 from perdure.core.text import clip
 from perdure.in_process import connected
+from perdure.plumbing.background import first_of
 
 _FAILURES_SHOWN = 5
 _RESULT_FIELDS = {"finished_reason", "text", "output", "stop_reason", "error", "usage"}

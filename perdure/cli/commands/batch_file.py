@@ -8,7 +8,7 @@ from perdure.cli.terminal import user_input
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError, InputRefused
 from perdure.core.inputs import read_messages
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
 
 _FORM = 'Write each item on one line, as a "string" or an {object}.'
 

@@ -23,11 +23,11 @@ from perdure.client.connection import connect_temporal, temporal_settings
 from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE
 from perdure.core.base_record import now
 from perdure.core.errors import PerdureError
-from perdure.core.session_records import WorkerInfo
+from perdure.core.records.session_records import WorkerInfo
 from perdure.embedded.server import is_running
 from perdure.models.base import Model
-from perdure.redaction import redact
-from perdure.temporal_errors import unreachable
+from perdure.observability.redaction import redact
+from perdure.temporal.errors import unreachable
 from perdure.worker import has_search_attributes
 
 _STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from perdure.agent import Agent
 from perdure.cli.commands.doctor_findings import Finding
-from perdure.core.chunks import CallChunk
 from perdure.core.errors import ModelError, PerdureError
 from perdure.core.messages import Msg, TextBlock
+from perdure.core.turns.chunks import CallChunk
 from perdure.models.base import Model, ModelRequest, ToolSchema
 from perdure.models.model_strings import string_of
-from perdure.redaction import describe, redact
+from perdure.observability.redaction import describe, redact
 
 CALL_SECONDS = 30
 _PROMPT = "Call the echo tool with the word 'hello'."

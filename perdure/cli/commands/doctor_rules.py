@@ -12,9 +12,9 @@ from contextlib import aclosing
 from perdure.agent import Agent
 from perdure.cli.commands.doctor_findings import Finding
 from perdure.core.errors import ConfigurationError
-from perdure.core.permissions import PermissionRule
-from perdure.core.reply_context import ReplyContext
-from perdure.redaction import describe
+from perdure.core.records.reply_context import ReplyContext
+from perdure.core.safety.permissions import PermissionRule
+from perdure.observability.redaction import describe
 from perdure.tools.base import Tool, Toolset
 from perdure.tools.rule_checks import unmatched_rules
 from perdure.tools.sub_agent import sub_agents_of

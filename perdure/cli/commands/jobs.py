@@ -6,10 +6,10 @@ from perdure.cli.commands.paging import fetch, is_narrowed, show_page, show_tabl
 from perdure.cli.process.clients import signalling
 from perdure.cli.terminal.screen import dollars, err, local_time, out
 from perdure.core.base_record import Json
-from perdure.core.batch_records import BatchInfo
 from perdure.core.errors import ConfigurationError, InputRefused
-from perdure.core.schedules import ScheduleInfo
-from perdure.timing import read_timing
+from perdure.core.records.batch_records import BatchInfo
+from perdure.core.records.schedules import ScheduleInfo
+from perdure.temporal.timing import read_timing
 
 
 async def schedule(id: str, agent: str, text: str, options: Json, as_json: bool) -> None:

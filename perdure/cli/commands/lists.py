@@ -13,7 +13,7 @@ from perdure.client import Client, Reply
 from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
 from perdure.core.events import Event
-from perdure.core.session_records import SessionInfo, UnsettledCall, UsageRow
+from perdure.core.records.session_records import SessionInfo, UnsettledCall, UsageRow
 
 T = TypeVar("T", PendingCall, UnsettledCall)
 

@@ -8,7 +8,7 @@ from perdure.cli.process.clients import NoStore, reading
 from perdure.cli.terminal.screen import err, out
 from perdure.client import Client
 from perdure.core.base_record import Json, Record
-from perdure.core.lists import Page
+from perdure.core.records.lists import Page
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)

@@ -25,9 +25,9 @@ from perdure.contracts.public import STATUS_QUERY, OnBusy, Status
 from perdure.core.base_record import Json, new_id
 from perdure.core.errors import ConfigurationError, InputRefused, NotFound, PerdureError
 from perdure.core.messages import Msg, TextBlock
-from perdure.core.results import FinishedReason, Result
-from perdure.core.session_details import SessionDetails, has_labels
-from perdure.core.session_records import SessionInfo, UnsettledCall
+from perdure.core.records.results import FinishedReason, Result
+from perdure.core.records.session_details import SessionDetails, has_labels
+from perdure.core.records.session_records import SessionInfo, UnsettledCall
 from perdure.in_process import connected
 
 _NOT_WHOLE = {

@@ -11,7 +11,6 @@ from typing import NoReturn
 from fastapi import Request
 
 from perdure import settings
-from perdure.background import first_of
 from perdure.cli.commands.worker import run_worker
 from perdure.cli.process.app_loading import App
 from perdure.cli.process.garbage_collector import tune_garbage_collector
@@ -22,15 +21,16 @@ from perdure.cli.terminal import user_input
 from perdure.cli.terminal.screen import out
 from perdure.client import Client
 from perdure.client.connection import temporal_settings
-from perdure.core.bearer_tokens import hash_of, new_token
 from perdure.core.errors import ConfigurationError, PerdureError, ServerUnavailable
+from perdure.core.records.bearer_tokens import hash_of, new_token
 from perdure.embedded.server import embedded_server, is_running
 from perdure.gateway import Authenticate, JWTs, Principal, Tokens, create_app
-from perdure.gateway.authentication import bearer_token
+from perdure.gateway.auth.authentication import bearer_token
 from perdure.gateway.console import sign_in_link
-from perdure.gateway.server import serving
+from perdure.gateway.http.server import serving
 from perdure.in_process import connected
-from perdure.log import log
+from perdure.observability.log import log
+from perdure.plumbing.background import first_of
 
 
 def read_jwt_options(issuer: str, audience: str, keys: str, without_labels: bool) -> JWTs | None:

@@ -17,8 +17,8 @@ from perdure.core.messages import (
     ToolResultBlock,
     Usage,
 )
-from perdure.core.results import FinishedReason
-from perdure.core.session_records import CallAudit
+from perdure.core.records.results import FinishedReason
+from perdure.core.records.session_records import CallAudit
 
 _SESSION_FIELDS = {"owner", "labels", "title", "forked_from", "wakes_at", "host", "awaits_host"}
 

@@ -6,7 +6,7 @@ from perdure.cli.commands.paging import fetch
 from perdure.cli.process.clients import reading
 from perdure.cli.terminal.screen import count, local_time, out
 from perdure.client import Client
-from perdure.core.session_details import Labels
+from perdure.core.records.session_details import Labels
 
 
 async def create(

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
-from perdure.background import first_of
 from perdure.cli.process.app_loading import App
 from perdure.cli.process.garbage_collector import tune_garbage_collector
 from perdure.cli.process.trace_export import export_traces
 from perdure.client import Client
 from perdure.core.errors import StoreUnavailable
+from perdure.plumbing.background import first_of
 from perdure.worker import Worker
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from typing import Any
 import perdure
 from perdure.agent import Agent, by_name
 from perdure.core.errors import ConfigurationError, PerdureError, UnknownAgent
-from perdure.redaction import describe
+from perdure.observability.redaction import describe
 from perdure.tools.sub_agent import sub_agents_of
 
 # An error is located at the last line that ran outside these.

@@ -11,7 +11,7 @@ from sqlalchemy.exc import ArgumentError
 from perdure import settings
 from perdure.client import Client, Reply
 from perdure.core.errors import NotFound
-from perdure.core.session_records import SessionInfo
+from perdure.core.records.session_records import SessionInfo
 from perdure.embedded.server_record import read_record
 
 

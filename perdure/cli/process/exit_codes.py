@@ -8,7 +8,7 @@ from enum import IntEnum
 
 from perdure.core import errors
 from perdure.core.text import visible
-from perdure.redaction import keep_secrets_of, redact
+from perdure.observability.redaction import keep_secrets_of, redact
 
 
 class Exit(IntEnum):

@@ -17,7 +17,7 @@ from temporalio.runtime import (
 )
 
 from perdure.core.text import visible
-from perdure.redaction import redact
+from perdure.observability.redaction import redact
 
 # At `info`, these report every request or migration.
 _CHATTY = ("alembic", "httpx", "httpx2", "mcp")

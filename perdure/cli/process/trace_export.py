@@ -2,8 +2,8 @@
 
 import os
 
-from perdure import tracing
-from perdure.log import log
+from perdure.observability import tracing
+from perdure.observability.log import log
 
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from perdure.background import first_of
 from perdure.cli.terminal import call_display, prompts, user_input
 from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.screen import command, err
@@ -13,6 +12,7 @@ from perdure.contracts.public import PendingCall, Status
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.messages import CallState, ToolCallBlock
+from perdure.plumbing.background import first_of
 
 _LATER = {"later": "Leave it waiting. It can be answered from any shell."}
 _DENY = {"no": "Deny it, and tell the model why."}

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from perdure.cli.terminal.screen import dollars, err
-from perdure.core.batch_records import BatchProgress
+from perdure.core.records.batch_records import BatchProgress
 
 _SECONDS_A_LINE = 10
 

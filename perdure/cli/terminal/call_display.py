@@ -8,10 +8,7 @@ from typing import Any
 
 from perdure.cli.terminal.screen import Screen, command, count, exact, label_list, local_time
 from perdure.contracts.public import PendingCall, Status
-from perdure.core.arguments import dump_json, parse_arguments
 from perdure.core.errors import InputRefused
-from perdure.core.holds import EarlierCall
-from perdure.core.limits import Limits
 from perdure.core.messages import (
     CallState,
     DataBlock,
@@ -21,7 +18,10 @@ from perdure.core.messages import (
     TextBlock,
     blocks_of,
 )
-from perdure.core.session_records import CallAudit, SessionInfo, UnsettledCall
+from perdure.core.records.limits import Limits
+from perdure.core.records.session_records import CallAudit, SessionInfo, UnsettledCall
+from perdure.core.safety.holds import EarlierCall
+from perdure.core.turns.arguments import dump_json, parse_arguments
 
 MAY_HAVE_HAPPENED = "may have happened"
 _STATE_STYLES: dict[str, str] = {ResultState.SUCCESS: "green", ResultState.ERROR: "red"}

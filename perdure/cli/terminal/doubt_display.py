@@ -11,7 +11,7 @@ from perdure.cli.terminal.call_display import (
     show_preview,
 )
 from perdure.cli.terminal.screen import Screen, command, count, local_time
-from perdure.core.session_records import UnsettledCall
+from perdure.core.records.session_records import UnsettledCall
 
 
 def show_unsettled(screen: Screen, call: UnsettledCall) -> None:

@@ -5,8 +5,8 @@ from perdure.cli.terminal.markdown import Stream, markdown
 from perdure.cli.terminal.screen import Screen, exact, out
 from perdure.contracts.public import PendingCall
 from perdure.core import events as ev
-from perdure.core.draft import Draft
 from perdure.core.messages import TextBlock, ToolCallBlock, ToolResultBlock
+from perdure.core.turns.draft import Draft
 
 
 class View:

@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable
 from datetime import timedelta
 from typing import NoReturn
 
-from perdure.background import first_of
 from perdure.cli.process.signals import catching
 from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.prompts import CtrlC
@@ -15,7 +14,8 @@ from perdure.contracts.public import Status
 from perdure.core.base_record import now
 from perdure.core.events import RequireExternalExecution, RequireUserConfirm
 from perdure.core.messages import Msg, ToolCallBlock
-from perdure.core.results import ReplyCancelled, ReplyFailed, Result
+from perdure.core.records.results import ReplyCancelled, ReplyFailed, Result
+from perdure.plumbing.background import first_of
 from perdure.tools.outputs import as_json_data
 
 # Each says whether it has left the reply waiting: on a call, or for a time or a host.

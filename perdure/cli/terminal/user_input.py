@@ -16,8 +16,8 @@ from pathlib import Path
 from perdure import settings
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError
-from perdure.core.session_details import SessionDetails, read_details
-from perdure.text_decoding import NotText, decode, is_flawed, open_text
+from perdure.core.records.session_details import SessionDetails, read_details
+from perdure.plumbing.text_decoding import NotText, decode, is_flawed, open_text
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 

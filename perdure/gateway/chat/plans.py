@@ -22,7 +22,7 @@ from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.inputs import Confirmation, ExternalResult
 from perdure.core.messages import CallState, DataBlock, Msg
-from perdure.gateway.inputs import is_from_user, unsigned
+from perdure.gateway.access.inputs import is_from_user, unsigned
 
 _VERSION = re.compile("[0-9]{1,9}")
 

@@ -8,7 +8,7 @@ from fastapi import Header, Query, Request, Response
 
 from perdure.core.base_record import Json
 from perdure.core.errors import NotFound
-from perdure.gateway.access import Access
+from perdure.gateway.access.access import Access
 from perdure.gateway.chat import serving
 from perdure.gateway.chat.ag_ui import input as ag_ui_input
 from perdure.gateway.chat.ag_ui import output as ag_ui
@@ -19,10 +19,10 @@ from perdure.gateway.chat.ai_sdk.history import history
 from perdure.gateway.chat.ai_sdk.input import AiSdkRequest, Continuation, UiMessage
 from perdure.gateway.chat.plans import ChatInput
 from perdure.gateway.chat.serving import Accepted
-from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.routing import Caller, api_router
+from perdure.gateway.http.json_response import JsonResponse
+from perdure.gateway.http.routing import Caller, api_router
+from perdure.gateway.http.sse import EventStream, frame
 from perdure.gateway.service import service_of
-from perdure.gateway.sse import EventStream, frame
 
 router = api_router("/v1/agents/{agent}")
 _DONE = b"data: [DONE]\n\n"

@@ -12,11 +12,11 @@ from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused, NotFound
 from perdure.core.events import Event, InputRefusedEvent
 from perdure.core.inputs import Confirmation, ExternalResult, read_messages
-from perdure.core.limits import Limits
-from perdure.gateway.access import Access
+from perdure.core.records.limits import Limits
+from perdure.gateway.access.access import Access
 from perdure.gateway.chat.plans import ChatInput, plan_answers, plan_message
 from perdure.gateway.chat.thread import Change, Thread, Translator, is_unknown
-from perdure.gateway.results import result_of
+from perdure.gateway.http.results import result_of
 
 # Someone else, a message, a deadline or the same request a moment earlier got there first.
 _OUTRACED = ("already_answered", "call_changed", "expired", "not_waiting", "wrong_rerun")

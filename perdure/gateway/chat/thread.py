@@ -27,10 +27,10 @@ from perdure.core.messages import (
     join_output,
     text_of,
 )
-from perdure.core.results import Result
-from perdure.core.session_records import CallAudit
+from perdure.core.records.results import Result
+from perdure.core.records.session_records import CallAudit
+from perdure.gateway.access.inputs import is_from_user
 from perdure.gateway.chat import wording
-from perdure.gateway.inputs import is_from_user
 
 _APPROVED = "The call was approved. Its result goes to the sub-agent that made it."
 _DENIED = "The call was denied."

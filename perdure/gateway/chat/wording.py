@@ -2,7 +2,7 @@
 
 from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
-from perdure.core.holds import EarlierCall
+from perdure.core.safety.holds import EarlierCall
 from perdure.core.text import clip
 
 _QUOTED_BYTES = 2000

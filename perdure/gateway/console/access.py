@@ -7,14 +7,14 @@ from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused, NotFound
 from perdure.core.events import Event
-from perdure.core.lists import Page, Query
 from perdure.core.messages import Msg
-from perdure.core.session_records import AnsweredCall, CallAudit, WorkerInfo
-from perdure.gateway.access import Access
-from perdure.gateway.authorisation import ADMIN, Act, answers_for, authorise
+from perdure.core.records.lists import Page, Query
+from perdure.core.records.session_records import AnsweredCall, CallAudit, WorkerInfo
+from perdure.gateway.access.access import Access
+from perdure.gateway.access.jobs import Jobs
+from perdure.gateway.auth.authorisation import ADMIN, Act, answers_for, authorise
 from perdure.gateway.console.temporal_ui import workflows_url
 from perdure.gateway.console.views.calls import Card, Holder, Task
-from perdure.gateway.jobs import Jobs
 
 _MOST_SOURCES = 5
 

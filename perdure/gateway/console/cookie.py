@@ -4,7 +4,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from fastapi import Request, Response
 
-from perdure.gateway.problems import HttpError
+from perdure.gateway.http.problems import HttpError
 
 # A browser drops a larger cookie without a word.
 _MOST_BYTES = 4000

@@ -16,7 +16,7 @@ from fastapi.responses import HTMLResponse
 
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.rendering import Values, render
-from perdure.gateway.sse import EventStream, frame
+from perdure.gateway.http.sse import EventStream, frame
 
 # Some changes make no news, such as a new title or a lost worker. A page looks for them this often.
 QUIET_SECONDS = 5.0

@@ -15,10 +15,10 @@ from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import wants_changes
 from perdure.gateway.console.rendering import here, link, render
 from perdure.gateway.console.viewer import check_same_viewer
-from perdure.gateway.problems import Problem, problem_of
-from perdure.gateway.routing import Caller, GuardedRoute
+from perdure.gateway.http.problems import Problem, problem_of
+from perdure.gateway.http.routing import Caller, GuardedRoute
+from perdure.gateway.http.sse import EventStream, frame
 from perdure.gateway.service import service_of
-from perdure.gateway.sse import EventStream, frame
 
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "

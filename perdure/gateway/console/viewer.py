@@ -7,9 +7,9 @@ A page therefore carries a mark of its viewer. It sends that mark with each act,
 
 from fastapi import Request
 
+from perdure.gateway.auth.principal import Principal
 from perdure.gateway.console.formats import element_id
-from perdure.gateway.principal import Principal
-from perdure.gateway.problems import HttpError
+from perdure.gateway.http.problems import HttpError
 
 HEADER = "Perdure-Viewer"
 

@@ -8,14 +8,14 @@ from pydantic import Field, SkipValidation, StrictBool, StrictInt
 from perdure.client.reply import Receipt
 from perdure.contracts.public import OnBusy, PendingCall, Status
 from perdure.core.base_record import Json, Record
-from perdure.core.holds import EarlierCall
 from perdure.core.inputs import Input
 from perdure.core.messages import DataBlock, Msg, TextBlock
-from perdure.core.permissions import PermissionRule
-from perdure.core.results import Result
-from perdure.core.session_records import SessionInfo, UnsettledCall
-from perdure.gateway.access import Access
-from perdure.gateway.json_response import JsonResponse
+from perdure.core.records.results import Result
+from perdure.core.records.session_records import SessionInfo, UnsettledCall
+from perdure.core.safety.holds import EarlierCall
+from perdure.core.safety.permissions import PermissionRule
+from perdure.gateway.access.access import Access
+from perdure.gateway.http.json_response import JsonResponse
 
 T = TypeVar("T")
 MessageInput = str | Msg | list[str | TextBlock | DataBlock] | list[Msg]

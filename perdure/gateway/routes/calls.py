@@ -5,10 +5,10 @@ from typing import Any
 from fastapi import Response
 
 from perdure.client.reply import Receipt
-from perdure.core.session_records import CallAudit
-from perdure.gateway.json_response import JsonResponse
+from perdure.core.records.session_records import CallAudit
+from perdure.gateway.http.json_response import JsonResponse
+from perdure.gateway.http.routing import Caller, api_router
 from perdure.gateway.routes.bodies import Answered, Confirm, Deny, Settle, Submit
-from perdure.gateway.routing import Caller, api_router
 
 router = api_router("/v1/sessions/{session}/calls/{call_id}")
 _ANSWER: dict[str, Any] = {

@@ -5,7 +5,7 @@ from typing import Literal
 from fastapi import APIRouter, Request
 
 from perdure.core.base_record import Record
-from perdure.gateway.problems import documented
+from perdure.gateway.http.problems import documented
 from perdure.gateway.service import service_of
 
 router = APIRouter(tags=["health"])

@@ -6,14 +6,14 @@ from typing import Annotated
 from fastapi import Depends, Query, Request, Response
 from pydantic import Field, SkipValidation, StrictBool, StrictInt
 
-from perdure.core.batch_records import BatchInfo, BatchItem, ItemStatus
 from perdure.core.inputs import Input
-from perdure.core.schedules import ScheduleInfo
-from perdure.gateway.jobs import Jobs
-from perdure.gateway.json_response import JsonResponse
+from perdure.core.records.batch_records import BatchInfo, BatchItem, ItemStatus
+from perdure.core.records.schedules import ScheduleInfo
+from perdure.gateway.access.jobs import Jobs
+from perdure.gateway.http.json_response import JsonResponse
+from perdure.gateway.http.routing import Caller, api_router
 from perdure.gateway.routes.bodies import Listed, MessageInput, listed
 from perdure.gateway.routes.lists import ListQuery, Paging
-from perdure.gateway.routing import Caller, api_router
 from perdure.gateway.service import service_of
 
 router = api_router("/v1")

@@ -9,7 +9,9 @@ from fastapi import Header, Query, Request, Response
 from pydantic import Field
 
 from perdure.core.inputs import Input
-from perdure.core.session_records import AgentInfo, SessionInfo, SessionStatus, UsageRow
+from perdure.core.records.session_records import AgentInfo, SessionInfo, SessionStatus, UsageRow
+from perdure.gateway.http.routing import Caller, api_router
+from perdure.gateway.http.sse import EventStream, documented_stream, frame
 from perdure.gateway.routes.bodies import (
     CallInDoubt,
     Listed,
@@ -18,8 +20,6 @@ from perdure.gateway.routes.bodies import (
     listed,
     waiting,
 )
-from perdure.gateway.routing import Caller, api_router
-from perdure.gateway.sse import EventStream, documented_stream, frame
 
 router = api_router("/v1")
 

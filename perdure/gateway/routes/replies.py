@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Header, Query, Request, Response
 
-from perdure.background import first_of
-from perdure.gateway.authentication import check_unchanged
-from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.results import result_of
+from perdure.gateway.auth.authentication import check_unchanged
+from perdure.gateway.http.json_response import JsonResponse
+from perdure.gateway.http.results import result_of
+from perdure.gateway.http.routing import Caller, api_router
+from perdure.gateway.http.sse import EventStream, documented_stream, hang_up
 from perdure.gateway.routes.bodies import ReplyState, waiting
-from perdure.gateway.routing import Caller, api_router
 from perdure.gateway.service import service_of
-from perdure.gateway.sse import EventStream, documented_stream, hang_up
+from perdure.plumbing.background import first_of
 
 router = api_router("/v1/sessions/{session}/replies/{reply_id}")
 LONGEST_WAIT = 300

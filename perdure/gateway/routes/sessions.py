@@ -6,15 +6,15 @@ from urllib.parse import quote
 from fastapi import Query, Request, Response
 
 from perdure.client import Reply
-from perdure.core.holds import EarlierCall
-from perdure.core.lists import Cursor
 from perdure.core.messages import Msg
-from perdure.core.session_records import SessionInfo
-from perdure.gateway.json_response import JsonResponse
+from perdure.core.records.lists import Cursor
+from perdure.core.records.session_records import SessionInfo
+from perdure.core.safety.holds import EarlierCall
+from perdure.gateway.http.json_response import JsonResponse
+from perdure.gateway.http.routing import Caller, api_router
 from perdure.gateway.routes import bodies
 from perdure.gateway.routes.bodies import IdempotencyKey, Listed, SessionSnapshot, Started
 from perdure.gateway.routes.lists import Paging
-from perdure.gateway.routing import Caller, api_router
 
 router = api_router("/v1/sessions/{session}")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from perdure.core.base_record import Json
-from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
 from perdure.core.errors import ModelError
 from perdure.core.messages import Usage
+from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
 from perdure.models.anthropic.thinking_validity import Prefix
 from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import clean_json, portable_arguments

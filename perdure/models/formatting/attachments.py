@@ -7,7 +7,7 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from perdure.core.messages import DataBlock
 from perdure.models.formatting.sanitising import clean
-from perdure.text_decoding import NotText, decode
+from perdure.plumbing.text_decoding import NotText, decode
 
 _PDF = "application/pdf"
 # How each format that all providers read begins, in base64.

@@ -6,11 +6,11 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from perdure.core.arguments import parse_arguments
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
-from perdure.core.limits import DEEPEST_JSON, Limits
+from perdure.core.records.limits import DEEPEST_JSON, Limits
 from perdure.core.text import scrub
+from perdure.core.turns.arguments import parse_arguments
 
 PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _UNPORTABLE = re.compile(r"[^A-Za-z0-9_-]")

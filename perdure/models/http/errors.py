@@ -11,7 +11,7 @@ from typing import Any
 from perdure.core.errors import Blame, ModelError
 from perdure.core.text import clip
 from perdure.models.http import error_patterns
-from perdure.redaction import redact
+from perdure.observability.redaction import redact
 
 # Tokens that a client fetches for itself were never shown to `keep_secret`.
 _TOKEN = re.compile(r"(?<=Bearer )[\w.~+/=-]{20,}|\beyJ[\w-]{8,}\.[\w.-]+")

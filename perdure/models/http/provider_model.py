@@ -7,11 +7,10 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from perdure.core.base_record import Json
-from perdure.core.chunks import ModelChunk
 from perdure.core.errors import ConfigurationError, ModelError
 from perdure.core.messages import Usage
-from perdure.core.rate_limits import RateLimit, adopt
-from perdure.large_work import are_large, off_loop_if
+from perdure.core.records.rate_limits import RateLimit, adopt
+from perdure.core.turns.chunks import ModelChunk
 from perdure.models.base import Model, ModelRequest
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean_json, fingerprint
 from perdure.models.http.errors import Rejection
@@ -20,7 +19,8 @@ from perdure.models.http.response_reader import Exchange
 from perdure.models.http.sdk_clients import Clients, Sdk
 from perdure.models.http.transport import Transport
 from perdure.models.prices import Prices, known_cost, known_window
-from perdure.redaction import redact
+from perdure.observability.redaction import redact
+from perdure.plumbing.large_work import are_large, off_loop_if
 
 
 class ProviderModel(Model):

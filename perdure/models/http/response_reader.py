@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from perdure.core.base_record import Json
-from perdure.core.chunks import Key, ModelChunk, StopChunk, TextChunk
 from perdure.core.messages import Usage
+from perdure.core.turns.chunks import Key, ModelChunk, StopChunk, TextChunk
 
 REFUSED = "The provider declined to answer this request."
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError
-from perdure.redaction import describe, keep_secret
+from perdure.observability.redaction import describe, keep_secret
 
 # The SDKs' five seconds would mean a new TLS handshake after every slow tool.
 _KEEP_ALIVE_SECONDS = 60

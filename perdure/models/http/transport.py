@@ -12,15 +12,15 @@ from typing import Any
 from pydantic_core import to_json
 
 from perdure.core.base_record import Json
-from perdure.core.chunks import ModelChunk, StopChunk
 from perdure.core.errors import ModelError
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
 from perdure.core.text import clip
-from perdure.log import log
+from perdure.core.turns.chunks import ModelChunk, StopChunk
 from perdure.models.http.errors import Rejection
 from perdure.models.http.response_reader import Reader
 from perdure.models.http.sdk_clients import Clients
-from perdure.redaction import describe
+from perdure.observability.log import log
+from perdure.observability.redaction import describe
 
 # A complete response is still read to its end, for its usage and to keep the connection.
 _TAIL_SECONDS = 2.0

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from perdure.core.base_record import Json
-from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
 from perdure.core.errors import ModelError
+from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
 from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.http.response_reader import Reader, openai_usage
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from perdure.core.base_record import Json
-from perdure.core.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
+from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
 from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.http.errors import Rejection
 from perdure.models.http.response_reader import Reader, openai_usage

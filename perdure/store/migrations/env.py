@@ -1,4 +1,4 @@
-"""Alembic's entry point. `perdure.store.migrate` supplies the connection and the transaction."""
+"""Alembic's entry point. `engine/migrate.py` supplies the connection and the transaction."""
 
 from alembic import context
 

@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import SchemaError
 
-from perdure.core.arguments import ExactFloat, has_exact_numbers
 from perdure.core.base_record import explain
 from perdure.core.errors import InputRefused
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
+from perdure.core.turns.arguments import ExactFloat, has_exact_numbers
 from perdure.tools.validation.json_schema import JsonSchema
 from perdure.tools.validation.repairs import Edit, Location, edited
 from perdure.tools.validation.schema_generation import ACCEPTS_MORE, DECIMAL, ForChecking, ForModel

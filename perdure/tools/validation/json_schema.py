@@ -8,7 +8,7 @@ from jsonschema import SchemaError, ValidationError
 
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError, InputRefused
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
 from perdure.core.text import clip
 from perdure.tools.validation.repairs import Edit, repair_for
 from perdure.tools.validation.schema_keywords import NullForDefault, check_schema, compile_schema

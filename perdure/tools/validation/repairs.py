@@ -8,9 +8,9 @@ from typing import Any
 
 from jsonschema import ValidationError
 
-from perdure.core.arguments import parse_json
 from perdure.core.errors import InputRefused
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
+from perdure.core.turns.arguments import parse_json
 from perdure.tools.validation.schema_keywords import NullForDefault
 
 Location = tuple[str | int, ...]

@@ -12,8 +12,8 @@ from jsonschema.protocols import Validator
 from jsonschema.validators import extend, validator_for
 from referencing import Registry
 
-from perdure.core.arguments import ExactFloat, decimal_of
 from perdure.core.base_record import Json
+from perdure.core.turns.arguments import ExactFloat, decimal_of
 from perdure.tools.validation.patterns import is_pattern, matches
 from perdure.tools.validation.time_limit import checkpoint, passing_checkpoint
 

@@ -19,7 +19,7 @@ from contextvars import ContextVar, copy_context
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
 
 T = TypeVar("T")
 _SECONDS_ON_THE_LOOP = 0.01

@@ -20,7 +20,7 @@ from pydantic_core import (
     core_schema,
 )
 
-from perdure.core.arguments import decimal_of, with_plain_floats
+from perdure.core.turns.arguments import decimal_of, with_plain_floats
 from perdure.tools.validation.patterns import matches
 from perdure.tools.validation.schema_keywords import is_multiple
 from perdure.tools.validation.time_limit import checkpoint, passing_checkpoint

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from perdure import Limits, UsageRow
 from perdure.core import events as ev
-from perdure.core.arguments import dump_json
+from perdure.core.turns.arguments import dump_json
 from perdure.gateway.console.live import splice
 from perdure.gateway.console.text import markdown, spelled
 from perdure.gateway.console.views import charts

@@ -14,9 +14,9 @@ from perdure.cli.arguments.shared import execute
 from perdure.cli.commands.demo import bank
 from perdure.cli.commands.demo.worker_process import serve
 from perdure.core.base_record import new_id
-from perdure.core.chunks import CallChunk, ThinkingChunk
 from perdure.core.errors import ModelError
 from perdure.core.messages import Msg, ResultState, ToolCallBlock, ToolResultBlock, Usage
+from perdure.core.turns.chunks import CallChunk, ThinkingChunk
 from perdure.models.base import ModelRequest
 from perdure.models.prices import Prices
 from perdure.testing import Part, ScriptedModel

@@ -24,7 +24,7 @@ from perdure.client import Client, Reply
 from perdure.core.base_record import new_id
 from perdure.core.errors import PerdureError
 from perdure.core.messages import ToolCallBlock
-from perdure.core.results import FinishedReason, Result
+from perdure.core.records.results import FinishedReason, Result
 from perdure.embedded.server import run_link
 from perdure.embedded.server_record import read_record
 from perdure.in_process import connected

@@ -12,7 +12,6 @@ from typing import NoReturn
 from fastapi import APIRouter
 from temporalio.service import RPCError
 
-from perdure.background import first_of
 from perdure.cli.commands.demo import bank, worker_process
 from perdure.cli.process.listening import listen_near, url_of
 from perdure.cli.process.signals import catching
@@ -22,9 +21,10 @@ from perdure.client import Client
 from perdure.core.base_record import new_id
 from perdure.gateway import create_app
 from perdure.gateway.console import Done, Extra, Visitor, console_router, sign_in_link
-from perdure.gateway.server import serving
+from perdure.gateway.http.server import serving
 from perdure.in_process import connected
 from perdure.models.model_strings import resolve_model
+from perdure.plumbing.background import first_of
 
 _PORT = 8000
 _STOP = (signal.SIGINT, signal.SIGTERM)

@@ -6,8 +6,8 @@ from typing import Any
 from ag_ui import core as ag
 
 from perdure.contracts.public import PendingCall
-from perdure.core.holds import EarlierCall
 from perdure.core.messages import Block, DataBlock, Msg, ResultState, text_of
+from perdure.core.safety.holds import EarlierCall
 from perdure.core.text import clip
 from perdure.gateway.chat import wording
 from perdure.gateway.chat.thread import Thread, ThreadCall, ThreadTurn
@@ -15,7 +15,7 @@ from perdure.gateway.chat.thread import Thread, ThreadCall, ThreadTurn
 WAITING = "waiting"
 """The type of the activity that stands for a call which someone else must answer."""
 EFFECT = "effect"
-"""The type of the activity for an effect that stands, though a regenerate or an edit has dropped its call."""
+"""The type of the activity for an effect that stands, though a rewind has dropped its call."""
 _LONGEST_RESULT = 1_000_000
 _PARTS: dict[str, Any] = {"image": ag.ImagePart, "audio": ag.AudioPart, "video": ag.VideoPart}
 

@@ -15,7 +15,7 @@ from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
 from perdure.core.events import Custom
 from perdure.core.messages import CallState
-from perdure.core.results import FinishedReason, Result
+from perdure.core.records.results import FinishedReason, Result
 from perdure.gateway.chat import wording
 from perdure.gateway.chat.ag_ui import messages
 from perdure.gateway.chat.ag_ui.input import AgUiRequest

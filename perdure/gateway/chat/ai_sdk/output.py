@@ -12,8 +12,8 @@ from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
 from perdure.core.events import Custom
 from perdure.core.messages import CallState, Msg, ResultState
-from perdure.core.results import FinishedReason, Result
-from perdure.core.session_records import CallAudit
+from perdure.core.records.results import FinishedReason, Result
+from perdure.core.records.session_records import CallAudit
 from perdure.gateway.chat import wording
 from perdure.gateway.chat.ai_sdk.input import PROTOCOL, Continuation, UiPart, cannot_continue
 from perdure.gateway.chat.ai_sdk.values import parts_of, value_of

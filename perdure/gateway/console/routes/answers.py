@@ -15,7 +15,7 @@ from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.routing import Done, Visitor, console_router
 from perdure.gateway.console.views.input_form import read_form
 from perdure.gateway.console.views.inputs import parsed
-from perdure.gateway.json_response import JsonResponse
+from perdure.gateway.http.json_response import JsonResponse
 from perdure.gateway.service import service_of
 from perdure.tools.validation.time_limit import run_check
 

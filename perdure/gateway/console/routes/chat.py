@@ -13,16 +13,16 @@ from perdure.core import events as ev
 from perdure.core.base_record import Record
 from perdure.core.errors import InputRefused, NotFound
 from perdure.core.messages import DataBlock, DataSource, Msg, TextBlock
-from perdure.core.session_records import News, ReplyInfo, SessionInfo
+from perdure.core.records.session_records import News, ReplyInfo, SessionInfo
 from perdure.core.text import clip, scrub
-from perdure.gateway.authorisation import Act
+from perdure.gateway.access.inputs import reply_id_for, unsigned
+from perdure.gateway.auth.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.formats import element_id
 from perdure.gateway.console.live import batches, live_page, on_news
 from perdure.gateway.console.rendering import Values, link, render
 from perdure.gateway.console.routing import Done, Visitor, console_router
 from perdure.gateway.console.views.transcript import PICTURES, doubts_beside, files_of, parts_of
-from perdure.gateway.inputs import reply_id_for, unsigned
 from perdure.gateway.service import service_of
 
 router = console_router()

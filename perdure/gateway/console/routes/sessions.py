@@ -8,9 +8,9 @@ from fastapi import Query, Request, Response
 
 from perdure.core.errors import NotFound
 from perdure.core.events import Event
-from perdure.core.results import StopReason
-from perdure.core.session_records import CallAudit, SessionStatus
-from perdure.gateway.authorisation import Act
+from perdure.core.records.results import StopReason
+from perdure.core.records.session_records import CallAudit, SessionStatus
+from perdure.gateway.auth.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import QUIET_SECONDS, live_page, on_news
 from perdure.gateway.console.rendering import Values, link

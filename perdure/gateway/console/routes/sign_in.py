@@ -10,12 +10,12 @@ from fastapi.staticfiles import StaticFiles
 
 from perdure.core.base_record import Record
 from perdure.core.inputs import read
-from perdure.gateway.authentication import identify, unauthenticated
+from perdure.gateway.auth.authentication import identify, unauthenticated
 from perdure.gateway.console import cookie
 from perdure.gateway.console.rendering import render
 from perdure.gateway.console.routing import Done, Visitor, console_router
-from perdure.gateway.json_response import JsonResponse
-from perdure.gateway.problems import HttpError
+from perdure.gateway.http.json_response import JsonResponse
+from perdure.gateway.http.problems import HttpError
 from perdure.gateway.service import service_of
 
 public, router = console_router(public=True), console_router()

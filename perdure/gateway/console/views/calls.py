@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from perdure.contracts.public import PendingCall
-from perdure.core.holds import EarlierCall
 from perdure.core.messages import CallState, Msg
-from perdure.core.session_records import UnsettledCall
+from perdure.core.records.session_records import UnsettledCall
+from perdure.core.safety.holds import EarlierCall
+from perdure.gateway.access.inputs import is_from_user
 from perdure.gateway.console.formats import element_id
 from perdure.gateway.console.views.input_form import Field, fields_of
 from perdure.gateway.console.views.inputs import parsed
-from perdure.gateway.inputs import is_from_user
 
 Task = PendingCall | UnsettledCall
 """One answer that an inbox asks of its reader."""

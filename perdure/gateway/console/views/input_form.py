@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from perdure.core.arguments import dump_json, parse_json
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
 from perdure.core.text import clip
+from perdure.core.turns.arguments import dump_json, parse_json
 from perdure.gateway.console.formats import words
 from perdure.gateway.console.text import has_unseen
 from perdure.tools.validation.json_schema import JsonSchema

@@ -3,10 +3,10 @@
 import json
 from typing import Any, NamedTuple
 
-from perdure.core.arguments import dump_json, has_exact_numbers, parse_arguments
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
-from perdure.core.limits import Limits
+from perdure.core.records.limits import Limits
+from perdure.core.turns.arguments import dump_json, has_exact_numbers, parse_arguments
 from perdure.gateway.console.formats import words
 
 _GIST_LENGTH = 120

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from perdure.core.calls import Decision
-from perdure.core.holds import EarlierCall
 from perdure.core.messages import ResultState
-from perdure.core.session_records import CallAudit, ReplyInfo, SessionInfo, UnsettledCall
+from perdure.core.records.session_records import CallAudit, ReplyInfo, SessionInfo, UnsettledCall
+from perdure.core.safety.holds import EarlierCall
 
 
 class Badge(NamedTuple):

@@ -7,11 +7,11 @@ from datetime import datetime
 from typing import Literal
 
 from perdure.core import events as ev
-from perdure.core.arguments import dump_json
 from perdure.core.calls import Decision
 from perdure.core.messages import Msg
-from perdure.core.results import StopReason
-from perdure.core.session_records import CallAudit
+from perdure.core.records.results import StopReason
+from perdure.core.records.session_records import CallAudit
+from perdure.core.turns.arguments import dump_json
 
 Kind = Literal["model", "tool", "pause", "message", "compression", "handoff", "note", "error"]
 

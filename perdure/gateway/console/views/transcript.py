@@ -7,8 +7,8 @@ from typing import Literal
 from perdure.contracts.snapshot import Snapshot
 from perdure.core.calls import Decision
 from perdure.core.messages import Block, DataBlock, Msg, ToolResultBlock, blocks_of
-from perdure.core.results import StopReason
-from perdure.core.session_records import CallAudit, UnsettledCall
+from perdure.core.records.results import StopReason
+from perdure.core.records.session_records import CallAudit, UnsettledCall
 from perdure.gateway.console.views.calls import Card
 from perdure.gateway.console.views.status import last_decision
 

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from perdure.core.effects import effect_key
+from perdure.core.safety.effects import effect_key
 
 revision = "0005"
 down_revision = "0004"

@@ -1,0 +1,1 @@
+"""Model turns and compressions. Start at `reason.py`."""

@@ -1,0 +1,125 @@
+"""Calling a model, inside all middleware: with the request adapted until the provider takes it."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from functools import partial
+
+from perdure import metrics
+from perdure.activities.middleware_chain import layered
+from perdure.activities.model.prompt import Prompt, profile_key
+from perdure.activities.model.stream_limits import within_limits
+from perdure.core.base_record import new_id
+from perdure.core.context.learned_model_profile import ModelProfile
+from perdure.core.errors import ModelError
+from perdure.core.messages import Usage
+from perdure.core.records.rate_limits import adopt
+from perdure.core.text import clip, visible
+from perdure.core.turns.chunks import ModelChunk
+from perdure.core.turns.think_tags import ThinkTags
+from perdure.models.base import Model, ModelRequest
+from perdure.models.prices import has_loaded_prices
+from perdure.models.refusal_recovery import RefusalRecovery
+from perdure.observability import tracing
+from perdure.observability.log import log
+from perdure.observability.redaction import describe, redact
+from perdure.plumbing.large_work import off_loop_if
+from perdure.runtime.cancellation_guards import as_ordinary_failures
+from perdure.store.documents import ModelSpend
+
+
+class ModelCalls:
+    """The calls of one activity, and what they show about their models."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self.learned: dict[str, ModelProfile] = {}
+        """The profiles that have changed."""
+        self._prompt = prompt
+        self._costs: dict[str, float] = {}
+
+    @property
+    def cost(self) -> float | None:
+        """The cost of all the requests whose price is known."""
+        return sum(self._costs.values()) if self._costs else None
+
+    async def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
+        """One attempt, which fails only with `ModelError`."""
+        model = request.model
+        limit = adopt(model.rate_limit, f"Model {model.name}")  # middleware may have chosen it
+        recovery = RefusalRecovery(request, self.profile_of(model).adaptation)
+        while True:
+            has_begun = False
+            try:
+                async with AsyncExitStack() as stack:
+                    await stack.enter_async_context(self._prompt.permit(limit))
+                    send = layered(stack, [], self._prompt.ctx, self._send)
+                    async for chunk in send(recovery.request):
+                        has_begun |= not isinstance(chunk, Usage)
+                        yield chunk
+                break
+            except ModelError as error:
+                change = None if has_begun else recovery.after(error, self._prompt.circumstances())
+                if change is None:
+                    raise
+                self.report(model, change, error)
+        self.learn(model, self.profile_of(model).but(adaptation=recovery.adaptation))
+
+    def profile_of(self, model: Model) -> ModelProfile:
+        return self.learned.get(profile_key(model)) or self._prompt.profile_of(model)
+
+    def learn(self, model: Model, profile: ModelProfile) -> None:
+        if profile != self.profile_of(model):
+            self.learned[profile_key(model)] = profile
+
+    def report(self, model: Model, change: str, error: ModelError) -> None:
+        """Tell subscribers and the log that a request goes again in another form."""
+        cause = redact(str(error))
+        log().info("request adapted", change=change, cause=cause)
+        value = {"model_name": model.name, "change": change, "error": cause}
+        self._prompt.ctx.emit("request_adapted", value)
+
+    async def _send(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
+        model, reply, tags = request.model, self._prompt.reply, ThinkTags()
+        spend = self._no_spend_yet(model)
+        span = tracing.model_span(reply.progress.trace, reply.session, model.provider, model.name)
+        with span as record_usage, metrics.model_request(reply.agent, model.name) as count_usage:
+            try:
+                async with AsyncExitStack() as stack:
+                    stack.enter_context(as_ordinary_failures())
+                    limited = partial(within_limits, self._prompt.limits)
+                    generate = layered(stack, [limited], self._prompt.ctx, model.generate)
+                    async for chunk in generate(request):
+                        if isinstance(chunk, Usage):
+                            record_usage(chunk)
+                            count_usage(chunk)
+                            spend = await self._charge(spend, model, chunk)
+                        for piece in tags.feed(chunk):
+                            yield piece
+                if not spend.usage.total_tokens:  # it counts as a call all the same
+                    self._prompt.buffer.spend(spend)
+                for piece in tags.flush():
+                    yield piece
+            except ModelError:
+                raise
+            except Exception as error:
+                raise ModelError(f"Model {model.name} raised {describe(error)}") from error
+
+    def _no_spend_yet(self, model: Model) -> ModelSpend:
+        reply, ctx = self._prompt.reply, self._prompt.ctx
+        return ModelSpend(
+            id=new_id(),
+            reply_id=reply.root_reply,
+            at=self._prompt.clock(),
+            owner=ctx.owner,
+            labels=ctx.labels,
+            agent=reply.agent,
+            model=visible(clip(model.name, 200)),
+        )
+
+    async def _charge(self, spend: ModelSpend, model: Model, usage: Usage) -> ModelSpend:
+        """Note a provider's report as it comes, since this attempt may never reach its commit."""
+        is_first = model.prices is None and not has_loaded_prices()
+        cost = await off_loop_if(is_first, partial(model.cost_of, usage))
+        if cost is not None:
+            self._costs[spend.id] = cost
+        self._prompt.buffer.spend(spend := spend.but(usage=usage, cost=cost))
+        return spend

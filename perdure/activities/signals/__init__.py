@@ -1,0 +1,1 @@
+"""What a workflow hears from outside: signals, and how related runs stand."""

@@ -1,0 +1,161 @@
+"""Handing signals to the store, which judges them, and catching a workflow up with the store."""
+
+import hashlib
+import json
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+from temporalio import activity
+
+from perdure.activities.signals.judge_edits import judge_edit
+from perdure.contracts.internal import DeliverRequest, RawSignal, RefreshRequest, StoreUpdate
+from perdure.contracts.public import Message, Signal
+from perdure.core.base_record import new_id
+from perdure.core.calls import CallRecord
+from perdure.core.errors import InputRefused
+from perdure.core.inputs import Confirmation, ExternalResult, read, read_answers, read_messages
+from perdure.core.messages import Output, ResultState, ToolResultBlock
+from perdure.core.text import clip
+from perdure.core.turns.model_turn import is_usable_id
+from perdure.observability.log import log
+from perdure.runtime.offloading import truncate
+from perdure.runtime.runtime import Runtime
+from perdure.store.reads import queries
+from perdure.store.replies import judge_signals
+from perdure.store.replies.judge_signals import SignalOutcome
+from perdure.store.replies.message_queue import ReplyInput, Submission
+from perdure.store.sessions import blobs
+from perdure.store.transaction import StoredReply
+
+
+async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
+    reply_id, raw, store = request.reply_id, request.letter, rt.fail_fast_store
+    answer_id = _id_in(raw.payload, "answer_id")
+    # The same for this signal when a workflow task runs again, or a reset applies it again.
+    key = answer_id or f"{raw.number}-{_digest([reply_id, raw.payload])}"
+    judge = _submit_message if raw.signal == Signal.MESSAGE else _answer
+    if not isinstance(found := await store.read(judge_signals.look_up, reply_id, key), StoredReply):
+        return found
+    try:
+        if raw.problem:
+            raise InputRefused(raw.problem)
+        outcome = await judge(rt, found, key, raw)
+    except InputRefused as error:
+        reason = clip(str(error), 500)
+        log().info("input refused", reason=reason)
+        outcome = await store.write(
+            judge_signals.refuse, reply_id, key, reason, error.code, answer_id
+        )
+    if outcome.call_ids:
+        await _wake_successor(rt)
+    return await store.read(judge_signals.update_after, reply_id, outcome)
+
+
+async def refresh(rt: Runtime, request: RefreshRequest) -> StoreUpdate:
+    return await rt.fail_fast_store.write(judge_signals.refresh, request)
+
+
+async def _wake_successor(rt: Runtime) -> None:
+    """Tell the run that a reset has put in this one's place, if there is one.
+
+    That run may have caught up with the store just before this answer was stored. It would then
+    stay parked on a call that no longer waits, so it is woken to catch up again.
+    """
+    api = rt.api
+    run = await api.describe(_session(), activity.info().workflow_run_id)
+    if run and not run.is_open:
+        await api.signal(_session(), Signal.WAKE, None)
+
+
+async def _answer(rt: Runtime, reply: StoredReply, key: str, raw: RawSignal) -> SignalOutcome:
+    store, payload, sent_at = rt.fail_fast_store, raw.payload, await _sent_at(rt, raw)
+    if blob_id := _id_in(payload, "parcel"):
+        payload = await _unpack(rt, blob_id)
+    if raw.signal == Signal.CONFIRM:
+        confirmations = read_answers(Confirmation, payload, rt.limits)
+        if edits := [answer for answer in confirmations if answer.needs_check]:
+            found = await store.read(judge_signals.check, reply.id, confirmations, sent_at)
+            for answer in edits:
+                await judge_edit(rt, *found[answer.call_id], answer)
+        return await store.write(judge_signals.confirm, reply.id, key, confirmations, sent_at)
+    results = read_answers(ExternalResult, payload, rt.limits)
+    found = await store.read(judge_signals.check, reply.id, results, sent_at)
+    truncated = {r.call_id: await _truncate(rt, *found[r.call_id], r) for r in results}
+    return await store.write(judge_signals.give_results, reply.id, key, results, sent_at, truncated)
+
+
+async def _truncate(
+    rt: Runtime, reply: StoredReply, call: CallRecord, sent: ExternalResult
+) -> Output:
+    _, details = await rt.fail_fast_store.read(queries.reply_and_details, reply.id)
+    *_, agent = await rt.agents_for(reply, details)
+    ctx, state = rt.context(reply, details, emit=lambda events: None), ResultState(sent.state)
+    result = ToolResultBlock(id=call.id, name=call.name, output=sent.output, state=state)
+    return await truncate(agent, rt.offloader(agent), ctx, result)
+
+
+async def _submit_message(
+    rt: Runtime, reply: StoredReply, key: str, raw: RawSignal
+) -> SignalOutcome:
+    message = read(Message, raw.payload, "message")
+    if message.reply_id not in (None, reply.id):
+        raise InputRefused(f"The message is not for reply {reply.id!r}. Leave its reply_id out.")
+    rt.limits.check_id(id := message.id or key, "message id")
+    if message.agent is not None:
+        rt.limits.check_id(message.agent, "agent name")
+    rt.limits.check_json(message.metadata, "the metadata")
+    if message.parcel:  # an open history of format 0001 may hold such a signal, unread
+        reply_input = ReplyInput.model_validate(await _unpack(rt, message.parcel))
+    else:
+        messages = read_messages(message.input, rt.limits)
+        reply_input = ReplyInput(messages=messages, metadata=message.metadata or {})
+    if not reply_input.messages:
+        raise InputRefused("The message is empty. Give it an input.")
+    submission = Submission(
+        session=reply.session,
+        id=id,
+        reply_input=reply_input,
+        on_busy=message.on_busy,
+        reply_id=new_id(),
+        agent=message.agent or reply.agent,
+        task_queue=activity.info().task_queue,
+    )
+    return await rt.fail_fast_store.write(judge_signals.submit_message, reply.id, key, submission)
+
+
+async def _sent_at(rt: Runtime, raw: RawSignal) -> datetime:
+    """When the workflow saw a signal; or, where a deadline makes it matter, when Temporal did."""
+    if raw.maybe_late:  # it may have come in time, and waited for a worker
+        client, info = activity.client(), activity.info()
+        run = client.get_workflow_handle(_session(), run_id=info.workflow_run_id)
+        with rt.api.reaching():
+            history = await run.fetch_history()
+        for event in history.events:
+            signal = event.workflow_execution_signaled_event_attributes
+            with suppress(Exception):  # a signal that cannot be decoded is not this one
+                if signal.signal_name == raw.signal and [raw.payload] == (
+                    await client.data_converter.decode(signal.input.payloads)
+                ):
+                    return event.event_time.ToDatetime(UTC)
+    return datetime.fromtimestamp(raw.received_at, UTC)
+
+
+async def _unpack(rt: Runtime, blob_id: str) -> Any:
+    if (value := await rt.fail_fast_store.read(blobs.find, _session(), blob_id)) is None:
+        raise InputRefused("The signal's content is not in the worker's store. Send it again.")
+    return value
+
+
+def _id_in(payload: Any, field: str) -> str | None:
+    first = payload[0] if isinstance(payload, list) and payload else payload
+    value = first.get(field) if isinstance(first, dict) else None
+    return value if isinstance(value, str) and is_usable_id(value) else None
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _session() -> str:
+    return str(activity.info().workflow_id)

@@ -1,0 +1,46 @@
+"""Judging an edited input before its approval is accepted, for an author who has only some roles.
+
+Otherwise someone who may approve small refunds could edit one into a large refund.
+"""
+
+from perdure.activities.tool.act import attempt_at, find_tool, validate
+from perdure.activities.tool.permission_check import PermissionCheck
+from perdure.core.calls import CallRecord
+from perdure.core.errors import InputRefused
+from perdure.core.inputs import Confirmation
+from perdure.core.safety.permissions import EVERY_ROLE
+from perdure.observability.redaction import describe
+from perdure.runtime.cancellation_guards import as_ordinary_failures
+from perdure.runtime.runtime import Runtime
+from perdure.store.replies import tool_calls
+from perdure.store.transaction import StoredReply
+
+
+async def judge_edit(
+    rt: Runtime, reply: StoredReply, call: CallRecord, answer: Confirmation
+) -> None:
+    """Raises `InputRefused`, which leaves the call waiting."""
+    assert answer.roles is not None and answer.raw_input is not None
+    inputs = await rt.fail_fast_store.read(tool_calls.call_inputs, reply.id, call.id, call.version)
+    attempt = await attempt_at(rt, inputs)
+    tool, missing = await find_tool(attempt)
+    if tool is None:
+        raise InputRefused(f"The edited input cannot be judged. {missing}")
+    try:
+        input, _ = await validate(attempt, tool, answer.raw_input)
+        with as_ordinary_failures():
+            check = PermissionCheck(attempt.agents, attempt.ctx, inputs.grounds, tool, input)
+            verdict = await check.decide()
+    except InputRefused as error:
+        raise InputRefused(f"The edited input is not valid: {error}", code="invalid_edit") from None
+    except Exception as error:
+        why = tool.mask_error(describe(error))
+        raise InputRefused(f"Checking the edited input raised {why}", code="invalid_edit") from None
+    if verdict.behavior == "deny":
+        raise InputRefused(f"The edited input is denied. {verdict.reason}", code="forbidden")
+    if verdict.behavior == "ask" and not {verdict.answered_by, EVERY_ROLE} & {*answer.roles}:
+        raise InputRefused(
+            f"The edited input asks for the role {verdict.answered_by}. Leave it to someone who "
+            "has that role, or approve the input as it was.",
+            code="forbidden",
+        )

@@ -1,0 +1,1 @@
+"""Tool calls. Start at `act.py`."""

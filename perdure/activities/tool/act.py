@@ -1,0 +1,186 @@
+"""Advancing one tool call: validate, check permission, apply the decision, execute, record."""
+
+import math
+from contextlib import suppress
+from functools import partial
+from typing import Any, cast
+
+from perdure.activities.tool import handoff_calls, host_affinity, sub_agent_calls
+from perdure.activities.tool.admission import admit
+from perdure.activities.tool.call_attempt import CallAttempt
+from perdure.activities.tool.claim_and_run import claim_and_run
+from perdure.contracts.internal import ActRequest, Elsewhere
+from perdure.core import calls, suspensions
+from perdure.core.base_record import Json
+from perdure.core.calls import MAY_HAVE_RUN, CallRecord
+from perdure.core.errors import InputRefused, PerdureError
+from perdure.core.messages import ResultState
+from perdure.core.safety.doubts import WORKER_LOST
+from perdure.core.state import CallOutline
+from perdure.core.turns.arguments import dump_json
+from perdure.core.waits import WaitKind
+from perdure.observability.log import log
+from perdure.observability.redaction import describe, traceback_of
+from perdure.runtime.cancellation_guards import as_ordinary_failures
+from perdure.runtime.running_steps import Step
+from perdure.runtime.runtime import Runtime
+from perdure.store.replies import tool_calls
+from perdure.store.replies.tool_calls import CallInputs, JudgeAgain
+from perdure.store.workers.attempts import StepId
+from perdure.tools.base import StepKind, Tool
+from perdure.tools.handoff import HandoffTool
+from perdure.tools.inputs import ValidInput, read_input
+from perdure.tools.structured_output import StructuredTool
+from perdure.tools.sub_agent import AgentTool
+from perdure.tools.validation.time_limit import run_check
+from perdure.tools.waiting import SleepTool
+
+
+async def act(rt: Runtime, request: ActRequest) -> CallOutline | Elsewhere:
+    # This comes before the step is taken, which would clear the count of the workers it has killed.
+    if request.is_pinned and (diverted := await host_affinity.divert(rt, request)):
+        return diverted
+
+    async def read() -> CallInputs:
+        ids = (request.reply_id, request.call_id)
+        return await rt.store.read(tool_calls.call_inputs, *ids, request.version)
+
+    async def advance() -> CallRecord:
+        while True:
+            with suppress(JudgeAgain):
+                return await _advance(await attempt_at(rt, await read()), request.child_closed)
+
+    async def blocked_timeout() -> float:
+        """How long the call is left to a blocked worker: if nobody may repeat it, its timeout."""
+        inputs = await read()
+        if not (claim := inputs.call.claim) or claim.repeatable:
+            return 0
+        tool, _ = await find_tool(await attempt_at(rt, inputs))
+        return (tool and tool.timeout) or math.inf
+
+    async def give_up(why: str) -> CallRecord:
+        # It may be `configure` that kills workers, so no agent is looked up.
+        return await _give_up(CallAttempt(rt, await read(), []), why)
+
+    id = StepId.of_call(request.reply_id, request.call_id)
+    step = Step(id=id, what="The call", blocked_timeout=blocked_timeout, give_up=give_up)
+    call = await rt.steps.run(step, advance)
+    log().info("tool call", tool=call.name, state=str(call.result or call.state))
+    return call.outline()
+
+
+async def attempt_at(rt: Runtime, inputs: CallInputs) -> CallAttempt:
+    return CallAttempt(rt, inputs, await rt.agents_for(inputs.reply, inputs.details))
+
+
+async def find_tool(attempt: CallAttempt) -> tuple[Tool | None, str]:
+    """The tool, or what to tell the model."""
+    rt, agent, name = attempt.rt, attempt.agent, attempt.call.name
+    for tool in agent.all_tools:  # these do not depend on any server being up
+        if isinstance(tool, Tool) and tool.name == name:
+            return tool, ""
+    try:
+        tools = await rt.tools(agent, attempt.ctx, has_offloads=True)
+    except PerdureError as error:
+        return None, f"{name} is unavailable: {error}"
+    # A peer may well have a tool that `configure` has withheld from this reply.
+    if name not in tools and rt.agents.is_served(agent):
+        await rt.hand_back_if_lacking(attempt.reply.agents, (agent.name, name))
+    return tools.get(name), f"There is no tool {name!r}. Call one of those that you were given."
+
+
+async def validate(attempt: CallAttempt, tool: Tool, raw: str) -> ValidInput:
+    limits = attempt.rt.limits
+    read = partial(read_input, tool, raw, limits)
+    return await run_check(read, limits, size=len(raw), reply_id=attempt.reply.id)
+
+
+async def _give_up(attempt: CallAttempt, why: str) -> CallRecord:
+    log().error(why, tool=attempt.call.name)
+    if not attempt.call.can_advance:
+        return attempt.call
+    if attempt.call.was_entered and not attempt.call.read_only:
+        attempt.call, why = attempt.call.but(cause=WORKER_LOST), f"{why} {MAY_HAVE_RUN}"
+    return await attempt.fail(why)
+
+
+async def _advance(attempt: CallAttempt, child_closed: bool) -> CallRecord:
+    call = attempt.call
+    if not call.can_advance:
+        return call
+    if call.child:
+        return await sub_agent_calls.collect(attempt, call.child, child_closed)
+    tool, missing = await find_tool(attempt)
+    if (claim := call.claim) and claim.was_entered:
+        if not (claim.repeatable and (tool is None or tool.is_idempotent)):
+            return await attempt.commit(attempt.mark_outcome_unknown(tool, WORKER_LOST))
+        if not claim.is_postponed:
+            attempt.call = call = call.but(cause=WORKER_LOST)
+    if tool is None:
+        return await attempt.fail(missing)
+    attempt.kind = tool._step_kind
+    try:
+        if call.flaw:
+            raise InputRefused(call.flaw)
+        input, text = await validate(attempt, tool, call.input)
+        with as_ordinary_failures():
+            # The call's next change stores any repair, so approvers and executors see it too.
+            attempt.call = call.with_valid_input(text).but(read_only=tool.check_read_only(input))
+            is_exempt = attempt.kind is StepKind.OUTPUT
+            held_back = None if is_exempt else await admit(attempt, tool, input)
+    except InputRefused as error:
+        return await attempt.fail(f"Invalid input for {call.name}, so it did not run: {error}")
+    except Exception as error:
+        why, traceback = tool.mask_error(describe(error)), tool.mask_error(traceback_of(error))
+        log().error("tool check raised", error=why, traceback=traceback)
+        return await attempt.fail(f"{call.name} did not run: its checks raised {why}")
+
+    if held_back:
+        return await attempt.commit(held_back, as_judged=True)
+    return await _perform(attempt, tool, input)
+
+
+async def _perform(attempt: CallAttempt, tool: Tool, input: Json) -> CallRecord:
+    match attempt.kind:
+        case StepKind.RUN | StepKind.PAGE:
+            return await claim_and_run(attempt, tool, input)
+        case StepKind.EXTERNAL:
+            wait = attempt.wait(tool, WaitKind.RESULT)
+            return await attempt.commit(calls.submit(attempt.call, wait), as_judged=True)
+        case StepKind.SUB_AGENT:
+            return await sub_agent_calls.delegate(attempt, cast(AgentTool, tool), input["task"])
+        case StepKind.SLEEP:
+            return await _sleep(attempt, cast(SleepTool, tool), input)
+        case StepKind.QUESTION:
+            return await _ask_user(attempt, tool)
+        case StepKind.HANDOFF:
+            return await handoff_calls.hand_off(attempt, cast(HandoffTool, tool).target)
+        case StepKind.OUTPUT:
+            value_of = partial(cast(StructuredTool, tool).value_of, input)
+            return await _conclude(attempt, await run_check(value_of, None))
+
+
+async def _conclude(attempt: CallAttempt, output: Any) -> CallRecord:
+    change = calls.finish(attempt.call.but(final=True), ResultState.SUCCESS, "Answer recorded.")
+    batch, text = attempt.buffer.batch(), dump_json(output)
+    return await attempt.rt.store.write(tool_calls.conclude, batch, change, output, text)
+
+
+async def _sleep(attempt: CallAttempt, tool: SleepTool, input: Json) -> CallRecord:
+    call, now = attempt.call, attempt.rt.store.now()
+    try:
+        until = tool.wakes_at(input, now)
+    except InputRefused as error:
+        return await attempt.fail(f"Invalid input for {call.name}, so it did not run: {error}")
+    if until <= now:
+        return await attempt.commit(suspensions.wake(call, now))
+    woken = suspensions.wake_early(call, now, until)
+    return await attempt.commit(suspensions.sleep(call, until), if_steered=woken)
+
+
+async def _ask_user(attempt: CallAttempt, tool: Tool) -> CallRecord:
+    asked = calls.submit(attempt.call, attempt.wait(tool, WaitKind.QUESTION))
+    notice = "The question was not put, since the user has just written. Read that first."
+    skipped = calls.finish(attempt.call, ResultState.SUCCESS, notice)
+    can_read = not attempt.reply.progress.ancestors
+    return await attempt.commit(asked, if_steered=skipped if can_read else None)

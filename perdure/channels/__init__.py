@@ -1,0 +1,1 @@
+"""Ways to tell people and services of a waiting call or an ended reply. Each is middleware."""

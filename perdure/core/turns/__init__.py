@@ -1,0 +1,1 @@
+"""A model's turn as it streams."""

@@ -1,0 +1,1 @@
+"""The client as one caller may use it."""

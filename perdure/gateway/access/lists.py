@@ -1,0 +1,97 @@
+"""The lists, the usage and the news, each with only what one caller may see.
+
+The caller's rights become filters of the client's own query, so that a page is full however little
+of the store is the caller's.
+"""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, TypeVar, Unpack
+
+from perdure.client import Client
+from perdure.contracts.public import PendingCall
+from perdure.core.errors import NotFound
+from perdure.core.records.lists import Filters, Page, Query
+from perdure.core.records.session_details import Labels
+from perdure.core.records.session_records import Match, News, SessionInfo, UnsettledCall, UsageRow
+from perdure.gateway.access.screened_client import screened
+from perdure.gateway.auth import authorisation
+from perdure.gateway.auth.authorisation import ADMIN, USER, Act, authorise
+from perdure.gateway.auth.principal import Principal
+
+T = TypeVar("T")
+
+
+class Lists:
+    def __init__(self, client: Client, principal: Principal) -> None:
+        self._client, self._principal = screened(client, principal), principal
+        self.answerable = authorisation.answerable(principal)
+
+    async def sessions(self, **query: Unpack[Query]) -> Page[SessionInfo]:
+        """What a user has hidden is left out of that user's list, unless `hidden` is given."""
+        any_of = authorisation.readable(self._principal, own_hidden=query.get("hidden") is not None)
+        return await self.page(self._client.sessions, query, any_of=any_of)
+
+    async def pending(
+        self, *, answerable: bool = False, **query: Unpack[Query]
+    ) -> Page[PendingCall]:
+        """With `answerable`, only the calls that ask for the caller, as an inbox shows them."""
+        return await self.page(self._client.pending, query, any_of=self._calls(answerable))
+
+    async def unsettled(
+        self, *, answerable: bool = False, **query: Unpack[Query]
+    ) -> Page[UnsettledCall]:
+        return await self.page(self._client.unsettled, query, any_of=self._calls(answerable))
+
+    async def page(
+        self, read: Callable[..., Awaitable[Page[T]]], query: Query, **rights: Any
+    ) -> Page[T]:
+        """A page of one of the client's lists, within the caller's labels."""
+        labels = self.within(query.get("labels"))
+        return Page() if labels is None else await read(**{**query, "labels": labels}, **rights)
+
+    async def usage(
+        self, *, owner: str | None = None, labels: Labels | None = None, **sums: Any
+    ) -> list[UsageRow]:
+        """An admin sees the usage of its labels, and a user its own. An approver sees none."""
+        caller, labels = self._principal, self.within(labels)
+        is_own = USER in caller.roles and owner in (None, caller.id)
+        if labels is None or not (is_own or ADMIN in caller.roles):
+            return []
+        owner = owner if ADMIN in caller.roles else caller.id
+        return await self._client.usage(owner=owner, labels=labels, **sums)
+
+    def watch(
+        self, *, session: str | None = None, after: int | None = None, **filters: Unpack[Filters]
+    ) -> AsyncGenerator[News]:
+        everything = self._client.watch(session=session, after=after, **filters)
+
+        async def visible() -> AsyncGenerator[News]:
+            async with aclosing(everything):
+                async for news in everything:
+                    if await self._may_see(news):
+                        yield news
+
+        return visible()
+
+    def _calls(self, answerable: bool) -> list[Match] | None:
+        readable = authorisation.readable(self._principal, own_hidden=True)
+        return self.answerable if answerable else readable
+
+    async def _may_see(self, news: News) -> bool:
+        """An approver also reads a session for an earlier call, which only the store knows of."""
+        caller = self._principal
+        if authorise(caller, Act.READ, news) is None:
+            return True
+        role = next(iter(authorisation.answers_for(caller)), None)
+        if role is None or authorise(caller, Act.READ, news.but(answered_by=role)):
+            return False
+        try:
+            return authorise(caller, Act.READ, await self._client.session(news.session)) is None
+        except NotFound:
+            return False
+
+    def within(self, labels: Labels | None) -> Labels | None:
+        """The wanted labels together with the caller's, or None if no session can have both."""
+        both = {**(labels or {}), **self._principal.labels}
+        return both if (labels or {}).items() <= both.items() else None

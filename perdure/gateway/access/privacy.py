@@ -1,0 +1,164 @@
+"""What a caller is shown in place of the cause of a failure. Nothing here does I/O.
+
+An exception's text can hold a password, an address or another customer's data. The store keeps it
+whole, for the model and for whoever must mend the fault. So a caller who is no admin gets a notice
+instead, whose reference an admin can look up. The one exception is an approver, who must judge a
+call and so reads that call's cause.
+
+The rules go by the names of fields, so they hold for a record that is added later too.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from perdure.contracts.snapshot import Snapshot
+from perdure.core import events as ev
+from perdure.core.base_record import Json, Record
+from perdure.core.messages import Msg, ToolResultBlock
+from perdure.core.records.lists import Page
+from perdure.core.records.results import FinishedReason, Result
+from perdure.core.records.session_records import ReplyInfo
+from perdure.core.turns.draft import Draft
+from perdure.gateway.auth.authorisation import is_approver_of
+from perdure.gateway.auth.principal import Principal
+
+T = TypeVar("T")
+# A refusal with any other code may quote a validator or a permission check.
+_PLAIN_REFUSALS = {
+    "already_answered",
+    "call_changed",
+    "expired",
+    "limit_exceeded",
+    "no_such_call",
+    "not_waiting",
+    "session_busy",
+    "wrong_kind",
+    "wrong_reply",
+    "wrong_rerun",
+}
+
+
+@dataclass(frozen=True)
+class Audience:
+    """A caller who is no admin, and what is known of the session that it reads."""
+
+    principal: Principal
+    owner: str | None
+    """The session's. While that is unknown, give the caller's id, which shows it the least."""
+    roles: Mapping[str, str | None] = field(default_factory=dict)
+    """By call id, the role that each call asks for or has asked for."""
+    reply_id: str = ""
+
+    def approves(self, call_id: str, role: str | None = None) -> bool:
+        return is_approver_of(self.principal, role or self.roles.get(call_id), self.owner)
+
+    def inside(self, record: Record) -> "Audience":
+        """A record may say whose it is and of which reply, and that holds for all within it."""
+        fields = vars(record)
+        reply_id = record.id if isinstance(record, Msg | ReplyInfo) else fields.get("reply_id")
+        owner = fields.get("owner", self.owner)
+        return Audience(self.principal, owner, self.roles, reply_id or self.reply_id)
+
+
+def shown(value: T, reader: Audience) -> T:
+    """Anything that the client returns, with a notice for each cause that is not the reader's."""
+    result: Any = value
+    match value:
+        case Record():
+            reader = reader.inside(value)
+            changes = _shown_fields(value, reader) | _notices(value, reader)
+            result = value.but(**changes) if changes else value
+        case Page():
+            result = value.holding(shown(item, reader) for item in value)
+        case list() | tuple():
+            result = type(value)(shown(item, reader) for item in value)
+        case Snapshot():
+            result = replace(value, **_shown_fields(value, reader))
+        case Draft():
+            result = _shown_draft(value, reader)
+    return result  # type: ignore[no-any-return]
+
+
+def reply_notice(reply_id: str) -> str:
+    return f"Something went wrong, so this reply could not finish. Reference: {reply_id}"
+
+
+def call_notice(reply_id: str, call_id: str) -> str:
+    """It does not say that the call failed, since the call may have taken effect all the same."""
+    reference = f"{reply_id}/{call_id}" if reply_id else call_id
+    return f"Something went wrong in this call. Reference: {reference}"
+
+
+def refusal_notice(reply_id: str) -> str:
+    return f"An answer or a message was refused. Reference: {reply_id}"
+
+
+def _shown_fields(value: Record | Snapshot, reader: Audience) -> Json:
+    return {
+        name: shown(inner, reader)
+        for name, inner in vars(value).items()
+        if inner and isinstance(inner, list | tuple | Record | Draft)
+    }
+
+
+def _notices(record: Record, reader: Audience) -> Json:
+    """The fields of one record that must be replaced."""
+    reply_id = reader.reply_id
+    match record:
+        case ToolResultBlock(private=True) if not reader.approves(record.id):
+            metadata = {k: v for k, v in record.metadata.items() if k == "outcome_unknown"}
+            return {"output": call_notice(reply_id, record.id), "metadata": metadata}
+        case ev.ToolResultTextDelta(private=True) if not reader.approves(record.tool_call_id):
+            return {"delta": call_notice(reply_id, record.tool_call_id)}
+        case Result(finished_reason=FinishedReason.ERROR):
+            notice = reply_notice(reply_id)
+            return {"text": notice, "error": notice, "error_type": None}
+        case ev.Custom(name="request_adapted", value=dict(value)):
+            return {"value": value | {"error": f"The request was refused. Reference: {reply_id}"}}
+        case ev.InputRefusedEvent(code=code) if code not in _PLAIN_REFUSALS:
+            return {"reason": refusal_notice(reply_id)}
+    return _notices_by_name(vars(record), reader)
+
+
+def _notices_by_name(fields: Json, reader: Audience) -> Json:
+    notices: Json = {}
+    if fields.get("error"):
+        notices["error"] = reply_notice(reader.reply_id)
+    if refusals := fields.get("refusals"):
+        notices["refusals"] = [refusal_notice(reader.reply_id)] * len(refusals)
+    # What a tool gave after it had been given up on may be an error's text too.
+    of_call = [name for name in ("cause", "late_result") if fields.get(name)]
+    call_id = fields.get("id", "")
+    if of_call and not reader.approves(call_id, fields.get("answered_by")):
+        notices |= {
+            name: call_notice(reader.reply_id, call_id) if name == "cause" else None
+            for name in of_call
+        }
+    return notices
+
+
+def _shown_draft(draft: Draft, reader: Audience) -> Draft:
+    whole = draft.message
+    pairs = zip(whole.content, shown(whole, reader).content, strict=True)
+    hidden = {block.id for block, seen in pairs if block != seen}
+    return _DraftWithNotices(draft, hidden) if hidden else draft
+
+
+class _DraftWithNotices(Draft):
+    """Carries another draft on. The events that it takes from here have their notices already."""
+
+    def __init__(self, draft: Draft, hidden: set[str]) -> None:
+        vars(self).update(vars(draft))
+        self._hidden = hidden
+
+    @property
+    def message(self) -> Msg:
+        whole = super().message
+        content = [
+            block.but(output=call_notice(whole.id, block.id))
+            if isinstance(block, ToolResultBlock) and block.private and block.id in self._hidden
+            else block
+            for block in whole.content
+        ]
+        return whole.but(content=content)

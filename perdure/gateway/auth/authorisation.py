@@ -1,0 +1,143 @@
+"""Who may do what. Every decision of the gateway is made here, with no I/O.
+
+A caller stands to a session in up to three ways, and only if the session has all of its labels:
+
+- as an admin;
+- as its owner, if it has the role `user` and the session has its id as owner;
+- as an approver, if a call of the session asks, or has asked, for one of its roles.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from perdure.contracts.public import PendingCall
+from perdure.core.records.session_details import has_labels
+from perdure.core.records.session_records import Match, News, SessionInfo, UnsettledCall
+from perdure.core.safety.permissions import APPROVER, EVERY_ROLE, OWNER, is_role
+from perdure.gateway.auth.principal import Principal
+
+USER, ADMIN = "user", "admin"
+Call = PendingCall | UnsettledCall
+Subject = SessionInfo | Call | News
+"""A session; or a call or a piece of news, which knows its owner, its labels and one role."""
+
+
+class Act(Enum):
+    """What `Access.may` is asked about. Each value completes the sentence "You may not ..."."""
+
+    CREATE = "start a session"
+    READ = "read this session"
+    DRIVE = "send to this session, or change it"
+    ERASE = "erase this session"
+    SET_DETAILS = "set an owner, labels or metadata"
+    SEND_UNCHECKED = "send an attachment by URL, provider extras or another speaker's message"
+    ANSWER = "answer this call"
+    SETTLE = "say whether this call happened"
+    AMEND = "edit this call's input, remember the answer, or give an output or an attachment by URL"
+    ADD_RULES = "send rules"
+    RELEASE = "release this session from its host"
+    RUN_JOBS = "use schedules and batches"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    is_hidden: bool
+    """Whether the caller may not even know that the session is there."""
+    reason: str = ""
+
+
+def authorise(
+    caller: Principal, act: Act, session: Subject | None, call: Call | None = None
+) -> Refusal | None:
+    """Why a caller may not do something, or None if it may.
+
+    Args:
+        session: None stands for one that the caller is about to start. For a sub-agent's, give
+            its root.
+        call: The one that is to be answered or settled.
+    """
+    if session and not has_labels(session.labels, caller.labels):
+        return Refusal(is_hidden=True)
+    if ADMIN in caller.roles:
+        return None
+    is_own = session is None or session.owner == caller.id
+    is_owner = is_own and USER in caller.roles
+    roles = answers_for(caller)
+    if session and not (is_owner or roles & _roles_asked(session)):
+        return Refusal(is_hidden=True)
+
+    asked = (call.answered_by or APPROVER) if call else None
+    is_approver = session is not None and is_approver_of(caller, asked, session.owner)
+    is_for_owner = is_owner and asked == OWNER and not (call and _asks_about_its_outcome(call))
+    match act:
+        case Act.READ:
+            return None
+        case Act.CREATE:
+            is_allowed, needs = is_owner, "the role user"
+        case Act.DRIVE:
+            is_allowed, needs = is_owner, "its owner"
+        case Act.ANSWER | Act.SETTLE | Act.AMEND:
+            is_allowed = is_approver or (is_for_owner and act is not Act.AMEND)
+            role = APPROVER if asked == OWNER else ADMIN if asked == USER else asked
+            needs = f"someone with the role {role}" + (", other than its owner" if is_own else "")
+        case (
+            Act.ERASE
+            | Act.SET_DETAILS
+            | Act.SEND_UNCHECKED
+            | Act.ADD_RULES
+            | Act.RELEASE
+            | Act.RUN_JOBS
+        ):
+            is_allowed, needs = False, "the role admin"
+    if is_allowed:
+        return None
+    return Refusal(is_hidden=False, reason=f"You may not {act.value}. That takes {needs}.")
+
+
+def answers_for(caller: Principal) -> frozenset[str]:
+    """The values of `answered_by` that a caller answers for, in the sessions of others."""
+    if ADMIN in caller.roles:
+        return frozenset({EVERY_ROLE})
+    roles = frozenset(filter(is_role, caller.roles)) - {USER, OWNER}
+    return roles | {OWNER} if APPROVER in roles else roles
+
+
+def is_approver_of(caller: Principal, role: str | None, owner: str | None) -> bool:
+    """Whether a call that asks for that role, in that owner's session, is the caller's to judge."""
+    return owner != caller.id and role in answers_for(caller)
+
+
+def roles_in(caller: Principal, session: Subject) -> frozenset[str]:
+    """The roles that a caller answers for in a session. In its own, no other role counts."""
+    if ADMIN not in caller.roles and session.owner == caller.id:
+        return frozenset({OWNER} if USER in caller.roles else ())
+    return answers_for(caller)
+
+
+def readable(caller: Principal, *, own_hidden: bool) -> list[Match] | None:
+    """`Act.READ` as a list's `any_of`, beside the caller's labels. None stands for everything."""
+    if ADMIN in caller.roles:
+        return None
+    own = Match(owner=caller.id, hidden=None if own_hidden else False)
+    asking = Match(answered_by=tuple(sorted(answers_for(caller))))
+    if USER not in caller.roles:
+        return [asking]
+    return [own, asking.but(not_owner=caller.id)] if asking.answered_by else [own]
+
+
+def answerable(caller: Principal) -> list[Match] | None:
+    """Likewise for `Act.ANSWER`. It keeps an owner's call whose outcome is unknown."""
+    if ADMIN in caller.roles:
+        return None
+    own = [Match(owner=caller.id, answered_by=(OWNER,))] if USER in caller.roles else []
+    roles = tuple(sorted(answers_for(caller)))
+    return [*own, Match(not_owner=caller.id, answered_by=roles)] if roles else own
+
+
+def _asks_about_its_outcome(call: Call) -> bool:
+    """Its answer may be its result, and an owner must not write what a server's tool said."""
+    return call.outcome_unknown if isinstance(call, PendingCall) else call.is_waiting
+
+
+def _roles_asked(session: Subject) -> set[str | None]:
+    return {*session.answered_by} if isinstance(session, SessionInfo) else {session.answered_by}

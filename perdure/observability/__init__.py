@@ -1,0 +1,1 @@
+"""Logs and traces, and keeping secrets out of both. `perdure.metrics` has the metrics."""

@@ -1,0 +1,1 @@
+"""Tasks, threads and bytes. Nothing here knows of agents."""

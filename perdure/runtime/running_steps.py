@@ -1,0 +1,217 @@
+"""The steps that this worker is running: each a model call, a tool call, or a reply's hooks.
+
+A step belongs to the worker, and not to the attempt that began it. Temporal gives an attempt up
+when its worker is slow or out of reach, and cancelling a tool then would turn a healthy call into
+an unknown outcome. So a step stops only when its reply is stopping, or its worker is.
+"""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from temporalio import activity
+
+from perdure.core.errors import PerdureError, StoreError
+from perdure.core.events import Event
+from perdure.core.records.results import Ending, FinishedReason
+from perdure.plumbing.fair_semaphore import FairSemaphore
+from perdure.runtime.cancellation_guards import as_ordinary_failures
+from perdure.runtime.step_ownership import (
+    BlockedTimeout,
+    StepKillsWorkers,
+    StepOwnership,
+    WorkerStopping,
+)
+from perdure.store import changes
+from perdure.store.documents import Interrupted, ReplyEnded
+from perdure.store.feeds.event_writer import EventBuffer, EventWriter
+from perdure.store.reads import queries
+from perdure.store.replies import interrupts, lifecycle
+from perdure.store.replies.interrupts import StopCause
+from perdure.store.workers.attempts import FATAL_DEATHS, Attempt, StepId
+from perdure.temporal.api import TemporalApi
+
+T = TypeVar("T")
+_RUN_CHECK_INTERVAL = 1.0
+_CURRENT: ContextVar["_Running"] = ContextVar("step")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    id: StepId
+    what: str
+    """For messages, as the subject of a sentence."""
+    is_hook: bool = False
+    """A hook does not count towards `max_concurrent`, and has no partial output to record."""
+    stops_for: Collection[StopCause] = tuple(StopCause)
+    blocked_timeout: BlockedTimeout | None = None
+    give_up: Callable[[str], Awaitable[Any]] | None = None
+    """Runs in its place once it has killed too many workers. Without it, that is an error."""
+
+
+@dataclass(eq=False)
+class _Running:
+    step: Step
+    attempt: Attempt
+    buffer: EventBuffer
+    task: asyncio.Task[Any] = field(init=False)
+    has_begun: bool = False
+    stopped_by: StopCause | None = None
+
+
+class Steps:
+    def __init__(self, api: TemporalApi, worker_id: str, max_concurrent: int | None) -> None:
+        self._api, self._store = api, api.store
+        self._ownership = StepOwnership(patient := api.store.with_timeout(math.inf))
+        self._worker_id, self._writer = worker_id, EventWriter(patient)
+        self._slots = FairSemaphore(max_concurrent) if max_concurrent else None
+        self._running: dict[StepId, _Running] = {}
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def run(self, step: Step, work: Callable[[], Awaitable[T]]) -> T:
+        """Raises `Interrupted` if the reply stopped it, once it has recorded how far it got."""
+        while earlier := self._running.get(step.id):
+            await self._await(earlier)
+            if activity.is_worker_shutdown():
+                raise WorkerStopping
+        attempt = Attempt(step.id, self._worker_id)
+        running = _Running(step, attempt, EventBuffer(self._writer, attempt))
+        self._running[step.id] = running
+        running.task = asyncio.create_task(self._perform(running, work))
+        running.task.add_done_callback(lambda _: self._forget(running))
+        await self._await(running)
+        if running.stopped_by:
+            is_over = running.stopped_by is StopCause.ENDED
+            raise (ReplyEnded if is_over else Interrupted)(step.id.reply_id)
+        result: T = running.task.result()
+        return result
+
+    def idling(self) -> AbstractAsyncContextManager[None]:
+        """For the step that calls this, while it runs none of the user's code."""
+        return self._ownership.idling(_CURRENT.get().step.id)
+
+    def buffer(self) -> EventBuffer:
+        """The events of the step that calls this."""
+        return _CURRENT.get().buffer
+
+    def emitter(self) -> Callable[[Sequence[Event]], None]:
+        """Outside a step, as when an edit is judged, events go nowhere."""
+        running = _CURRENT.get(None)
+        return running.buffer.emit if running else lambda events: None
+
+    def has_step_of(self, reply_id: str) -> bool:
+        return any(step.reply_id == reply_id for step in self._running)
+
+    async def stop_as_told(self, reply_ids: Collection[str]) -> None:
+        """Stop the steps of those replies that the store says are stopping."""
+        causes = await self._store.read(interrupts.find, reply_ids)
+        for running in list(self._running.values()):
+            reply_id = running.step.id.reply_id
+            cause = causes.get(reply_id)
+            if cause not in running.step.stops_for or running.stopped_by or running.task.done():
+                continue
+            running.stopped_by = cause
+            try:
+                if cause is StopCause.INTERRUPTED and not running.step.is_hook:
+                    ending = Ending(reason=FinishedReason.INTERRUPTED)
+                    await self._store.write(lifecycle.stop, reply_id, ending)
+            finally:
+                running.task.cancel()
+
+    @asynccontextmanager
+    async def serving(self, grace: float) -> AsyncIterator[None]:
+        try:
+            yield
+            # Temporal's own grace period covers only the steps whose attempts it has not given up.
+            if tasks := self._tasks():
+                await asyncio.wait(tasks, timeout=grace)
+        finally:
+            for task in (tasks := [*self._watchers, *self._tasks()]):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self._ownership.close()
+
+    def _tasks(self) -> list[asyncio.Task[Any]]:
+        return [running.task for running in self._running.values()]
+
+    async def _perform(self, running: _Running, work: Callable[[], Awaitable[T]]) -> T:
+        _CURRENT.set(running)
+        step = running.step
+        async with (
+            await self._slot_for(step),
+            self._ownership.owning(running.attempt, step.blocked_timeout) as deaths,
+        ):
+            if deaths >= FATAL_DEATHS:
+                error = StepKillsWorkers(step.what)
+                if step.give_up is None:
+                    raise error
+                outcome: T = await step.give_up(str(error))
+                return outcome
+            if deaths:  # it may kill this worker too, before the next check
+                await self.stop_as_told([step.id.reply_id])
+                await asyncio.sleep(0)  # where the cancellation, if any, arrives
+            running.has_begun = True
+            with as_ordinary_failures():
+                return await work()
+
+    async def _slot_for(self, step: Step) -> AbstractAsyncContextManager[None]:
+        """Local activities pass through no queue of Temporal's, so owners take turns here too."""
+        if step.is_hook or self._slots is None:
+            return nullcontext()
+        owner = None
+        if self._slots.locked():
+            with suppress(StoreError):  # the step itself waits for the store, or reports it
+                _, details = await self._store.read(queries.reply_and_details, step.id.reply_id)
+                owner = details.owner
+        return self._slots.place(owner)
+
+    async def _await(self, running: _Running) -> None:
+        """Wait for a step to end. If Temporal cancels this attempt, see whether it has to."""
+        try:
+            await asyncio.wait([running.task])
+        except asyncio.CancelledError:
+            details = activity.cancellation_details()
+            must_stop = activity.is_worker_shutdown()
+            try:
+                await self.stop_as_told([running.step.id.reply_id])
+            except StoreError:
+                must_stop |= bool(details and details.cancel_requested)
+            if running.has_begun and not (must_stop or running.stopped_by):
+                self._watch(self._stop_when_run_is_gone(running))
+                raise
+            if not running.stopped_by:
+                running.task.cancel()
+            await asyncio.wait([running.task])
+            if not (running.stopped_by or running.has_begun):
+                raise
+
+    async def _stop_when_run_is_gone(self, running: _Running) -> None:
+        """A run that was terminated leaves no word in the store."""
+        info = activity.info()
+        while not running.task.done():
+            with suppress(PerdureError):
+                if not await self._api.is_open(str(info.workflow_id)):
+                    running.task.cancel()
+                    return
+            await asyncio.wait([running.task], timeout=_RUN_CHECK_INTERVAL)
+
+    async def stop_as_told_for_ever(self, interval: float) -> None:
+        with self._store.changes.watch(changes.INTERRUPTS) as change:
+            while True:
+                await change.wait_at_most(interval)
+                if reply_ids := {step.reply_id for step in self._running}:
+                    with suppress(StoreError):
+                        await self.stop_as_told(reply_ids)
+
+    def _watch(self, watcher: Awaitable[None]) -> None:
+        self._watchers.add(task := asyncio.ensure_future(watcher))
+        task.add_done_callback(self._watchers.discard)
+
+    def _forget(self, running: _Running) -> None:
+        del self._running[running.step.id]
+        if not running.task.cancelled():
+            running.task.exception()  # if no attempt is there to raise it, the next one begins anew

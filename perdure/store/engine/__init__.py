@@ -1,0 +1,1 @@
+"""Connections, statements, migrating and the clock, on both databases."""

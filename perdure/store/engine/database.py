@@ -1,0 +1,153 @@
+"""Connections and transactions. A subclass holds all that is particular to one database."""
+
+import asyncio
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from sqlalchemy import URL, Connection, NullPool, create_engine
+from sqlalchemy.exc import DBAPIError
+
+from perdure.core.errors import StoreError, StoreUnavailable
+from perdure.observability.redaction import redact
+from perdure.store.engine.clock import Clock
+from perdure.store.engine.prepared_statements import driver_of
+from perdure.store.workers.worker_locks import WorkerLocks
+
+T = TypeVar("T")
+# A durable transaction is on the disk, and survives a power cut, before it returns.
+Access = Literal["read", "write", "durable"]
+
+
+def client_closed() -> StoreError:
+    return StoreError("This client has been closed. Connect a new one.")
+
+
+def submit(threads: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
+    try:
+        return threads.submit(work)
+    except RuntimeError as error:
+        if "shutdown" not in str(error):
+            raise
+        raise StoreError(
+            "The main thread has ended, and Python has stopped the store's threads with it. "
+            "Have it join the threads that use the client."
+        ) from None
+
+
+class Database(ABC):
+    """Runs synchronous transactions on threads, each of which keeps one connection."""
+
+    poll_interval: float
+    locks: WorkerLocks
+    _NOW: str
+    """A query for the time, in seconds since the epoch."""
+
+    def __init__(self, url: URL, name: str, writers: int, **connect_args: object) -> None:
+        self.name, self.clock = name, Clock(self._NOW)
+        self._engine = create_engine(
+            url, poolclass=NullPool, isolation_level="AUTOCOMMIT", connect_args=connect_args
+        )
+        self._driver: Any = self._engine.dialect.loaded_dbapi
+        self._readers = ThreadPoolExecutor(2, "perdure-read")
+        self._writers = ThreadPoolExecutor(writers, "perdure-write")
+        self._connections: dict[int, Connection] = {}
+        self._is_closed = False
+
+    async def run(self, work: Callable[[Connection], T], access: Access, *, bulk: bool) -> T:
+        """Run a transaction. `bulk` says that it may be long."""
+        threads = self._readers if access == "read" else self._writers
+        self._check_open()
+        return await asyncio.wrap_future(submit(threads, partial(self._transact, work, access)))
+
+    def run_here(self, work: Callable[[Connection], T], access: Access) -> T:
+        """Run a transaction on this thread, which must `disconnect` before it ends."""
+        self._check_open()
+        return self._transact(work, access)
+
+    def disconnect(self) -> None:
+        if connection := self._connections.pop(threading.get_ident(), None):
+            connection.close()
+
+    async def close(self) -> None:
+        def close() -> None:
+            self._readers.shutdown()
+            self._writers.shutdown()
+            while self._connections:
+                self._connections.popitem()[1].close()
+
+        self._is_closed = True
+        await asyncio.to_thread(close)
+
+    def announce(self, topics: Collection[str]) -> None:  # noqa: B027
+        """Tell other processes, soon, that a transaction which has committed changed these."""
+
+    def keep_copy(self, name: str) -> None:  # noqa: B027
+        """Copy the database as it was last committed, if it is a file."""
+
+    async def listen(self, wake: Callable[[str | None], None]) -> None:  # noqa: B027
+        """Call `wake` with each announced topic, or with None if some may have been missed."""
+
+    @abstractmethod
+    def _prepare(self, connection: Connection) -> None: ...
+
+    @abstractmethod
+    def _begin(self, connection: Connection, access: Access) -> None: ...
+
+    @abstractmethod
+    def _is_transient(self, error: Exception) -> bool: ...
+
+    def _is_reusable(self, connection: Connection, error: Exception) -> bool:
+        """Whether a connection is still good after an error. If in doubt, it is replaced."""
+        return False
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise client_closed()
+
+    def _transact(self, work: Callable[[Connection], T], access: Access) -> T:
+        with self._connection() as connection:
+            self.clock.renew(connection)
+            self._begin(connection, access)
+            try:
+                result = work(connection)
+            except (DBAPIError, self._driver.Error):
+                raise
+            except BaseException:
+                driver_of(connection).execute("ROLLBACK")
+                raise
+            driver_of(connection).execute("COMMIT")
+            return result
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        """This thread's. The driver's errors come out as the store's."""
+        thread = threading.get_ident()
+        try:
+            if (connection := self._connections.get(thread)) is None:
+                connection = self._connections[thread] = self._engine.connect()
+                self._prepare(connection)
+            yield connection
+        except (DBAPIError, self._driver.Error) as wrapped:
+            error: Any = wrapped.orig if isinstance(wrapped, DBAPIError) else wrapped
+            if (used := self._connections.get(thread)) and not self._is_reusable(used, error):
+                self._connections.pop(thread).invalidate()
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> StoreError:
+        # Only the driver's own first line: the rest quotes the statement and users' data.
+        cause = redact(str(error).strip().partition("\n")[0])
+        if self._is_transient(error):
+            return StoreUnavailable(
+                f"The store {self.name} is unavailable: {cause}. "
+                "Check PERDURE_STORE, and that the database is up, unlocked and not full."
+            )
+        return StoreError(f"The store {self.name} cannot be used: {cause}. {self._remedy(error)}")
+
+    def _remedy(self, error: Exception) -> str:
+        """What to do about an error that will not pass."""
+        return "Point PERDURE_STORE at the right database, or restore this one from a backup."

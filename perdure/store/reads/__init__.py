@@ -1,0 +1,1 @@
+"""What clients read and list."""

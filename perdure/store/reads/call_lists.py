@@ -1,0 +1,118 @@
+"""The calls that wait, are in doubt or have been answered, as lists across sessions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy import ColumnElement, Row, func, select, tuple_
+
+from perdure.contracts.public import PendingCall
+from perdure.core.base_record import Json, moment
+from perdure.core.calls import CallRecord
+from perdure.core.records.lists import Page, Query
+from perdure.core.records.session_records import AnsweredCall, UnsettledCall
+from perdure.store.reads import filters, pages
+from perdure.store.reads.filters import IS_WAITING
+from perdure.store.reads.pages import Sorted
+from perdure.store.replies import message_queue
+from perdure.store.schema import calls, decode, holds, sessions
+from perdure.store.transaction import Transaction
+
+_CALLS = (
+    select(*calls.c["record", "root_session", "root_reply", "reply_id", "late_result"])
+    .add_columns(*calls.c["waiting_since", "in_doubt_since", "answered_at"])
+    .add_columns(*sessions.c["owner", "labels"], filters.CALLER.label("agent"))
+    .join_from(calls, sessions, sessions.c.id == calls.c.root_session)
+)
+
+
+def pending(tx: Transaction, query: Query) -> Page[PendingCall]:
+    page = pages.read(tx, "pending", query, _waiting(tx, query))
+    return page.holding(map(_as_pending(tx, page), page))
+
+
+def unsettled(tx: Transaction, query: Query) -> Page[UnsettledCall]:
+    page = pages.read(tx, "unsettled", query, _in_doubt(tx, query))
+    return page.holding(map(_as_unsettled, page))
+
+
+def inbox(tx: Transaction, query: Query) -> Page[PendingCall | UnsettledCall]:
+    page = pages.read(tx, "inbox", query, *_of_inbox(tx, query))
+    as_pending = _as_pending(tx, page)
+    return page.holding(
+        _as_unsettled(row) if row.waiting_since is None else as_pending(row) for row in page
+    )
+
+
+def answered(tx: Transaction, query: Query) -> Page[AnsweredCall]:
+    these = filters.calls_by(tx, _CALLS, query, calls.c.answered_at)
+    page = pages.read(tx, "answered", query, these, latest_first=True)
+    return page.holding(
+        AnsweredCall.of(_call(row), **_fields(row) | {"reply_id": row.reply_id}) for row in page
+    )
+
+
+def count_pending(tx: Transaction, query: Query) -> int:
+    return _count(tx, _waiting(tx, query))
+
+
+def count_unsettled(tx: Transaction, query: Query) -> int:
+    return _count(tx, _in_doubt(tx, query))
+
+
+def count_inbox(tx: Transaction, query: Query) -> int:
+    return _count(tx, *_of_inbox(tx, query))
+
+
+def _count(tx: Transaction, *sources: Sorted) -> int:
+    return sum(tx.execute(one.rows.with_only_columns(func.count())).scalar_one() for one in sources)
+
+
+def _waiting(tx: Transaction, query: Query) -> Sorted:
+    return filters.calls_by(tx, _CALLS, query, calls.c.waiting_since)
+
+
+def _in_doubt(tx: Transaction, query: Query, *more: ColumnElement[bool]) -> Sorted:
+    if (is_waiting := query.get("is_waiting")) is not None:
+        more += (IS_WAITING if is_waiting else ~IS_WAITING,)
+    return filters.calls_by(tx, _CALLS.where(*more), query, calls.c.in_doubt_since)
+
+
+def _of_inbox(tx: Transaction, query: Query) -> tuple[Sorted, Sorted]:
+    """The waiting calls, and the doubts that none of those shows as its own or as its holder."""
+    asking = _waiting(tx, query)
+    is_its = (holds.c.session == calls.c.root_session) & (holds.c.id == calls.c.id)
+    # The holds are few, so they are read first, and each one's call is looked up.
+    held = asking.rows.with_only_columns(calls.c.id).where(is_its).correlate(holds)
+    holders = select(*holds.c["by_session", "by_id"]).where(held.scalar_subquery().is_not(None))
+    is_shown = tuple_(calls.c.root_session, calls.c.id).in_(holders)
+    return asking, _in_doubt(tx, query, ~IS_WAITING, ~is_shown)
+
+
+def _as_pending(tx: Transaction, rows: list[Row[Any]]) -> Callable[[Row[Any]], PendingCall]:
+    unread = message_queue.with_unread(tx, {row.root_session for row in rows}) if rows else {}
+    return lambda row: PendingCall.of(
+        _call(row), **_fields(row), unread=unread.get(row.root_session, [])
+    )
+
+
+def _as_unsettled(row: Row[Any]) -> UnsettledCall:
+    own = {"since": moment(row.in_doubt_since), "is_waiting": (call := _call(row)).is_waiting}
+    return UnsettledCall.model_validate(dict(call) | _fields(row) | own)
+
+
+def _call(row: Row[Any]) -> CallRecord:
+    return CallRecord.model_validate(decode(row.record))
+
+
+def _fields(row: Row[Any]) -> Json:
+    """What the row says of a call beside its record. Each kind of call takes the fields it has."""
+    return {
+        "session": row.root_session,
+        "reply_id": row.root_reply,
+        "agent": row.agent,
+        "owner": row.owner,
+        "labels": decode(row.labels or "{}"),
+        "since": moment(row.waiting_since),
+        "answered_at": moment(row.answered_at),
+        "late_result": row.late_result and decode(row.late_result),
+    }

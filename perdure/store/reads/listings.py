@@ -1,0 +1,195 @@
+"""Lists of sessions and of their replies, and the status of each."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from sqlalchemy import bindparam, func, select
+
+from perdure.core.base_record import Json, moment
+from perdure.core.calls import CallRecord
+from perdure.core.records.lists import Cursor, Page, Query
+from perdure.core.records.session_records import ReplyInfo, SessionInfo, SessionStatus
+from perdure.core.status import ReplyStatus, reply_status
+from perdure.store.documents import lost
+from perdure.store.engine.prepared_statements import IsAmong, Prepared
+from perdure.store.reads import filters, pages
+from perdure.store.reads.filters import IS_SUSPENDED, IS_WAITING, Condition
+from perdure.store.replies import usage
+from perdure.store.schema import attempts, calls, decode, replies, sessions
+from perdure.store.transaction import StoredReply, Transaction
+
+_SESSIONS = select(*(column for column in sessions.c if column is not sessions.c.memory))
+_LATEST_MOVE = select(sessions.c.updated_at).where(sessions.c.root.is_(None)).limit(1)
+_LATEST_MOVE = _LATEST_MOVE.order_by(sessions.c.root.desc(), sessions.c.updated_at.desc())
+_SESSION_STATUS: dict[ReplyStatus, SessionStatus] = {
+    "running": "running",
+    "parked": "waiting",
+    "ended": "ended",
+}
+_RESULTS = Prepared(
+    select(replies.c.id, replies.c.result).where(IsAmong(replies.c.id, bindparam("ids")))
+)
+_same_reply = calls.alias()
+_LAST_TURN = select(func.max(_same_reply.c.turn)).where(_same_reply.c.reply_id == replies.c.id)
+# The calls of each reply's last turn that has any. If a later turn has none, all are finished.
+_LAST_CALLS = Prepared(
+    select(calls.c.reply_id, calls.c.record)
+    .join_from(replies, calls, calls.c.reply_id == replies.c.id)
+    .where(IsAmong(replies.c.id, bindparam("ids")), calls.c.turn == _LAST_TURN.scalar_subquery())
+    .order_by(calls.c.position)
+)
+_ROLES = Prepared(
+    select(calls.c.root_session, calls.c.answered_by)
+    .where(IsAmong(calls.c.root_session, bindparam("ids")), calls.c.answered_by.is_not(None))
+    .distinct()
+)
+_ROOT_OF_STEP = (
+    select(func.coalesce(sessions.c.root, sessions.c.id))
+    .join_from(replies, sessions, sessions.c.id == replies.c.session_id)
+    .where(replies.c.id == attempts.c.reply_id)
+    .correlate(attempts)
+    .scalar_subquery()
+)
+_WAITING_BESIDE_A_STEP = Prepared(
+    select(
+        func.coalesce(
+            *(
+                select(calls.c.root_reply)
+                .where(waits, calls.c.root_session == _ROOT_OF_STEP)
+                .limit(1)
+                .scalar_subquery()
+                for waits in (IS_WAITING, IS_SUSPENDED)
+            )
+        )
+    )
+    .select_from(attempts)
+    .distinct()
+)
+_SUSPENSIONS = Prepared(
+    select(calls.c.root_reply, func.min(calls.c.wakes_at), func.max(calls.c.awaits_host))
+    .where(IsAmong(calls.c.root_session, bindparam("ids")), IS_SUSPENDED)
+    .group_by(calls.c.root_reply)
+)
+
+
+def find_session(tx: Transaction, id: str) -> SessionInfo | None:
+    row = tx.execute(_SESSIONS.where(sessions.c.id == id)).first()
+    if row is None:
+        return None
+    [info] = _describe(tx, [row])
+    if info.root and (root := find_session(tx, info.root)):
+        return info.but(owner=root.owner, labels=root.labels)
+    return info
+
+
+def session(tx: Transaction, id: str) -> SessionInfo:
+    if (found := find_session(tx, id)) is None:
+        raise lost(f"session {id!r}")
+    return found
+
+
+def list_sessions(tx: Transaction, query: Query) -> Page[SessionInfo]:
+    # The status goes last, being the dearest to check.
+    last = [_with_status(tx, status)] if (status := query.get("status")) else []
+    as_of = Cursor.read(query.get("offset", 0)).as_of
+    these = filters.newest_sessions(tx, _SESSIONS, query, as_of, *last)
+    as_of = as_of or tx.execute(_LATEST_MOVE).scalar() or 0
+    page = pages.read(tx, "sessions", query, *these, latest_first=True, as_of=as_of)
+    return page.holding(_describe(tx, page))
+
+
+def list_replies(tx: Transaction, session: str) -> list[ReplyInfo]:
+    these = select(replies.c.id).where(replies.c.session_id == session, ~replies.c.rewound)
+    costs, stored = usage.costs(tx.connection, these), tx.peek_replies(tx.execute(these).scalars())
+    endings, statuses = _endings(tx, (reply.id for reply in stored)), _statuses(tx, stored)
+    return [
+        ReplyInfo(
+            id=reply.id,
+            session=session,
+            agent=reply.agent,
+            run_id=reply.run_id,
+            status=statuses[reply.id],
+            created_at=moment(reply.created_at),
+            ended_at=moment(reply.ended_at),
+            usage=reply.progress.usage,
+            cost=costs.get(reply.id),
+            **endings.get(reply.id, {}),
+        )
+        for reply in stored
+    ]
+
+
+def status_of(tx: Transaction, reply: StoredReply) -> ReplyStatus:
+    return _statuses(tx, [reply])[reply.id]
+
+
+def suspensions(tx: Transaction, stored: Iterable[StoredReply]) -> dict[str, Json]:
+    """`wakes_at` and `awaits_host` by reply id, for those replies that have either."""
+    open_sessions = [reply.session for reply in stored if reply.ended_at is None]
+    rows = _SUSPENSIONS.rows(tx.connection, ids=IsAmong.pack(open_sessions))
+    return {id: {"wakes_at": moment(at), "awaits_host": host} for id, at, host in rows}
+
+
+def _statuses(tx: Transaction, stored: Collection[StoredReply]) -> dict[str, ReplyStatus]:
+    """The status of each reply, by id. All their calls are read at once, then their sub-agents."""
+    latest: defaultdict[str, list[CallRecord]] = defaultdict(list)
+    if open_ids := [reply.id for reply in stored if reply.ended_at is None]:
+        for id, record in _LAST_CALLS.rows(tx.connection, ids=IsAmong.pack(open_ids)):
+            latest[id].append(CallRecord.model_validate(decode(record)))
+    children = [call.child.id for own in latest.values() for call in own if call.child]
+    below = _statuses(tx, tx.peek_replies(children)) if children else {}
+    return {
+        reply.id: reply_status(
+            latest[reply.id],
+            lambda _, child: below.get(child.id) == "parked",
+            is_stopping=reply.progress.stopping,
+            has_ended=reply.ended_at is not None,
+        )
+        for reply in stored
+    }
+
+
+def _endings(tx: Transaction, reply_ids: Iterable[str]) -> dict[str, Json]:
+    """How each reply that has ended did so, by reply id."""
+    rows = _RESULTS.rows(tx.connection, ids=IsAmong.pack(reply_ids))
+    results = ((id, decode(result)) for id, result in rows if result)
+    fields = ("finished_reason", "stop_reason", "error")
+    return {id: {name: result.get(name) for name in fields} for id, result in results}
+
+
+def _with_status(tx: Transaction, status: SessionStatus) -> Condition:
+    """The filter agrees with `status_of`, except between two steps beside a waiting call."""
+    if status == "ended":
+        return filters.ENDED
+    # Only a session with a step under way can be running beside a wait, and those are few.
+    roots = tx.peek_replies(id for (id,) in _WAITING_BESIDE_A_STEP.rows(tx.connection) if id)
+    statuses = _statuses(tx, roots)
+    running = [root.session for root in roots if statuses[root.id] == "running"]
+    return filters.open_and(is_parked=status == "waiting", running=running)
+
+
+def _describe(tx: Transaction, found: Iterable[Any]) -> list[SessionInfo]:
+    rows = list(found)
+    stored = {reply.id: reply for reply in tx.peek_replies(r.reply_id for r in rows if r.reply_id)}
+    endings, statuses = _endings(tx, stored), _statuses(tx, stored.values())
+    suspended = suspensions(tx, stored.values())
+    roles: dict[str, list[str]] = {}
+    for session, role in _ROLES.rows(tx.connection, ids=IsAmong.pack(row.id for row in rows)):
+        roles.setdefault(session, []).append(role)
+
+    def describe(row: Any) -> SessionInfo:
+        reply = stored.get(row.reply_id)
+        derived = {
+            "labels": decode(row.labels or "{}"),
+            "agent": reply.agent if reply else row.agent or "",
+            "reply_id": row.reply_id or "",
+            "status": _SESSION_STATUS[statuses[reply.id]] if reply else "ended",
+            "finished_reason": endings.get(row.reply_id, {}).get("finished_reason"),
+            "updated_at": moment(row.updated_at),
+            "answered_by": sorted(roles.get(row.id, ())),
+            "handoffs": decode(row.handoffs or "[]"),
+        }
+        return SessionInfo.model_validate(row._asdict() | derived | suspended.get(row.reply_id, {}))
+
+    return list(map(describe, rows))

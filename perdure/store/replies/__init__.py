@@ -1,0 +1,1 @@
+"""The transactions of a reply, from its opening to its end."""

@@ -1,0 +1,325 @@
+"""Judging signals. Each gets one outcome, however often it is delivered."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import insert, select, update
+
+from perdure.contracts.internal import RefreshRequest, StoreUpdate
+from perdure.contracts.public import REFUSALS_KEPT, Signal
+from perdure.core import answers as answering
+from perdure.core import suspensions
+from perdure.core.base_record import Record, new_id
+from perdure.core.calls import CallRecord, Decision
+from perdure.core.errors import InputRefused
+from perdure.core.events import ExternalExecutionResult, InputRefusedEvent, UserConfirmResult
+from perdure.core.inputs import Answer, Confirmation, ExternalResult
+from perdure.core.messages import Output, ToolCallBlock, ToolResultBlock
+from perdure.core.records.limits import fits_history
+from perdure.core.safety.permissions import EVERY_ROLE, LimitedRule, PermissionRule
+from perdure.core.text import clip
+from perdure.core.turns.model_turn import is_usable_id
+from perdure.store import outbox
+from perdure.store.documents import Entry
+from perdure.store.replies import doubts, interrupts, message_queue
+from perdure.store.replies.message_queue import Submission
+from perdure.store.schema import calls, decode, encode, entries, replies, sessions, signal_outcomes
+from perdure.store.sessions import blobs, checkpoints, effects
+from perdure.store.transaction import StoredReply, Transaction
+from perdure.store.workers import workers
+
+
+class SignalOutcome(Record):
+    refusal: str | None = None
+    call_ids: tuple[str, ...] = ()
+    interrupt: bool = False
+
+
+def find_outcome(tx: Transaction, reply_id: str, key: str) -> SignalOutcome | None:
+    this = select(signal_outcomes.c.body).where(
+        signal_outcomes.c.reply_id == reply_id, signal_outcomes.c.key == key
+    )
+    body = tx.execute(this).scalar()
+    return SignalOutcome.model_validate(decode(body)) if body else None
+
+
+def look_up(tx: Transaction, reply_id: str, key: str) -> StoredReply | StoreUpdate:
+    """What a run must learn if its signal has been judged, and otherwise its reply."""
+    outcome = find_outcome(tx, reply_id, key)
+    return update_after(tx, reply_id, outcome) if outcome else tx.reply(reply_id)
+
+
+def find_calls(
+    tx: Transaction, root: StoredReply, call_ids: Iterable[str]
+) -> dict[str, tuple[StoredReply, CallRecord]]:
+    """Calls of a reply or its sub-agents, each with the reply that made it."""
+    these = select(calls.c.id, calls.c.reply_id).where(
+        calls.c.root_session == root.session,
+        calls.c.id.in_([id for id in call_ids if is_usable_id(id)]),
+        calls.c.root_reply == root.id,
+    )
+    owners = dict(tx.execute(these).all())
+    stored = tx.replies(owners.values())
+    return {id: (stored[owner], stored[owner].call(id)) for id, owner in owners.items()}
+
+
+def check(
+    tx: Transaction, reply_id: str, answers: Sequence[Answer], sent_at: datetime
+) -> dict[str, tuple[StoredReply, CallRecord]]:
+    """The calls that `answers` are for. Raises `InputRefused` unless all of them fit."""
+    root = tx.reply(reply_id)
+    if root.progress.ancestors:
+        raise InputRefused(
+            f"Reply {reply_id!r} is a sub-agent's. Answer on session {root.root_session!r}.",
+            code="sub_agent",
+        )
+    if root.ended_at is not None:
+        raise has_ended(tx, reply_id, answers)
+    found = find_calls(tx, root, (answer.call_id for answer in answers))
+    answering.check_answers(
+        reply_id, {id: call for id, (_, call) in found.items()}, answers, sent_at
+    )
+    if rules := [rule for a in answers if isinstance(a, Confirmation) for rule in a.rules or ()]:
+        _check_rules(rules, workers.tool_names(tx))
+    return found
+
+
+def _check_rules(rules: Sequence[PermissionRule], tools: Collection[str]) -> None:
+    """A misspelt deny rule would let its tool run. Only workers know what tools there are."""
+    for rule in rules if tools else ():
+        if rule.behavior != "allow" and "*" not in rule.tool_name and rule.tool_name not in tools:
+            raise InputRefused(
+                f"The {rule.behavior} rule for {clip(rule.tool_name, 100)!r} names no tool of any "
+                "worker. Correct it. For a tool that only some replies have, end its name with *."
+            )
+
+
+def has_ended(tx: Transaction, reply_id: str, answers: Sequence[Answer]) -> InputRefused:
+    """The refusal of answers for a reply that has ended, with the code that fits the first."""
+    root, call_id = tx.find_reply(reply_id), answers[0].call_id
+    found = find_calls(tx, root, [call_id]).get(call_id) if root else None
+    return InputRefused(
+        f"Reply {reply_id!r} has ended, so none of its calls is waiting.",
+        code=answering.why_not_waiting(found[1] if found else None)[0],
+    )
+
+
+class Sent(NamedTuple):
+    """What the sender of answers learns from storing them."""
+
+    signal: outbox.OutboxEntry
+    is_decided: bool
+    """False for an edit, which counts once a worker has checked it."""
+    outcome_after: int | None
+    """If a worker has more to do with them: the offset after which its outcome shows."""
+
+
+def send(tx: Transaction, reply_id: str, answer_id: str, answers: Sequence[Answer]) -> Sent:
+    """Take a client's answers, so that every later one is refused, and pass them on as a signal.
+
+    The run then finds them judged. A bare signal's answers come to the same functions.
+    """
+    if (root := tx.find_reply(reply_id)) is None:
+        raise InputRefused(
+            f"The store has no calls of reply {reply_id!r}. It has not begun yet, or "
+            "PERDURE_STORE is not the worker's, or the store has lost it.",
+            code="no_such_call",
+        )
+    confirmations = [answer for answer in answers if isinstance(answer, Confirmation)]
+    results = [answer for answer in answers if isinstance(answer, ExternalResult)]
+    is_decided, offset = not any(answer.needs_check for answer in confirmations), root.last_offset
+    if results:
+        _take_results(tx, reply_id, results, tx.moment)
+    elif is_decided:
+        confirm(tx, reply_id, answer_id, confirmations, tx.moment)
+    else:
+        check(tx, reply_id, answers, tx.moment)
+    is_done = is_decided and not results
+    payload: Any = [answer.dump() for answer in answers]
+    is_large = not fits_history(payload)
+    if results or (is_large and not is_done):
+        blobs.put(tx, root.session, answer_id, payload)
+    if is_large:
+        ids = {"reply_id": reply_id, "answer_id": answer_id}
+        payload = {"call_id": answers[0].call_id, **ids, "parcel": answer_id}
+    signal = root.signal(Signal.EXTERNAL_RESULT if results else Signal.CONFIRM, payload)
+    return Sent(signal, is_decided, None if is_done else offset)
+
+
+def confirm(
+    tx: Transaction, reply_id: str, key: str, answers: Sequence[Confirmation], sent_at: datetime
+) -> SignalOutcome:
+    root = tx.reply(reply_id)
+    if outcome := find_outcome(tx, reply_id, key):
+        return outcome
+    found = check(tx, reply_id, answers, sent_at)
+    # The roles and the version were only for judging the answer.
+    shown = [answer.but(roles=None, version=None) for answer in answers]
+    root.emit(UserConfirmResult(confirm_results=shown, answer_id=answers[0].answer_id))
+    for answer in answers:
+        reply, call = found[answer.call_id]
+        if rules := answering.remembered_rules(call, answer):
+            _remember(tx, root.session, rules, answer.roles)
+        reply.apply(change := answering.confirm(call, answer, sent_at))
+        if change.call.input != call.input:
+            _replace_input(tx, reply.session, change.call)
+    # A settlement moves other waiting calls on, so it comes once all of these have their answers.
+    for answer in answers:
+        _settle_by(tx, *found[answer.call_id], answer, sent_at)
+    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(found)))
+
+
+def _settle_by(
+    tx: Transaction, reply: StoredReply, asked: CallRecord, answer: Confirmation, at: datetime
+) -> None:
+    """End the doubts and the holds that an answer speaks for."""
+    if not answer.confirmed and answer.happened is None:
+        return
+    if asked.in_doubt:
+        doubts.after_settling(tx, reply, reply.call(asked.id), is_news=not answer.confirmed)
+        return
+    if not asked.hold:
+        return
+    settlement = Decision(verdict="settled", at=at, by=answer.by, happened=answer.happened)
+    doubts.settle_holders(tx, asked.hold, settlement, answer.roles)
+    if answer.confirmed:
+        effects.clear(tx, reply.root_session, asked.hold.clears)
+
+
+def _take_results(
+    tx: Transaction, reply_id: str, answers: Sequence[ExternalResult], sent_at: datetime
+) -> dict[str, StoredReply]:
+    """Returns the reply that made each call."""
+    found = check(tx, reply_id, answers, sent_at)
+    for answer in answers:
+        reply, asked = found[answer.call_id]
+        if not asked.taken_answer:
+            reply.apply(change := answering.take_result(asked, answer, sent_at))
+            if asked.in_doubt:
+                doubts.after_settling(tx, reply, change.call, is_news=False)
+    return {id: reply for id, (reply, _) in found.items()}
+
+
+def give_results(
+    tx: Transaction,
+    reply_id: str,
+    key: str,
+    answers: Sequence[ExternalResult],
+    sent_at: datetime,
+    truncated: Mapping[str, Output],
+) -> SignalOutcome:
+    root = tx.reply(reply_id)
+    if outcome := find_outcome(tx, reply_id, key):
+        return outcome
+    made_by = _take_results(tx, reply_id, [a.but(answer_id=key) for a in answers], sent_at)
+    changes = [
+        answering.give_result(made_by[a.call_id].call(a.call_id), a, truncated[a.call_id])
+        for a in answers
+    ]
+    results: list[ToolResultBlock] = [change.result for change in changes if change.result]
+    root.emit(ExternalExecutionResult(execution_results=results, answer_id=answers[0].answer_id))
+    for change in changes:
+        made_by[change.call.id].apply(change)
+    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(made_by)))
+
+
+def refuse(
+    tx: Transaction, reply_id: str, key: str, reason: str, code: str, answer_id: str | None
+) -> SignalOutcome:
+    reply = tx.reply(reply_id)
+    if outcome := find_outcome(tx, reply_id, key):
+        return outcome
+    reply.emit(InputRefusedEvent(reason=reason, code=code, answer_id=answer_id))
+    reply.progress.refusals = [*reply.progress.refusals, reason][-REFUSALS_KEPT:]
+    return record(tx, reply_id, key, SignalOutcome(refusal=reason))
+
+
+def submit_message(tx: Transaction, reply_id: str, key: str, message: Submission) -> SignalOutcome:
+    message_queue.submit(tx, message, running=reply_id)
+    outcome = SignalOutcome(interrupt=interrupts.is_requested(tx, tx.reply(reply_id)))
+    return find_outcome(tx, reply_id, key) or record(tx, reply_id, key, outcome)
+
+
+def update_after(tx: Transaction, reply_id: str, outcome: SignalOutcome) -> StoreUpdate:
+    root = tx.reply(reply_id)
+    found = find_calls(tx, root, outcome.call_ids).values()
+    return StoreUpdate(
+        refusal=outcome.refusal,
+        calls=tuple(call.outline() for _, call in found),
+        received=root.progress.received,
+        interrupt=outcome.interrupt,
+        wake=tuple(sorted({reply.session for reply, _ in found if reply is not root})),
+    )
+
+
+def refresh(tx: Transaction, request: RefreshRequest) -> StoreUpdate:
+    """Expire or wake the overdue calls that are unchanged, and return all that have moved on."""
+    reply = tx.unended_reply(request.reply_id)
+    moved = []
+    for id, version in request.versions.items():
+        call = reply.call(id)
+        if id in request.overdue and call.version == version:
+            at = tx.moment
+            change = (
+                suspensions.wake(call, at.timestamp())
+                if call.wakes_at
+                else answering.expire(call, at)
+            )
+            reply.apply(change)
+            call = change.call
+        if call.version > version:
+            moved.append(call.outline())
+    # A reset may come between storing an answer and waking the sub-agent that it is for. That
+    # sub-agent would stay parked for good, so the new run wakes every one that has had an answer.
+    wake = _answered_sub_agents(tx, reply.session) if request.after_reset else []
+    return StoreUpdate(calls=tuple(moved), wake=tuple(wake))
+
+
+def _answered_sub_agents(tx: Transaction, session: str) -> list[str]:
+    """The sessions of the open sub-agents, at any depth, whose latest turn has had an answer."""
+    below = (
+        select(replies.c.id)
+        .join_from(sessions, replies, replies.c.id == sessions.c.reply_id)
+        .where(sessions.c.root == session, replies.c.ended_at.is_(None))
+    )
+    stored = tx.replies(tx.execute(below).scalars()).values()
+    return [one.session for one in stored if any(call.decisions for call in one.calls())]
+
+
+def record(tx: Transaction, reply_id: str, key: str, outcome: SignalOutcome) -> SignalOutcome:
+    blobs.discard(tx, tx.reply(reply_id).session, key)  # large answers came under their id
+    tx.execute(
+        insert(signal_outcomes), {"reply_id": reply_id, "key": key, "body": encode(outcome.dump())}
+    )
+    return outcome
+
+
+def _remember(
+    tx: Transaction, session: str, rules: Sequence[PermissionRule], roles: Sequence[str] | None
+) -> None:
+    state = tx.session_state(session)
+    checkpoints.save(tx, session, state)
+    if roles is None or EVERY_ROLE in roles:
+        state = state.but(rules=list(dict.fromkeys([*state.rules, *rules])))
+    else:
+        limited = [LimitedRule(rule=rule, roles=tuple(roles)) for rule in rules]
+        state = state.but(limited_rules=list(dict.fromkeys([*state.limited_rules, *limited])))
+    tx.save_session_state(session, state)
+
+
+def _replace_input(tx: Transaction, session: str, call: CallRecord) -> None:
+    state = tx.session_state(session)
+    this = select(entries.c.id, entries.c.body).where(
+        entries.c.session_id == session,
+        entries.c.id > state.context_after,
+        entries.c.call_id == call.id,
+    )
+    id, body = tx.execute(this).one()
+    entry = Entry.model_validate(decode(body))
+    block = entry.block
+    assert isinstance(block, ToolCallBlock)
+    proposed = block.input if entry.proposed_input is None else entry.proposed_input
+    edited = entry.but(block=block.but(input=call.input), proposed_input=proposed)
+    tx.execute(update(entries).where(entries.c.id == id).values(body=encode(edited.dump())))
+    tx.save_session_state(session, state.but(epoch=new_id()))

@@ -1,0 +1,200 @@
+"""Model turns and compressions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import bindparam, insert, select, union_all
+
+from perdure.core.base_record import new_id
+from perdure.core.calls import CallRecord
+from perdure.core.context.learned_model_profile import ModelProfile, Overflow
+from perdure.core.events import ContextCompressed
+from perdure.core.messages import Block, Msg, Usage
+from perdure.core.records.results import StopReason
+from perdure.core.state import Reasoned
+from perdure.store.documents import Entry, EventBatch, ReplyDetails, SessionState, lost
+from perdure.store.engine.prepared_statements import Prepared
+from perdure.store.replies import message_queue, usage
+from perdure.store.schema import calls, decode, encode, entries
+from perdure.store.sessions import checkpoints, effects
+from perdure.store.transaction import StoredReply, Transaction
+
+_ENTRIES = Prepared(
+    select(entries.c.id, entries.c.body)
+    .where(entries.c.session_id == bindparam("session"), entries.c.id > bindparam("after"))
+    .order_by(entries.c.id)
+)
+# A fork's calls are in its transcript alone, and a sub-agent's or a dropped one are not there.
+_IS_TAKEN = Prepared(
+    union_all(
+        select(calls.c.id).where(
+            calls.c.root_session == bindparam("session"), calls.c.id == bindparam("call")
+        ),
+        select(entries.c.call_id).where(
+            entries.c.session_id == bindparam("session"), entries.c.call_id == bindparam("call")
+        ),
+    )
+)
+_ADD_CALLS = Prepared(insert(calls))
+
+
+@dataclass(frozen=True)
+class TurnInputs:
+    """What a model call needs from the store."""
+
+    reply: StoredReply
+    details: ReplyDetails
+    state: SessionState
+    entries: list[tuple[int, Entry]]
+    """The context, less what the caller has cached."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishedTurn:
+    blocks: Sequence[Block]
+    calls: Sequence[CallRecord]
+    usage: Usage
+    answered: bool
+    read: int = 0
+    """How many steering messages had been received when it began."""
+    text: str = ""
+    output: Any = None
+    stop_reason: StopReason | None = None
+    feedback: Sequence[Msg] = field(default_factory=tuple)
+    learned: Mapping[str, ModelProfile] = field(default_factory=dict)
+    follows_failure: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compression:
+    cause: str
+    summary: str
+    last_dropped: int | None
+    """None if only the summary was made shorter."""
+    usage: Usage
+    learned: Mapping[str, ModelProfile]
+    event: ContextCompressed
+
+
+def begin(
+    tx: Transaction, batch: EventBatch, turn: int, cached: tuple[str, int] | None
+) -> Reasoned | TurnInputs:
+    """Take over a turn, unless it is stored already or there are no tokens left for it.
+
+    `cached` is the epoch and the last entry of the caller's copy of the context.
+    """
+    reply = tx.unended_reply(batch.reply_id)
+    if reply.progress.turns > turn:
+        return _stored(reply, turn)
+    if reply.progress.turns < turn:
+        raise lost(f"turn {turn} of reply {reply.id!r}")
+    for progress in (relative.progress for relative in reply.lineage()):
+        budget = progress.token_budget
+        if budget is not None and progress.usage.total_tokens >= budget:
+            return Reasoned(declined="budget_spent")
+    reply.write(batch)
+    message_queue.absorb(tx, reply)
+    tx.flush_entries()
+    state = tx.session_state(reply.session)
+    after = cached[1] if cached and cached[0] == state.epoch else state.context_after
+    new = read_entries(tx, reply.session, after)
+    return TurnInputs(reply, reply.details(), state, new)
+
+
+def commit(tx: Transaction, batch: EventBatch, turn: int, finished: FinishedTurn) -> Reasoned:
+    reply = tx.unended_reply(batch.reply_id)
+    progress = reply.progress
+    if progress.turns > turn:  # another attempt's turn counts, but this one was paid for too
+        usage.record(tx.connection, batch.spent)
+        return _stored(reply, turn)
+    reply.write(batch, is_last=True)
+    reply.add_blocks(finished.blocks)
+    tx.add_messages(reply.session, finished.feedback)
+    if finished.calls:
+        where = {"root_session": reply.root_session, "root_reply": reply.root_reply}
+        where |= {"reply_id": reply.id}
+        rows = [
+            where | {"id": call.id, "turn": turn, "position": at, "record": encode(call.compact())}
+            for at, call in enumerate(finished.calls)
+        ]
+        _ADD_CALLS.run(tx.connection, rows)
+    _spend(reply, finished.usage)
+    progress.turns, progress.read, progress.compressions = turn + 1, finished.read, []
+    progress.answered = finished.answered
+    progress.text, progress.output = finished.text, finished.output
+    progress.stop_reason, progress.overflow = finished.stop_reason, None
+    if finished.learned or finished.follows_failure:
+        state = tx.session_state(reply.session)
+        models = {**state.models, **finished.learned}
+        tx.save_session_state(reply.session, state.but(models=models, failed_reply=None))
+    return Reasoned(
+        calls=tuple(call.outline() for call in finished.calls),
+        answered=progress.answered,
+        received=progress.received,
+        read=progress.read,
+    )
+
+
+def fail(tx: Transaction, batch: EventBatch, overflow: Overflow | None) -> None:
+    """Write a failed attempt's last events, and what a compression needs to know of it."""
+    reply = tx.unended_reply(batch.reply_id)
+    reply.write(batch)
+    reply.progress.overflow = overflow or reply.progress.overflow
+    if (state := tx.session_state(reply.session)).failed_reply is None:
+        tx.save_session_state(reply.session, state.but(failed_reply=reply.id))
+
+
+def commit_compression(tx: Transaction, batch: EventBatch, compression: Compression) -> None:
+    reply = tx.unended_reply(batch.reply_id)
+    if compression.cause in reply.progress.compressions:
+        usage.record(tx.connection, batch.spent)
+        return
+    reply.write(batch)
+    reply.emit(compression.event)
+    reply.progress.compressions.append(compression.cause)
+    _spend(reply, compression.usage)
+    state = tx.session_state(reply.session)
+    checkpoints.save(tx, reply.session, state)
+    models = {**state.models, **compression.learned}
+    compressed = state.but(
+        summary=compression.summary,
+        context_after=compression.last_dropped or state.context_after,
+        epoch=new_id(),
+        # What providers reported was about the part that is now gone.
+        models={key: profile.but(undercount=None) for key, profile in models.items()},
+    )
+    tx.save_session_state(reply.session, compressed)
+
+
+def is_call_id_taken(tx: Transaction, session: str, call_id: str) -> bool:
+    """A dropped call keeps its id, or a new one under that id would pass for it."""
+    is_there = bool(_IS_TAKEN.rows(tx.connection, session=session, call=call_id))
+    return is_there or any(effect.under == call_id for effect in effects.told(tx, session))
+
+
+def read_entries(tx: Transaction, session: str, after: int) -> list[tuple[int, Entry]]:
+    rows = _ENTRIES.rows(tx.connection, session=session, after=after)
+    return [(id, Entry.model_validate(decode(body))) for id, body in rows]
+
+
+def _spend(reply: StoredReply, spent: Usage) -> None:
+    for relative in reply.lineage():
+        relative.progress.usage += spent
+
+
+def _stored(reply: StoredReply, turn: int) -> Reasoned:
+    """A turn as it was when committed.
+
+    After a reset its calls may have moved on, and an answer may overtake this outcome on its way to
+    the workflow. A call reported as waiting would then wait for good. So each is reported as it was
+    proposed, and the workflow learns its state by acting on it.
+    """
+    progress = reply.progress
+    is_latest = turn == progress.turns - 1
+    return Reasoned(
+        calls=tuple(call.as_proposed() for call in reply.calls(turn)),
+        answered=progress.answered and is_latest,
+        received=progress.received,
+        read=progress.read if is_latest else 0,
+    )

@@ -1,0 +1,1 @@
+"""What outlasts a reply: transcripts, effects, forks and erasing."""

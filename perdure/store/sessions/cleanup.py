@@ -1,0 +1,92 @@
+"""Erasing sessions and pruning event logs."""
+
+from sqlalchemy import delete, select, update
+
+from perdure.store.outbox import Destination
+from perdure.store.replies import doubts
+from perdure.store.replies.message_queue import next_queued
+from perdure.store.schema import (
+    blobs,
+    calls,
+    checkpoints,
+    effects,
+    entries,
+    events,
+    interrupts,
+    labels,
+    moves,
+    news,
+    outbox,
+    pending_messages,
+    replies,
+    sessions,
+    signal_outcomes,
+)
+from perdure.store.sessions import forks
+from perdure.store.sessions.effects import own_calls
+from perdure.store.transaction import Transaction
+
+
+def runs_of(tx: Transaction, session: str) -> dict[str, list[str]]:
+    """The first run of every reply of a session and of its sub-agents, by workflow id."""
+    runs: dict[str, list[str]] = {id: [] for id in _with_sub_agents(tx, session)}
+    for member, its_runs in runs.items():
+        its_runs += tx.execute(
+            select(replies.c.run_id).where(replies.c.session_id == member)
+        ).scalars()
+    return runs
+
+
+def erase(tx: Transaction, session: str) -> bool:
+    """Delete a session and all that was kept for it, unless a reply is open or queued.
+
+    Usage stays, and so do its forks.
+    """
+    tx.lock_session(session)
+    this = select(sessions.c.reply_id).where(sessions.c.id == session).with_for_update()
+    latest = select(replies.c.ended_at).where(replies.c.id == tx.execute(this).scalar())
+    is_open = any(ended_at is None for ended_at in tx.execute(latest).scalars())
+    if is_open or next_queued(tx, session):
+        return False
+    kept = select(sessions.c.id).where(sessions.c.kept_for == session)
+    for id in tx.execute(kept).scalars().all():
+        _delete(tx, id)
+    forks.leave(tx, session)
+    doubts.leave_to_forks(tx, session)
+    _delete(tx, session)
+    return True
+
+
+def _delete(tx: Transaction, session: str) -> None:
+    # Its id may be taken again, by a stranger whose calls must hold nothing in these forks.
+    source = tx.execute(select(sessions.c.source).where(sessions.c.id == session)).scalar()
+    tx.execute(update(sessions).where(sessions.c.source == session).values(source=source))
+    for member in _with_sub_agents(tx, session):
+        its_replies = select(replies.c.id).where(replies.c.session_id == member)
+        for table in (events, signal_outcomes, interrupts):
+            tx.execute(delete(table).where(table.c.reply_id.in_(its_replies)))
+        for table in (entries, checkpoints, effects, labels, pending_messages, blobs, replies):
+            tx.execute(delete(table).where(table.c.session_id == member))
+        not_a_batch = outbox.c.destination != Destination.BATCH
+        tx.execute(delete(outbox).where(outbox.c.session_id == member, not_a_batch))
+        tx.execute(delete(sessions).where(sessions.c.id == member))
+    for table in (news, moves):
+        tx.execute(delete(table).where(table.c.session_id == session))
+    tx.execute(delete(calls).where(calls.c.root_session == session))
+
+
+def _with_sub_agents(tx: Transaction, session: str) -> list[str]:
+    """A sub-agent that never opened has no row. Only its call tells that its task is stored."""
+    return [session, *(call.child.id for call, _ in own_calls(tx, session) if call.child)]
+
+
+def prune(tx: Transaction, ended_before: float) -> int:
+    """Drop the events of some replies that ended before a time. Returns how many; 0 when done."""
+    old = select(replies.c.id).where(replies.c.ended_at < ended_before, ~replies.c.pruned)
+    # A few at a time, so that running replies never wait long for the lock. Without the order,
+    # Postgres would look for them by a scan, past all that are pruned already.
+    ids = tx.execute(old.order_by(replies.c.ended_at).limit(100)).scalars().all()
+    for table in (events, signal_outcomes, interrupts):
+        tx.execute(delete(table).where(table.c.reply_id.in_(ids)))
+    tx.execute(update(replies).where(replies.c.id.in_(ids)).values(pruned=True))
+    return len(ids)

@@ -1,0 +1,142 @@
+"""The effects that a session must not repeat unasked, wherever their calls were made.
+
+A call in doubt is read from its own row, so that settling it once ends it for every fork. The table
+`effects` has the rest: the calls that came from a fork or an import, were dropped or were settled.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+from sqlalchemy import bindparam, delete, insert, select, update
+
+from perdure.core.calls import CallRecord
+from perdure.core.safety.effects import effect_of, notice_of
+from perdure.core.safety.holds import CallRef, EarlierCall, Effect
+from perdure.store.engine.prepared_statements import Prepared
+from perdure.store.reads.filters import IS_IN_DOUBT
+from perdure.store.schema import calls, decode, effects, encode, replies, sessions
+from perdure.store.transaction import Transaction
+
+_SOURCE = Prepared(select(sessions.c.source).where(sessions.c.id == bindparam("session")))
+_DOUBTS = Prepared(
+    select(calls.c.record)
+    .where(calls.c.root_session == bindparam("session"), IS_IN_DOUBT)
+    .order_by(calls.c.in_doubt_since)
+)
+_OF_SESSION = select(effects.c.id, effects.c.body).order_by(effects.c.id)
+_OF_SESSION = _OF_SESSION.where(effects.c.session_id == bindparam("session"))
+_TOLD = Prepared(_OF_SESSION.where(effects.c.is_told))
+_OF_TOOL = _OF_SESSION.where(effects.c.tool == bindparam("name"))
+
+
+def that_may_hold(tx: Transaction, session: str, tool: str) -> list[Effect]:
+    """A tool's calls that are in doubt here or in a source, or that were dropped or settled."""
+    rows = tx.execute(_OF_TOOL, {"session": session, "name": tool})
+    known = {(effect := _effect(body)).ref: effect for _, body in rows}
+    found = {ref: effect for ref, effect in known.items() if effect.is_told}
+    for doubt in doubts(tx, [session, *sources(tx, session)]):
+        if doubt.name == tool:
+            if doubt.session != session and doubt.ref not in known:
+                doubt = doubt.without_text()
+            is_dropped = doubt.ref in found and found[doubt.ref].is_dropped
+            found[doubt.ref] = doubt.but(status="in_doubt", is_dropped=is_dropped)
+    return list(found.values())
+
+
+def doubts(tx: Transaction, of_sessions: Iterable[str]) -> Iterator[Effect]:
+    for session in of_sessions:
+        for (record,) in _DOUBTS.rows(tx.connection, session=session):
+            if effect := effect_of(CallRecord.model_validate(decode(record)), session):
+                yield effect
+
+
+def told(tx: Transaction, session: str) -> list[Effect]:
+    return [_effect(body) for _, body in _TOLD.rows(tx.connection, session=session)]
+
+
+def dropped(tx: Transaction, session: str) -> list[EarlierCall]:
+    return standing(tx, session, [effect for effect in told(tx, session) if effect.is_dropped])
+
+
+def standing(tx: Transaction, session: str, some: Sequence[Effect]) -> list[EarlierCall]:
+    """For people: the effects that happened or may have, with those in doubt marked so."""
+    open = {one.ref for one in doubts(tx, [session, *sources(tx, session)])} if some else set()
+    return [
+        (effect.but(status="in_doubt") if effect.ref in open else effect).shown()
+        for effect in some
+        if effect.status != "did_not_happen"
+    ]
+
+
+def sources(tx: Transaction, session: str) -> Iterator[str]:
+    """The session that this one was forked from, that one's source, and so on."""
+    while session := _SOURCE.value(tx.connection, session=session):
+        yield session
+
+
+def forks(tx: Transaction, session: str) -> list[str]:
+    """A session's forks, and theirs."""
+    found, level = [], [session]
+    while level:
+        these = select(sessions.c.id).where(sessions.c.source.in_(level), sessions.c.base.is_(None))
+        found += (level := list(tx.execute(these).scalars()))
+    return found
+
+
+def read(tx: Transaction, session: str) -> list[Effect]:
+    return [_effect(body) for _, body in tx.execute(_OF_SESSION, {"session": session})]
+
+
+def replace(tx: Transaction, session: str, new: Sequence[Effect]) -> None:
+    tx.execute(delete(effects).where(effects.c.session_id == session))
+    if rows := [{"tool": e.name, "is_told": e.is_told, "body": encode(e.compact())} for e in new]:
+        tx.execute(insert(effects).values(session_id=session), rows)
+    _tell_model(tx, session, [effect for effect in new if effect.is_told])
+
+
+def revise(
+    tx: Transaction, session: str, ref: CallRef, revised: Callable[[Effect | None], Effect | None]
+) -> None:
+    """Change what a session keeps about one call, or begin to keep something."""
+    rows = ((id, _effect(body)) for id, body in tx.execute(_OF_SESSION, {"session": session}).all())
+    id, old = next(((id, effect) for id, effect in rows if effect.ref == ref), (None, None))
+    if (new := revised(old)) is None or new == old:
+        return
+    row = {"tool": new.name, "is_told": new.is_told, "body": encode(new.compact())}
+    if old:
+        tx.execute(update(effects).where(effects.c.id == id).values(row))
+    else:
+        tx.execute(insert(effects).values(session_id=session, **row))
+    _tell_model(tx, session, told(tx, session))
+
+
+def clear(tx: Transaction, session: str, refs: Collection[CallRef]) -> None:
+    """A person has approved a call in the place of these."""
+    for ref in refs:
+        revise(tx, session, ref, lambda effect: effect and effect.but(is_cleared=True))
+
+
+def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]:
+    """Each call of a session or its sub-agents, with the session's own call that it came under."""
+    every = (
+        select(calls.c.reply_id, calls.c.record)
+        .join_from(calls, replies, replies.c.id == calls.c.reply_id)
+        .where(calls.c.root_session == session)
+        .order_by(replies.c.created_at, calls.c.turn, calls.c.position)
+    )
+    found = [(id, CallRecord.model_validate(decode(record))) for id, record in tx.execute(every)]
+    parents = {call.child.id: (reply_id, call.id) for reply_id, call in found if call.child}
+    for reply_id, call in found:
+        under = call.id
+        while reply_id in parents:
+            reply_id, under = parents[reply_id]
+        yield call, under
+
+
+def _tell_model(tx: Transaction, session: str, some: Sequence[Effect]) -> None:
+    notice = notice_of(some)
+    this = update(sessions).where(sessions.c.id == session)
+    tx.execute(this.values(dropped_calls=encode(notice or "") if some else None))
+
+
+def _effect(body: str) -> Effect:
+    return Effect.model_validate(decode(body))

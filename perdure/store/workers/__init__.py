@@ -1,0 +1,1 @@
+"""Which workers there are, and which steps, sessions and permits each has."""

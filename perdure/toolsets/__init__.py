@@ -1,0 +1,1 @@
+"""Tools that come with Perdure. They know nothing of the store or of Temporal."""

@@ -1,0 +1,5 @@
+"""Agent Skills: folders of instructions that a model loads when it needs them."""
+
+from perdure.toolsets.skills.toolset import Skills
+
+__all__ = ["Skills"]

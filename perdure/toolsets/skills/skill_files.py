@@ -1,0 +1,110 @@
+"""Finding skills and reading their `SKILL.md`. The format is specified at agentskills.io."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from perdure.core.errors import InputRefused
+from perdure.core.records.limits import MB
+from perdure.core.text import clip, scrub
+from perdure.plumbing.text_decoding import NotText, decode
+from perdure.toolsets.workspace.paths import SKIPPED, Workspace, resolve
+from perdure.toolsets.workspace.text_files import open_regular
+
+_DEEPEST = 4
+_NAME_CHARACTERS, _DESCRIPTION_CHARACTERS = 64, 1024
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+# A value that is neither quoted nor a block, with the indented lines that continue it.
+_PLAIN_VALUE = re.compile(r"""^([\w-]+):[ \t]+([^\s"'|>].*(?:\n[ \t]+\S.*)*)""", re.MULTILINE)
+
+
+class BrokenSkill(Exception):
+    """The message gives the cause and the remedy, worded to follow the file's name."""
+
+
+@dataclass(frozen=True)
+class Skill:
+    name: str
+    description: str
+    instructions: str
+    file: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent
+
+
+def find_skill_files(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+    """A folder's own, or else those of the folders in it. Installers often make those links."""
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError:
+        yield folder / "SKILL.md"  # reading it says why it cannot be read
+        return
+    if own := next((entry for entry in entries if entry.name.lower() == "skill.md"), None):
+        yield own
+    elif depth:
+        for entry in entries:
+            if entry.name not in SKIPPED and entry.is_dir():
+                yield from find_skill_files(entry, depth - 1)
+
+
+def read_skill(file: Path) -> Skill:
+    """Published skills often bend the rules for names and lengths, and still load."""
+    folder = resolve(file.parent)
+    text = re.sub(r"\r\n?", "\n", _text_of(folder, file.name))
+    if not (parts := _FRONT_MATTER.fullmatch(text)):
+        raise BrokenSkill(
+            "has no front matter. Begin it with a name and a description between two --- lines"
+        )
+    fields = _fields(parts[1])
+    name = _line(fields, "name") or scrub(file.parent.name)
+    if not (description := _line(fields, "description")):
+        raise BrokenSkill("has no description. Add one that says when to use the skill")
+    if len(name) > _NAME_CHARACTERS:
+        raise BrokenSkill(f"has a name of over {_NAME_CHARACTERS} characters. Shorten it")
+    if len(description) > _DESCRIPTION_CHARACTERS:
+        description = description[:_DESCRIPTION_CHARACTERS] + "…"
+    return Skill(name, description, parts[2].strip(), folder / file.name)
+
+
+def _text_of(folder: Path, name: str) -> str:
+    try:
+        with open_regular(Workspace((folder,)).locate(name)) as file:
+            data = file.read(MB + 1)
+        if len(data) > MB:
+            raise BrokenSkill("is over 1 MB. Move its details into other files of the skill")
+        return decode(data)
+    except InputRefused:
+        raise BrokenSkill("is a link that leaves its folder. Link the whole folder") from None
+    except NotText as cause:
+        raise BrokenSkill(f"{cause}. Save it as UTF-8") from None
+    except OSError as error:
+        raise BrokenSkill(f"cannot be read: {error.strerror or error}") from None
+
+
+def _fields(front_matter: str) -> dict[str, Any]:
+    """Many authors write `description: Use when: ...`, which YAML takes only in quotes."""
+    quoted = _PLAIN_VALUE.sub(
+        lambda line: f"{line[1]}: {json.dumps(line[2], ensure_ascii=False)}", front_matter
+    )
+    try:
+        try:
+            fields = yaml.load(front_matter, yaml.BaseLoader)  # which makes only text of values
+        except yaml.YAMLError:
+            fields = yaml.load(quoted, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+        problem = clip(getattr(error, "problem", None) or " ".join(str(error).split()), 200)
+        raise BrokenSkill(f"has front matter that is not YAML: {problem}. Correct it") from None
+    return fields if isinstance(fields, dict) else {}
+
+
+def _line(fields: dict[str, Any], key: str) -> str:
+    if not isinstance(value := fields.get(key, ""), str):
+        raise BrokenSkill(f"has a {key} that is a list or a mapping. Put it in quotes")
+    return scrub(" ".join(value.replace("\0", "").split()))

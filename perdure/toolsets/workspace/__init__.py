@@ -1,0 +1,29 @@
+"""Tools that let an agent work on files and run commands. They are guarded, not sandboxed."""
+
+from collections.abc import Collection, Mapping
+
+from perdure.tools.base import Tool
+from perdure.toolsets.workspace.editing import edit, write
+from perdure.toolsets.workspace.permissions import ChangeTool, FileTool, SearchTool, ShellTool
+from perdure.toolsets.workspace.reading import read
+from perdure.toolsets.workspace.searching import glob, glob_scope, grep, grep_scope
+from perdure.toolsets.workspace.shell import Shell
+
+__all__ = ["workspace_tools"]
+
+
+def workspace_tools(*, env: Collection[str] | Mapping[str, str] = ()) -> list[Tool]:
+    """`read`, `write`, `edit`, `glob`, `grep` and `shell`, for an agent's `working_directories`.
+
+    Args:
+        env: What a command gets besides a few harmless variables, such as `PATH`: the names of
+            more of the worker's, or a dict of variables and their values.
+    """
+    return [
+        FileTool(read, read_only=True),
+        ChangeTool(write),
+        ChangeTool(edit),
+        SearchTool(glob, glob_scope),
+        SearchTool(grep, grep_scope),
+        ShellTool(Shell(env).shell),
+    ]

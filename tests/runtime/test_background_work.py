@@ -1,0 +1,273 @@
+"""What goes on beside replies keeps going, costs nothing while it waits, and decides at once."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from sqlalchemy import select, text
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
+
+from perdure import InputRefused, Later, Middleware, Worker, tool
+from perdure.store import Store, outbox, schema
+from perdure.store.replies import interrupts, lifecycle
+from perdure.temporal.api import batch_workflow_id
+from perdure.testing import call
+from tests.support.common import agent, both_stores, parked_status, recorder, results_of, until
+
+on_postgres = pytest.mark.parametrize("store_url", ["postgres"], indirect=True)
+
+
+class Listener(Middleware):
+    def __init__(self):
+        self.told = []
+
+    async def on_waiting(self, ctx, call):
+        self.told.append(call.id)
+
+
+async def entries(client):
+    return await client._store.read(lambda tx: tx.execute(select(schema.outbox)).all())
+
+
+async def test_a_loop_that_raises_is_started_again_and_its_worker_says_so(world, monkeypatch):
+    def failing_once(work):
+        faults = [KeyError(work.__name__)]
+
+        def run(*arguments):
+            if faults:
+                raise faults.pop()
+            return work(*arguments)
+
+        return run
+
+    @tool(read_only=True)
+    async def hang():
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(outbox, "any_due", failing_once(outbox.any_due))
+    monkeypatch.setattr(interrupts, "find", failing_once(interrupts.find))
+    listener = Listener()
+    helper = agent([call("hang"), call("pay")], tools=[hang, recorder(concurrency_safe=True)])
+    async with world.serve(helper.replace(middleware=[listener])) as client:
+
+        async def failures():
+            [worker] = await client.workers()
+            return len(worker.failures) == 2 and worker.failures
+
+        reply = await client.start("helper", "Go.")
+        assert await until(failures) == {
+            "the outbox": "KeyError: 'any_due'",
+            "interrupts": "KeyError: 'find'",
+        }
+        assert await until(lambda: listener.told) == ["call_2"]
+        await client._store.write(interrupts.request, reply.id)  # which only that loop looks at
+        assert (await reply.result()).finished_reason == "interrupted"
+
+
+@both_stores
+async def test_an_entry_that_cannot_be_read_is_set_aside_and_its_line_moves_on(world):
+    def spoil(tx):
+        row = {"session_id": world.session, "due_at": 0}
+        for destination, body in {"middleware": "{", "run": "{}", "carrier pigeon": "{}"}.items():
+            tx.execute(schema.outbox.insert().values(destination=destination, body=body, **row))
+
+    listener = Listener()
+    async with world.serve(
+        agent(call("pay"), "Ok", tools=[recorder()], middleware=[listener])
+    ) as client:
+        await client._store.write(spoil)
+        reply = await client.start("helper", "Go.", session=world.session)
+        await until(lambda: listener.told)
+        await reply.confirm("call_1")
+        await reply.result()
+
+        async def are_set_aside():
+            return [entry.due_at for entry in await entries(client)] == [None] * 3
+
+        await until(are_set_aside)
+
+
+async def test_a_hook_can_name_its_delay(world):
+    class Busy(Middleware):
+        async def on_waiting(self, ctx, call):
+            raise Later(3600)
+
+    async with world.serve(agent(call("pay"), tools=[recorder()], middleware=[Busy()])) as client:
+        began = client._store.now()
+        await client.start("helper", "Go.")
+
+        async def postponed():
+            return [entry.due_at for entry in await entries(client) if entry.failures]
+
+        [due_at] = await until(postponed)
+    assert began + 3600 <= due_at
+
+
+@both_stores
+@pytest.mark.parametrize("first", ["confirm", "deny", "submit"])
+async def test_with_no_worker_up_the_first_answer_stands_at_once(world, first):
+    pay = recorder(external=first == "submit")
+    helper = agent(call("pay"), "Done.", tools=[pay])
+    async with world.serve(helper) as client:
+        await (await client.start("helper", "Go.", session=world.session)).wait()
+
+    async with world.connect() as client:
+        reply, more = await client.reply(world.session), ["paid"] * (first == "submit")
+        assert await getattr(reply, first)("call_1", *more, by="ann") == "accepted"
+        second = reply.submit("call_1", "no") if more else reply.deny("call_1", by="bob")
+        with pytest.raises(InputRefused, match="by ann") as refusal:
+            await second
+        assert (refusal.value.code, await client.pending()) == ("already_answered", [])
+        assert [one.decisions[0].by for one in await client.answered()] == ["ann"]
+
+    async with world.serve(helper) as client:
+        await (await client.reply(world.session)).result()
+        result = (await results_of(client, world.session))["call_1"]
+        history = await client.temporal.get_workflow_handle(world.session).fetch_history()
+    signals = [e.workflow_execution_signaled_event_attributes.signal_name for e in history.events]
+    assert ("external_result" if more else "confirm") in signals
+    assert (result.state, len(pay.runs)) == (
+        "denied" if first == "deny" else "success",
+        first == "confirm",
+    )
+
+
+async def test_a_result_that_was_accepted_outlasts_an_interrupt(world):
+    helper = agent(call("pay"), "Done.", tools=[recorder(external=True)])
+    async with world.serve(helper) as client:
+        await (await client.start("helper", "Go.", session=world.session)).wait()
+    async with world.connect() as client:
+        reply = await client.reply(world.session)
+        await reply.submit("call_1", "receipt")
+        await client._store.write(lifecycle.close_orphan, reply.id)
+        result = (await results_of(client, world.session))["call_1"]
+        assert (result.state, result.text, await client.unsettled()) == ("success", "receipt", [])
+        await client.temporal.get_workflow_handle(world.session).terminate()
+
+
+async def test_answering_a_call_takes_three_transactions(world, monkeypatch):
+    made, transact = [], Store._transact
+
+    async def counted(self, work, access):
+        cells = work.__closure__ or ()
+        made.extend(c.cell_contents.__name__ for c in cells if callable(c.cell_contents))
+        return await transact(self, work, access)
+
+    pay = recorder(concurrency_safe=True)
+    async with world.serve(agent([call("pay"), call("pay")], tools=[pay])) as client:
+        reply = await client.start("helper", "Go.", session=world.session)
+        await reply.wait()
+        monkeypatch.setattr(Store, "_transact", counted)
+        await reply.deny("call_1")
+
+        async def has_heard():
+            return len((await parked_status(client, world.session))["pending"]) == 1
+
+        await until(has_heard)
+    # The rest are the worker's own looks, and the release of the steps that asked.
+    assert sorted(name for name in made if name not in ("any_due", "release")) == [
+        "finish",
+        "look_up",
+        "send",
+    ]
+
+
+@on_postgres
+async def test_approving_the_concurrent_calls_of_sub_agents_makes_no_deadlock(world):
+    pay = recorder(concurrency_safe=True)
+    clerk = agent([call("pay")] * 8, "Paid.", name="clerk", tools=[pay])
+    helper = agent([call("clerk", task="Pay.")] * 3, "Done.", tools=[clerk.as_tool()])
+
+    async def approve_all():
+        reply = await client.start("helper", "Go.")
+        async with asyncio.TaskGroup() as group:
+            async for event in reply.events():
+                if event.type == "REQUIRE_USER_CONFIRM":
+                    group.create_task(reply.confirm(event.tool_calls[0].id))
+
+    async with world.serve(helper) as client:
+        await asyncio.gather(approve_all(), approve_all())
+
+    # A connection reports its statistics at the latest as it closes.
+    async with world.connect() as client:
+        count = text("SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()")
+        assert await client._store.read(lambda tx: tx.execute(count).scalar()) == 0
+    assert len(pay.runs) == 48
+
+
+@on_postgres
+async def test_no_transaction_that_writes_also_notifies(world):
+    spy = """
+        CREATE SEQUENCE alone; CREATE SEQUENCE beside_a_write;
+        CREATE FUNCTION public.pg_notify(text, text) RETURNS void LANGUAGE sql AS $$
+            SELECT nextval(CAST(CASE WHEN pg_current_xact_id_if_assigned() IS NULL
+                THEN 'alone' ELSE 'beside_a_write' END AS regclass)) WHERE $2 = 'news' $$;
+        DO $$ BEGIN EXECUTE 'ALTER DATABASE ' || current_database()
+            || ' SET search_path = public, pg_catalog'; END $$
+    """
+    async with world.connect() as client:
+        await client._store.write(lambda tx: tx.connection.exec_driver_sql(spy).close())
+    async with world.serve(agent("Done.")) as client:
+        await (await client.start("helper", "Go.")).result()
+    async with world.connect() as client:
+        used = text("SELECT a.is_called, b.is_called FROM alone a, beside_a_write b")
+        assert await client._store.read(lambda tx: tuple(tx.execute(used).one())) == (True, False)
+
+
+async def test_waiting_behind_a_parked_reply_takes_no_timer_and_no_workflow(world):
+    async with world.serve(agent(lambda _: call("pay"), tools=[recorder()])) as client:
+        await (await client.start("helper", "Go.", session=world.session)).wait()
+        await client.start("helper", "Next.", session=world.session, on_busy="queue")
+        batch = await client.batch("helper", ["Go."])
+
+        async def have_been_looked_at_twice():
+            found = await entries(client)
+            return len(found) == 2 and all(entry.failures > 1 for entry in found)
+
+        await until(have_been_looked_at_twice)
+        assert (await batch.progress()).parked == 1
+        [item] = await batch.items()
+        ids = {world.session, item.session, batch_workflow_id(batch.id, client._store.id)}
+        for id in ids:
+            history = await client.temporal.get_workflow_handle(id).fetch_history()
+            assert not any(e.HasField("timer_started_event_attributes") for e in history.events)
+        listed = client.temporal.list_workflows(f"TaskQueue = '{world.queue}'")
+        assert {run.id async for run in listed} <= ids
+
+
+async def test_with_local_execution_max_concurrent_is_not_capped_by_the_cache(world, monkeypatch):
+    monkeypatch.setattr("perdure.worker._LEAST_CACHED", 2)
+    everyone = asyncio.Barrier(6)
+
+    @tool(read_only=True)
+    async def meet():
+        await everyone.wait()
+
+    helper = agent(call("meet"), "Met.", tools=[meet], execution="local")
+    async with world.connect() as client, Worker(client, [helper], max_concurrent=6, grace=0):
+        replies = await asyncio.gather(*(client.start("helper", "Go.") for _ in range(6)))
+        assert {(await reply.result()).text for reply in replies} == {"Met."}
+
+
+async def test_a_start_waits_on_the_latest_run_of_a_reply_whose_first_is_gone(world, monkeypatch):
+    monkeypatch.setattr("perdure.workflows.loop._STEPS_PER_SECOND_OF_TIMEOUT", 1)
+    tools = [recorder("look", read_only=True), recorder()]
+    async with world.serve(agent(*[call("look")] * 3, call("pay"), "Next.", tools=tools)) as client:
+        reply = await client.start("helper", "Go.", session=world.session)
+        await reply.wait()
+        run = await client._api.describe(world.session)
+        assert run.id != run.first_run_id
+        first = WorkflowExecution(workflow_id=world.session, run_id=run.first_run_id)
+        request = DeleteWorkflowExecutionRequest(namespace="default", workflow_execution=first)
+        await client.temporal.workflow_service.delete_workflow_execution(request)
+
+        async def is_gone():
+            with suppress(Exception):
+                return await client._api.describe(world.session, run.first_run_id) is None
+
+        await until(is_gone)
+        await client._store.write(lifecycle.close_orphan, reply.id)
+
+        again = await client.start("helper", "Again.", session=world.session)
+        assert (await again.result()).text == "Next."

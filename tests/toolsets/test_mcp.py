@@ -1,0 +1,266 @@
+import asyncio
+import importlib
+import sys
+from contextlib import aclosing
+
+import psutil
+import pytest
+
+from perdure.core.errors import ConfigurationError, InputRefused, OutcomeUnknown, PerdureError
+from perdure.core.safety.lost_requests import may_have_taken_effect
+from perdure.toolsets.mcp import MCPServer
+from tests.tools.harness import call, is_gone, until, verdict
+from tests.toolsets.mcp_server import TOOLS, Rig
+
+NAMES = sorted(tool["name"] for tool in TOOLS)
+ALWAYS = 1e-9
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with Rig(tmp_path) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with Rig(tmp_path_factory.mktemp("mcp")) as rig:
+        rig.start_http()
+        yield rig
+
+
+@pytest.fixture
+def shared(running):
+    """An HTTP server for tests that do not kill it."""
+    for file in running.folder.iterdir():
+        file.unlink()
+    return running
+
+
+async def tools_of(server):
+    return {tool.name: tool for tool in await server.tools()}
+
+
+@pytest.mark.parametrize("kind", ["stdio", "http", "legacy http"])
+async def test_a_killed_server_is_reconnected_and_nothing_is_sent_twice(rig, kind):
+    restart = (lambda: None) if kind == "stdio" else rig.start_http
+    rig.set("legacy", "on" if "legacy" in kind else "")
+    restart()
+    server = MCPServer.stdio(*rig.command) if kind == "stdio" else MCPServer.http(rig.url)
+    async with aclosing(server):
+        tools = await tools_of(server)
+        with pytest.raises(OutcomeUnknown, match="Check whether it took effect"):
+            await call(tools["append_and_die"], {"text": "a"})
+        rig.kill()
+        restart()
+        await call(tools["append"], {"text": "b"})
+        rig.kill()
+        restart()
+        await call(tools["append"], {"text": "c"})
+    assert rig.ledger == ["a", "b", "c"]
+
+
+async def test_while_a_server_is_down(rig):
+    rig.start_http()
+    async with aclosing(MCPServer.http(rig.url, refresh=ALWAYS)) as server:
+        tools = await tools_of(server)
+        rig.kill()
+        assert await tools_of(server) == tools
+        with pytest.raises(PerdureError, match="append was not called") as caught:
+            await call(tools["append"], {"text": "a"})
+        assert not may_have_taken_effect(caught.value)
+
+
+async def test_a_refused_connection_is_plain_even_while_another_call_is_under_way(rig):
+    rig.start_http()
+    async with aclosing(MCPServer.http(rig.url)) as server:
+        tools = await tools_of(server)
+        async with server._channel().client():  # a connection in use is not checked first
+            rig.kill()
+            with pytest.raises(PerdureError, match="append was not called") as caught:
+                await call(tools["append"], {"text": "a"})
+    assert not may_have_taken_effect(caught.value)
+
+
+async def test_a_server_that_does_not_start_in_time_leaves_no_doubt():
+    server = MCPServer.stdio(
+        sys.executable, "-c", "import sys; sys.stdin.read()", connect_timeout=0.3
+    )
+    async with aclosing(server):
+        with pytest.raises(PerdureError, match="in time; append was not called") as caught:
+            await server._call("append", {}, None)
+    assert not may_have_taken_effect(caught.value)
+
+
+async def test_a_stdio_server_gets_none_of_the_workers_secrets(rig, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", "planted")
+    async with aclosing(MCPServer.stdio(*rig.command, env={"NOTES_TOKEN": "named"})) as server:
+        await server.tools()
+        environment = psutil.Process(rig.pid).environ()
+    assert environment["NOTES_TOKEN"] == "named" and "planted" not in environment.values()
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        (["./no-such-server"], "No such file"),
+        ([sys.executable, "-c", "pass"], "Connection closed"),
+        ([sys.executable, "-c", "import sys; sys.stdin.read()"], "did not answer in time"),
+    ],
+)
+async def test_a_server_that_never_answered(command, cause):
+    server = MCPServer.stdio(*command, connect_timeout=0.3 if "time" in cause else 30)
+    async with aclosing(server):
+        for _ in range(2):
+            with pytest.raises(PerdureError, match=f"cannot be reached.*{cause}.*Check its"):
+                await server.tools()
+
+
+def test_one_process_serves_all_calls_and_another_loop_gets_a_new_one(rig):
+    server = MCPServer.stdio(*rig.command)
+
+    async def work():
+        async with aclosing(server):
+            # In the second loop this may give the old list before the new process has started.
+            tools = await tools_of(server)
+            rig.set("release", "")
+            expected = len(rig.ledger) + 5
+            slow = [call(tools["append_and_wait"], {"text": str(n)}) for n in range(5)]
+            calls = asyncio.gather(*slow)
+            await until(lambda: len(rig.ledger) == expected)
+            rig.set("release")
+            assert [outcome.text for outcome in await calls] == list("01234")
+        assert is_gone(rig.pid)
+
+    for loops in (1, 2):
+        asyncio.run(work())
+        assert len(rig.pids) == loops
+
+
+async def test_a_timeout_or_an_interrupt_spares_other_calls(shared):
+    server = MCPServer.http(shared.url, prefix="x_")
+    hasty = MCPServer.http(shared.url, overrides={"append_and_wait": {"timeout": 0.5}})
+    async with aclosing(server), aclosing(hasty):
+        wait = (await tools_of(server))["x_append_and_wait"]
+        first, second = (asyncio.create_task(call(wait, {"text": text})) for text in "ab")
+        await until(lambda: len(shared.ledger) == 2)
+        first.cancel()
+        with pytest.raises(OutcomeUnknown, match="did not answer in time"):
+            await call((await tools_of(hasty))["append_and_wait"], {"text": "c"})
+        shared.set("release")
+        assert (await second).text == "b" and first.cancelled()
+    assert len(shared.ledger) == len(set(shared.ledger))
+
+
+async def test_kinds_of_failure(shared):
+    async with aclosing(MCPServer.http(shared.url)) as server:
+        tools = await tools_of(server)
+        failed = await call(tools["append_and_fail"], {"text": "a"})
+        assert (failed.state, failed.text, shared.ledger) == ("error", "a", ["a"])
+        with pytest.raises(PerdureError, match=r"refused refuse: .*not like that"):
+            await call(tools["refuse"], {})
+        for input in ({"text": 1}, {"text": "\ud800"}):
+            with pytest.raises(InputRefused):
+                await call(tools["append"], input)
+        shared.set("status", "504")
+        with pytest.raises(OutcomeUnknown):
+            await call(tools["append"], {"text": "b"})
+
+
+@pytest.mark.parametrize(
+    ("options", "echo", "put"),
+    [
+        ({}, ("ask", False, False), ("ask", False, False)),
+        ({"trusted": True}, ("allow", True, True), ("ask", False, True)),
+        (
+            {"trusted": True, "overrides": {"echo": {"read_only": False}}},
+            ("ask", False, False),
+            ("ask", False, True),
+        ),
+    ],
+)
+async def test_hints_count_only_when_trusted(shared, options, echo, put):
+    async with aclosing(MCPServer.http(shared.url, include=["echo", "put"], **options)) as server:
+        traits = [
+            (await verdict(tool, {"text": ""}), tool.is_concurrency_safe, tool.is_idempotent)
+            for tool in await server.tools()
+        ]
+    assert traits == [echo, put]
+
+
+async def test_the_list_is_cached_and_refreshed(shared, monkeypatch):
+    # Otherwise a refresh that a busy machine delays gives the old list, as it is meant to.
+    monkeypatch.setattr("perdure.toolsets.mcp.server._LISTING_TIMEOUT", 60)
+    cached = MCPServer.http(shared.url, refresh=600)
+    fresh = MCPServer.http(shared.url, refresh=ALWAYS)
+    async with aclosing(cached), aclosing(fresh):
+        assert list(await tools_of(cached)) == list(await tools_of(fresh)) == NAMES
+        shared.offer("zebra", "aardvark")
+        assert list(await tools_of(fresh)) == ["aardvark", *NAMES, "zebra"]
+        assert list(await tools_of(cached)) == NAMES
+
+
+async def test_odd_names_are_made_portable_and_bad_schemas_skipped(shared):
+    odd = ["a.b", "a/b", "a_b", "x" * 100, "x" * 101]
+    schemas = [
+        {"type": "string"},
+        {},
+        {"type": "object", "properties": {"a": {"type": "nonsense"}}},
+        {"type": "object", "properties": {"a": {"$ref": "#/$defs/missing"}}},
+    ]
+    linked = {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {}}}
+    bad = [{"name": f"bad{n}", "inputSchema": schema} for n, schema in enumerate(schemas)]
+    shared.offer(*odd, *bad, {"name": "z", "inputSchema": linked})
+    async with aclosing(MCPServer.http(shared.url)) as server:
+        extra = [tool for tool in await server.tools() if tool.name not in NAMES]
+        assert [(await call(tool, {})).text for tool in extra] == [*odd, "z"]
+
+
+async def test_content(shared):
+    content = [
+        {"type": "text", "text": "a"},
+        {"type": "resource", "resource": {"uri": "note://b", "text": "b"}},
+        {"type": "resource_link", "uri": "note://c", "name": "c"},
+        {"type": "image", "data": "aQ==", "mimeType": "image/png"},
+        {"type": "audio", "data": "YQ==", "mimeType": "audio/wav"},
+        {"type": "resource", "resource": {"uri": "note://d", "blob": "ZA=="}},
+    ]
+    async with aclosing(MCPServer.http(shared.url)) as server:
+        reply = (await tools_of(server))["reply"]
+        mixed = await call(reply, {"content": content, "structuredContent": {"n": 1}})
+        bare = await call(reply, {"content": [], "structuredContent": {"n": 1}})
+    assert mixed.text == 'a\n[Resource note://b]\nb\n[Resource c: note://c]{"n": 1}'
+    assert [(block.source.media_type, block.source.data) for block in mixed.output[1:-1]] == [
+        ("image/png", "aQ=="),
+        ("audio/wav", "YQ=="),
+        ("application/octet-stream", "ZA=="),
+    ]
+    assert (bare.text, mixed.metadata) == ('{"n": 1}', {"structured_content": {"n": 1}})
+
+
+async def test_credentials_are_sent_but_never_shown(shared):
+    shared.set("token", "hush-token")
+    right = MCPServer.http(shared.url, {"Authorization": "Bearer hush-token"})
+    wrong = MCPServer.http(shared.url.replace("//", "//me:hush@") + "?key=hush")
+    async with aclosing(right), aclosing(wrong):
+        failed = await call((await tools_of(right))["append_and_fail"], {"text": "no hush-token"})
+        with pytest.raises(PerdureError, match="HTTP status 401") as caught:
+            await wrong.tools()
+    assert failed.text == "no ***"
+    assert "hush" not in f"{caught.value} {wrong!r}"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"prefix": "a."}, {"include": "a"}, {"timeout": 0}, {"overrides": {"a": {"readonly": True}}}],
+)
+def test_bad_options(options):
+    with pytest.raises(ConfigurationError):
+        MCPServer.stdio("server", **options)
+
+
+def test_without_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    monkeypatch.delitem(sys.modules, "perdure.toolsets.mcp")
+    with pytest.raises(ConfigurationError, match=r"pip install '\.\[mcp\]'"):
+        importlib.import_module("perdure.toolsets.mcp")
