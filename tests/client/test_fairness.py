@@ -11,7 +11,7 @@ from perdure import Middleware, Worker
 from perdure.contracts.public import Start
 from perdure.plumbing.fair_semaphore import FairSemaphore
 from perdure.store.workers.attempts import StepId
-from perdure.temporal.api import fairness_key, queue_id
+from perdure.temporal.api import fairness_key
 from perdure.temporal.pacing import AT_ONCE
 from perdure.testing import call
 from tests.support.common import agent, both_executions, recorder, until
@@ -131,7 +131,6 @@ async def test_all_of_a_sessions_work_has_its_owners_key(world, monkeypatch, is_
 
     workflows = Counter(workflow for workflow, _ in runs)
     assert workflows.pop(world.session) > 2, "two replies, of which one continues as new"
-    assert workflows.pop(queue_id(world.session))
     assert len(workflows) == 1, "the sub-agent"
     assert keys == {fairness_key(owner)}
 

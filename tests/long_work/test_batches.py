@@ -21,7 +21,7 @@ from perdure import (
 from perdure.activities.jobs import dispatch_batch
 from perdure.models import Prices, StopChunk
 from perdure.store.jobs import batches
-from perdure.store.jobs.batch_items import chores
+from perdure.store.jobs.batch_items import due_work
 from perdure.store.schema import batch_items, blobs
 from perdure.temporal.api import batch_workflow_id
 from perdure.testing import ScriptedModel, call
@@ -291,7 +291,7 @@ async def test_an_item_that_polls_keeps_its_place_and_an_ended_batch_can_be_dele
     async with world.serve(agent(call("poll"), tools=[poll])) as client:
         batch = await client.batch("helper", ["a", "b", "secret"], concurrency=2)
         await when(batch, parked=2)
-        assert not (await client._store.read(chores, await batch.info(), False)).can_start
+        assert not (await client._store.read(due_work, await batch.info(), False)).can_start
         with pytest.raises(InputRefused, match="have not ended"):
             await batch.delete()
         await batch.cancel()
