@@ -133,7 +133,7 @@ class Access:
             input = messages = [message.but(metadata=origin) for message in messages]
         if not (metadata is None and owner is None and labels is None):
             acts.append(Act.SET_DETAILS)
-        await check_not_reserved(self._client, session)
+        await inputs.check_not_reserved(self._client, session)
         info = await self._find(session)
         self._require([Act.DRIVE if info else Act.CREATE, *acts], info)
         labels = inputs.with_own_labels(self.principal, labels or {})
@@ -194,7 +194,7 @@ class Access:
         """
         info = await self._to_drive(session)
         if to is not None:
-            await check_not_reserved(self._client, to)
+            await inputs.check_not_reserved(self._client, to)
         if not self._is_anothers(info):
             return await self._client.fork(session, before=before, to=to)
         title = f"Fork of {info.owner}'s chat: {info.title or info.id}"
@@ -310,7 +310,7 @@ class Access:
         unsettled = await self._client.unsettled(session)
         call = next((one for one in unsettled if one.id == call_id), None)
         if call is None:
-            raise _not_in_doubt(call_id, await self._client.calls(session))
+            raise _not_in_doubt(await self._audit(session, call_id))
         self._require([Act.SETTLE] if output is None else [Act.SETTLE, Act.AMEND], info, call)
         return await self._client.settle(
             session, call_id, happened=happened, output=output, by=self.principal.id
@@ -332,7 +332,7 @@ class Access:
         pending = await self._client.pending(session)
         call = next((one for one in pending if one.id == answer.call_id), None)
         if call is None:
-            raise _not_waiting(answer.call_id, await self._client.calls(session))
+            raise _not_waiting(await self._audit(session, answer.call_id))
         self._require([Act.ANSWER, *acts], info, call)
         version = call.version if version is None else version
         if version > call.version:
@@ -352,6 +352,12 @@ class Access:
             doubts = await self._client.unsettled(source)
             roles -= {doubt.answered_by for doubt in doubts if not self.may_settle(doubt)}
         return sorted(roles)
+
+    async def _audit(self, session: str, call_id: str) -> CallAudit:
+        for call in await self._client.calls(session):
+            if call.id == call_id:
+                return call
+        raise InputRefused("The session has no such call.", code="no_such_call")
 
     def _is_anothers(self, session: SessionInfo) -> bool:
         return session.owner not in (None, self.principal.id)
@@ -405,19 +411,6 @@ class Access:
         return inputs.reply_id_for(session, self.principal.id, purpose, key)
 
 
-async def check_not_reserved(client: Client, session: str) -> None:
-    """Refuse an id that Perdure may need for a workflow of its own or for a sub-agent."""
-    if session.startswith("perdure-") or (
-        (agent := inputs.sub_agent_named_by(session))
-        and any(agent == known.name for known in await client.agents(live=False))
-    ):
-        raise InputRefused(
-            "Ids of that form are kept for Perdure's own workflows and for sub-agents. Choose "
-            "one that starts neither with `perdure-` nor with an agent's name.",
-            code="reserved_id",
-        )
-
-
 def _check_is_root(session: SessionInfo) -> None:
     if session.root:
         raise InputRefused(
@@ -425,19 +418,13 @@ def _check_is_root(session: SessionInfo) -> None:
         )
 
 
-def _not_in_doubt(call_id: str, calls: Iterable[CallAudit]) -> InputRefused:
-    call = next((call for call in calls if call.id == call_id), None)
-    if call is None:
-        return InputRefused("The session has no such call.", code="no_such_call")
+def _not_in_doubt(call: CallAudit) -> InputRefused:
     if any(decision.verdict == "settled" for decision in call.decisions):
-        return _not_waiting(call_id, [call])
+        return _not_waiting(call)
     return InputRefused("The call is not in doubt, so it needs no settling.", code="not_in_doubt")
 
 
-def _not_waiting(call_id: str, calls: Iterable[CallAudit]) -> InputRefused:
-    call = next((call for call in calls if call.id == call_id), None)
-    if call is None:
-        return InputRefused("The session has no such call.", code="no_such_call")
+def _not_waiting(call: CallAudit) -> InputRefused:
     if not call.decisions:
         return InputRefused(f"The call is not waiting, but {call.state}.", code="not_waiting")
     last = call.decisions[-1]

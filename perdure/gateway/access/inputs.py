@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
+from perdure.client import Client
 from perdure.core.errors import InputRefused
 from perdure.core.messages import Block, DataBlock, Msg, TextBlock
 from perdure.core.records.session_details import Labels, has_labels
@@ -16,17 +17,26 @@ _SUB_AGENTS_ID = re.compile(r"(?P<agent>.+)-[0-9a-f]{12}5[0-9a-f]{3}[89ab][0-9a-
 _SIGNATURE = re.compile(r"\A\[Written by [^\n]*, not by this chat's owner\]\n")
 
 
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
+
+
 def reply_id_for(session: str, caller: str, purpose: str, key: str | None) -> str | None:
     """Reply ids are shared by all sessions, so no caller gets to choose one."""
-    if key is None:
-        return None
-    return hashlib.sha256(json.dumps([session, caller, purpose, key]).encode()).hexdigest()[:32]
+    return None if key is None else digest(session, caller, purpose, key)
 
 
-def sub_agent_named_by(session: str) -> str | None:
-    """The agent whose sessions, as a sub-agent, have ids of this form."""
-    found = _SUB_AGENTS_ID.fullmatch(session)
-    return found["agent"] if found else None
+async def check_not_reserved(client: Client, session: str) -> None:
+    """Refuse an id that Perdure may need for a workflow of its own or for a sub-agent."""
+    if session.startswith("perdure-") or (
+        (found := _SUB_AGENTS_ID.fullmatch(session))
+        and any(found["agent"] == known.name for known in await client.agents(live=False))
+    ):
+        raise InputRefused(
+            "Ids of that form are kept for Perdure's own workflows and for sub-agents. Choose "
+            "one that starts neither with `perdure-` nor with an agent's name.",
+            code="reserved_id",
+        )
 
 
 def with_own_labels(caller: Principal, labels: Labels) -> Labels:

@@ -12,8 +12,8 @@ from perdure.core.records.batch_records import BatchInfo
 from perdure.core.records.lists import Page, Query
 from perdure.core.records.schedules import ScheduleInfo
 from perdure.core.records.session_details import Labels, has_labels
-from perdure.gateway.access.access import Access, check_not_reserved
-from perdure.gateway.access.inputs import with_own_labels
+from perdure.gateway.access.access import Access
+from perdure.gateway.access.inputs import check_not_reserved, with_own_labels
 from perdure.gateway.auth.authorisation import Act, authorise
 from perdure.temporal.timing import read_timing
 

@@ -5,7 +5,6 @@ store is the only history. So all that is taken from a request is its last messa
 user's, and its answers to the calls that wait right now.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Collection
@@ -22,7 +21,7 @@ from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.inputs import Confirmation, ExternalResult
 from perdure.core.messages import CallState, DataBlock, Msg
-from perdure.gateway.access.inputs import is_from_user, unsigned
+from perdure.gateway.access.inputs import digest, is_from_user, unsigned
 
 _VERSION = re.compile("[0-9]{1,9}")
 
@@ -106,10 +105,6 @@ def plan_answers(
 ) -> list[tuple[PendingCall, Confirmation | ExternalResult]]:
     """The answers for calls that wait. The others are late, repeated or invented."""
     return [(call, answer) for call in pending if (answer := _answer(input, call))]
-
-
-def digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 
 def _answer(input: ChatInput, call: PendingCall) -> Confirmation | ExternalResult | None:

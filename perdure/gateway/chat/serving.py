@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import cast
 
 from perdure.client import Reply
@@ -30,7 +30,7 @@ class Accepted:
     """From before its answers, so that their outcome comes as events."""
     reply: Reply | None
     """The reply to follow. No worker may have opened it yet."""
-    answered: list[PendingCall] = field(default_factory=list)
+    answered: list[PendingCall]
     """The questions that it answered. They go on waiting until a worker has judged the answers."""
 
 
@@ -65,11 +65,9 @@ async def accept(access: Access, agent: str, input: ChatInput, limits: Limits) -
     if reply is None:
         with suppress(NotFound):
             reply = await access.reply(input.session)
-    accepted = Accepted(snapshot, reply)
-    for call, answer in plan_answers(input, snapshot.pending):
-        if await _answer(access, call, answer):
-            accepted.answered.append(call)
-    return accepted
+    answers = plan_answers(input, snapshot.pending)
+    answered = [call for call, answer in answers if await _answer(access, call, answer)]
+    return Accepted(snapshot, reply, answered)
 
 
 async def thread_of(access: Access, accepted: Accepted) -> Thread:

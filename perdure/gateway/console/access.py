@@ -1,8 +1,11 @@
 """What the console reads beyond the API. The gateway's one authorisation decides here too."""
 
+import os
 from contextlib import suppress
 from typing import Unpack
+from urllib.parse import quote
 
+from perdure import settings
 from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused, NotFound
@@ -10,10 +13,10 @@ from perdure.core.events import Event
 from perdure.core.messages import Msg
 from perdure.core.records.lists import Page, Query
 from perdure.core.records.session_records import AnsweredCall, CallAudit, WorkerInfo
+from perdure.embedded.server_record import read_record
 from perdure.gateway.access.access import Access
 from perdure.gateway.access.jobs import Jobs
 from perdure.gateway.auth.authorisation import ADMIN, Act, answers_for, authorise
-from perdure.gateway.console.temporal_ui import workflows_url
 from perdure.gateway.console.views.calls import Card, Holder, Task
 
 _MOST_SOURCES = 5
@@ -123,4 +126,12 @@ class ConsoleAccess(Access):
         return await self._client.workers() if sees_all else None
 
     def temporal_ui(self) -> str | None:
-        return workflows_url(self._client) if self.is_admin else None
+        """For an admin, the namespace's page in `PERDURE_TEMPORAL_UI` or the embedded server."""
+        if not self.is_admin:
+            return None
+        temporal, embedded = self._client.temporal, read_record(settings.home())
+        ui = os.environ.get("PERDURE_TEMPORAL_UI")
+        if not ui and embedded and embedded.address == temporal.service_client.config.target_host:
+            ui = embedded.ui
+        namespace = quote(temporal.namespace, safe="")
+        return f"{ui.rstrip('/')}/namespaces/{namespace}/workflows" if ui else None

@@ -69,8 +69,8 @@ class HttpError(PerdureError):
         self.status, self.code, self.headers = status, code, headers
 
 
-def problem_of(error: Exception, request: Request | None = None) -> Problem:
-    """What a caller is told of an error. Give the request, so that an admin is told the cause."""
+def problem_of(error: Exception, request: Request) -> Problem:
+    """What a caller is told of an error. An admin is told the cause too."""
     match error:
         case HttpError():
             return _problem(error.status, error.code, str(error))
@@ -109,11 +109,11 @@ def documented(descriptions: dict[int, str]) -> dict[int | str, dict[str, Any]]:
     }
 
 
-def _trace(error: Exception, request: Request | None, write: Callable[..., object]) -> str:
+def _trace(error: Exception, request: Request, write: Callable[..., object]) -> str:
     """Log a failure's cause under a new reference, and say as much as the caller may read."""
     cause, reference = describe(error), new_id()[:12]
     write(cause, reference=reference)
-    access = getattr(request.state, "access", None) if request else None
+    access = getattr(request.state, "access", None)
     is_admin = access is not None and ADMIN in access.principal.roles
     return f"{cause} Reference: {reference}" if is_admin else f"Reference: {reference}"
 

@@ -10,6 +10,7 @@ from perdure.contracts.public import OnBusy, PendingCall, Status
 from perdure.core.base_record import Json, Record
 from perdure.core.inputs import Input
 from perdure.core.messages import DataBlock, Msg, TextBlock
+from perdure.core.records.lists import Page
 from perdure.core.records.results import Result
 from perdure.core.records.session_records import SessionInfo, UnsettledCall
 from perdure.core.safety.holds import EarlierCall
@@ -30,8 +31,9 @@ class Listed(Record, Generic[T]):
     next: str | None = Field(description="The `offset` of the next page, or null on the last.")
 
 
-def listed(items: list[Any], next: str | None = None) -> JsonResponse:
-    return JsonResponse(Listed(items=items, next=next))
+def listed(items: list[Any]) -> JsonResponse:
+    """A page of a list, or a whole list as its only page."""
+    return JsonResponse(Listed(items=items, next=items.next if isinstance(items, Page) else None))
 
 
 class WaitingCall(PendingCall):

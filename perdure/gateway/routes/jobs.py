@@ -63,8 +63,7 @@ class NewBatch(_NewJob):
 @router.get("/schedules", response_model=Listed[ScheduleInfo])
 async def list_schedules(jobs: Admin, filters: Annotated[JobParameters, Query()]) -> Response:
     """In order of id, each with its next firing."""
-    found = await jobs.schedules(**filters.keywords())
-    return listed(found, found.next)
+    return listed(await jobs.schedules(**filters.keywords()))
 
 
 @router.get("/schedules/{schedule}", response_model=ScheduleInfo)
@@ -88,8 +87,7 @@ async def delete_schedule(jobs: Admin, schedule: str) -> None:
 @router.get("/batches", response_model=Listed[BatchInfo])
 async def list_batches(jobs: Admin, filters: Annotated[JobParameters, Query()]) -> Response:
     """Newest first, each with its progress."""
-    found = await jobs.batches(**filters.keywords())
-    return listed(found, found.next)
+    return listed(await jobs.batches(**filters.keywords()))
 
 
 @router.post("/batches", status_code=202, response_model=BatchInfo)
@@ -109,8 +107,7 @@ async def list_items(
     jobs: Admin, batch: str, filters: Annotated[ItemParameters, Query()]
 ) -> Response:
     """In input order. The items that have ended have their results."""
-    found = await (await jobs.get_batch(batch)).items(**dict(filters))
-    return listed(found, found.next)
+    return listed(await (await jobs.get_batch(batch)).items(**dict(filters)))
 
 
 @router.post("/batches/{batch}/retry", status_code=202, response_model=BatchInfo)

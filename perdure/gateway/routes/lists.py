@@ -78,15 +78,14 @@ async def list_agents(caller: Caller, live: bool = True) -> Response:
 @router.get("/sessions", response_model=Listed[SessionInfo])
 async def list_sessions(caller: Caller, filters: Annotated[SessionParameters, Query()]) -> Response:
     """The session with the newest reply comes first."""
-    found = await caller.lists.sessions(**filters.keywords())
-    return listed(found, found.next)
+    return listed(await caller.lists.sessions(**filters.keywords()))
 
 
 @router.get("/pending", response_model=Listed[WaitingCall])
 async def list_pending(caller: Caller, filters: Annotated[PendingParameters, Query()]) -> Response:
     """The calls that wait in the caller's own sessions or for its roles, oldest first."""
     found = await caller.lists.pending(**filters.keywords())
-    return listed(waiting(caller, found), found.next)
+    return listed(found.holding(waiting(caller, found)))
 
 
 @router.get("/unsettled", response_model=Listed[CallInDoubt])
@@ -95,7 +94,7 @@ async def list_unsettled(
 ) -> Response:
     """The calls that may have taken effect, until someone says whether they did. Oldest first."""
     found = await caller.lists.unsettled(**filters.keywords())
-    return listed(in_doubt(caller, found), found.next)
+    return listed(found.holding(in_doubt(caller, found)))
 
 
 @router.get("/usage", response_model=Listed[UsageRow])

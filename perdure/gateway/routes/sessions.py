@@ -50,7 +50,8 @@ async def list_messages(
     # A transcript changes only at its end, so a count keeps its place.
     limit, offset = paging.limit, Cursor.count(paging.offset)
     found = await caller.history(session, limit=limit + 1, offset=offset)
-    return bodies.listed(found[:limit], str(offset + limit) if found[limit:] else None)
+    following = str(offset + limit) if found[limit:] else None
+    return JsonResponse(Listed(items=found[:limit], next=following))
 
 
 @router.post("/messages", status_code=202, response_model=Started)

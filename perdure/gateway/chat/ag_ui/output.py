@@ -54,7 +54,7 @@ class AgUiTranslator:
         self._has_calls = False
 
     def begin(self) -> Iterator[Json]:
-        yield _started(self._request)
+        yield _run_started(self._request)
         yield from self._snapshot()
 
     def take(self, change: Change) -> Iterator[Json]:
@@ -164,32 +164,29 @@ class AgUiTranslator:
         return {"type": "MESSAGES_SNAPSHOT", "messages": wanted, "metadata": _OWNS_ACTIVITIES}
 
     def _finished(self, outcome: ag.RunFinishedOutcome) -> Json:
-        request = self._request
         # Clients from before 1.0 name no version, and throw on all that is new in an outcome.
-        is_known = request.protocol_version or outcome.type == "interrupt"
-        return _dump(
-            ag.RunFinishedEvent(
-                thread_id=request.thread_id,
-                run_id=request.run_id,
-                outcome=outcome if is_known else None,
-            )
-        )
+        is_known = self._request.protocol_version or outcome.type == "interrupt"
+        return _run_finished(self._request, outcome if is_known else None)
 
 
 def empty_run(request: AgUiRequest) -> list[Json]:
     """The run of a thread that has not begun."""
-    finished = ag.RunFinishedEvent(thread_id=request.thread_id, run_id=request.run_id)
-    return [_started(request), _dump(finished)]
+    return [_run_started(request), _run_finished(request, None)]
 
 
 def failure(message: str, code: str) -> Json:
     return _dump(ag.RunErrorEvent(message=message, code=code))
 
 
-def _started(request: AgUiRequest) -> Json:
+def _run_started(request: AgUiRequest) -> Json:
     ids = {"thread_id": request.thread_id, "run_id": request.run_id}
     version = ag.PROTOCOL_VERSION if request.protocol_version else None
     return _dump(ag.RunStartedEvent(protocol_version=version, **ids))
+
+
+def _run_finished(request: AgUiRequest, outcome: ag.RunFinishedOutcome | None) -> Json:
+    event = ag.RunFinishedEvent(thread_id=request.thread_id, run_id=request.run_id, outcome=outcome)
+    return _dump(event)
 
 
 def _newest_that_fit(thread: Thread) -> list[Json]:

@@ -70,12 +70,11 @@ class Continuation:
 
 
 def read(request: AiSdkRequest, *, rewind: bool = False) -> ChatInput:
-    message = None
-    if request.messages and (last := _addressed(request)).role == "user":
+    last = _addressed(request)
+    message, answering = None, last
+    if last and last.role == "user":
         message = Msg(id=last.id, content=_blocks(last))
         answering = next((m for m in reversed(request.messages) if m.role == "assistant"), None)
-    else:
-        answering = _addressed(request) if request.messages else None
     parts = answering.parts if answering else []
     return ChatInput(
         session=request.id,
@@ -100,7 +99,7 @@ def read(request: AiSdkRequest, *, rewind: bool = False) -> ChatInput:
 
 def continuation(request: AiSdkRequest) -> Continuation | None:
     """The client appends a response to the assistant's message that its request is about."""
-    if not request.messages or (message := _addressed(request)).role != "assistant":
+    if (message := _addressed(request)) is None or message.role != "assistant":
         return None
     paused_at = message.metadata.get("pausedAt") if isinstance(message.metadata, dict) else None
     if not isinstance(paused_at, str):
@@ -121,9 +120,9 @@ def cannot_continue() -> InputRefused:
     )
 
 
-def _addressed(request: AiSdkRequest) -> UiMessage:
+def _addressed(request: AiSdkRequest) -> UiMessage | None:
     named = (message for message in request.messages if message.id == request.message_id)
-    return next(named, request.messages[-1])
+    return next(named, request.messages[-1]) if request.messages else None
 
 
 def _message_ids(request: AiSdkRequest) -> set[str]:

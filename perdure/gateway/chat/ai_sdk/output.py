@@ -14,10 +14,10 @@ from perdure.core.events import Custom
 from perdure.core.messages import CallState, Msg, ResultState
 from perdure.core.records.results import FinishedReason, Result
 from perdure.core.records.session_records import CallAudit
+from perdure.gateway.access.inputs import digest
 from perdure.gateway.chat import wording
 from perdure.gateway.chat.ai_sdk.input import PROTOCOL, Continuation, UiPart, cannot_continue
 from perdure.gateway.chat.ai_sdk.values import parts_of, value_of
-from perdure.gateway.chat.plans import digest
 from perdure.gateway.chat.thread import (
     CallChanged,
     Change,

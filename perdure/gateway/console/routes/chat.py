@@ -15,7 +15,7 @@ from perdure.core.errors import InputRefused, NotFound
 from perdure.core.messages import DataBlock, DataSource, Msg, TextBlock
 from perdure.core.records.session_records import News, ReplyInfo, SessionInfo
 from perdure.core.text import clip, scrub
-from perdure.gateway.access.inputs import reply_id_for, unsigned
+from perdure.gateway.access.inputs import digest, unsigned
 from perdure.gateway.auth.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.formats import element_id
@@ -207,7 +207,7 @@ async def send(access: Visitor, form: MessageForm) -> Done:
         for file in form.files
     ]
     # The key also names a new conversation, so that a repeat does not start a second.
-    session = form.session or str(reply_id_for("", access.principal.id, "chat", form.key))
+    session = form.session or digest("", access.principal.id, "chat", form.key)
     title = clip(" ".join(form.text[:500].split()) or (files[0].name if files else "") or "", 80)
     await access.start(
         form.agent,

@@ -204,8 +204,7 @@ class _Timeline:
     def _add(
         self, kind: Kind, name: str, event: ev.Event, text: str = "", state: str = "success"
     ) -> TimelineStep:
-        step = TimelineStep(
-            kind, name, event.offset, event.created_at, event.created_at, state, [text]
-        )
+        at = event.created_at
+        step = TimelineStep(kind, name, event.offset, began=at, ended=at, state=state, texts=[text])
         self.steps.append(step)
         return step
