@@ -5,14 +5,20 @@ from contextlib import suppress
 from typing import Unpack
 from urllib.parse import quote
 
-from perdure import settings
-from perdure.contracts.public import PendingCall
-from perdure.core.base_record import Json
-from perdure.core.errors import InputRefused, NotFound
-from perdure.core.events import Event
-from perdure.core.messages import Msg
-from perdure.core.records.lists import Page, Query
-from perdure.core.records.session_records import AnsweredCall, CallAudit, WorkerInfo
+from perdure import (
+    AnsweredCall,
+    CallAudit,
+    Event,
+    InputRefused,
+    Json,
+    Msg,
+    NotFound,
+    Page,
+    PendingCall,
+    WorkerInfo,
+    settings,
+)
+from perdure.core.records.lists import Query
 from perdure.embedded.server_record import read_record
 from perdure.gateway.access.access import Access
 from perdure.gateway.access.jobs import Jobs

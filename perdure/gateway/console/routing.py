@@ -8,8 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
 
+from perdure import PerdureError
 from perdure.core.base_record import Record
-from perdure.core.errors import PerdureError
 from perdure.gateway.console import cookie
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import wants_changes

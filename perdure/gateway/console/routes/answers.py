@@ -7,10 +7,8 @@ from typing import Literal
 from fastapi import Request, Response
 from pydantic import ConfigDict
 
-from perdure.client.reply import Receipt
-from perdure.contracts.public import PendingCall
+from perdure import InputRefused, PendingCall, Receipt
 from perdure.core.base_record import Record
-from perdure.core.errors import InputRefused
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.routing import Done, Visitor, console_router
 from perdure.gateway.console.views.input_form import read_form

@@ -8,12 +8,20 @@ from urllib.parse import quote
 
 from fastapi import Query, Request, Response
 
-from perdure.contracts.snapshot import Snapshot
-from perdure.core import events as ev
+from perdure import (
+    DataBlock,
+    DataSource,
+    InputRefused,
+    Msg,
+    News,
+    NotFound,
+    ReplyInfo,
+    SessionInfo,
+    Snapshot,
+    TextBlock,
+)
+from perdure import events as ev
 from perdure.core.base_record import Record
-from perdure.core.errors import InputRefused, NotFound
-from perdure.core.messages import DataBlock, DataSource, Msg, TextBlock
-from perdure.core.records.session_records import News, ReplyInfo, SessionInfo
 from perdure.core.text import clip, scrub
 from perdure.gateway.access.inputs import digest, unsigned
 from perdure.gateway.auth.authorisation import Act

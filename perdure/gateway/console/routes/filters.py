@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends
 
-from perdure.core.errors import InputRefused
+from perdure import InputRefused
 
 
 async def _read(agent: str = "", owner: str = "", label: str = "") -> dict[str, Any]:

@@ -5,8 +5,7 @@ from dataclasses import replace
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
 
-from perdure.core.errors import InputRefused
-from perdure.core.messages import Msg
+from perdure import InputRefused, Msg
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import live_page, on_news
 from perdure.gateway.console.rendering import Values, render

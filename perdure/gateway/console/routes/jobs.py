@@ -4,8 +4,8 @@ from typing import Literal
 
 from fastapi import Request, Response
 
+from perdure import ItemStatus
 from perdure.core.base_record import Record
-from perdure.core.records.batch_records import ItemStatus
 from perdure.gateway.console.live import live_page, on_news
 from perdure.gateway.console.rendering import Values
 from perdure.gateway.console.routing import Done, Visitor, console_router

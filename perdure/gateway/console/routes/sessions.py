@@ -6,10 +6,7 @@ from typing import Annotated, Literal
 
 from fastapi import Query, Request, Response
 
-from perdure.core.errors import NotFound
-from perdure.core.events import Event
-from perdure.core.records.results import StopReason
-from perdure.core.records.session_records import CallAudit, SessionStatus
+from perdure import CallAudit, Event, NotFound, SessionStatus, StopReason
 from perdure.gateway.auth.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import QUIET_SECONDS, live_page, on_news

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from perdure.contracts.public import PendingCall
-from perdure.core.messages import CallState, Msg
-from perdure.core.records.session_records import UnsettledCall
-from perdure.core.safety.holds import EarlierCall
+from perdure import CallState, EarlierCall, Msg, PendingCall, UnsettledCall
 from perdure.gateway.access.inputs import is_from_user
 from perdure.gateway.console.formats import element_id
 from perdure.gateway.console.views.input_form import Field, fields_of

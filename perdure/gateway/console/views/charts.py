@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 
-from perdure.core.records.session_records import UsageRow
+from perdure import UsageRow
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from perdure.core.base_record import Json
-from perdure.core.errors import InputRefused
-from perdure.core.records.limits import Limits
+from perdure import InputRefused, Json, Limits
 from perdure.core.text import clip
 from perdure.core.turns.arguments import dump_json, parse_json
 from perdure.gateway.console.formats import words

@@ -3,9 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from perdure.core.base_record import Json
-from perdure.core.errors import InputRefused
-from perdure.core.records.limits import Limits
+from perdure import InputRefused, Json, Limits
 from perdure.core.turns.arguments import dump_json, has_exact_numbers, parse_arguments
 from perdure.gateway.console.formats import words
 

@@ -2,10 +2,15 @@
 
 from typing import NamedTuple
 
-from perdure.core.calls import Decision
-from perdure.core.messages import ResultState
-from perdure.core.records.session_records import CallAudit, ReplyInfo, SessionInfo, UnsettledCall
-from perdure.core.safety.holds import EarlierCall
+from perdure import (
+    CallAudit,
+    Decision,
+    EarlierCall,
+    ReplyInfo,
+    ResultState,
+    SessionInfo,
+    UnsettledCall,
+)
 
 
 class Badge(NamedTuple):

@@ -6,11 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from perdure.core import events as ev
-from perdure.core.calls import Decision
-from perdure.core.messages import Msg
-from perdure.core.records.results import StopReason
-from perdure.core.records.session_records import CallAudit
+from perdure import CallAudit, Decision, Msg, StopReason
+from perdure import events as ev
 from perdure.core.turns.arguments import dump_json
 
 Kind = Literal["model", "tool", "pause", "message", "compression", "handoff", "note", "error"]

@@ -4,11 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from perdure.contracts.snapshot import Snapshot
-from perdure.core.calls import Decision
-from perdure.core.messages import Block, DataBlock, Msg, ToolResultBlock, blocks_of
-from perdure.core.records.results import StopReason
-from perdure.core.records.session_records import CallAudit, UnsettledCall
+from perdure import (
+    Block,
+    CallAudit,
+    DataBlock,
+    Decision,
+    Msg,
+    Snapshot,
+    StopReason,
+    ToolResultBlock,
+    UnsettledCall,
+)
+from perdure.core.messages import blocks_of
 from perdure.gateway.console.views.calls import Card
 from perdure.gateway.console.views.status import last_decision
 
