@@ -51,7 +51,7 @@ def create_app(
     Args:
         authenticate: Says who sent a request; or several that are tried in turn. By default it is
             `Tokens(client)`.
-        agents: Those that callers may start. By default, all that are not only sub-agents.
+        agents: The agents that callers may start. By default, all that are not only sub-agents.
         origins: The sites whose pages may call it, such as `https://shop.example`.
     """
     authenticate = Tokens(client) if authenticate is None else authenticate
@@ -63,7 +63,7 @@ def create_app(
         default_response_class=JsonResponse,
         generate_unique_id_function=lambda route: route.name,
         redirect_slashes=False,
-        # Those two pages load their scripts from another host.
+        # Swagger UI and ReDoc load their scripts from another host.
         docs_url=None,
         redoc_url=None,
     )

@@ -256,8 +256,8 @@ class Access:
             rules: Rules to add to the session. Only an admin may give them.
             rerun: The call's `rerun`, to run again one whose outcome is unknown.
             happened: Settles the calls in doubt that hold this one, if the caller may.
-            version: That of the call as the caller saw it. If the call has changed, or a message
-                has come since, this is refused.
+            version: The call's version as the caller saw it. If the call has changed, or a message
+                has come since, the approval is refused.
         """
         fields = {"call_id": call_id, "confirmed": True, "happened": happened, "rerun": rerun}
         amendments = {"input": input, "remember": remember, "rules": rules}
@@ -379,7 +379,7 @@ class Access:
     async def _create(
         self, session: str, owner: str, labels: Labels, title: str | None
     ) -> SessionInfo:
-        """Someone else may have made it first, so what comes back is authorised again."""
+        """Someone else may have made the session first, so what comes back is authorised again."""
         try:
             info = await self._client.ensure_session(
                 session, owner=owner, labels=labels, title=title

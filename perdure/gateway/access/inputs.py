@@ -51,7 +51,7 @@ def with_own_labels(caller: Principal, labels: Labels) -> Labels:
 
 
 def acts_of_sending(messages: Sequence[Msg]) -> Iterable[Act]:
-    """What it takes to send these, beyond driving the session."""
+    """What it takes to send these messages, beyond driving the session."""
     for message in messages:
         if message.metadata:
             yield Act.SET_DETAILS

@@ -19,7 +19,7 @@ from perdure.temporal.timing import read_timing
 
 
 class Jobs:
-    """Making one raises `InputRefused` if the caller may have nothing to do with them."""
+    """The constructor raises `InputRefused` if the caller may not use schedules and batches."""
 
     def __init__(self, client: Client, access: Access) -> None:
         if refusal := authorise(access.principal, Act.RUN_JOBS, None):

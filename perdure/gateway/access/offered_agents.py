@@ -24,7 +24,7 @@ class OfferedAgents:
         """No worker needs to be up: a message waits for one.
 
         Args:
-            session: In it, an agent to which an offered one has handed off is on offer too.
+            session: In this session, an agent that an offered one handed off to is on offer too.
         """
         names = self._names
         if names is None:

@@ -45,7 +45,7 @@ class Audience:
 
     principal: Principal
     owner: str | None
-    """The session's. While that is unknown, give the caller's id, which shows it the least."""
+    """The session's owner. While that is unknown, give the caller's id, which shows the least."""
     roles: Mapping[str, str | None] = field(default_factory=dict)
     """By call id, the role that each call asks for or has asked for."""
     reply_id: str = ""
@@ -85,7 +85,7 @@ def reply_notice(reply_id: str) -> str:
 
 
 def call_notice(reply_id: str, call_id: str) -> str:
-    """It does not say that the call failed, since the call may have taken effect all the same."""
+    """The notice does not say that the call failed, since it may have taken effect anyway."""
     reference = f"{reply_id}/{call_id}" if reply_id else call_id
     return f"Something went wrong in this call. Reference: {reference}"
 

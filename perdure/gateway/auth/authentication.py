@@ -28,7 +28,7 @@ class Tokens:
 
 
 def bearer_token(request: Request) -> str:
-    """It is read from the header alone, since URLs end up in logs."""
+    """The token is read from the header alone, since URLs end up in logs."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
 
@@ -54,7 +54,7 @@ async def identify(request: Request, ways: Sequence[Authenticate]) -> Principal:
 
 
 async def check_unchanged(request: Request, ways: Sequence[Authenticate], was: Principal) -> None:
-    """For a request that lasts, and so may outlive its caller's rights."""
+    """Identify the caller again, since a request that lasts may outlive its caller's rights."""
     if await identify(request, ways) != was:
         raise unauthenticated("Your roles or labels have changed. Connect again.")
 

@@ -52,9 +52,9 @@ def authorise(
     """Why a caller may not do something, or None if it may.
 
     Args:
-        session: None stands for one that the caller is about to start. For a sub-agent's, give
-            its root.
-        call: The one that is to be answered or settled.
+        session: None stands for a session that the caller is about to start. For a sub-agent's
+            session, give its root.
+        call: The call that is to be answered or settled.
     """
     if session and not has_labels(session.labels, caller.labels):
         return Refusal(is_hidden=True)
@@ -126,7 +126,7 @@ def readable(caller: Principal, *, own_hidden: bool) -> list[Match] | None:
 
 
 def answerable(caller: Principal) -> list[Match] | None:
-    """Likewise for `Act.ANSWER`. It keeps an owner's call whose outcome is unknown."""
+    """`Act.ANSWER` as a list's `any_of`, which keeps an owner's call whose outcome is unknown."""
     if ADMIN in caller.roles:
         return None
     own = [Match(owner=caller.id, answered_by=(OWNER,))] if USER in caller.roles else []
@@ -135,7 +135,7 @@ def answerable(caller: Principal) -> list[Match] | None:
 
 
 def _asks_about_its_outcome(call: Call) -> bool:
-    """Its answer may be its result, and an owner must not write what a server's tool said."""
+    """Such a call's answer may be its result, and an owner must not write what a tool said."""
     return call.outcome_unknown if isinstance(call, PendingCall) else call.is_waiting
 
 

@@ -23,7 +23,7 @@ class Quotas:
         """A token bucket, which holds a minute's requests and fills at an even pace."""
         most = self._limits.requests_per_minute
         while self._buckets and next(iter(self._buckets.values()))[1] < now - _MINUTE:
-            self._buckets.popitem(last=False)  # it is full again
+            self._buckets.popitem(last=False)  # that bucket is full again
         left, then = self._buckets.pop(caller, (most, now))
         left = min(most, left + (now - then) * most / _MINUTE)
         self._buckets[caller] = (left - 1 if left >= 1 else left, now)

@@ -52,7 +52,7 @@ class ChatInput:
     message: Msg | None = None
     """The request's last message, if that is a user's."""
     origin: Json = field(default_factory=dict)
-    """The metadata to keep with it: `protocol`, and `run_id` if requests have ids."""
+    """The metadata to keep with the message: `protocol`, and `run_id` if requests have ids."""
     may_regenerate: bool = False
     """Whether a message that has been answered already is to be answered anew."""
     seen: Collection[str] | None = None
@@ -62,9 +62,9 @@ class ChatInput:
     window that is out of date, so it counts as one only where the application asks for that.
     """
     approvals: dict[str, Approval] = field(default_factory=dict)
-    """By `question_id`."""
+    """The approvals and denials, by `question_id`."""
     outputs: dict[str, ToolOutput] = field(default_factory=dict)
-    """By call id."""
+    """The outputs of the client's own tools, by call id."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,11 +27,11 @@ class Accepted:
     """A request that has been acted on."""
 
     snapshot: Snapshot
-    """From before its answers, so that their outcome comes as events."""
+    """The session from before the request's answers, so that their outcome comes as events."""
     reply: Reply | None
     """The reply to follow. No worker may have opened it yet."""
     answered: list[PendingCall]
-    """The questions that it answered. They go on waiting until a worker has judged the answers."""
+    """The calls that the request answered. They go on waiting until the answers are judged."""
 
 
 async def find(access: Access, session: str) -> Snapshot | None:
@@ -126,7 +126,7 @@ async def _rewind(access: Access, snapshot: Snapshot, before: str) -> None:
         await access.interrupt(session)
 
     async def is_done() -> bool:
-        """If the same request came twice, the other may have done it. The two share a key."""
+        """If the same request came twice, the other may have rewound. The two share a key."""
         return (await access.session(session)).rewinds != snapshot.session.rewinds
 
     try:
@@ -138,7 +138,7 @@ async def _rewind(access: Access, snapshot: Snapshot, before: str) -> None:
 
 
 async def _answer(access: Access, call: PendingCall, answer: Confirmation | ExternalResult) -> bool:
-    """Whether it was taken. If not, the response shows what stands, or asks again."""
+    """Whether the answer was taken. If not, the response shows what stands, or asks again."""
     session, id, version = call.session, call.id, answer.version
     try:
         if isinstance(answer, ExternalResult):

@@ -54,13 +54,13 @@ class ThreadCall:
     name: str
     input_pieces: list[str] = field(default_factory=list)
     is_visible: bool = False
-    """Whether it has asked or started.
+    """Whether the call has asked or started.
 
     Perdure takes a turn's calls one batch at a time. A client that saw the later ones would wait
     for them before it sent an answer, or would run them before their permission was checked.
     """
     is_nested: bool = False
-    """Whether a sub-agent made it. Its real result is then in that agent's session alone."""
+    """Whether a sub-agent made the call. Its real result is then in that agent's session alone."""
     waiting: PendingCall | None = None
     is_approved: bool = False
     output: list[Output] = field(default_factory=list)
@@ -68,7 +68,7 @@ class ThreadCall:
     """The state of the call's result, once it has one."""
     outcome_unknown: bool = False
     happened: bool | None = None
-    """What a person has found, if its outcome was unknown."""
+    """What a person has found, if the call's outcome was unknown."""
 
     @property
     def input(self) -> str:
@@ -94,7 +94,7 @@ class ThreadTurn:
     texts: list[ThreadText] = field(default_factory=list)
     calls: list[ThreadCall] = field(default_factory=list)
     is_open: bool = False
-    """Whether the model is still writing it, so that it may yet be retracted."""
+    """Whether the model is still writing the turn, so that it may yet be retracted."""
 
     def replay(self) -> Iterator["Change"]:
         """The changes that bring a client from nothing to this turn as it is."""
@@ -141,7 +141,7 @@ class Translator(Protocol):
     reply_id: str
     """The id of the reply that this turn shows."""
     is_done: bool
-    """Set if it has ended the response by itself."""
+    """Set if the translator has ended the response by itself."""
 
     def begin(self) -> Iterable[Json]: ...
     def take(self, change: Change) -> Iterable[Json]: ...
@@ -150,7 +150,7 @@ class Translator(Protocol):
 
 
 def question_id(call: PendingCall) -> str:
-    """An answer comes back with this, and so names the version of the call that its author saw."""
+    """An answer comes back with this id, and so names the call's version that its author saw."""
     return f"{call.id}:{call.version}"
 
 
@@ -380,7 +380,7 @@ class Thread:
 
 
 def is_unknown(block: Block) -> bool:
-    """Whether it is the result of a call that may have taken effect."""
+    """Whether the block is the result of a call that may have taken effect."""
     return isinstance(block, ToolResultBlock) and bool(block.metadata.get("outcome_unknown"))
 
 

@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 
 def time(moment: datetime | float, *, ago: bool = False) -> Markup:
-    """In UTC, until `static/times.js` has put it in the reader's zone."""
+    """A `<time>` element in UTC, until `static/times.js` has put it in the reader's zone."""
     at = moment if isinstance(moment, datetime) else datetime.fromtimestamp(moment, UTC)
     element = Markup('<time datetime="{:%Y-%m-%dT%H:%M:%SZ}"{}>{:%Y-%m-%d %H:%M} UTC</time>')
     return element.format(at.astimezone(UTC), " data-ago" if ago else "", at.astimezone(UTC))
@@ -26,7 +26,7 @@ def duration(seconds: float) -> str:
 
 
 def count(number: float, noun: str = "") -> str:
-    """As in `1 call`, `9,999 calls` or `12.3k calls`."""
+    """A number and its noun, as in `1 call`, `9,999 calls` or `12.3k calls`."""
     digits = f"{number:,.0f}"
     for suffix, size, least in (("k", 1e3, 1e4), ("M", 1e6, 999_950), ("B", 1e9, 999_950_000)):
         if number >= least:

@@ -19,12 +19,12 @@ _LONGEST_MARKDOWN = 50_000
 
 
 def has_unseen(text: str) -> bool:
-    """Whether it holds a character that is invisible, or that changes the order of others."""
+    """Whether the text holds a character that is invisible, or that changes the order of others."""
     return not text.replace("\n", "").replace("\t", "").isprintable() or bool(BLANK.search(text))
 
 
 def spelled(text: str) -> Markup:
-    """With each such character written as its code point, and marked."""
+    """The text, with each unseen character written as its code point, and marked."""
     if not has_unseen(text):
         return escape(text)
     return Markup().join(
@@ -40,7 +40,7 @@ def _as_code_points(characters: Any) -> Markup:
 
 
 def markdown(text: str) -> Markup:
-    """Without HTML or images, and with links only to the web or to mail."""
+    """Render Markdown without HTML or images, and with links only to the web or to mail."""
     if len(text) > _LONGEST_MARKDOWN:
         return Markup('<p class="verbatim">{}</p>').format(text)
     return _rendered(text)
@@ -58,7 +58,7 @@ class _Renderer(RendererHTML):
         return _link(tokens[idx].attrs["href"])
 
     def image(self, tokens: Sequence[Token], idx: int, options: Any, env: Any) -> str:
-        """Fetching it would tell its host who reads this, and whatever a model put in its URL."""
+        """Fetching an image would tell its host who reads, and what a model put in its URL."""
         return f"{_link(tokens[idx].attrs['src'])}Image: {escape(tokens[idx].content)}</a>"
 
     def heading_open(self, *_: Any) -> str:

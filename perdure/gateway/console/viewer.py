@@ -19,7 +19,7 @@ def viewer_mark(principal: Principal) -> str:
 
 
 def writer_mark(principal: Principal) -> str:
-    """It names a person's drafts, which outlast a change of roles. Two tenants may share an id."""
+    """The mark of a person's drafts, which outlast a change of roles. Tenants may share an id."""
     return element_id(principal.id, *sorted(principal.labels.items()))
 
 

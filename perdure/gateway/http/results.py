@@ -7,7 +7,7 @@ from perdure.core.records.results import ReplyCancelled, ReplyFailed, Result
 
 
 async def result_of(reply: Reply) -> Result:
-    """However it ended. Its output stays JSON, even if a worker in this process knows its type."""
+    """The result, however the reply ended. Its output stays JSON, even if its type is known."""
     try:
         return await reply.result(Any)
     except (ReplyFailed, ReplyCancelled) as ending:

@@ -28,7 +28,7 @@ from perdure.plumbing.background import first_of
 KEEP_ALIVE_SECONDS = 10.0
 RECHECK_SECONDS = 3.0
 _LAST_FRAME_SECONDS = 1.0
-# These keep proxies from holding frames back.
+# These headers keep proxies from holding frames back.
 _HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}
 
 
@@ -59,7 +59,7 @@ class EventStream(Response):
     Args:
         frames: Closed when the stream ends, for whatever reason. Do what may be refused before
             making the stream, since by its first frame the status has been sent.
-        session: The one that the caller must stay able to read.
+        session: The session that the caller must stay able to read.
         on_problem: The last frames of a stream that an error or a revoked token cuts short.
         status_code: FastAPI reads its default to describe a route that has this response class.
     """
@@ -150,6 +150,6 @@ class EventStream(Response):
 
 
 async def hang_up(receive: Receive) -> None:
-    """Ends when the caller has gone. A server does not cancel a request for that."""
+    """Wait until the caller has gone. A server does not cancel a request for that."""
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -21,7 +21,7 @@ _PARTS: dict[str, Any] = {"image": ag.ImagePart, "audio": ag.AudioPart, "video":
 
 
 def messages_of(thread: Thread) -> Iterator[list[ag.Message]]:
-    """In groups that belong together, oldest first."""
+    """The thread's messages, in groups that belong together, oldest first."""
     for item in [*thread.items, *thread.unread]:
         yield [_user_message(item)] if isinstance(item, Msg) else list(_turn_messages(item))
     yield list(map(_effect, thread.dropped))

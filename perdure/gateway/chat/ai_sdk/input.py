@@ -35,7 +35,7 @@ class UiPart(Lenient):
 
     @property
     def is_settled(self) -> bool:
-        """Whether it is a call with the result that the gateway gave it."""
+        """Whether the part is a call with the result that the gateway gave it."""
         return bool(self.provider_executed) and (self.state or "").startswith("output-")
 
 
@@ -61,7 +61,7 @@ class Continuation:
 
     message: UiMessage
     paused_at: str
-    """The id of a call in the last turn that it holds."""
+    """The id of a call in the last turn that the client holds."""
 
     @property
     def open_calls(self) -> set[str]:

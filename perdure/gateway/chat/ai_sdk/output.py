@@ -58,7 +58,7 @@ class _ToolPart:
     is_responded: bool = False
     is_settled: bool = False
     is_clients: bool = False
-    """Whether the client has been told to run it, and has given no output yet."""
+    """Whether the client has been told to run the call, and has given no output yet."""
 
 
 def conversation(thread: Thread) -> list[Msg | AssistantMessage]:
@@ -115,7 +115,7 @@ def rest_of(
 
 
 class AiSdkTranslator:
-    """With `is_old`, it sends no chunk that a client before 7.0.163 may not know.
+    """With `is_old`, the translator sends no chunk that a client before 7.0.163 may not know.
 
     There is then no taking text back, so a turn is held until the model has finished it.
     """

@@ -37,7 +37,7 @@ router = console_router()
 
 _PARTS, _CONVERSATIONS = 150, 40
 _SECONDS_A_FRAME = 0.05
-# These change more than the open reply's message, so they call for a new snapshot.
+# These arrivals change more than the open reply's message, so they call for a new snapshot.
 _BEYOND_A_DRAFT = (
     News,
     ev.UserMessage,
@@ -63,7 +63,7 @@ class File(Record):
 
 
 class MessageForm(Again):
-    """With no `session`, it starts a conversation."""
+    """With no `session`, the message starts a conversation."""
 
     agent: str
     text: str
@@ -232,7 +232,7 @@ async def send(access: Visitor, form: MessageForm) -> Done:
 async def reword(request: Request, access: Visitor, form: Rewording) -> Done:
     """Go back to before a message, and send it again with another text."""
     snapshot = await access.snapshot(form.session)
-    # It is gone already if an earlier try got as far as the rewind.
+    # The message is gone already if an earlier try got as far as the rewind.
     old = next((one for one in snapshot.history if one.id == form.message), None)
     files = [block for block in old.content if block.type == "data"] if old else []
     input = _input(form.text, files)

@@ -72,7 +72,7 @@ async def static_file(request: Request, name: str) -> Response:
 
 
 async def _small_json(request: Request) -> object:
-    """Anyone may send this, so only a little of it is read."""
+    """Anyone may send this body, so only a little of it is read."""
     body = b""
     async for chunk in request.stream():
         if len(body := body + chunk) > _MOST_BYTES:

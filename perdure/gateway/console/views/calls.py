@@ -13,7 +13,7 @@ from perdure.gateway.console.views.inputs import parsed
 Task = PendingCall | UnsettledCall
 """One answer that an inbox asks of its reader."""
 Kind = Literal["approval", "held", "external", "question", "unknown", "doubt"]
-"""Both of the last two may have happened. The reply of an `unknown` call waits for the answer."""
+"""An `unknown` call and a `doubt` may both have happened. Only the former's reply waits."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Holder:
 
     call: EarlierCall
     doubt: UnsettledCall | None = None
-    """The rest of what is known of it, while it is in doubt."""
+    """The rest of what is known of the call, while it is in doubt."""
     may_settle: bool = False
 
 
@@ -53,7 +53,7 @@ class Card:
 
     @property
     def marks(self) -> list[str]:
-        """One for its own call, and one for each earlier call whose card it takes the place of."""
+        """A mark for the card's call, and one for each earlier call whose card it replaces."""
         calls: list[Task | EarlierCall] = [self.call, *(one.call for one in self.settles)]
         return [element_id(call.session, call.id) for call in calls]
 
@@ -78,7 +78,7 @@ def kind_of(call: Task) -> Kind:
 
 
 def card_id(call: Task) -> str:
-    """It stands for all that a person is asked, so another question gets another card.
+    """The id stands for all that a person is asked, so another question gets another card.
 
     A message raises a call's version but leaves the question as it was, and so keeps the card.
     """
@@ -101,7 +101,7 @@ def said_before(call: Task, latest: Sequence[Msg]) -> list[Msg]:
 
 
 def _until(call_id: str, messages: Sequence[Msg]) -> list[Msg]:
-    """A conversation goes on past a call in doubt. This is empty if the call is not in it."""
+    """A conversation goes on past a call in doubt. The list is empty if the call is not in it."""
     for number, message in enumerate(messages):
         for at, block in enumerate(message.content):
             if block.id == call_id:

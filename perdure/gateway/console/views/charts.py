@@ -20,7 +20,7 @@ def total(label: str, rows: Sequence[UsageRow]) -> Bar:
 
 
 def by_day(rows: Sequence[UsageRow], first: date, days: int) -> list[Bar]:
-    """One for every day, also for those on which nothing was spent."""
+    """A bar for every day, also for those on which nothing was spent."""
     every = (str(first + timedelta(number)) for number in range(days))
     return [total(day, [row for row in rows if row.day == day]) for day in every]
 

@@ -14,26 +14,26 @@ from perdure.tools.validation.json_schema import JsonSchema
 
 Kind = Literal["text", "number", "choice", "json"]
 Errors = dict[str, str]
-"""By a field's name. What belongs to no field is under the empty name."""
+"""Messages, by a field's name. What belongs to no field is under the empty name."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Field:
     name: str
-    """In the form, which cannot take every key."""
+    """The field's name in the form, which cannot take every key."""
     key: str
     label: str
     hint: str
     kind: Kind
     is_required: bool
     text: str
-    """What it holds at first: a `text` as it is, and any other kind as JSON."""
+    """What the field holds at first: a `text` as it is, and any other kind as JSON."""
     choices: Mapping[str, str]
     """Labels, by JSON."""
 
 
 def fields_of(schema: Json, input: Json) -> list[Field]:
-    """One for each property of the schema, and for each further key of the input."""
+    """A field for each property of the schema, and for each further key of the input."""
     described = schema.get("properties", {})
     fields = []
     for number, key in enumerate(described | input):

@@ -47,7 +47,7 @@ def gist(raw: str) -> str:
 
 
 def compared(earlier: str, later: str) -> list[Pair]:
-    """Two inputs, argument by argument. It is empty if one is cut short, and so cannot be read."""
+    """Two inputs, argument by argument. There are no pairs if one is cut short, and unreadable."""
     old, new = parsed(earlier), parsed(later)
     if old is None or new is None:
         return []

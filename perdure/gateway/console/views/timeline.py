@@ -31,10 +31,10 @@ class TimelineStep:
     decision: Decision | None = None
     audit: CallAudit | None = None
     child: str | None = None
-    """The session of the sub-agent that served it."""
+    """The session of the sub-agent that served the call."""
     fork_before: str | None = None
     is_unknown: bool = False
-    """Whether it is a tool step that may have taken effect, whatever its state says."""
+    """Whether the step is a tool's that may have taken effect, whatever its state says."""
 
     @property
     def seconds(self) -> float:
@@ -76,7 +76,7 @@ def from_first_turn(events: Sequence[ev.Event]) -> Sequence[ev.Event]:
 def steps_of(
     events: Sequence[ev.Event], audits: Mapping[str, CallAudit], *, is_latest: bool = True
 ) -> list[TimelineStep]:
-    """Unless these are the reply's latest events, a model call comes next."""
+    """The events' steps. Unless the events are the reply's latest, a model call comes next."""
     timeline = _Timeline(audits)
     for event in events:
         timeline.follow_model(event)

@@ -20,7 +20,7 @@ from perdure.gateway.console.views.calls import Card
 from perdure.gateway.console.views.status import last_decision
 
 PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-"""A browser runs nothing that is in these. Any other file is only offered for download."""
+"""A browser runs nothing in files of these types. Any other file is only offered for download."""
 
 
 @dataclass(frozen=True)
