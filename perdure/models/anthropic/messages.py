@@ -10,7 +10,6 @@ from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import clean, clean_json
 from perdure.models.formatting.tool_schemas import portable_schema
 from perdure.models.http.provider_model import ProviderModel
-from perdure.models.http.response_reader import Exchange
 from perdure.models.http.sdk_clients import ANTHROPIC
 
 _MAX_TOKENS = 32_000
@@ -28,7 +27,7 @@ class AnthropicModel(ProviderModel):
     ) | {"betas": "Use extra_headers={'anthropic-beta': ...} instead."}
     _optional = ("cache_control",)
 
-    def _exchange(self, request: ModelRequest, host: str) -> Exchange:
+    def _prepare(self, request: ModelRequest, host: str) -> tuple[Json, MessagesReader]:
         thinking = self._fields.get("thinking")
         thinking = thinking if isinstance(thinking, dict) else {}
         thinks = thinking.get("type", "disabled") != "disabled"
@@ -41,48 +40,43 @@ class AnthropicModel(ProviderModel):
             cache_control={"type": "ephemeral"},
         )
         origin, prefix = Provenance("anthropic", self.name, host), Prefix(body)
-        body["messages"] = _Conversation(origin, prefix).write(request)
-        return Exchange(body, MessagesReader(origin, prefix))
+        body["messages"] = _messages(request, origin, prefix)
+        return body, MessagesReader(origin, prefix)
 
 
-class _Conversation:
+def _messages(request: ModelRequest, origin: Provenance, prefix: Prefix) -> list[Json]:
     """Messages of alternating roles, written block by block so that the prefix keeps up."""
+    messages: list[Json] = []
 
-    def __init__(self, origin: Provenance, prefix: Prefix) -> None:
-        self._origin = origin
-        self._prefix = prefix
-        self._messages: list[Json] = []
+    def add(role: str, block: Json) -> None:
+        if not messages or messages[-1]["role"] != role:
+            messages.append({"role": role, "content": []})
+        messages[-1]["content"].append(block)
+        prefix.add(block)
 
-    def write(self, request: ModelRequest) -> list[Json]:
-        for turn in arrange(request.messages):
-            if isinstance(turn, UserTurn):
-                for part in turn.parts:
-                    self._add("user", _part(part))
-                continue
-            for piece in turn.pieces:
-                if block := self._block(piece):
-                    self._add("assistant", block)
-            for call in turn.calls:
-                self._add("user", _result(call))
-        return self._messages
+    for turn in arrange(request.messages):
+        if isinstance(turn, UserTurn):
+            for part in turn.parts:
+                add("user", _part(part))
+            continue
+        for piece in turn.pieces:
+            if block := _block(piece, origin, prefix):
+                add("assistant", block)
+        for call in turn.calls:
+            add("user", _result(call))
+    return messages
 
-    def _add(self, role: str, block: Json) -> None:
-        if self._messages and self._messages[-1]["role"] == role:
-            self._messages[-1]["content"].append(block)
-        else:
-            self._messages.append({"role": role, "content": [block]})
-        self._prefix.add(block)
 
-    def _block(self, piece: Piece) -> Json | None:
-        if isinstance(piece, SentCall):
-            return {"type": "tool_use", "id": piece.id, "name": piece.name, "input": piece.input}
-        if kept := self._origin.unpack(piece.extras):
-            block: Json = clean_json(kept["block"])
-            if block["type"] in ("text", "thinking"):
-                block[block["type"]] = piece.text
-            if self._prefix.seal(block) == kept["seal"]:
-                return block
-        return _part(piece.text) if isinstance(piece, Text) else None
+def _block(piece: Piece, origin: Provenance, prefix: Prefix) -> Json | None:
+    if isinstance(piece, SentCall):
+        return {"type": "tool_use", "id": piece.id, "name": piece.name, "input": piece.input}
+    if kept := origin.unpack(piece.extras):
+        block: Json = clean_json(kept["block"])
+        if block["type"] in ("text", "thinking"):
+            block[block["type"]] = piece.text
+        if prefix.seal(block) == kept["seal"]:
+            return block
+    return _part(piece.text) if isinstance(piece, Text) else None
 
 
 def _max_tokens(budget: object) -> int:

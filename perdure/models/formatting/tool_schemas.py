@@ -6,7 +6,7 @@ description. Input is validated against the original, so no call is the worse fo
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -48,7 +48,12 @@ def is_plain(schema: Any) -> bool:
     """Whether a schema uses so few keywords that it is unlikely to be why a request is refused."""
     if not isinstance(schema, dict):
         return True
-    return schema.keys() <= _KNOWN_TO_ALL and all(map(is_plain, _subschemas(schema)))
+    if not schema.keys() <= _KNOWN_TO_ALL:
+        return False
+    properties = schema.get("properties", {}).values()
+    return all(
+        map(is_plain, [schema.get("items"), schema.get("additionalProperties"), *properties])
+    )
 
 
 @lru_cache(maxsize=2048)
@@ -142,16 +147,6 @@ def _simple(node: Any, root: Json, depth: int) -> Json:
     if simple.get("type") == "array" and "items" not in simple:
         simple["items"] = _simple(_with_items(node).get("items"), root, depth)
     return simple
-
-
-def _subschemas(node: Json) -> Iterator[Any]:
-    for keyword, value in node.items():
-        if keyword in _HOLD_A_SCHEMA:
-            yield value
-        elif keyword in _HOLD_A_LIST:
-            yield from value
-        elif keyword in _HOLD_A_MAP:
-            yield from value.values()
 
 
 def _map_subschemas(node: Json, change: Callable[[Any], Any]) -> Json:

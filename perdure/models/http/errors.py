@@ -5,6 +5,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -137,10 +138,7 @@ def requested_delay(headers: Mapping[str, str]) -> float | None:
         ("retry-after", lambda value: parsedate_to_datetime(value).timestamp() - time.time()),
     ]
     for name, parse in readings:
-        try:
-            delay = parse(headers[name])
-        except (KeyError, ValueError, OverflowError):
-            continue
-        if math.isfinite(delay):
-            return max(delay, 0.0)
+        with suppress(KeyError, ValueError, OverflowError):
+            if math.isfinite(delay := parse(headers[name])):
+                return max(delay, 0.0)
     return None

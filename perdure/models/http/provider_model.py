@@ -15,7 +15,7 @@ from perdure.models.base import Model, ModelRequest
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean_json, fingerprint
 from perdure.models.http.errors import Rejection
 from perdure.models.http.parameters import split_parameters
-from perdure.models.http.response_reader import Exchange
+from perdure.models.http.response_reader import Reader
 from perdure.models.http.sdk_clients import Clients, Sdk
 from perdure.models.http.transport import Transport
 from perdure.models.prices import Prices, known_cost, known_window
@@ -105,22 +105,22 @@ class ProviderModel(Model):
         try:
             transport = Transport(self._clients, self._path, self._options)
             is_large = are_large(block for message in request.messages for block in message.content)
-            exchange = await off_loop_if(is_large, partial(self._exchange, request, transport.host))
-            body: Json | None = exchange.body
+            prepare = partial(self._prepare, request, transport.host)
+            body: Json | None
+            body, reader = await off_loop_if(is_large, prepare)
             while body:
                 response = await self._send(transport, body, self._dispensable(request))
-                chunks = transport.read(response, exchange.reader, request.limits)
-                async with aclosing(chunks):
+                async with aclosing(transport.read(response, reader, request.limits)) as chunks:
                     async for chunk in chunks:
                         yield chunk
-                body = exchange.reader.follow_up(body)
+                body = reader.follow_up(body)
         except ConfigurationError as error:
             raise self._explained(ModelError(str(error))) from None
         except ModelError as error:
             raise self._explained(error) from None
 
     @abstractmethod
-    def _exchange(self, request: ModelRequest, host: str) -> Exchange:
+    def _prepare(self, request: ModelRequest, host: str) -> tuple[Json, Reader]:
         """The body to send to `host`, and the reader of its response."""
 
     def _body(self, request: ModelRequest, tools: list[Json], choice: Any, **fields: Any) -> Json:

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from perdure.core.base_record import Json
 from perdure.core.messages import Usage
@@ -40,12 +39,6 @@ class Reader(ABC):
         elif explanation:
             yield TextChunk(f"\n\n{explanation}", "refusal")
         yield StopChunk("refusal")
-
-
-@dataclass(frozen=True)
-class Exchange:
-    body: Json
-    reader: Reader
 
 
 def openai_usage(usage: Json, input_name: str, output_name: str) -> Usage:

@@ -11,7 +11,6 @@ from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean, clean_json
 from perdure.models.formatting.tool_schemas import portable_schema
 from perdure.models.http.provider_model import ProviderModel, prompt_cache_key
-from perdure.models.http.response_reader import Exchange
 from perdure.models.http.sdk_clients import OPENAI
 from perdure.models.openai.chat_reader import ChatReader
 
@@ -33,7 +32,7 @@ class OpenAIChatModel(ProviderModel):
         "'openai-responses:{name}'. On another server, choose a model that can call tools."
     )
 
-    def _exchange(self, request: ModelRequest, host: str) -> Exchange:
+    def _prepare(self, request: ModelRequest, host: str) -> tuple[Json, ChatReader]:
         # Models of one family take, and may require, each other's extras.
         origin = Provenance("openai", self.name.partition("-")[0], host)
         body = self._body(
@@ -44,7 +43,7 @@ class OpenAIChatModel(ProviderModel):
             prompt_cache_key=prompt_cache_key(request),
             stream_options={"include_usage": True} if self.stream else None,
         )
-        return Exchange(body, ChatReader(origin))
+        return body, ChatReader(origin)
 
     def _messages(self, request: ModelRequest, origin: Provenance) -> Iterator[Json]:
         if request.system_prompt.strip():

@@ -17,7 +17,6 @@ from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import clean, clean_json
 from perdure.models.formatting.tool_schemas import portable_schema
 from perdure.models.http.provider_model import ProviderModel, prompt_cache_key
-from perdure.models.http.response_reader import Exchange
 from perdure.models.http.sdk_clients import OPENAI
 from perdure.models.openai.responses_reader import ResponsesReader
 
@@ -33,7 +32,7 @@ class OpenAIResponsesModel(ProviderModel):
     )
     _optional = ("prompt_cache_key", "include")
 
-    def _exchange(self, request: ModelRequest, host: str) -> Exchange:
+    def _prepare(self, request: ModelRequest, host: str) -> tuple[Json, ResponsesReader]:
         origin = Provenance("openai-responses", self.name, host)
         body = self._body(
             request,
@@ -46,7 +45,7 @@ class OpenAIResponsesModel(ProviderModel):
             include=["reasoning.encrypted_content"],
         )
         stored, limit = body.get("store", True), body.get("max_output_tokens")
-        return Exchange(body, ResponsesReader(origin, stored=stored, output_limit=limit))
+        return body, ResponsesReader(origin, stored=stored, output_limit=limit)
 
 
 def _tool(tool: ToolSchema) -> Json:
