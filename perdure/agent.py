@@ -265,10 +265,8 @@ class Agent(Generic[OutputT]):
 
     def _listed(self, setting: str) -> tuple[Any, ...]:
         values = getattr(self, setting)
-        if isinstance(values, str | dict | BaseModel) or not isinstance(values, Iterable):
-            raise ConfigurationError(
-                f"Agent {self.name!r}: {setting} is {label(values)}. Give a list."
-            )
+        is_list = isinstance(values, Iterable) and not isinstance(values, str | dict | BaseModel)
+        self._require(is_list, setting, "a list")
         return tuple(values)
 
     def _handoff_tool(self, target: "Agent[Any] | str") -> HandoffTool:

@@ -159,12 +159,11 @@ class _Conversion:
             return self.convert(_fields_of(value))
         if (unpacked := unpack(value)) is not value:
             return self.convert(unpacked)
-        with suppress(PydanticSerializationError):  # dates, decimals, UUIDs, paths and secrets
-            if not isinstance(value, Sequence):
-                return to_jsonable_python(value)
-        has_str = any("__str__" in vars(base) for base in type(value).__mro__[:-1])
         if isinstance(value, Sequence):
             return self._drain(value)
+        with suppress(PydanticSerializationError):  # dates, decimals, UUIDs, paths and secrets
+            return to_jsonable_python(value)
+        has_str = any("__str__" in vars(base) for base in type(value).__mro__[:-1])
         # A repr is written for debugging, and may well leave things out.
         text = str(value)
         is_cut = not has_str and _ELLIPSIS.search(_QUOTED.sub("", text))

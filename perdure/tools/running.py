@@ -6,17 +6,20 @@ import inspect
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from perdure.core.base_record import Json
 from perdure.core.turns.chunks import ToolChunk
-from perdure.tools.base import Tool, ToolContext
 from perdure.tools.outputs import as_chunk
 
+if TYPE_CHECKING:
+    from perdure.tools.base import Tool, ToolContext
+
+T = TypeVar("T")
 _EXHAUSTED = object()
 _kept_thread: contextvars.ContextVar["_KeptThread"] = contextvars.ContextVar("kept_thread")
 _shared_thread: contextvars.ContextVar["ToolThread"] = contextvars.ContextVar("shared_thread")
@@ -31,18 +34,15 @@ class _KeptThread:
     is_wanted: bool = True
 
 
-async def run_tool(tool: Tool, ctx: ToolContext, input: Json) -> AsyncGenerator[ToolChunk]:
+async def run_tool(tool: "Tool", ctx: "ToolContext", input: Json) -> AsyncGenerator[ToolChunk]:
     """Run `tool` and yield its output, whether it returns or yields, sync or async."""
     value = await _call(partial(tool.run, ctx, input))
     if inspect.isgenerator(value):
         value = _iterate_off_loop(value)
-    if inspect.isasyncgen(value):
-        async with aclosing(value):
+    if isinstance(value, AsyncIterator):
+        async with aclosing(value) if inspect.isasyncgen(value) else nullcontext():
             async for item in value:
                 yield as_chunk(item)
-    elif isinstance(value, AsyncIterator):
-        async for item in value:
-            yield as_chunk(item)
     else:
         yield value
 
@@ -102,14 +102,14 @@ class ToolThread:
         context = contextvars.copy_context()
         threading.Thread(target=context.run, args=(self._work,), daemon=True).start()
 
-    def submit(self, function: Callable[[], Any], *, last: bool = False) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit(self, function: Callable[[], T], *, last: bool = False) -> Future[T]:
+        future: Future[T] = Future()
         future.set_running_or_notify_cancel()
         self._jobs.put((function, future, last and not self._is_shared))
         return future
 
     def close(self) -> None:
-        """It ends once it has done all that it was given."""
+        """The thread ends once it has done all that it was given."""
         self._is_shared = False
         self.submit(lambda: None, last=True)
 
@@ -144,10 +144,7 @@ async def _iterate_off_loop(generator: Generator[Any, Any, Any]) -> AsyncGenerat
         return item if item is _EXHAUSTED else as_chunk(item)
 
     try:
-        while True:
-            step = thread.submit(advance)
-            if (item := await _outlast_cancellation(step)) is _EXHAUSTED:
-                return
+        while (item := await _outlast_cancellation(thread.submit(advance))) is not _EXHAUSTED:
             yield item
             if task.cancelling():
                 raise asyncio.CancelledError

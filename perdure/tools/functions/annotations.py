@@ -3,8 +3,9 @@
 import builtins
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from traceback import walk_stack
 from types import FrameType, SimpleNamespace, UnionType
 from typing import (
     Annotated,
@@ -31,10 +32,11 @@ class Scope:
         self._function, self._owner = function, owner
         module = sys.modules.get(getattr(function, "__module__", ""))
         self._globals = getattr(function, "__globals__", getattr(module, "__dict__", {}))
-        self._frames = [frame for frame in _stack() if self._is_enclosed_by(frame)]
+        stack = walk_stack(inspect.currentframe())
+        self._frames = [frame for frame, _ in stack if self._is_enclosed_by(frame)]
 
     def local_names(self) -> dict[str, Any]:
-        """All but the module's, which must not reach a class that another module defines."""
+        """All names but the module's, which must not reach a class that another module defines."""
         names: dict[str, Any] = {}
         for frame in reversed(self._frames):
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # it is a function's
@@ -113,10 +115,3 @@ def description_in(annotation: Any) -> str:
 def _types_in(namespace: Any) -> dict[str, Any]:
     """Of a class's names only the types, so that a method `list` does not shadow the builtin."""
     return {k: v for k, v in namespace.items() if isinstance(v, type) or get_origin(v)}
-
-
-def _stack() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame:
-        yield frame
-        frame = frame.f_back

@@ -5,16 +5,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from types import MethodType
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Concatenate,
-    Generic,
-    ParamSpec,
-    TypeVar,
-    Unpack,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack, overload
 from weakref import WeakValueDictionary
 
 from perdure.core.base_record import Json

@@ -47,12 +47,11 @@ def repair(
     for _ in range(_MOST_ROUNDS):
         try:
             check(value)
+            return value
         except InputRefused:
             if not (edits := find_repairs(value)):
                 raise
             value = edited(value, edits)
-        else:
-            return value
     check(value)
     return value
 

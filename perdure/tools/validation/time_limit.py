@@ -10,16 +10,15 @@ The time that counts is processor time, so that a busy machine does not make a v
 
 import asyncio
 import math
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import nullcontext, suppress
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from perdure.core.records.limits import Limits
+from perdure.tools.running import ToolThread
 
 T = TypeVar("T")
 _SECONDS_ON_THE_LOOP = 0.01
@@ -111,34 +110,19 @@ async def run_check(
         with suppress(OutOfTime):
             return Budget(_SECONDS_ON_THE_LOOP, is_on_loop=True).run(check)
     budget = Budget(limits.validation_seconds if limits else math.inf)
+
+    def work() -> T:
+        with suppress(OutOfTime):  # its traceback holds all that the check has built
+            return budget.run(check)
+        raise _exceeded(limits or Limits())
+
     key = (asyncio.get_running_loop(), reply_id)
     try:
         async with _locks.setdefault(key, asyncio.Lock()) if reply_id else nullcontext():
-            return await asyncio.wrap_future(_start_thread(budget, check, limits or Limits()))
+            # A thread of its own, since slow checks would fill a pool that other replies need.
+            return await asyncio.wrap_future(ToolThread().submit(work, last=True))
     finally:
         budget.cancel()
-
-
-def _start_thread(budget: Budget, check: Callable[[], T], limits: Limits) -> Future[T]:
-    """A thread of its own, since slow checks would fill a pool that other replies need."""
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(budget.run(check))
-            return
-        except OutOfTime:
-            pass  # its traceback holds all that the check has built, which is freed here
-        except BaseException as error:
-            # asyncio cannot carry StopIteration, and SystemExit would end the worker.
-            is_plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
-            future.set_exception(error if is_plain else RuntimeError(repr(error)))
-            return
-        future.set_exception(_exceeded(limits))
-
-    threading.Thread(target=copy_context().run, args=(work,), daemon=True).start()
-    return future
 
 
 def _exceeded(limits: Limits) -> Exception:
