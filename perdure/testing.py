@@ -10,10 +10,8 @@ import inspect
 import json
 import re
 import sys
-import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -99,44 +97,24 @@ def _parts(turn: Any) -> Sequence[Any]:
     return turn if isinstance(turn, list | tuple) else [turn]
 
 
-@contextmanager
-def _server_on_thread(home: Path) -> Iterator[str]:
-    """The embedded server's address, for as long as the block runs, whatever loops come and go."""
-    from perdure.embedded.server import embedded_server
-
-    address: Future[str] = Future()
-    done: Future[None] = Future()
-
-    async def serve() -> None:
-        try:
-            async with embedded_server(home) as record:
-                address.set_result(record.address)
-                await asyncio.wrap_future(done)
-        except Exception as error:
-            address.set_exception(error)
-
-    thread = threading.Thread(target=lambda: asyncio.run(serve()))
-    thread.start()
-    try:
-        yield address.result()
-    finally:
-        done.set_result(None)
-        thread.join()
-
-
 if "pytest" in sys.modules:
     import pytest
+    from anyio.from_thread import start_blocking_portal
     from temporalio.service import RPCError
 
     @pytest.fixture(scope="session")
     def perdure_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
         """The address of a real Temporal server that all tests share."""
-        with _server_on_thread(tmp_path_factory.mktemp("perdure")) as address:
-            yield address
+        from perdure.embedded.server import embedded_server
+
+        server = embedded_server(tmp_path_factory.mktemp("perdure"))
+        # The server is held on a loop of its own, since those of the tests come and go.
+        with start_blocking_portal() as loop, loop.wrap_async_context_manager(server) as record:
+            yield record.address
 
     @pytest.fixture
     def perdure_local(perdure_server: str, tmp_path: Path) -> Iterator[Callable[..., Any]]:
-        """Like `local`, on the shared server, with a task queue and a store for this test alone."""
+        """A `local` function that uses the shared server, and this test's own queue and store."""
         from perdure import Agent, Client, Worker
 
         store, queue = f"sqlite:///{tmp_path}/perdure.db", f"test-{new_id()}"
@@ -156,5 +134,5 @@ if "pytest" in sys.modules:
                             await client.temporal.get_workflow_handle(session.id).terminate()
 
         yield local
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(lambda: asyncio.run(free_sessions())).result()
+        with start_blocking_portal() as loop:
+            loop.call(free_sessions)
