@@ -12,16 +12,20 @@ from urllib.parse import urlsplit
 import httpx2
 import standardwebhooks
 
-from perdure.contracts.public import PendingCall
-from perdure.core.base_record import Json, now
-from perdure.core.errors import ConfigurationError, PerdureError
-from perdure.core.records.reply_context import ReplyContext
-from perdure.core.records.results import Result
-from perdure.middleware import Middleware
+from perdure import (
+    ConfigurationError,
+    Json,
+    Later,
+    Middleware,
+    PendingCall,
+    PerdureError,
+    ReplyContext,
+    Result,
+)
+from perdure.core.base_record import now
 from perdure.models.http.errors import requested_delay
 from perdure.observability.log import log
 from perdure.observability.redaction import describe, keep_secret
-from perdure.tools.waiting import Later
 
 _TIMEOUT_SECONDS = 15
 # A mistaken `Retry-After` must neither spin the worker nor hold a notification for years.

@@ -1,1 +1,1 @@
-"""Tools: the base class, `@tool`, MCP servers and the workspace tools."""
+"""Tools: the base class, `@tool`, and how a call is checked and run."""

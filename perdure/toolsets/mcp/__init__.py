@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from perdure.core.errors import ConfigurationError
+from perdure import ConfigurationError
 
 if find_spec("mcp") is None:
     raise ConfigurationError(

@@ -15,7 +15,7 @@ from mcp.client import Transport
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 
-from perdure.core.records.limits import Limits
+from perdure import Limits
 from perdure.core.text import clip
 from perdure.observability.redaction import describe
 from perdure.toolsets.mcp.listing import drop_malformed

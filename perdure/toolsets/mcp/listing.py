@@ -9,8 +9,8 @@ from mcp.client.session import ClientSession
 from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
-from perdure.core.base_record import Json, explain
-from perdure.core.errors import PerdureError
+from perdure import Json, PerdureError
+from perdure.core.base_record import explain
 from perdure.observability.log import log
 
 _MOST_PAGES = 1000

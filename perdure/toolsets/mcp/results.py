@@ -5,8 +5,7 @@ from typing import Any
 
 import mcp_types as wire
 
-from perdure.core.messages import Content, DataBlock, DataSource, TextBlock
-from perdure.core.turns.chunks import ToolChunk
+from perdure import Content, DataBlock, DataSource, TextBlock, ToolChunk
 from perdure.observability.redaction import redact
 
 _Part = str | DataBlock

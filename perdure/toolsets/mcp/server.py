@@ -14,11 +14,18 @@ import mcp_types as wire
 from mcp import StdioServerParameters, stdio_client
 from mcp.shared.exceptions import MCPError, SessionNotFoundError
 
-from perdure.core.base_record import Json
-from perdure.core.errors import ConfigurationError, OutcomeUnknown, PerdureError
+from perdure import (
+    ConfigurationError,
+    Json,
+    OutcomeUnknown,
+    PerdureError,
+    Tool,
+    ToolOptions,
+    Toolset,
+)
 from perdure.observability.log import log
 from perdure.observability.redaction import keep_secret
-from perdure.tools.base import PORTABLE_NAME, Tool, ToolOptions, Toolset, seconds
+from perdure.tools.base import PORTABLE_NAME, seconds
 from perdure.tools.functions.secret_masking import CREDENTIAL_NAME
 from perdure.toolsets.mcp.connection import (
     Channel,

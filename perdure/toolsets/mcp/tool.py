@@ -10,11 +10,9 @@ import mcp_types as wire
 from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT202012
 
-from perdure.core.base_record import Json
-from perdure.core.errors import InputRefused
+from perdure import InputRefused, Json, Tool, ToolChunk, ToolContext, ToolOptions
 from perdure.core.text import scrub
-from perdure.core.turns.chunks import ToolChunk
-from perdure.tools.base import PORTABLE_NAME, Tool, ToolContext, ToolOptions
+from perdure.tools.base import PORTABLE_NAME
 from perdure.toolsets.mcp.results import chunk_of
 
 Send = Callable[[str, Json, float | None], Awaitable[wire.CallToolResult]]

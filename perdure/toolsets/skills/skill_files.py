@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from perdure.core.errors import InputRefused
+from perdure import InputRefused
 from perdure.core.records.limits import MB
 from perdure.core.text import clip, scrub
 from perdure.plumbing.text_decoding import NotText, decode

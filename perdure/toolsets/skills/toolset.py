@@ -9,13 +9,19 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perdure.core.errors import ConfigurationError, InputRefused, ToolError
-from perdure.core.messages import DataBlock
-from perdure.core.records.reply_context import ReplyContext
+from perdure import (
+    ConfigurationError,
+    DataBlock,
+    FunctionTool,
+    InputRefused,
+    ReplyContext,
+    Tool,
+    ToolContext,
+    ToolError,
+    Toolset,
+)
 from perdure.core.text import clip, scrub
 from perdure.observability.log import log
-from perdure.tools.base import Tool, ToolContext, Toolset
-from perdure.tools.functions.function_tool import FunctionTool
 from perdure.toolsets.skills.skill_files import BrokenSkill, Skill, find_skill_files, read_skill
 from perdure.toolsets.workspace.globs import Glob
 from perdure.toolsets.workspace.paths import Workspace

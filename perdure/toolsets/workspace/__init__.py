@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from perdure.tools.base import Tool
+from perdure import Tool
 from perdure.toolsets.workspace.editing import edit, write
 from perdure.toolsets.workspace.permissions import ChangeTool, FileTool, SearchTool, ShellTool
 from perdure.toolsets.workspace.reading import read

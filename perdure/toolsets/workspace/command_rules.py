@@ -3,8 +3,7 @@
 import re
 from fnmatch import fnmatchcase
 
-from perdure.core.errors import InputRefused
-from perdure.core.safety.permissions import PermissionRule
+from perdure import InputRefused, PermissionRule
 from perdure.toolsets.workspace.globs import expand
 
 _EXACT = "="

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from perdure.core.errors import InputRefused
+from perdure import InputRefused
 
 _CHOICE = re.compile(r"(?<!\[)\{([^{},]*+,[^{}]*+)\}")
 _MAGIC = re.compile(r"[*?\[{]")

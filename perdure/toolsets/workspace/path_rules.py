@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from pathlib import Path
 
-from perdure.core.errors import InputRefused
-from perdure.core.safety.permissions import PermissionRule
+from perdure import InputRefused, PermissionRule
 from perdure.toolsets.workspace.globs import Glob, escape, expand, is_literal
 from perdure.toolsets.workspace.paths import Workspace, resolve
 

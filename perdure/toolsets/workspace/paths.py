@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.core.errors import InputRefused
+from perdure import InputRefused
 from perdure.toolsets.workspace.globs import Glob
 
 # Large and generated. A walk enters one only if it starts there or its pattern names it.

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from perdure.core.base_record import Json
-from perdure.core.errors import InputRefused
-from perdure.core.safety.permissions import PermissionContext, PermissionDecision, PermissionRule
+from perdure import (
+    FunctionTool,
+    InputRefused,
+    Json,
+    PermissionContext,
+    PermissionDecision,
+    PermissionRule,
+    ToolContext,
+)
 from perdure.core.text import scrub
 from perdure.observability.log import log
-from perdure.tools.base import ToolContext
-from perdure.tools.functions.function_tool import FunctionTool
 from perdure.toolsets.workspace import command_rules, path_rules
 from perdure.toolsets.workspace.globs import Glob, escape
 from perdure.toolsets.workspace.path_rules import Covers

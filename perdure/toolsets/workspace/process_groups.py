@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from perdure.tools.child_environment import child_environment
+from perdure.toolsets.workspace.child_environment import child_environment
 
 
 def count_running(group: int) -> int:

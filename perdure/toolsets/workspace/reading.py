@@ -6,12 +6,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perdure.core.errors import InputRefused
-from perdure.core.messages import DataBlock
+from perdure import DataBlock, InputRefused, ToolContext
 from perdure.core.records.limits import MB
 from perdure.core.text import scrub
 from perdure.plumbing.text_decoding import is_flawed
-from perdure.tools.base import ToolContext
 from perdure.toolsets.workspace.paths import Workspace
 from perdure.toolsets.workspace.text_files import HEAD_BYTES, lines_of, open_regular
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from perdure.core.errors import InputRefused, ToolError
+from perdure import InputRefused, ToolError
 
 
 @contextmanager

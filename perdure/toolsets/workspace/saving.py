@@ -14,8 +14,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from perdure import InputRefused, OutcomeUnknown
 from perdure.core.base_record import new_id
-from perdure.core.errors import InputRefused, OutcomeUnknown
 from perdure.toolsets.workspace.text_files import require_regular
 
 _FS_IOC_GETFLAGS = 0x80086601  # Linux's request for the flags that `chattr` sets

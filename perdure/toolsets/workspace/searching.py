@@ -15,12 +15,10 @@ from subprocess import PIPE
 import webencodings
 
 import perdure
-from perdure.core.base_record import Json
-from perdure.core.errors import InputRefused, PerdureError, ToolError
+from perdure import InputRefused, Json, PerdureError, ToolContext, ToolError
 from perdure.core.text import scrub
-from perdure.tools.base import ToolContext
-from perdure.tools.child_environment import child_environment
 from perdure.toolsets.workspace import text_files
+from perdure.toolsets.workspace.child_environment import child_environment
 from perdure.toolsets.workspace.globs import Glob, expand
 from perdure.toolsets.workspace.paths import Workspace
 

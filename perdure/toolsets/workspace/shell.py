@@ -14,12 +14,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from perdure.core.errors import OutcomeUnknown
+from perdure import OutcomeUnknown, ToolChunk, ToolContext
 from perdure.core.text import scrub
-from perdure.core.turns.chunks import ToolChunk
 from perdure.plumbing.text_decoding import FLAG_UNDECODABLE, is_flawed
-from perdure.tools.base import ToolContext
-from perdure.tools.child_environment import Variables, check_variables, child_environment
+from perdure.toolsets.workspace.child_environment import (
+    Variables,
+    check_variables,
+    child_environment,
+)
 from perdure.toolsets.workspace.paths import Workspace
 from perdure.toolsets.workspace.process_groups import count_running
 from perdure.toolsets.workspace.refusals import as_refusals

@@ -1,4 +1,4 @@
-"""The variables that a tool's child process gets.
+"""The variables that a workspace tool's child process gets.
 
 No list of secret names can be whole, so a child gets only what is known to be harmless.
 """
@@ -6,7 +6,7 @@ No list of secret names can be whole, so a child gets only what is known to be h
 import os
 from collections.abc import Collection, Mapping
 
-from perdure.core.errors import ConfigurationError
+from perdure import ConfigurationError
 
 Variables = Collection[str] | Mapping[str, str]
 """The names of variables to pass on from the worker, or variables with their values."""
