@@ -55,7 +55,7 @@ def kind_of(attachment: DataBlock) -> AttachmentKind | None:
 
 
 def _through(messages: Sequence[Msg], block_id: str, rewrite: Rewrite) -> Sequence[Msg]:
-    """Rewrite the messages up to a block. If a compression has dropped it, none is left to."""
+    """Rewrite the messages up to a block. If a compression has dropped that block, rewrite none."""
     for at in reversed(range(len(messages))):
         message = messages[at]
         if block_id in (ids := [block.id for block in message.content]):

@@ -37,15 +37,15 @@ class ModelRequest:
     tool_choice: str = "auto"
     """`auto`, `none`, `required`, or the name of a tool."""
     cache_key: str | None = None
-    """The same for all requests of a session."""
+    """A key that is the same for all requests of a session."""
     turn: int = 0
     """How many model turns the session has had."""
     is_summary: bool = False
     """Whether this asks for a compression's summary, as a call of the only tool.
 
-    It has no tool if the model has refused that one."""
+    The request has no tool if the model has refused that one."""
     limits: Limits = field(default_factory=Limits)
-    """The worker's. It cuts off the chunks that pass them; an adapter minds what it holds back."""
+    """The worker's limits, which it applies to chunks. An adapter minds what it holds back."""
 
 
 class Model(ABC):
@@ -55,9 +55,9 @@ class Model(ABC):
     provider: str = "custom"
     context_size: int = 128_000
     prices: Prices | None = None
-    """Set these if `genai-prices` lacks the model, or you pay other prices."""
+    """Set the prices if `genai-prices` lacks the model, or you pay other prices."""
     rate_limit: RateLimit | None = None
-    """Every request to the model waits for it."""
+    """Every request to the model waits for this limit."""
 
     @abstractmethod
     def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:

@@ -55,11 +55,11 @@ def known_cost(name: str, base_url: str | None, usage: Usage) -> float | None:
 
 
 def _look_up(name: str, base_url: str | None, usage: Usage) -> "PriceCalculation | None":
-    """At the provider with that address, or else at the model's maker."""
+    """The price at the provider with that address, or else at the model's maker."""
     import genai_prices  # slow to import, and only a worker needs it
 
     for url in dict.fromkeys([base_url, None]):
-        with suppress(LookupError, ValueError):  # the second is for counts that cannot be right
+        with suppress(LookupError, ValueError):  # ValueError is for impossible counts
             tokens = genai_prices.Usage(
                 input_tokens=usage.input_tokens,
                 output_tokens=usage.output_tokens,

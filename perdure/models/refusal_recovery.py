@@ -168,7 +168,7 @@ def _omitting(base: Adaptation, *groups: list[DataBlock]) -> Iterator[Remedy]:
 
 
 def _omitting_kind(blame: Blame, base: Adaptation, old: list[DataBlock]) -> Iterator[Remedy]:
-    """Not if one of the kind has been taken, since the words are then about something less."""
+    """Omit a whole kind, unless one of it was taken: the complaint is then about less."""
     if (kind := _KINDS.get(blame)) and kind not in map(kind_of, old):
         yield f"without any {blame}", base.but(attachment_kinds=(*base.attachment_kinds, kind))
 

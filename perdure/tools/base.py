@@ -39,7 +39,7 @@ class ToolContext(ReplyContext, Generic[DepsT]):
 
     call_id: str = ""
     idempotency_key: str = ""
-    """The same each time this call runs, and different for every other call."""
+    """A key that is the same each time this call runs, and different for every other call."""
     working_directories: tuple[Path, ...] = ()
     deps: DepsT = field(default=None, repr=False)  # type: ignore[assignment]
     cancellation: threading.Event = field(default_factory=threading.Event, repr=False)
@@ -75,7 +75,7 @@ class StepKind(Enum):
     RUN = auto()
     """The worker runs the tool."""
     PAGE = auto()
-    """The same, but its result is a page that was cut to size before, and is not cut again."""
+    """The worker runs the tool, whose result is a page that is already cut to size."""
     EXTERNAL = auto()
     """The reply waits for someone to give the result."""
     SUB_AGENT = auto()

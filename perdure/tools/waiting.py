@@ -20,7 +20,7 @@ class Later(Exception):
         if after is None:
             raise ConfigurationError("Later needs to know when. Give it a timedelta.")
         self.after = 0.0 if is_due else seconds(after, "The time given to Later") or 0.0
-        """In seconds."""
+        """The time to wait, in seconds."""
 
 
 def sleep_tool(longest: timedelta | float = timedelta(days=30)) -> Tool:

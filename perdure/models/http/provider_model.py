@@ -34,8 +34,8 @@ class ProviderModel(Model):
         stream: Whether to ask for the response as a stream.
         context_size: How many tokens the model holds. Defaults to 128,000, or to the model's
             own window where that is known to be smaller.
-        prices: Default to those that `genai-prices` has for it.
-        rate_limit: One that every request waits for, on all workers together.
+        prices: Default to the prices that `genai-prices` has for the model.
+        rate_limit: A limit that every request waits for, on all workers together.
         parameters: Fields of every request, where `None` leaves a field out; also
             `extra_headers`, `extra_query`, `extra_body` and `timeout`.
     """

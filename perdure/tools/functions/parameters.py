@@ -28,8 +28,8 @@ class Parameters:
 
     Args:
         notes: What the docstring says of each parameter.
-        names: Those that the parameters' forward references may use.
-        local_names: Those that the classes within them may use, besides their own modules'.
+        names: The names that the parameters' forward references may use.
+        local_names: The names that classes within their types may use, besides their modules'.
     """
 
     def __init__(

@@ -67,7 +67,7 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _forms(secret: str) -> set[str]:
-    """As it is, inside a repr, inside a URL, and without a scheme such as `Bearer`."""
+    """The secret as it is, inside a repr, inside a URL, and without a scheme such as `Bearer`."""
     encoded = secret.encode("utf-8", "surrogatepass")
     forms = {secret, repr(secret)[1:-1], quote(encoded, safe=""), quote_plus(encoded)}
     _, _, token = secret.rpartition(" ")

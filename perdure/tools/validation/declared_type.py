@@ -69,7 +69,7 @@ class DeclaredType:
             raise InputRefused(explain(error)) from None
 
     def repairs(self, value: Any, limits: Limits) -> list[Edit]:
-        """Only where the value is refused, since "10" may mean 16 to the author's validator."""
+        """Repair only what is refused, since "10" may mean 16 to the author's validator."""
         refused = {tuple(error.absolute_path) for error in self._binding.violations(value)}
         try:
             self._converter.convert(value)

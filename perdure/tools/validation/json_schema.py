@@ -36,7 +36,7 @@ class JsonSchema:
 
     @classmethod
     def checked(cls, schema: Json, owner: str) -> "JsonSchema":
-        """For a schema that someone wrote, and may have got wrong."""
+        """Check and compile a schema that someone wrote, and may have got wrong."""
         try:
             check_schema(schema)
         except SchemaError as error:

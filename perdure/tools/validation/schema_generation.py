@@ -66,7 +66,7 @@ class ForModel(GenerateJsonSchema):
 
 
 class ForChecking(ForModel):
-    """The same, with marks for what only the type knows."""
+    """The model's schema, with marks for what only the type knows."""
 
     def generate_inner(self, schema: Any) -> Json:
         generated = super().generate_inner(schema)

@@ -39,7 +39,7 @@ class RemoteTool(Tool):
 
 
 def portable(name: str) -> str:
-    """Depends on `name` alone, so no change of the list can pass an approval to another tool."""
+    """A name made from `name` alone, so that a changed list passes no approval to another tool."""
     if PORTABLE_NAME.fullmatch(name):
         return name
     digest = hashlib.sha256(name.encode()).hexdigest()[:8]

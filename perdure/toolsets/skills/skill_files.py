@@ -40,7 +40,7 @@ class Skill:
 
 
 def find_skill_files(folder: Path, depth: int = _DEEPEST) -> Iterator[Path]:
-    """A folder's own, or else those of the folders in it. Installers often make those links."""
+    """A folder's `SKILL.md`, or else those of its subfolders, which installers often link."""
     try:
         entries = sorted(folder.iterdir())
     except OSError:
