@@ -59,7 +59,7 @@ def _look_up(name: str, base_url: str | None, usage: Usage) -> "PriceCalculation
     import genai_prices  # slow to import, and only a worker needs it
 
     for url in dict.fromkeys([base_url, None]):
-        with suppress(LookupError, ValueError):  # ValueError is for impossible counts
+        with suppress(LookupError, ValueError):  # a ValueError is for impossible counts
             tokens = genai_prices.Usage(
                 input_tokens=usage.input_tokens,
                 output_tokens=usage.output_tokens,

@@ -50,10 +50,8 @@ def is_plain(schema: Any) -> bool:
         return True
     if not schema.keys() <= _KNOWN_TO_ALL:
         return False
-    properties = schema.get("properties", {}).values()
-    return all(
-        map(is_plain, [schema.get("items"), schema.get("additionalProperties"), *properties])
-    )
+    unnamed = (schema.get("items"), schema.get("additionalProperties"))
+    return all(map(is_plain, (*schema.get("properties", {}).values(), *unnamed)))
 
 
 @lru_cache(maxsize=2048)

@@ -112,7 +112,8 @@ async def run_check(
     budget = Budget(limits.validation_seconds if limits else math.inf)
 
     def work() -> T:
-        with suppress(OutOfTime):  # its traceback holds all that the check has built
+        # The traceback of `OutOfTime` holds all that the check has built, which is freed here.
+        with suppress(OutOfTime):
             return budget.run(check)
         raise _exceeded(limits or Limits())
 
