@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import Future
-from contextlib import aclosing, contextmanager, nullcontext, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -39,10 +39,13 @@ async def run_tool(tool: "Tool", ctx: "ToolContext", input: Json) -> AsyncGenera
     value = await _call(partial(tool.run, ctx, input))
     if inspect.isgenerator(value):
         value = _iterate_off_loop(value)
-    if isinstance(value, AsyncIterator):
-        async with aclosing(value) if inspect.isasyncgen(value) else nullcontext():
+    if inspect.isasyncgen(value):
+        async with aclosing(value):
             async for item in value:
                 yield as_chunk(item)
+    elif isinstance(value, AsyncIterator):
+        async for item in value:
+            yield as_chunk(item)
     else:
         yield value
 
