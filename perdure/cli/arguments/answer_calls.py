@@ -193,6 +193,6 @@ def interrupt(
     as_json: AsJson = False,
 ) -> None:
     """Stop a session's open reply, if it has one."""
-    from perdure.cli.commands import interrupt
+    from perdure.cli.commands import answers
 
-    execute(interrupt.interrupt(session, everything, as_json))
+    execute(answers.interrupt(session, everything, as_json))

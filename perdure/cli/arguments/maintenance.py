@@ -24,17 +24,17 @@ def fork(
     as_json: AsJson = False,
 ) -> None:
     """Copy a session, or the start of it, and print the new one's id."""
-    from perdure.cli.commands import fork
+    from perdure.cli.commands import maintenance
 
-    execute(fork.fork(session, before, to, owner, as_json))
+    execute(maintenance.fork(session, before, to, owner, as_json))
 
 
 @commands.command()
 def release(session: Session, as_json: AsJson = False) -> None:
     """Free a session from the host that runs its tools."""
-    from perdure.cli.commands import release
+    from perdure.cli.commands import maintenance
 
-    execute(release.release(session, as_json))
+    execute(maintenance.release(session, as_json))
 
 
 @commands.command()
@@ -47,9 +47,9 @@ def delete(
     as_json: AsJson = False,
 ) -> None:
     """Erase a session, in the store and Temporal."""
-    from perdure.cli.commands import delete_and_prune
+    from perdure.cli.commands import maintenance
 
-    execute(delete_and_prune.delete(session, yes, stop, as_json))
+    execute(maintenance.delete(session, yes, stop, as_json))
 
 
 @commands.command()
@@ -60,10 +60,10 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Drop old replies' events, and keep transcripts."""
-    from perdure.cli.commands import delete_and_prune
+    from perdure.cli.commands import maintenance
     from perdure.cli.terminal import user_input
 
-    execute(delete_and_prune.prune(user_input.duration(older_than, "--older-than"), as_json))
+    execute(maintenance.prune(user_input.duration(older_than, "--older-than"), as_json))
 
 
 @commands.command()

@@ -1,9 +1,9 @@
-"""`approve`, `deny`, `submit` and `settle`."""
+"""`approve`, `deny`, `submit`, `settle` and `interrupt`."""
 
 import asyncio
 from contextlib import suppress
 
-from perdure.cli.process.clients import reading, signalling
+from perdure.cli.process.clients import find_reply, reading, signalling
 from perdure.cli.process.exit_codes import Exit
 from perdure.cli.terminal import call_display, doubt_display
 from perdure.cli.terminal.screen import err, out
@@ -15,7 +15,12 @@ from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.events import ToolResultStart
 
-QUEUED = "It takes effect when a worker runs."
+_QUEUED = "It takes effect when a worker runs."
+_INTERRUPT_WORDS = {
+    "idle": "The session has no open reply.",
+    "queued": f"The interrupt is queued. {_QUEUED}",
+    "accepted": "Interrupted.",
+}
 # An approved call may wait long for a rate limit or a host, and `approve` does not stay for that.
 _START_SECONDS = 10
 
@@ -81,6 +86,28 @@ async def settle(
         out.say(f"Settled: {call.name} {call.id} {call_display.happening(happened)}.")
 
 
+async def interrupt(session: str, everything: bool, as_json: bool) -> None:
+    async with signalling() as client:
+        reply, receipt = await find_reply(client, session), "idle"
+        was_open = reply is not None and await reply.status() != "ended"
+        withdrawn = await client.stop(session) if everything else []
+        if reply and was_open:
+            if not everything:
+                await reply.interrupt()
+            receipt = "accepted" if await reply.status() == "ended" else "queued"
+        unsettled = await client.unsettled(session, is_waiting=False)
+    if as_json:
+        out.json(
+            {"session": session, "reply_id": reply.id if reply else "", "receipt": receipt}
+            | {"withdrawn": [message.dump() for message in withdrawn]}
+            | {"unsettled": [call.model_dump() for call in unsettled]}
+        )
+    else:
+        out.say(_INTERRUPT_WORDS[receipt])
+        call_display.show_withdrawn(out, withdrawn)
+        doubt_display.warn_of(err, unsettled)
+
+
 def _find(status: Status, call_id: str) -> PendingCall | None:
     return next((call for call in status.pending if call.id == call_id), None)
 
@@ -124,4 +151,4 @@ def _report(
     elif receipt == "accepted":
         out.say(f"{done} {call_id}.")
     else:
-        out.say(f"The answer to {call_id} is queued. {QUEUED}")
+        out.say(f"The answer to {call_id} is queued. {_QUEUED}")
