@@ -6,7 +6,7 @@ from contextlib import suppress
 from perdure.cli.process.clients import find_reply, reading, signalling
 from perdure.cli.process.exit_codes import Exit
 from perdure.cli.terminal import call_display, doubt_display
-from perdure.cli.terminal.screen import err, out
+from perdure.cli.terminal.screen import err, out, report
 from perdure.cli.terminal.user_input import signature
 from perdure.client import Client, Reply
 from perdure.client.reply import Receipt
@@ -49,7 +49,7 @@ async def approve(
     if overruled and not as_json:
         out.say(f"Approved {call_id}, but it was denied and did not run. {overruled}")
     else:
-        _report(reply, call_id, receipt, "Approved", as_json, overruled=overruled)
+        _report_receipt(reply, call_id, receipt, "Approved", as_json, overruled=overruled)
     return Exit.REFUSED if overruled else Exit.OK
 
 
@@ -57,7 +57,7 @@ async def deny(session: str, call_id: str, terms: Json, by: str | None, as_json:
     async with signalling() as client:
         reply = await client.reply(session)
         receipt = await _send(reply, call_id, terms | {"confirmed": False}, by)
-        _report(reply, call_id, receipt, "Denied", as_json)
+        _report_receipt(reply, call_id, receipt, "Denied", as_json)
         if receipt == "accepted":
             doubt_display.warn_of(err, await client.unsettled(session, is_waiting=False))
 
@@ -70,7 +70,7 @@ async def submit(
         if (call := _find(await reply.status(), call_id)) and call.is_question:
             output = call_display.chosen(call, output)
         receipt = await _send(reply, call_id, {"output": output, "state": state}, by)
-    _report(reply, call_id, receipt, "Submitted the result of", as_json)
+    _report_receipt(reply, call_id, receipt, "Submitted the result of", as_json)
 
 
 async def settle(
@@ -80,10 +80,8 @@ async def settle(
         call = await client.settle(
             session, call_id, happened=happened, output=output, by=signature(by)
         )
-    if as_json:
-        out.json({"session": session} | call.model_dump())
-    else:
-        out.say(f"Settled: {call.name} {call.id} {call_display.happening(happened)}.")
+    words = f"Settled: {call.name} {call.id} {call_display.happening(happened)}."
+    report(as_json, {"session": session} | call.model_dump(), words)
 
 
 async def interrupt(session: str, everything: bool, as_json: bool) -> None:
@@ -142,13 +140,10 @@ async def _why_overruled(client: Client, session: str, call_id: str) -> str | No
     )
 
 
-def _report(
+def _report_receipt(
     reply: Reply, call_id: str, receipt: Receipt, done: str, as_json: bool, **more: object
 ) -> None:
-    if as_json:
-        ids = {"session": reply.session, "reply_id": reply.id, "call_id": call_id}
-        out.json(ids | {"receipt": receipt} | more)
-    elif receipt == "accepted":
-        out.say(f"{done} {call_id}.")
-    else:
-        out.say(f"The answer to {call_id} is queued. {_QUEUED}")
+    ids = {"session": reply.session, "reply_id": reply.id, "call_id": call_id}
+    queued = f"The answer to {call_id} is queued. {_QUEUED}"
+    words = f"{done} {call_id}." if receipt == "accepted" else queued
+    report(as_json, ids | {"receipt": receipt} | more, words)

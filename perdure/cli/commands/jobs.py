@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from perdure.cli.commands.paging import fetch, is_narrowed, show_page, show_table
 from perdure.cli.process.clients import signalling
-from perdure.cli.terminal.screen import dollars, err, local_time, out
+from perdure.cli.terminal.screen import dollars, err, local_time, out, report
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError, InputRefused
 from perdure.core.records.batch_records import BatchInfo
@@ -37,10 +37,7 @@ async def schedules(query: Json, as_json: bool) -> None:
 async def unschedule(id: str, as_json: bool) -> None:
     async with signalling() as client:
         await client.unschedule(id)
-    if as_json:
-        out.json({"removed": id})
-    else:
-        err.say("Removed. The replies that it has started go on.")
+    report(as_json, {"removed": id}, "Removed. The replies that it has started go on.", err)
 
 
 async def batches(query: Json, as_json: bool) -> None:
@@ -53,11 +50,8 @@ async def cancel_batch(id: str, as_json: bool) -> None:
     async with signalling() as client:
         await (batch := await client.get_batch(id)).cancel()
         info = await batch.info()
-    if as_json:
-        out.json(info.model_dump())
-    else:
-        rest = "" if info.progress.is_done else " The rest stop as soon as a worker gets to them."
-        err.say(f"Cancelled: {info.progress}.{rest}")
+    rest = "" if info.progress.is_done else " The rest stop as soon as a worker gets to them."
+    report(as_json, info.model_dump(), f"Cancelled: {info.progress}.{rest}", err)
 
 
 def _schedule_row(info: ScheduleInfo) -> dict[str, str]:

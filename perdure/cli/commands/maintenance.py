@@ -5,7 +5,7 @@ from datetime import timedelta
 from perdure.cli.process.clients import reading, signalling
 from perdure.cli.process.exit_codes import Exit
 from perdure.cli.terminal import call_display, doubt_display, prompts
-from perdure.cli.terminal.screen import command, count, err, out
+from perdure.cli.terminal.screen import command, count, err, out, report
 from perdure.cli.terminal.user_input import signature
 from perdure.core.errors import ConfigurationError, SessionBusy
 from perdure.core.text import clip
@@ -38,12 +38,9 @@ async def release(session: str, as_json: bool) -> None:
     async with signalling() as client:
         host = (await client.session(session)).host
         await client.release(session)
-    if as_json:
-        out.json({"session": session, "released_from": host})
-    elif host:
-        err.say(f"Released from {host}. Its next tool call runs on any host, without those files.")
-    else:
-        err.say("The session is bound to no host.")
+    released = f"Released from {host}. Its next tool call runs on any host, without those files."
+    words = released if host else "The session is bound to no host."
+    report(as_json, {"session": session, "released_from": host}, words, err)
 
 
 async def delete(session: str, yes: bool, stop: bool, as_json: bool) -> Exit:
@@ -62,10 +59,7 @@ async def delete(session: str, yes: bool, stop: bool, as_json: bool) -> Exit:
             raise SessionBusy(
                 f"Session {session!r} has an open or queued reply. Add --stop to end that first."
             ) from None
-    if as_json:
-        out.json({"deleted": session})
-    else:
-        out.say(f"Deleted {session}.")
+    report(as_json, {"deleted": session}, f"Deleted {session}.")
     return Exit.OK
 
 
@@ -82,7 +76,5 @@ async def _is_sure(session: str) -> bool:
 async def prune(older_than: timedelta, as_json: bool) -> None:
     async with reading() as client:
         pruned = await client.prune(older_than)
-    if as_json:
-        out.json({"pruned": pruned})
-    else:
-        out.say(f"Dropped the events of {count(pruned, 'reply', 'replies')}. Transcripts stay.")
+    words = f"Dropped the events of {count(pruned, 'reply', 'replies')}. Transcripts stay."
+    report(as_json, {"pruned": pruned}, words)

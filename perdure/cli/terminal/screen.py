@@ -114,3 +114,11 @@ class Screen(Console):
 
 # What a command was asked for goes to `out`; remarks, progress and questions go to `err`.
 out, err = Screen(sys.stdout), Screen(sys.stderr)
+
+
+def report(as_json: bool, outcome: object, words: str, screen: Screen = out) -> None:
+    """Tell what a command has done: as JSON on stdout, or else in words on `screen`."""
+    if as_json:
+        out.json(outcome)
+    else:
+        screen.say(words)
