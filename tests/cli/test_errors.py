@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from perdure import ConfigurationError, PerdureError
+from perdure.cli.arguments import values
 from perdure.cli.process import app_loading
-from perdure.cli.terminal import user_input
 from tests.cli.program import APP
 
 HEAD = "from perdure import Agent, tool\nfrom perdure.testing import ScriptedModel as M\n"
@@ -63,7 +63,7 @@ def test_choosing_an_agent(load):
 @pytest.mark.parametrize("text", ["30", "-1d", "1y", "9" * 20 + "w"])
 def test_a_bad_age(text):
     with pytest.raises(ConfigurationError, match="such as 30d"):
-        user_input.duration(text, "--older-than")
+        values.duration(text, "--older-than")
 
 
 async def test_a_missing_key(perdure):

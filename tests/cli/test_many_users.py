@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from perdure import ConfigurationError, Usage
-from perdure.cli.terminal import user_input
+from perdure.cli.arguments import values
 from perdure.models import Prices
 from perdure.testing import ScriptedModel, call
 from tests.cli.program import APP
@@ -120,12 +120,12 @@ async def test_a_session_with_no_reply_yet(perdure, client, world):
 
 
 def test_labels_and_moments():
-    assert user_input.labels(["a=", "b=c=d", "a="]) == {"a": "", "b": "c=d"}
+    assert values.labels(["a=", "b=c=d", "a="]) == {"a": "", "b": "c=d"}
     for pairs in (["a"], ["=b"], ["a=1", "a=2"]):
         with pytest.raises(ConfigurationError, match="--label"):
-            user_input.labels(pairs)
-    assert user_input.moment("2h", "--since") == timedelta(hours=2)
-    assert user_input.moment("2026-12-01", "--since") == datetime(2026, 12, 1)
+            values.labels(pairs)
+    assert values.moment("2h", "--since") == timedelta(hours=2)
+    assert values.moment("2026-12-01", "--since") == datetime(2026, 12, 1)
     for text in ("", "yesterday", "2 weeks", "2026-13-01"):
         with pytest.raises(ConfigurationError, match=r"--since is .* an age such as 7d"):
-            user_input.moment(text, "--since")
+            values.moment(text, "--since")

@@ -31,8 +31,8 @@ Exit codes:
   0 done        2 bad usage or settings   4 refused     6 no server or store
   1 failed      3 a call is waiting       5 not found   7 no whole answer""",
 )
-for group in (run_agents, jobs, answer_calls, view_sessions, gateway, maintenance):
-    program.add_typer(group.commands)
+for module in (run_agents, jobs, answer_calls, view_sessions, gateway, maintenance):
+    program.add_typer(module.group)
 
 
 def _print_version(wanted: bool) -> None:

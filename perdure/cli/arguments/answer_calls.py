@@ -1,9 +1,11 @@
 """Commands that answer a reply, or say what became of a call."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option, Typer
 
+from perdure.cli import commands
+from perdure.cli.arguments import values
 from perdure.cli.arguments.shared import (
     AsJson,
     By,
@@ -15,7 +17,7 @@ from perdure.cli.arguments.shared import (
     execute,
 )
 
-commands = Typer()
+group = Typer()
 
 CallId = Annotated[str, Argument(metavar="CALL_ID", help="As `perdure pending` lists it.")]
 InSession = Annotated[str | None, Argument(metavar="SESSION", help="Default: all sessions.")]
@@ -35,15 +37,7 @@ EarlierHappened = Annotated[
 ]
 
 
-def _filters(
-    owner: str | None, label: list[str] | None, agent: str | None, role: list[str] | None
-) -> dict[str, Any]:
-    from perdure.cli.terminal.user_input import labels
-
-    return {"owner": owner, "labels": labels(label), "agent": agent, "answered_by": role or None}
-
-
-@commands.command()
+@group.command()
 def pending(
     session: InSession = None,
     owner: OfOwner = None,
@@ -55,13 +49,11 @@ def pending(
     as_json: AsJson = False,
 ) -> None:
     """List the calls that wait for someone, oldest first."""
-    from perdure.cli.commands import lists
-
-    query = _filters(owner, label, agent, role) | {"limit": limit, "offset": offset}
-    execute(lists.pending(session, query, as_json))
+    query = values.filters(owner, label, agent=agent, answered_by=role or None)
+    execute(commands.lists.pending(session, query | {"limit": limit, "offset": offset}, as_json))
 
 
-@commands.command()
+@group.command()
 def approve(
     session: Session,
     call_id: CallId,
@@ -85,15 +77,12 @@ def approve(
     A call that is held, or has unread messages, needs --version. Without it, the call is shown and
     not approved.
     """
-    from perdure.cli.commands import answers
-    from perdure.cli.terminal import user_input
-
-    edit = None if input is None else user_input.json_object(input, "--input")
+    edit = None if input is None else values.json_object(input, "--input")
     terms = {"input": edit, "remember": remember, "rerun": rerun, "happened": happened}
-    execute(answers.approve(session, call_id, terms, version, by, as_json))
+    execute(commands.answers.approve(session, call_id, terms, version, by, as_json))
 
 
-@commands.command()
+@group.command()
 def deny(
     session: Session,
     call_id: CallId,
@@ -104,13 +93,11 @@ def deny(
     as_json: AsJson = False,
 ) -> None:
     """Refuse a waiting call."""
-    from perdure.cli.commands import answers
-
     terms = {"reason": reason, "version": version, "happened": happened}
-    execute(answers.deny(session, call_id, terms, by, as_json))
+    execute(commands.answers.deny(session, call_id, terms, by, as_json))
 
 
-@commands.command()
+@group.command()
 def submit(
     session: Session,
     call_id: CallId,
@@ -133,14 +120,13 @@ def submit(
     """
     if (output is None) == (file is None):
         raise BadParameter("Give one of OUTPUT, - and --file.")
-    from perdure.cli.commands import answers
-    from perdure.cli.terminal import user_input
+    from perdure.cli.terminal.user_input import read_text
 
-    text = user_input.read_text(file or "-") if output is None or output == "-" else output
-    execute(answers.submit(session, call_id, text, state, by, as_json))
+    text = read_text(file or "-") if output is None or output == "-" else output
+    execute(commands.answers.submit(session, call_id, text, state, by, as_json))
 
 
-@commands.command()
+@group.command()
 def unsettled(
     session: InSession = None,
     owner: OfOwner = None,
@@ -152,13 +138,11 @@ def unsettled(
     as_json: AsJson = False,
 ) -> None:
     """List the calls that may have happened, oldest first."""
-    from perdure.cli.commands import lists
-
-    query = _filters(owner, label, agent, role) | {"limit": limit, "offset": offset}
-    execute(lists.unsettled(session, query, as_json))
+    query = values.filters(owner, label, agent=agent, answered_by=role or None)
+    execute(commands.lists.unsettled(session, query | {"limit": limit, "offset": offset}, as_json))
 
 
-@commands.command()
+@group.command()
 def settle(
     session: Session,
     call_id: Annotated[str, Argument(metavar="CALL_ID", help="As `perdure unsettled` lists it.")],
@@ -178,12 +162,10 @@ def settle(
     """
     if happened is None:
         raise BadParameter("Give --happened or --did-not-happen.")
-    from perdure.cli.commands import answers
-
-    execute(answers.settle(session, call_id, happened, output, by, as_json))
+    execute(commands.answers.settle(session, call_id, happened, output, by, as_json))
 
 
-@commands.command()
+@group.command()
 def interrupt(
     session: Session,
     everything: Annotated[
@@ -193,6 +175,4 @@ def interrupt(
     as_json: AsJson = False,
 ) -> None:
     """Stop a session's open reply, if it has one."""
-    from perdure.cli.commands import answers
-
-    execute(answers.interrupt(session, everything, as_json))
+    execute(commands.answers.interrupt(session, everything, as_json))

@@ -4,15 +4,18 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from perdure.cli import commands
+from perdure.cli.arguments import values
 from perdure.cli.arguments.run_agents import GATEWAY_PORT, LOOPBACK, Grace, LogLevel, Origins
 from perdure.cli.arguments.shared import AsJson, OptionalApp, execute
+from perdure.cli.process.listening import listen
 
-commands = Typer()
+group = Typer()
 token = Typer(no_args_is_help=True, help="Make, list and revoke the gateway's tokens.")
-commands.add_typer(token, name="token")
+group.add_typer(token, name="token")
 
 
-@commands.command()
+@group.command()
 def serve(
     app: OptionalApp = None,
     host: Annotated[str, Option(help="0.0.0.0 is every interface.")] = LOOPBACK,
@@ -51,12 +54,11 @@ def serve(
 
     A worker runs too if APP is given. Callers need a token: see `perdure token create`.
     """
-    from perdure.cli.commands import serve
-    from perdure.cli.process import app_loading, listening
+    from perdure.cli.commands import serve  # before the app's folder joins `sys.path`
 
-    loaded = app_loading.load(app) if app else None
+    loaded = values.app(app) if app else None
     jwts = serve.read_jwt_options(jwt_issuer, jwt_audience, jwt_keys, jwt_without_labels)
-    listener = listening.listen(host, port)
+    listener = listen(host, port)
     execute(serve.serve(loaded, listener, jwts, agents, origins or [], grace), log_level)
 
 
@@ -80,19 +82,14 @@ def create(
     ] = None,
 ) -> None:
     """Print a new token. Only its hash is stored, so keep it now."""
-    from perdure.cli.commands import tokens
-    from perdure.cli.terminal import user_input
-
-    life = None if expires_in is None else user_input.duration(expires_in, "--expires-in")
-    execute(tokens.create(name, roles, user_input.labels(labels), life))
+    life = None if expires_in is None else values.duration(expires_in, "--expires-in")
+    execute(commands.tokens.create(name, roles, values.labels(labels), life))
 
 
 @token.command("list")
 def list_tokens(as_json: AsJson = False) -> None:
     """List the tokens that have not been revoked."""
-    from perdure.cli.commands import tokens
-
-    execute(tokens.show(as_json))
+    execute(commands.tokens.show(as_json))
 
 
 @token.command()
@@ -103,6 +100,4 @@ def revoke(
     as_json: AsJson = False,
 ) -> None:
     """Revoke a token, which also ends its open streams."""
-    from perdure.cli.commands import tokens
-
-    execute(tokens.revoke(which, as_json))
+    execute(commands.tokens.revoke(which, as_json))

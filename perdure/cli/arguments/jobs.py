@@ -5,15 +5,17 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from perdure.cli import commands
+from perdure.cli.arguments import values
 from perdure.cli.arguments.run_agents import Agent, Labels
 from perdure.cli.arguments.shared import App, AsJson, Limit, Offset, OfOwner, WithLabels, execute
 
-commands = Typer()
+group = Typer()
 
 Owner = Annotated[str | None, Option(metavar="NAME", help="Whose sessions it makes.")]
 
 
-@commands.command()
+@group.command()
 def batch(
     app: App,
     file: Annotated[
@@ -40,19 +42,14 @@ def batch(
     Starts a server and a worker if none is running. The same command again takes up the same
     batch, and runs no item twice. The results are JSON Lines, in the order of the file.
     """
-    from perdure.cli.commands import batch, batch_file
-    from perdure.cli.process import app_loading
-    from perdure.cli.terminal import user_input
-
-    lines = batch_file.read(file)
-    details = user_input.session_details(owner, label, None)
-    options = batch.BatchOptions(
-        agent, batch.check_output(output, file), concurrency, id, retry_failed, details
-    )
-    execute(batch.run(app_loading.load(app), lines, options))
+    lines = commands.batch_file.read(file)
+    details = values.details(owner, label, None)
+    output = commands.batch.check_output(output, file)
+    options = commands.batch.BatchOptions(agent, output, concurrency, id, retry_failed, details)
+    execute(commands.batch.run(values.app(app), lines, options))
 
 
-@commands.command()
+@group.command()
 def batches(
     owner: OfOwner = None,
     label: WithLabels = None,
@@ -61,25 +58,20 @@ def batches(
     as_json: AsJson = False,
 ) -> None:
     """List batches and their progress, newest first."""
-    from perdure.cli.commands import jobs
-    from perdure.cli.terminal import user_input
-
-    filters = {"owner": owner, "labels": user_input.labels(label)}
-    execute(jobs.batches(filters | {"limit": limit, "offset": offset}, as_json))
+    query = values.filters(owner, label, limit=limit, offset=offset)
+    execute(commands.jobs.batches(query, as_json))
 
 
-@commands.command()
+@group.command()
 def cancel_batch(
     id: Annotated[str, Argument(metavar="ID", help="As `perdure batches` lists it.")],
     as_json: AsJson = False,
 ) -> None:
     """Stop a batch. Its unfinished items count as failed."""
-    from perdure.cli.commands import jobs
-
-    execute(jobs.cancel_batch(id, as_json))
+    execute(commands.jobs.cancel_batch(id, as_json))
 
 
-@commands.command()
+@group.command()
 def schedule(
     id: Annotated[str, Argument(metavar="ID", help="Its name. The same again updates it.")],
     agent: Annotated[str, Argument(metavar="AGENT", help="The name of one that a worker serves.")],
@@ -107,24 +99,20 @@ def schedule(
 
     It fires while a server and a worker run, as under `perdure dev APP`.
     """
-    from perdure.cli.commands import jobs
-    from perdure.cli.terminal import user_input
-
     options = {
         "cron": cron,
-        "every": None if every is None else user_input.duration(every, "--every"),
-        "at": None if at is None else user_input.time(at, "--at"),
+        "every": None if every is None else values.duration(every, "--every"),
+        "at": None if at is None else values.time(at, "--at"),
         "timezone": timezone,
         "session": session,
         "overlap": overlap,
         "owner": owner,
-        "labels": user_input.labels(label),
+        "labels": values.labels(label),
     }
-    message = user_input.read_text("-") if text == "-" else text
-    execute(jobs.schedule(id, agent, message, options, as_json))
+    execute(commands.jobs.schedule(id, agent, values.text_or_stdin(text), options, as_json))
 
 
-@commands.command()
+@group.command()
 def schedules(
     owner: OfOwner = None,
     label: WithLabels = None,
@@ -133,19 +121,14 @@ def schedules(
     as_json: AsJson = False,
 ) -> None:
     """List schedules and their next firings."""
-    from perdure.cli.commands import jobs
-    from perdure.cli.terminal import user_input
-
-    filters = {"owner": owner, "labels": user_input.labels(label)}
-    execute(jobs.schedules(filters | {"limit": limit, "offset": offset}, as_json))
+    query = values.filters(owner, label, limit=limit, offset=offset)
+    execute(commands.jobs.schedules(query, as_json))
 
 
-@commands.command()
+@group.command()
 def unschedule(
     id: Annotated[str, Argument(metavar="ID", help="As `perdure schedules` lists it.")],
     as_json: AsJson = False,
 ) -> None:
     """Remove a schedule."""
-    from perdure.cli.commands import jobs
-
-    execute(jobs.unschedule(id, as_json))
+    execute(commands.jobs.unschedule(id, as_json))

@@ -4,12 +4,14 @@ from typing import Annotated
 
 from typer import BadParameter, Option, Typer
 
+from perdure.cli import commands
+from perdure.cli.arguments import values
 from perdure.cli.arguments.shared import AsJson, OptionalApp, Session, execute
 
-commands = Typer()
+group = Typer()
 
 
-@commands.command()
+@group.command()
 def fork(
     session: Session,
     before: Annotated[
@@ -24,20 +26,16 @@ def fork(
     as_json: AsJson = False,
 ) -> None:
     """Copy a session, or the start of it, and print the new one's id."""
-    from perdure.cli.commands import maintenance
-
-    execute(maintenance.fork(session, before, to, owner, as_json))
+    execute(commands.maintenance.fork(session, before, to, owner, as_json))
 
 
-@commands.command()
+@group.command()
 def release(session: Session, as_json: AsJson = False) -> None:
     """Free a session from the host that runs its tools."""
-    from perdure.cli.commands import maintenance
-
-    execute(maintenance.release(session, as_json))
+    execute(commands.maintenance.release(session, as_json))
 
 
-@commands.command()
+@group.command()
 def delete(
     session: Session,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
@@ -47,12 +45,10 @@ def delete(
     as_json: AsJson = False,
 ) -> None:
     """Erase a session, in the store and Temporal."""
-    from perdure.cli.commands import maintenance
-
-    execute(maintenance.delete(session, yes, stop, as_json))
+    execute(commands.maintenance.delete(session, yes, stop, as_json))
 
 
-@commands.command()
+@group.command()
 def prune(
     older_than: Annotated[
         str, Option(metavar="AGE", help="A number and one of s, m, h, d and w.")
@@ -60,13 +56,10 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Drop old replies' events, and keep transcripts."""
-    from perdure.cli.commands import maintenance
-    from perdure.cli.terminal import user_input
-
-    execute(maintenance.prune(user_input.duration(older_than, "--older-than"), as_json))
+    execute(commands.maintenance.prune(values.duration(older_than, "--older-than"), as_json))
 
 
-@commands.command()
+@group.command()
 def doctor(
     app: OptionalApp = None,
     models: Annotated[
@@ -82,6 +75,4 @@ def doctor(
     """
     if models and app is None:
         raise BadParameter("--models needs an APP, as in: perdure doctor app.py --models")
-    from perdure.cli.commands import doctor
-
-    execute(doctor.doctor(doctor.check_app(app, models), as_json))
+    execute(commands.doctor.doctor(commands.doctor.check_app(app, models), as_json))

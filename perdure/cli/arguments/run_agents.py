@@ -4,9 +4,12 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
+from perdure.cli import commands
+from perdure.cli.arguments import values
 from perdure.cli.arguments.shared import App, AsJson, By, OptionalApp, Session, execute
+from perdure.cli.process.listening import listen, listen_near
 
-commands = Typer()
+group = Typer()
 
 Agent = Annotated[
     str | None, Option("--agent", "-a", metavar="NAME", help="Which agent, if APP has several.")
@@ -47,7 +50,7 @@ Origins = Annotated[
 LOOPBACK, GATEWAY_PORT = "127.0.0.1", 8234
 
 
-@commands.command()
+@group.command()
 def demo(
     yes: Annotated[bool, Option("--yes", "-y", help="Approve the refund without asking.")] = False,
     model: Annotated[
@@ -74,7 +77,7 @@ def demo(
     execute(walkthrough.tell(model, yes))
 
 
-@commands.command()
+@group.command()
 def chat(
     app: App,
     agent: Agent = None,
@@ -90,16 +93,12 @@ def chat(
     Starts a server and a worker if none is running. Ctrl-C stops a reply, and Ctrl-D leaves.
     Piped input is read as one message a line.
     """
-    from perdure.cli.commands import run_and_chat
-    from perdure.cli.process import app_loading
-    from perdure.cli.terminal import user_input
-
-    details = user_input.session_details(owner, label, title)
-    options = run_and_chat.RunOptions(agent, session, yes, by, details=details)
-    execute(run_and_chat.chat(app_loading.load(app), options))
+    details = values.details(owner, label, title)
+    options = commands.run_and_chat.RunOptions(agent, session, yes, by, details=details)
+    execute(commands.run_and_chat.chat(values.app(app), options))
 
 
-@commands.command()
+@group.command()
 def run(
     app: App,
     text: Annotated[
@@ -123,17 +122,13 @@ def run(
     Starts a server and a worker if none is running. If a call needs an answer and there is no
     terminal to ask at, the reply stays parked and the exit code is 3.
     """
-    from perdure.cli.commands import run_and_chat
-    from perdure.cli.process import app_loading
-    from perdure.cli.terminal import user_input
-
-    details = user_input.session_details(owner, label, title)
-    options = run_and_chat.RunOptions(agent, session, yes, by, as_json, details)
-    message = user_input.read_text("-") if text == "-" else text
-    execute(run_and_chat.run(app_loading.load(app), message, options))
+    details = values.details(owner, label, title)
+    options = commands.run_and_chat.RunOptions(agent, session, yes, by, as_json, details)
+    message = None if text is None else values.text_or_stdin(text)
+    execute(commands.run_and_chat.run(values.app(app), message, options))
 
 
-@commands.command()
+@group.command()
 def resume(
     app: App,
     session: Session,
@@ -147,14 +142,11 @@ def resume(
     This is for after an error, an interrupt, a limit, a fork or an import. A reply that is still
     open is followed instead. In all else it is like `run`.
     """
-    from perdure.cli.commands import run_and_chat
-    from perdure.cli.process import app_loading
-
-    options = run_and_chat.RunOptions(agent, session, yes, by, as_json)
-    execute(run_and_chat.resume(app_loading.load(app), options))
+    options = commands.run_and_chat.RunOptions(agent, session, yes, by, as_json)
+    execute(commands.run_and_chat.resume(values.app(app), options))
 
 
-@commands.command()
+@group.command()
 def dev(
     app: OptionalApp = None,
     grace: Grace = 5,
@@ -169,16 +161,14 @@ def dev(
 
     The worker runs only if APP is given. Other commands in this folder find the server.
     """
-    from perdure.cli.commands import serve
-    from perdure.cli.process import app_loading
-    from perdure.cli.process.listening import listen, listen_near
+    from perdure.cli.commands import serve  # before the app's folder joins `sys.path`
 
-    loaded = app_loading.load(app) if app else None
+    loaded = values.app(app) if app else None
     listener = listen_near(LOOPBACK, GATEWAY_PORT) if port is None else listen(LOOPBACK, port)
     execute(serve.dev(loaded, grace, listener, origins or []), log_level)
 
 
-@commands.command()
+@group.command()
 def worker(
     app: App,
     grace: Grace = 30,
@@ -191,7 +181,4 @@ def worker(
 
     Logs go to stderr, as JSON unless that is a terminal.
     """
-    from perdure.cli.commands import worker
-    from perdure.cli.process import app_loading
-
-    execute(worker.work(app_loading.load(app), grace), log_level, metrics)
+    execute(commands.worker.work(values.app(app), grace), log_level, metrics)

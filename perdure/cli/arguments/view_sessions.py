@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from typer import Option, Typer
 
+from perdure.cli import commands
+from perdure.cli.arguments import values
 from perdure.cli.arguments.shared import (
     AsJson,
     Limit,
@@ -15,10 +17,10 @@ from perdure.cli.arguments.shared import (
     execute,
 )
 
-commands = Typer()
+group = Typer()
 
 
-@commands.command()
+@group.command()
 def sessions(
     owner: OfOwner = None,
     label: WithLabels = None,
@@ -31,22 +33,17 @@ def sessions(
     as_json: AsJson = False,
 ) -> None:
     """List sessions, newest first."""
-    from perdure.cli.commands import lists
-    from perdure.cli.terminal import user_input
-
-    filters = {"owner": owner, "labels": user_input.labels(label), "agent": agent, "status": status}
-    execute(lists.sessions(filters | {"limit": limit, "offset": offset}, as_json))
+    query = values.filters(owner, label, agent=agent, status=status, limit=limit, offset=offset)
+    execute(commands.lists.sessions(query, as_json))
 
 
-@commands.command()
+@group.command()
 def show(session: Session, as_json: AsJson = False) -> None:
     """Show a transcript, its approvals and its usage."""
-    from perdure.cli.commands import show
-
-    execute(show.show(session, as_json))
+    execute(commands.show.show(session, as_json))
 
 
-@commands.command()
+@group.command()
 def events(
     session: Session,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the reply ends.")] = False,
@@ -57,12 +54,10 @@ def events(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object a line.")] = False,
 ) -> None:
     """Print a reply's events."""
-    from perdure.cli.commands import lists
-
-    execute(lists.events(session, reply, after, follow, as_json))
+    execute(commands.lists.events(session, reply, after, follow, as_json))
 
 
-@commands.command()
+@group.command()
 def usage(
     by: Annotated[
         list[str] | None,
@@ -79,13 +74,6 @@ def usage(
     as_json: AsJson = False,
 ) -> None:
     """Sum the tokens and cost of model calls."""
-    from perdure.cli.commands import lists
-    from perdure.cli.terminal import user_input
-
-    filters = {
-        "since": user_input.moment(since, "--since"),
-        "until": user_input.moment(until, "--until"),
-        "owner": owner,
-        "labels": user_input.labels(label),
-    }
-    execute(lists.usage(list(dict.fromkeys(by or ())), filters, as_json))
+    start, end = values.moment(since, "--since"), values.moment(until, "--until")
+    filters = values.filters(owner, label, since=start, until=end)
+    execute(commands.lists.usage(list(dict.fromkeys(by or ())), filters, as_json))
