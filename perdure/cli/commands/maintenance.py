@@ -28,8 +28,7 @@ async def fork(
         out.json(new.model_dump())
         return
     out.say(new.id)
-    for effect in dropped:
-        call_display.show_earlier(err, effect, new.id)
+    call_display.show_earlier(err, dropped, new.id)
     chat, resume = command("chat", "APP", options=["-s", new.id]), command("resume", "APP", new.id)
     err.say(f"To go on: {chat}, or {resume}", style="dim")
 

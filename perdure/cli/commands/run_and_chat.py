@@ -154,15 +154,14 @@ class Conversation:
         return head | {"status": "ended", "pending": []} | outcome.model_dump()
 
     def _parked(self, status: Status) -> Exit:
-        if not status.pending:
+        if status.pending:
+            err.say("The reply is parked. Answer it from any shell:")
+            for call in status.pending:
+                call_display.show_answers(err, call)
+            err.say("Then, unless a worker is running, resume it:")
+        else:
             err.say(f"The reply waits until {call_display.until(status)}.")
             err.say("It goes on by itself if a worker is running then. To follow it:")
-            err.say(f"  {self.resuming('run')}", style="cyan")
-            return Exit.WAITING
-        err.say("The reply is parked. Answer it from any shell:")
-        for call in status.pending:
-            call_display.show_answers(err, call)
-        err.say("Then, unless a worker is running, resume it:")
         err.say(f"  {self.resuming('run')}", style="cyan")
         return Exit.WAITING
 

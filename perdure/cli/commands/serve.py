@@ -65,6 +65,13 @@ async def serve(
 
 
 async def dev(app: App | None, grace: float, listener: socket.socket, origins: list[str]) -> None:
+    async def run_gateway(address: str, token: str) -> None:
+        export_traces()
+        async with await Client.connect(address) as client:
+            ways: list[Authenticate] = [partial(_developer, token), Tokens(client)]
+            async with serving(create_app(client, authenticate=ways, origins=origins), listener):
+                await (run_worker(client, app, grace) if app else asyncio.Future())
+
     config, home = temporal_settings(), settings.home()
     async with embedded_server(home, config.get("namespace") or "default") as server:
         out.say(("Temporal  ", "bold"), server.address)
@@ -76,24 +83,9 @@ async def dev(app: App | None, grace: float, listener: socket.socket, origins: l
         if elsewhere and elsewhere.replace("localhost", "127.0.0.1") != server.address:
             log().warning(f"Other commands use {elsewhere} until TEMPORAL_ADDRESS is unset.")
 
-        gateway = _run_beside(server.address, app, grace, listener, origins, token)
+        gateway = run_gateway(server.address, token)
         jobs = [gateway] if app else [_until_told_to_stop(), _if_possible(gateway, listener)]
         await first_of(*jobs, _watch_server(home))
-
-
-async def _run_beside(
-    address: str,
-    app: App | None,
-    grace: float,
-    listener: socket.socket,
-    origins: list[str],
-    token: str,
-) -> None:
-    export_traces()
-    async with await Client.connect(address) as client:
-        ways: list[Authenticate] = [partial(_developer, token), Tokens(client)]
-        async with serving(create_app(client, authenticate=ways, origins=origins), listener):
-            await (run_worker(client, app, grace) if app else asyncio.Future())
 
 
 async def _developer(token: str, request: Request) -> Principal | None:

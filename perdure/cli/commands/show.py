@@ -113,7 +113,7 @@ def _show_call(
     else:
         call_display.show_state(out, state or call.state)
     if audit and audit.state in (CallState.ASKING, CallState.SUBMITTED):
-        call_display.show_wait(out, audit.answered_by, audit.reason)
+        call_display.show_facts(out, {"Reason": audit.reason, "Role": audit.answered_by})
     if result:
         call_display.show_preview(out, call_display.output_text(result.output), "dim")
     if audit:
@@ -139,13 +139,12 @@ def _show_open_matters(snapshot: Snapshot) -> None:
     """What the transcript does not tell: effects that stand, holds, and unread messages."""
     if snapshot.dropped:
         out.say("Effects that stand", style="bold")
-        for earlier in snapshot.dropped:
-            call_display.show_earlier(out, earlier, snapshot.session.id)
+        call_display.show_earlier(out, snapshot.dropped, snapshot.session.id)
         out.line()
     for call in snapshot.pending:
         if call.held_by:
             out.say(exact(f"What holds {call.name} {call.id}"), style="bold")
-            call_display.show_holders(out, call)
+            call_display.show_earlier(out, call.held_by, call.session)
             out.line()
     if snapshot.unread:
         out.say("Unread messages", style="bold")

@@ -14,10 +14,11 @@ _SECONDS_A_LINE = 10
 
 @contextmanager
 def progress_bar(batch: str) -> Iterator[Callable[[BatchProgress], None]]:
-    """Gives the function that updates it."""
+    """Show the progress for as long as the block runs. Gives the function that updates it."""
     err.say("Batch ", (batch, "bold"))
     columns = (BarColumn(24), TextColumn("{task.description}", markup=False), TimeRemainingColumn())
     bar = Progress(*columns, console=err, transient=True, redirect_stdout=False)
+    bar.disable = not err.is_terminal
     task, summary, said_at = bar.add_task("", total=None), "", time.monotonic()
 
     def show(progress: BatchProgress) -> None:
@@ -28,11 +29,8 @@ def progress_bar(batch: str) -> Iterator[Callable[[BatchProgress], None]]:
             said_at = time.monotonic()
             err.say(summary)
 
-    if err.is_terminal:
-        bar.start()
     try:
-        yield show
+        with bar:
+            yield show
     finally:
-        if err.is_terminal:
-            bar.stop()
         err.say(summary)

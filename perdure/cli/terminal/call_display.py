@@ -93,12 +93,12 @@ def show_waiting(screen: Screen, call: PendingCall) -> int:
         return screen.quote([question, *(f"{n}. {one}" for n, one in enumerate(options, 1))])
     show_head(screen, call.name, call.id, f"  {_need(call)}")
     height = screen.quote(input_lines(call.input))
-    show_wait(screen, call.answered_by, call.reason)
-    show_facts(screen, {"Cause": call.cause})
+    show_facts(screen, {"Reason": call.reason, "Role": call.answered_by, "Cause": call.cause})
     if call.deadline:
         deadline = datetime.fromtimestamp(call.deadline, UTC)
         screen.say(f"  It expires at {local_time(deadline)}.", style="dim")
-    return height + show_holders(screen, call) + show_unread(screen, call.unread)
+    height += show_earlier(screen, call.held_by, call.session)
+    return height + show_unread(screen, call.unread)
 
 
 def _need(call: PendingCall) -> str:
@@ -109,19 +109,17 @@ def _need(call: PendingCall) -> str:
     return "waits for a result" if call.state == CallState.SUBMITTED else "waits for approval"
 
 
-def show_holders(screen: Screen, call: PendingCall) -> int:
-    """The earlier calls that hold this one. Returns the height of their inputs."""
-    return sum(show_earlier(screen, earlier, call.session) for earlier in call.held_by)
-
-
-def show_earlier(screen: Screen, call: EarlierCall, session: str) -> int:
-    place = "" if call.session == session else f" of session {call.session}"
-    what = "happened" if call.status == "happened" else MAY_HAVE_HAPPENED
-    dropped = ", though the conversation no longer shows it" if call.is_dropped else ""
-    line = f"  The earlier {call.name} {call.id}{place} {what}{dropped}:"
-    screen.say(exact(line), style="yellow")
-    height = screen.quote(input_lines(call.input))
-    show_facts(screen, {"Cause": call.cause})
+def show_earlier(screen: Screen, calls: Sequence[EarlierCall], session: str) -> int:
+    """Show calls that took effect or may have, and return the height of their inputs."""
+    height = 0
+    for call in calls:
+        place = "" if call.session == session else f" of session {call.session}"
+        what = "happened" if call.status == "happened" else MAY_HAVE_HAPPENED
+        dropped = ", though the conversation no longer shows it" if call.is_dropped else ""
+        line = f"  The earlier {call.name} {call.id}{place} {what}{dropped}:"
+        screen.say(exact(line), style="yellow")
+        height += screen.quote(input_lines(call.input))
+        show_facts(screen, {"Cause": call.cause})
     return height
 
 
@@ -159,12 +157,8 @@ def chosen(question: PendingCall, text: str) -> str:
     return by_number.get(text.strip(), text)
 
 
-def show_wait(screen: Screen, role: str | None, reason: str | None) -> None:
-    show_facts(screen, {"Reason": reason, "Role": role})
-
-
 def show_origin(screen: Screen, call: PendingCall | UnsettledCall) -> None:
-    """For a list, whose reader does not know the session."""
+    """Show whose call it is, for a list whose reader does not know the session."""
     show_facts(
         screen, {"Agent": call.agent, "Owner": call.owner, "Labels": label_list(call.labels)}
     )

@@ -85,7 +85,7 @@ class Follower:
             return False
 
     async def _park(self, reply: Reply) -> Status:
-        """It polls, since no event of this reply says that a sub-agent has gone to sleep."""
+        """Poll until the reply is stuck, since no event says that a sub-agent has gone to sleep."""
         while True:
             await asyncio.sleep(0.1 if self._has_left_a_call.is_set() else 0.5)
             if (status := await self._status_if_stuck(reply)) is None:
