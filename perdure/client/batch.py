@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, get_args, overload
 from typing_extensions import TypeForm
 
 from perdure.client.reply import BRIEFLY
-from perdure.client.reply_monitor import hint, no_worker
+from perdure.client.reply_monitor import hint, lacks_worker
 from perdure.client.typed_results import with_output_type
 from perdure.core.backoff import Backoff
 from perdure.core.base_record import Json
@@ -18,10 +18,8 @@ from perdure.core.records.batch_records import BatchInfo, BatchItem, BatchProgre
 from perdure.core.records.limits import Limits, check_page
 from perdure.core.records.lists import Page, Query
 from perdure.core.records.results import OutputT, Result
-from perdure.store import changes
+from perdure.store import Store, changes
 from perdure.store.jobs import batch_items, batches
-from perdure.store.workers import workers
-from perdure.temporal.api import TemporalApi
 
 T = TypeVar("T")
 _POLLS, _CHECK_INTERVAL = Backoff(0.02, 0.25), 3.0
@@ -32,7 +30,7 @@ class Batch(Generic[OutputT]):
 
     def __init__(
         self,
-        api: TemporalApi,
+        store: Store,
         limits: Limits,
         info: BatchInfo,
         task_queue: str,
@@ -40,13 +38,13 @@ class Batch(Generic[OutputT]):
     ) -> None:
         self.id, self.labels = info.id, info.labels
         self._info, self._task_queue, self._output_types = info, task_queue, output_types
-        self._api, self._store, self._limits = api, api.store, limits
+        self._store, self._limits = store, limits
 
     def __repr__(self) -> str:
         return f"<Batch {self.id!r}>"
 
     async def info(self) -> BatchInfo:
-        """What it was started with, and its progress."""
+        """What the batch was started with, and its progress."""
         return self._info.but(progress=await self.progress())
 
     async def progress(self) -> BatchProgress:
@@ -56,7 +54,7 @@ class Batch(Generic[OutputT]):
     async def items(
         self, *, status: ItemStatus | None = None, limit: int | None = None, offset: int | str = 0
     ) -> Page[BatchItem]:
-        """Its items as they stand, in input order. It waits for none."""
+        """The batch's items as they stand, in input order, without waiting for any."""
         if status not in (None, *get_args(ItemStatus)):
             raise InputRefused(f"status is {status!r}. Use {', '.join(get_args(ItemStatus))}.")
         check_page(limit)
@@ -73,7 +71,7 @@ class Batch(Generic[OutputT]):
                         return await self.progress()
                     if time.monotonic() > check_at:
                         check_at = time.monotonic() + _CHECK_INTERVAL
-                        await self._check()
+                        await lacks_worker(self._store, self._task_queue, "batch")
                 except StoreUnavailable as error:
                     hint(f"{error} Waiting for it.")
                 await change.wait_at_most(next(pauses))
@@ -117,7 +115,3 @@ class Batch(Generic[OutputT]):
     async def delete(self) -> None:
         """Forget a batch that has ended, and the inputs that it holds. Its sessions stay."""
         await self._store.bulk.write(batches.remove, self.id)
-
-    async def _check(self) -> None:
-        if not await self._store.read(workers.live, self._store.locks, self._task_queue):
-            hint(no_worker(self._task_queue, "batch"))

@@ -152,7 +152,7 @@ class JobStarter:
         check_job_id(self._limits, id, "batch id")
         if (found := await self._store.read(batches.find, id)) is None:
             raise self._no_such("batch", id)
-        return Batch(self._api, self._limits, *found, self._starter.output_types)
+        return Batch(self._store, self._limits, *found, self._starter.output_types)
 
     async def batches(
         self, *, limit: int = 100, offset: int | str = 0, **filters: Unpack[Filters]

@@ -9,6 +9,7 @@ from perdure.core.errors import NotFound, PerdureError, ServerUnavailable, Store
 from perdure.core.events import Event
 from perdure.core.records.results import FinishedReason
 from perdure.observability.log import log
+from perdure.store import Store
 from perdure.store.reads import queries
 from perdure.store.replies import lifecycle, message_queue
 from perdure.store.workers import workers
@@ -29,7 +30,6 @@ class ReplyMonitor:
         self._api, self._store = api, api.store
         self._session, self._reply_id = session, reply_id
         self._unclaimed: float | None = None
-        self._has_ended_it = False
 
     async def follow(
         self, after: int, longest_quiet: float | None = None
@@ -60,36 +60,36 @@ class ReplyMonitor:
 
         Returns whether it has ended the reply.
         """
-        self._has_ended_it = False
         try:
-            await self._check(trusts_server=False)
+            return await self._check(trusts_server=False)
         except (ServerUnavailable, StoreUnavailable) as error:
             self.is_stalled = True
             hint(f"{error} Waiting for it.")
-        return self._has_ended_it
+            return False
 
-    async def _check(self, *, trusts_server: bool) -> None:
+    async def _check(self, *, trusts_server: bool) -> bool:
         reply, is_queued = await self._store.read(queries.locate, self._session, self._reply_id)
         if reply and reply.ended_at:
-            return
+            return False
         if is_queued:
             await self._check_queue()
-            return
+            return False
         self.run_id = reply.run_id if reply else self.run_id
         run = await self._api.describe(self._session)
         is_open = run and run.is_open and run.is_reply
         if run and is_open and run.first_run_id in (self.run_id or run.first_run_id, ""):
-            await self._check_for_worker(run)
+            await self._check_run(run)
         elif reply and (trusts_server or (run and await self._is_known_here(run, reply.run_id))):
             result = await self._store.write(lifecycle.close_orphan, self._reply_id)
-            self._has_ended_it = result.finished_reason == FinishedReason.INTERRUPTED
+            return result.finished_reason == FinishedReason.INTERRUPTED
         elif reply:
             raise NotFound(
                 f"The store has reply {self._reply_id!r} open, but Temporal has no such run. "
                 "Check TEMPORAL_ADDRESS and TEMPORAL_NAMESPACE. If it is lost, interrupt the reply."
             )
         elif await self._store.read(queries.locate, self._session, self._reply_id) == (None, False):
-            raise await self._why_missing(self._session, self.run_id)
+            raise await self._why_missing()
+        return False
 
     async def _check_queue(self) -> None:
         """Workers look for a terminated run ahead of it too, but less often than a reader does."""
@@ -98,19 +98,12 @@ class ReplyMonitor:
         if not await self._api.is_open(self._session):
             await self._store.write(message_queue.remind_of_queue, self._session)
         task_queue = first.task_queue or self._api.task_queue
-        self.is_stalled = not await self._has_worker(task_queue)
-        if self.is_stalled:
-            hint(no_worker(task_queue, "reply"))
+        self.is_stalled = await lacks_worker(self._store, task_queue, "reply")
 
-    async def _check_for_worker(self, run: Run) -> None:
-        still_unclaimed = run.unclaimed is not None and run.unclaimed == self._unclaimed
+    async def _check_run(self, run: Run) -> None:
+        is_ignored = run.unclaimed is not None and run.unclaimed == self._unclaimed
         self._unclaimed = run.unclaimed
-        self.is_stalled = still_unclaimed and not await self._has_worker(run.task_queue)
-        if self.is_stalled:
-            hint(no_worker(run.task_queue, "reply"))
-
-    async def _has_worker(self, task_queue: str) -> bool:
-        return bool(await self._store.read(workers.live, self._store.locks, task_queue))
+        self.is_stalled = is_ignored and await lacks_worker(self._store, run.task_queue, "reply")
 
     async def _is_known_here(self, latest: Run, run_id: str) -> bool:
         """The wrong server may have a session of the same name, and must not end a live reply."""
@@ -118,9 +111,8 @@ class ReplyMonitor:
             await self._api.describe(self._session, run_id)
         )
 
-    async def _why_missing(self, workflow_id: str, run_id: str | None) -> PerdureError:
-        failure = run_id and await self._api.failure_of(workflow_id, run_id)
-        if failure:
+    async def _why_missing(self) -> PerdureError:
+        if failure := self.run_id and await self._api.failure_of(self._session, self.run_id):
             return as_error(failure)
         return NotFound(
             f"The store {self._store.name} has no reply {self._reply_id!r}, and its run is not "
@@ -143,11 +135,15 @@ def error_named(kind: object, message: str) -> PerdureError | None:
     return next((error(message) for error in known if error.__name__ == kind), None)
 
 
-def no_worker(task_queue: str, what: str) -> str:
-    return (
+async def lacks_worker(store: Store, task_queue: str, what: str) -> bool:
+    """Whether the queue has no live worker. If so, hint that the reply or batch waits for one."""
+    if await store.read(workers.live, store.locks, task_queue):
+        return False
+    hint(
         f"No worker is taking tasks from queue {task_queue!r}, so the {what} waits. "
         "Start one with `perdure worker APP`, or check PERDURE_TASK_QUEUE."
     )
+    return True
 
 
 def hint(message: str) -> None:

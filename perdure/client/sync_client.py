@@ -114,12 +114,12 @@ class SyncClient:
 
     @property
     def task_queue(self) -> str:
-        """The queue on which it starts replies."""
+        """The queue on which this client starts replies."""
         return self._connected().task_queue
 
     @property
     def limits(self) -> Limits:
-        """The sizes past which it refuses an input."""
+        """The sizes past which this client refuses an input."""
         return self._connected().limits
 
     @property
