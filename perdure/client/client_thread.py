@@ -31,7 +31,7 @@ class ClientThread:
 
     @property
     def is_inherited(self) -> bool:
-        """Whether it was started before a fork, which copies neither threads nor connections."""
+        """Whether the thread began before a fork, which copies no threads or connections."""
         return self._pid not in (None, os.getpid())
 
     def run(self, work: Callable[[Client], Awaitable[T]]) -> T:
@@ -58,7 +58,7 @@ class ClientThread:
             raise client_closed()
 
     def stop(self) -> None:
-        """Have it close, without waiting for that."""
+        """Have the client close, without waiting for that."""
         if not self.is_inherited:
             with self._lock:
                 if not self._stopped.done():

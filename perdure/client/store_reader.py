@@ -63,7 +63,7 @@ class StoreReader:
     async def stored_events(
         self, session: str, reply_id: str, *, before: int | None = None, limit: int = 1000
     ) -> list[Event]:
-        """A reply's latest events, or the last before an offset. It waits for none."""
+        """A reply's latest events, or the last before an offset, without waiting for any."""
         self._limits.check_id(session, "session id")
         self._limits.check_id(reply_id, "reply_id")
         check_page(limit, 0 if before is None else before)

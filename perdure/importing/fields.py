@@ -50,7 +50,7 @@ class Fields:
         return value
 
     def text_if_any(self, key: str) -> str:
-        """Empty if there is none. A value of another type is left unread."""
+        """A field's text, or an empty string. A value of another type is left unread."""
         return self.text(key) if isinstance(self.peek(key), str) else ""
 
     def as_json(self, key: str) -> str:

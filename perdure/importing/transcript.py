@@ -37,7 +37,7 @@ class _Turn:
 class _Message:
     head: Msg
     turns: list[_Turn]
-    """A user's message has one."""
+    """A user's message has one turn."""
     unread: Json
 
 

@@ -115,7 +115,7 @@ async def _take_up(
 
 
 async def _follow(client: Client, batch: Batch) -> None:
-    """Until all items have ended; or, with nobody at a terminal, until none can go on."""
+    """Show progress until all items have ended or, with nobody at a terminal, none can go on."""
 
     async def watch() -> None:
         while True:

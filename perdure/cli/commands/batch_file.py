@@ -17,7 +17,7 @@ class Line(NamedTuple):
     number: int
     input: Any
     passed_on: Json
-    """What its result repeats, so that the two can be joined."""
+    """What the line's result repeats, so that the two can be joined."""
 
 
 def read(path: str) -> list[Line]:

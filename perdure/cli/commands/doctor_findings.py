@@ -9,4 +9,4 @@ class Finding:
     check: str
     status: Literal["ok", "note", "problem"]
     detail: str
-    """Unless all is well, it ends with a remedy."""
+    """Unless all is well, the detail ends with a remedy."""

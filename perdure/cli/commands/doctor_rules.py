@@ -46,7 +46,7 @@ class _Survey:
         return findings or [Finding("rules", "ok", f"each rule of {agent.name} names a tool")]
 
     def _judge(self, agent: Agent, rule: PermissionRule) -> Finding:
-        """It is a problem only if the rule is meant to stop calls, and surely stops none."""
+        """A rule is a problem only if it is meant to stop calls, and surely stops none."""
         names = ", ".join(sorted({tool.name for tool in self._tools})) or "there are none"
         is_sure = not (self._may_vary or self._failures)
         sentences = [

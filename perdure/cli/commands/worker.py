@@ -23,7 +23,7 @@ async def work(app: App, grace: float) -> None:
 
 
 async def run_worker(client: Client, app: App, grace: float) -> None:
-    """Until SIGTERM or Ctrl-C."""
+    """Serve the app until SIGTERM or Ctrl-C."""
     worker = Worker(client, app.served, grace=grace)
     tune_garbage_collector()
     await worker.run()

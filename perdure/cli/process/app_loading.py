@@ -28,9 +28,9 @@ _LIBRARIES = (
 @dataclass(frozen=True)
 class App:
     name: str
-    """As the user gave it."""
+    """The APP argument, as the user gave it."""
     agents: dict[str, Agent]
-    """With their sub-agents."""
+    """The app's agents and their sub-agents, by name."""
 
     def choose(self, name: str | None) -> Agent:
         """The agent of that name; by default the only one that no other agent holds."""

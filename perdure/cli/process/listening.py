@@ -23,7 +23,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def listen_near(host: str, port: int) -> socket.socket:
-    """On that port if it is free, and otherwise on any."""
+    """Listen on that port if it is free, and otherwise on any."""
     with suppress(ConfigurationError):
         return listen(host, port)
     return listen(host, 0)

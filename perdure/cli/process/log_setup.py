@@ -85,7 +85,7 @@ def _redacted(_logger: object, _method: str, event: EventDict) -> EventDict:
 
 
 def _redact(value: Any) -> Any:
-    """Before rendering, since escaping could change a secret beyond recognition."""
+    """Redact before rendering, since escaping could change a secret beyond recognition."""
     match value:
         case None | int() | float():
             return value

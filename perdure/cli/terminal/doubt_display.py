@@ -29,7 +29,7 @@ def show_settlements(screen: Screen, call: UnsettledCall) -> None:
 
 
 def warn_of(screen: Screen, calls: Sequence[UnsettledCall]) -> None:
-    """For the end of a command that has left these calls in doubt."""
+    """Warn, at the end of a command, of the calls that it has left in doubt."""
     if calls:
         many = count(len(calls), "call")
         screen.say(f"{many} {MAY_HAVE_HAPPENED}. Find out, and then say so:", style="bold yellow")

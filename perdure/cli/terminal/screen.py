@@ -45,7 +45,7 @@ def local_time(moment: datetime) -> str:
 
 
 def age(span: timedelta) -> str:
-    """In its largest whole unit."""
+    """A span of time, in its largest whole unit."""
     for unit in ("day", "hour", "minute"):
         if (whole := span // timedelta(**{f"{unit}s": 1})) > 0:
             return count(whole, unit)
@@ -57,7 +57,7 @@ def label_list(labels: Mapping[str, str]) -> str:
 
 
 def dollars(cost: float | None) -> str:
-    """Empty if no price is known. One call often costs a fraction of a cent."""
+    """A cost, or nothing if no price is known. One call often costs a fraction of a cent."""
     if cost is None:
         return ""
     return "<$0.0001" if 0 < cost < 0.0001 else f"${cost:,.4f}"

@@ -9,7 +9,7 @@ SLOW_ORDER = "58"
 
 
 def pay(order: str, dollars: float, reference: str) -> None:
-    """It pays every time. For the slow order, its first answer to each reference is lost."""
+    """Pay, every time. For the slow order, the bank's first answer to each reference is lost."""
     payment = {"order": order, "dollars": dollars, "reference": reference}
     is_first = payment not in _payments()
     with _books().open("a", encoding="utf-8") as books:

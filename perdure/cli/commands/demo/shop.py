@@ -149,7 +149,7 @@ def _support_turn(request: ModelRequest) -> list[Part]:
 
 
 def _after_no_refund(failure: ToolResultBlock, reply: Msg) -> list[Part]:
-    """Like many a real model, it tries again when the bank does not answer."""
+    """Try the refund again when the bank does not answer, as many a real model would."""
     *earlier, last = (
         b for b in reply.content if isinstance(b, ToolCallBlock) and b.name == "refund"
     )
@@ -188,7 +188,7 @@ def _call(name: str, **input: object) -> CallChunk:
 
 
 def _scripted(turn: Callable[[ModelRequest], list[Part]]) -> ScriptedModel:
-    """It reports a token for every four characters, at made-up prices, for the charts."""
+    """A model that reports a token for every four characters, at made-up prices, for the charts."""
 
     def with_usage(request: ModelRequest) -> list[Part]:
         parts = turn(request)

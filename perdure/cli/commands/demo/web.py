@@ -94,7 +94,7 @@ async def _play(client: Client, owner: str, tenant: str, text: str, approve: boo
 
 
 class _Worker:
-    """Whenever it is killed, another takes its place."""
+    """The demo's worker. Whenever it is killed, another takes its place."""
 
     def __init__(self, client: Client, model: str | None) -> None:
         self.is_up = asyncio.Event()
