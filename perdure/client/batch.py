@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, get_args, overload
 from typing_extensions import TypeForm
 
 from perdure.client.reply import BRIEFLY
-from perdure.client.reply_monitor import hint, lacks_worker
+from perdure.client.reply_monitor import hint, hint_if_no_worker
 from perdure.client.typed_results import with_output_type
 from perdure.core.backoff import Backoff
 from perdure.core.base_record import Json
@@ -71,7 +71,7 @@ class Batch(Generic[OutputT]):
                         return await self.progress()
                     if time.monotonic() > check_at:
                         check_at = time.monotonic() + _CHECK_INTERVAL
-                        await lacks_worker(self._store, self._task_queue, "batch")
+                        await hint_if_no_worker(self._store, self._task_queue, "batch")
                 except StoreUnavailable as error:
                     hint(f"{error} Waiting for it.")
                 await change.wait_at_most(next(pauses))

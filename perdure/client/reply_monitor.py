@@ -97,13 +97,15 @@ class ReplyMonitor:
             return
         if not await self._api.is_open(self._session):
             await self._store.write(message_queue.remind_of_queue, self._session)
-        task_queue = first.task_queue or self._api.task_queue
-        self.is_stalled = await lacks_worker(self._store, task_queue, "reply")
+        self.is_stalled = await self._lacks_worker(first.task_queue or self._api.task_queue)
 
     async def _check_run(self, run: Run) -> None:
-        is_ignored = run.unclaimed is not None and run.unclaimed == self._unclaimed
+        still_unclaimed = run.unclaimed is not None and run.unclaimed == self._unclaimed
         self._unclaimed = run.unclaimed
-        self.is_stalled = is_ignored and await lacks_worker(self._store, run.task_queue, "reply")
+        self.is_stalled = still_unclaimed and await self._lacks_worker(run.task_queue)
+
+    async def _lacks_worker(self, task_queue: str) -> bool:
+        return await hint_if_no_worker(self._store, task_queue, "reply")
 
     async def _is_known_here(self, latest: Run, run_id: str) -> bool:
         """The wrong server may have a session of the same name, and must not end a live reply."""
@@ -135,8 +137,8 @@ def error_named(kind: object, message: str) -> PerdureError | None:
     return next((error(message) for error in known if error.__name__ == kind), None)
 
 
-async def lacks_worker(store: Store, task_queue: str, what: str) -> bool:
-    """Whether the queue has no live worker. If so, hint that the reply or batch waits for one."""
+async def hint_if_no_worker(store: Store, task_queue: str, what: str) -> bool:
+    """Return whether the queue has no live worker, and if so hint that `what` waits for one."""
     if await store.read(workers.live, store.locks, task_queue):
         return False
     hint(
