@@ -9,16 +9,14 @@ from perdure.cli.terminal import call_display, doubt_display
 from perdure.cli.terminal.screen import err, out, report
 from perdure.cli.terminal.user_input import signature
 from perdure.client import Client, Reply
-from perdure.client.reply import Receipt
 from perdure.contracts.public import PendingCall, Status
 from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused
 from perdure.core.events import ToolResultStart
 
-_QUEUED = "It takes effect when a worker runs."
 _INTERRUPT_WORDS = {
     "idle": "The session has no open reply.",
-    "queued": f"The interrupt is queued. {_QUEUED}",
+    "queued": "The interrupt is queued. It takes effect when a worker runs.",
     "accepted": "Interrupted.",
 }
 # An approved call may wait long for a rate limit or a host, and `approve` does not stay for that.
@@ -37,29 +35,25 @@ async def approve(
             version = call.version
         try:
             answer = terms | {"confirmed": True, "version": version}
-            receipt = await _send(reply, call_id, answer, by)
+            await _send(reply, call_id, answer, by)
         except InputRefused as refusal:
             if refusal.code == "call_changed" and (call := _find(await reply.status(), call_id)):
                 raise _look_first(call, "has changed since you saw it", refusal.code) from None
             raise
-        overruled = None
-        if receipt == "accepted":
-            await _until_started(reply, call_id, status.offset or 0)
-            overruled = await _why_overruled(client, session, call_id)
-    if overruled and not as_json:
-        out.say(f"Approved {call_id}, but it was denied and did not run. {overruled}")
-    else:
-        _report_receipt(reply, call_id, receipt, "Approved", as_json, overruled=overruled)
+        await _until_started(reply, call_id, status.offset or 0)
+        overruled = await _why_overruled(client, session, call_id)
+    denied = f"Approved {call_id}, but it was denied and did not run. {overruled}"
+    words = denied if overruled else f"Approved {call_id}."
+    report(as_json, _receipt(reply, call_id) | {"overruled": overruled}, words)
     return Exit.REFUSED if overruled else Exit.OK
 
 
 async def deny(session: str, call_id: str, terms: Json, by: str | None, as_json: bool) -> None:
     async with signalling() as client:
         reply = await client.reply(session)
-        receipt = await _send(reply, call_id, terms | {"confirmed": False}, by)
-        _report_receipt(reply, call_id, receipt, "Denied", as_json)
-        if receipt == "accepted":
-            doubt_display.warn_of(err, await client.unsettled(session, is_waiting=False))
+        await _send(reply, call_id, terms | {"confirmed": False}, by)
+        report(as_json, _receipt(reply, call_id), f"Denied {call_id}.")
+        doubt_display.warn_of(err, await client.unsettled(session, is_waiting=False))
 
 
 async def submit(
@@ -69,8 +63,8 @@ async def submit(
         reply = await client.reply(session)
         if (call := _find(await reply.status(), call_id)) and call.is_question:
             output = call_display.chosen(call, output)
-        receipt = await _send(reply, call_id, {"output": output, "state": state}, by)
-    _report_receipt(reply, call_id, receipt, "Submitted the result of", as_json)
+        await _send(reply, call_id, {"output": output, "state": state}, by)
+    report(as_json, _receipt(reply, call_id), f"Submitted the result of {call_id}.")
 
 
 async def settle(
@@ -121,8 +115,8 @@ def _look_first(call: PendingCall, why: str, code: str) -> InputRefused:
     )
 
 
-async def _send(reply: Reply, call_id: str, answer: Json, by: str | None) -> Receipt:
-    return await reply.answer([answer | {"call_id": call_id, "by": signature(by)}])
+async def _send(reply: Reply, call_id: str, answer: Json, by: str | None) -> None:
+    await reply.answer([answer | {"call_id": call_id, "by": signature(by)}])
 
 
 async def _until_started(reply: Reply, call_id: str, offset: int) -> None:
@@ -140,10 +134,7 @@ async def _why_overruled(client: Client, session: str, call_id: str) -> str | No
     )
 
 
-def _report_receipt(
-    reply: Reply, call_id: str, receipt: Receipt, done: str, as_json: bool, **more: object
-) -> None:
+def _receipt(reply: Reply, call_id: str) -> Json:
+    """Only an answer that names roles can be queued, and these commands name none."""
     ids = {"session": reply.session, "reply_id": reply.id, "call_id": call_id}
-    queued = f"The answer to {call_id} is queued. {_QUEUED}"
-    words = f"{done} {call_id}." if receipt == "accepted" else queued
-    report(as_json, ids | {"receipt": receipt} | more, words)
+    return ids | {"receipt": "accepted"}
