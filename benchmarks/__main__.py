@@ -25,6 +25,7 @@ from benchmarks.measures import (
     scaling,
     startup,
     strain,
+    waiting,
 )
 from benchmarks.options import RACES, Options, parse
 from benchmarks.processes import ChildFailed
@@ -52,6 +53,7 @@ _SOLOS: dict[str, Measure] = {
     "console": console.measure,
     "rate-limits": rate_limits.measure,
     "batches": batches.measure,
+    "waiting": waiting.measure,
     "parked": parked.measure,
     "parked-100k": parked.measure_many,
 }

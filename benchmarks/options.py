@@ -26,6 +26,7 @@ MEASURES = (
     "console",
     "rate-limits",
     "batches",
+    "waiting",
     "parked",
 )
 ON_REQUEST = ("parked-100k",)

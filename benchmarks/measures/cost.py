@@ -28,10 +28,18 @@ async def measure(stage: Stage, options: Options) -> Section:
         async with stage.player(name, layout=1) as player:
             await play(player, [Cue()])  # so that its tables are there
             await asyncio.sleep(_SECONDS_TO_SETTLE)
-            before = _actions(stage), await _history(temporal, player.seat), _stored(player.seat)
+            before = (
+                billed_actions(stage),
+                await _history(temporal, player.seat),
+                _stored(player.seat),
+            )
             await play(player, [Cue(steps=_STEPS, is_slow=True) for _ in range(_REPLIES)])
             await asyncio.sleep(_SECONDS_TO_SETTLE)
-            after = _actions(stage), await _history(temporal, player.seat), _stored(player.seat)
+            after = (
+                billed_actions(stage),
+                await _history(temporal, player.seat),
+                _stored(player.seat),
+            )
         actions[name], *sizes = ((b - a) / _REPLIES for a, b in zip(before, after, strict=True))
         billed = "" if name == LANGGRAPH else number(actions[name])
         rows.append((name, billed, *(number(size / 1000) if size else "" for size in sizes)))
@@ -46,7 +54,7 @@ async def measure(stage: Stage, options: Options) -> Section:
     )
 
 
-def _actions(stage: Stage) -> float:
+def billed_actions(stage: Stage) -> float:
     with urllib.request.urlopen(stage.metrics) as response:
         return sum(map(float, _ACTIONS.findall(response.read().decode())))
 
