@@ -102,5 +102,10 @@ async def test_every_call_runs_once_and_the_reply_ends(world, seed):
 
     assert (result["finished_reason"], result["text"]) == ("completed", "Done.")
     assert [message.text for message in history if message.role == "user"] == said
+    # A call that nobody approved gives way to a message that the model has yet to read.
+    blocks = (block for message in history for block in message.content)
+    gave_way = {b.id for b in blocks if b.type == "tool_result" and "just written" in b.text}
+    assert not any(c.decisions for c in calls if c.id in gave_way)
+    calls = [c for c in calls if c.id not in gave_way]
     assert [(c.name, c.result) for c in calls if c.result != "success"] == []
     assert entered == {c.id: 1 for c in calls if c.name in ("alone", "together", "allowed")}
