@@ -3,6 +3,7 @@
 from functools import partial
 
 from perdure.activities.jobs import dispatch_batch, start_queued
+from perdure.activities.signals import deliver_signals
 from perdure.core.backoff import Backoff
 from perdure.runtime import notifications
 from perdure.runtime.runtime import Runtime
@@ -20,6 +21,7 @@ def couriers_for(rt: Runtime) -> dict[str, Courier]:
 
     return {
         Destination.RUN: Courier(signal, Backoff(0.5, 2)),
+        Destination.RESULT: Courier(partial(deliver_signals.see_to_result, rt), _LOOKS),
         Destination.QUEUE: Courier(partial(start_queued.see_to_queue, rt), _LOOKS),
         Destination.BATCH: Courier(partial(dispatch_batch.see_to_batch, rt), _LOOKS),
         Destination.MIDDLEWARE: Courier(partial(notifications.notify, rt), Backoff(0.5, 300)),

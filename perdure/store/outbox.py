@@ -31,6 +31,8 @@ _SUSPECT_RUNS = 3
 class Destination(StrEnum):
     RUN = "run"
     """A signal for a session's run."""
+    RESULT = "result"
+    """An external result that has been accepted, until a worker has taken it in."""
     QUEUE = "queue"
     """A session's queued messages, which need starting."""
     BATCH = "batch"

@@ -119,6 +119,9 @@ class Users:
             if random.random() < 0.1:  # someone else, who may see it differently
                 other = self._decide(reply, call, random)
                 group.create_task(self._repeat(reply, "duplicate signals", *other))
+            if random.random() < 0.4:  # a worker judges this one, and can be killed over it
+                await self._repeat(reply, "bare answers", signal, answer)
+                await asyncio.sleep(0.5)
             with suppress(InputRefused):  # another answer won, or the reply was interrupted
                 await insist(reply.answer, [answer])
 

@@ -85,7 +85,7 @@ async def test_usage_prune_and_delete(perdure, world):
         await (await client.start("helper", "2", session=session)).result()
         assert (await perdure("prune", "--json")).json == {"pruned": 0}
         assert "2 replies" in (await perdure("prune", "--older-than", "0s", env=NO_SERVER)).out
-        assert "pruned" in (await perdure("events", session, "--reply", first.id, code=5)).err
+        assert "pruned" in (await perdure("events", session, "--reply", first.reply_id, code=5)).err
 
         shown = (await perdure("show", session, "--json")).json
         assert (len(shown["messages"]), shown["usage"]["input_tokens"]) == (4, 20)

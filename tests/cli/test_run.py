@@ -19,7 +19,7 @@ async def test_a_parked_reply_is_answered_and_resumed_with_nothing_left_running(
     assert 'to: "bob"' in parked.err and not parked.out
     approve, _, resume = (shlex.split(x)[1:] for x in parked.err.splitlines() if "  perdure" in x)
 
-    assert "queued" in (await perdure(*approve)).out
+    assert "Approved" in (await perdure(*approve)).out
     assert not Path("ledger").exists()
 
     resumed = await perdure(*resume)

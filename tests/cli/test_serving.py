@@ -51,7 +51,7 @@ async def test_a_worker_logs_traces_and_stops_gracefully(perdure, world, collect
     lines = [json.loads(line) for line in ended.err.splitlines()]
     [raised] = [line for line in lines if line["event"] == "tool raised"]
     ids = (raised["session"], raised["reply_id"], raised["call_id"])
-    assert ids == (world.session, leaked.id, "call_1")
+    assert ids == (world.session, leaked.reply_id, "call_1")
     assert any(line["logger"].startswith("temporalio") for line in lines)
     assert KEY not in ended.err
     assert b"execute_tool leak" in b"".join(bodies)

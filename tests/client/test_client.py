@@ -156,7 +156,7 @@ async def test_with_no_worker_there_is_a_hint_and_nothing_is_lost(world, caplog)
         async with world.serve(helper):
             [waiting] = (await reply.wait()).pending
 
-        assert await reply.confirm(waiting.id) == "queued"
+        assert await reply.confirm(waiting.id) == "accepted"
         async with world.serve(helper):
             assert await reply.wait() == "ended"
     assert len(pay.runs) == 1

@@ -340,6 +340,6 @@ async def test_news_that_commits_after_later_news_is_not_missed_and_old_news_exp
             assert (await anext(watcher)).reply_id == str(id)
 
         monkeypatch.setattr(news, "_SHARE_THAT_CLEANS", 1)
-        await client._store.write(lambda tx: news.add(tx.connection, [item("new")]))
+        await client._store.write(lambda tx: news.add(tx.connection, [item("new")], tx.now))
         kept = await client._store.read(lambda tx: news.read(tx.connection, 0, ()))
         assert {one.reply_id for one in kept.values()} == {"101", "102", "103", "new"}

@@ -103,7 +103,7 @@ async def test_a_reply_with_a_confirmation_and_a_queued_message(world, execution
             assert [(await one.result()).text for one in (reply, queued)] == ["Paid.", "Next."]
 
     assert pay.runs == ["once"]
-    assert sandboxed.keys() == {"Reply", "PerdureQueue"}
+    assert sandboxed.keys() == {"Reply"}
     for modules in sandboxed.values():
         assert modules
         assert modules.isdisjoint(perdure_modules())

@@ -182,7 +182,7 @@ async def test_no_migration_runs_under_an_older_worker(world, release, tmp_path)
             return await perdure.Client.connect(world.address, store=world.store)
 
     async with await until(opened) as client:
-        assert len(await client.pending()) == 2
+        assert len(await client.pending()) == 3
     if world.store.startswith("sqlite"):
         [copy] = tmp_path.glob("store.db.before-????")
         with closing(sqlite3.connect(copy)) as database:

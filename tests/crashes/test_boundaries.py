@@ -43,7 +43,11 @@ DONE_AGAIN = {
 
 
 async def play(rig):
-    await rig.approve("pay")
+    # A bare signal is judged by the worker. `test_outbox.py` kills a client that judges its own.
+    await rig.waiting("pay")
+    rig.ledger.note("approval", session=rig.session, call="pay", rerun=0)
+    run = rig.client.temporal.get_workflow_handle(rig.session)
+    await run.signal("confirm", {"call_id": "pay", "confirmed": True})
     await rig.submit("sign")
     return await rig.finish()
 

@@ -115,7 +115,7 @@ async def test_a_pause_outlives_its_worker_and_its_client(rig, worker_is_up):
     await rig.worker.start()
 
     assert (await rig.finish())["pay"].state == "success"
-    assert worker_is_up or receipt == "queued"
+    assert receipt == "accepted"
     assert len(rig.entries("pay")) == len(await rig.seen("REQUIRE_USER_CONFIRM")) == 1
 
 

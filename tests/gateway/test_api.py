@@ -1,6 +1,7 @@
 """What the routes do for callers who may use them."""
 
 import asyncio
+import json
 from datetime import date
 
 from fastapi import FastAPI
@@ -256,15 +257,19 @@ async def test_mounted_under_a_prefix_behind_a_cookie(gateway, world):
                 assert answer.status_code == status, origin
 
 
-async def test_with_no_worker_up_an_answer_waits(world):
+async def test_with_no_worker_up_an_answer_counts_and_an_edit_waits(world):
     async with world.connect() as client, gateway_on(client) as g:
         alice, anna = await g.caller("alice", "user"), await g.caller("anna", "approver")
         async with world.serve(shop()):
             await say(alice, world.session, "doubt")
         path = f"/v1/sessions/{world.session}/calls/call_1"
-        queued = await anna.post(f"{path}/confirm", json={"rerun": 1})
-        assert (queued.status_code, queued.json()) == (202, {"status": "queued"})
         [before] = await client.pending(world.session)
+        edit = {"rerun": 1, "input": json.loads(before.input)}
+        queued = await anna.post(f"{path}/confirm", json=edit)
+        assert (queued.status_code, queued.json()) == (202, {"status": "queued"})
+        assert await client.pending(world.session) == [before]
+        accepted = await anna.post(f"{path}/confirm", json={"rerun": 1})
+        assert (accepted.json(), await client.pending()) == ({"status": "accepted"}, [])
         async with world.serve(shop()):
 
             async def asks_again():

@@ -13,7 +13,15 @@ from perdure.store import Store, outbox, schema
 from perdure.store.replies import interrupts, lifecycle
 from perdure.temporal.api import batch_workflow_id
 from perdure.testing import call
-from tests.support.common import agent, both_stores, parked_status, recorder, results_of, until
+from tests.support.common import (
+    agent,
+    both_stores,
+    parked_status,
+    recorder,
+    reset,
+    results_of,
+    until,
+)
 
 on_postgres = pytest.mark.parametrize("store_url", ["postgres"], indirect=True)
 
@@ -144,6 +152,19 @@ async def test_a_result_that_was_accepted_outlasts_an_interrupt(world):
         result = (await results_of(client, world.session))["call_1"]
         assert (result.state, result.text, await client.unsettled()) == ("success", "receipt", [])
         await client.temporal.get_workflow_handle(world.session).terminate()
+
+
+async def test_a_result_that_was_accepted_outlasts_a_reset_that_drops_its_signal(world):
+    helper = agent(call("pay"), "Done.", tools=[recorder(external=True)])
+    async with world.serve(helper) as client:
+        await (await client.start("helper", "Go.", session=world.session)).wait()
+        await parked_status(client, world.session)
+    async with world.connect() as client:
+        await (await client.reply(world.session)).submit("call_1", "receipt")
+        await reset(client, world.session, 0, reapply=False)
+    async with world.serve(helper) as client:
+        assert (await (await client.reply(world.session)).result()).text == "Done."
+        assert (await results_of(client, world.session))["call_1"].text == "receipt"
 
 
 async def test_answering_a_call_takes_three_transactions(world, monkeypatch):

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-RELEASES = ["687bf67"]
+RELEASES = ["687bf67", "7ed4647"]
 """The commits of the releases whose open replies today's code must finish."""
 
 

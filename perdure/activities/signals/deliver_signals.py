@@ -21,12 +21,16 @@ from perdure.core.turns.model_turn import is_usable_id
 from perdure.observability.log import log
 from perdure.runtime.offloading import truncate
 from perdure.runtime.runtime import Runtime
+from perdure.runtime.sweeper import NotOver
+from perdure.store.outbox import OutboxEntry
 from perdure.store.reads import queries
 from perdure.store.replies import judge_signals
 from perdure.store.replies.judge_signals import SignalOutcome
 from perdure.store.replies.message_queue import ReplyInput, Submission
 from perdure.store.sessions import blobs
 from perdure.store.transaction import StoredReply
+
+_LOOKS_BEFORE_SENDING_AGAIN = 3
 
 
 async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
@@ -54,6 +58,16 @@ async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
 
 async def refresh(rt: Runtime, request: RefreshRequest) -> StoreUpdate:
     return await rt.fail_fast_store.write(judge_signals.refresh, request)
+
+
+async def see_to_result(rt: Runtime, entry: OutboxEntry) -> None:
+    """A reset can drop a result's signal. Its call takes no other answer, so it is sent again."""
+    sent, store = entry.body, rt.fail_fast_store
+    if await store.read(judge_signals.is_unjudged, sent["reply_id"], sent["answer_id"]) and (
+        entry.failures < _LOOKS_BEFORE_SENDING_AGAIN
+        or await rt.api.signal(entry.session, Signal.EXTERNAL_RESULT, sent)
+    ):
+        raise NotOver
 
 
 async def _wake_successor(rt: Runtime) -> None:

@@ -7,9 +7,10 @@ from typing import NoReturn, TypeVar
 
 from perdure.cli.process.app_loading import App
 from perdure.cli.process.garbage_collector import tune_garbage_collector
+from perdure.cli.process.live_workers import live_workers
 from perdure.cli.process.trace_export import export_traces
 from perdure.client import Client
-from perdure.core.errors import StoreUnavailable
+from perdure.core.errors import ServerUnavailable
 from perdure.plumbing.background import first_of
 from perdure.worker import Worker
 
@@ -32,10 +33,10 @@ async def run_worker(client: Client, app: App, grace: float) -> None:
 async def with_worker(client: Client, app: App, job: Callable[[], Awaitable[T]]) -> T:
     """Do a job, and serve the app meanwhile unless another worker has the queue.
 
-    Joining that one would mean taking other people's replies, whose agents the app may lack.
+    Joining that one would mean taking other people's replies, whose agents or store it may lack.
     """
     export_traces()
-    if await client.workers():
+    if await live_workers(client.temporal, client.task_queue):
         return await first_of(job(), _stand_by(client, app))
     async with Worker(client, app.served, grace=5):
         return await job()
@@ -44,7 +45,7 @@ async def with_worker(client: Client, app: App, job: Callable[[], Awaitable[T]])
 async def _stand_by(client: Client, app: App) -> NoReturn:
     while True:
         await asyncio.sleep(1)
-        with suppress(StoreUnavailable):
-            if not await client.workers():
+        with suppress(ServerUnavailable):
+            if not await live_workers(client.temporal, client.task_queue):
                 async with Worker(client, app.served, grace=5):
                     await asyncio.Future()

@@ -33,12 +33,12 @@ def request(tx: Transaction, reply_id: str) -> None:
     for that long, so the worker also looks here.
     """
     tx.insert_if_new(interrupts, reply_id=reply_id)
-    tx.changed(changes.INTERRUPTS)
 
 
 def send(tx: Transaction, session: str, reply_id: str) -> OutboxEntry:
     """Interrupt a reply: its steps through the store, and its run by a signal."""
     request(tx, reply_id)
+    tx.changed(changes.INTERRUPTS)
     run_id = next((reply.run_id for reply in tx.peek_replies([reply_id])), None)
     ids = {"reply_id": reply_id}
     return tx.signal(session, RunSignal(signal=Signal.INTERRUPT, payload=ids, run_id=run_id, **ids))

@@ -140,11 +140,18 @@ def send(tx: Transaction, reply_id: str, answer_id: str, answers: Sequence[Answe
     is_large = not fits_history(payload)
     if results or (is_large and not is_done):
         blobs.put(tx, root.session, answer_id, payload)
-    if is_large:
-        ids = {"reply_id": reply_id, "answer_id": answer_id}
-        payload = {"call_id": answers[0].call_id, **ids, "parcel": answer_id}
-    signal = root.signal(Signal.EXTERNAL_RESULT if results else Signal.CONFIRM, payload)
+    reference = {"call_id": answers[0].call_id, "reply_id": reply_id}
+    reference |= {"answer_id": answer_id, "parcel": answer_id}
+    if results:
+        outbox.add(tx, outbox.Destination.RESULT, root.session, reference)
+    name = Signal.EXTERNAL_RESULT if results else Signal.CONFIRM
+    signal = root.signal(name, reference if is_large else payload)
     return Sent(signal, is_decided, None if is_done else offset)
+
+
+def is_unjudged(tx: Transaction, reply_id: str, answer_id: str) -> bool:
+    reply = tx.find_reply(reply_id)
+    return bool(reply and reply.ended_at is None and not find_outcome(tx, reply_id, answer_id))
 
 
 def confirm(
