@@ -113,7 +113,7 @@ async def test_under_local_execution_an_interrupt_during_the_turn_stops_its_effe
             await client.temporal.get_workflow_handle(world.session).signal("interrupt")
             await asyncio.sleep(0.6)
         else:
-            await client._api.interrupt(world.session, (await client.reply(world.session)).id, "")
+            await client._api.interrupt(world.session, (await client.reply(world.session)).id)
         return call("pay")
 
     pay = recorder(permission="allow")

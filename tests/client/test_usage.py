@@ -116,7 +116,7 @@ async def test_an_attempt_whose_turn_another_has_stored_is_still_counted(world):
         await (reply := await client.start("helper", "go")).wait()
         about = {"owner": None, "labels": {}, "agent": "helper", "model": "late"}
         spend = ModelSpend(id="1", reply_id=reply.id, at=0, cost=2, **about)
-        batch = EventBatch(reply.id, turns.TURN, "token", 0, 0, [], [spend])
+        batch = EventBatch(reply.id, "turn:0", "token", 0, [], [spend])
         turn = turns.FinishedTurn(blocks=[], calls=[], usage=Usage(), answered=True)
         for _ in range(2):
             await client._store.write(turns.commit, batch, 0, turn)

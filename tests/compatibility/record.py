@@ -240,7 +240,7 @@ async def play(client):
     await (await client.start("parked", ["Hi 日本", image], session="parked")).result()
     reply = await client.start("parked", "Pay.", session="parked", metadata={"user": 1})
     await reply.wait()
-    no_mail = PermissionRule(tool_name="mail", behavior="deny")
+    no_mail = PermissionRule(tool_name="mail*", behavior="deny")
     await reply.confirm("call_1", input={"x": "edited"}, rules=[no_mail], by="ops")
     await reply.wait()
     await client.temporal.get_workflow_handle("parked").signal("confirm", "malformed")
