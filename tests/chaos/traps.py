@@ -19,7 +19,7 @@ from temporalio import activity
 
 from perdure.activities import open_and_close
 from perdure.core import calls
-from perdure.store import Store
+from perdure.store import Store, outbox
 from perdure.store.feeds import event_writer
 from perdure.store.replies import judge_signals, lifecycle, tool_calls, turns
 from perdure.store.workers import attempts
@@ -63,6 +63,7 @@ _COMMITS = {
         judge_signals.confirm: lambda answers: ("confirm", answers[0].call_id),
         judge_signals.give_results: lambda answers: ("external result", answers[0].call_id),
         event_writer._write_batches: lambda: ("events", ""),
+        **dict.fromkeys([outbox.take, outbox.postpone, outbox.finish], lambda: ("outbox", "")),
     }.items()
 }
 

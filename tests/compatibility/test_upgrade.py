@@ -189,7 +189,7 @@ async def test_no_migration_runs_under_an_older_worker(world, release, tmp_path)
             kept = (
                 "SELECT version_num, (SELECT count(*) FROM perdure_sessions) FROM perdure_version"
             )
-            assert database.execute(kept).fetchall() == [("0004", 2)]
+            assert database.execute(kept).fetchall() == [("0004", 3)]
 
 
 def effects():

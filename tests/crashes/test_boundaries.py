@@ -58,11 +58,9 @@ async def test_the_list_has_every_commit(rig):
     await play(rig)
 
     # The first is the worker's own, as it starts. A step is released by the next one's `take`, or
-    # by a commit of its own if that comes late.
-    assert [note.name for note in rig.ledger.find("commit") if note.name != "release"] == [
-        "register",
-        *COMMITS,
-    ]
+    # by a commit of its own if that comes late. The sweeper keeps its own time.
+    names = [note.name for note in rig.ledger.find("commit")]
+    assert [name for name in names if name not in ("release", "outbox")] == ["register", *COMMITS]
 
 
 async def crash_at(point, rig):

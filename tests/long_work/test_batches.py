@@ -317,6 +317,7 @@ async def test_a_batch_continues_as_new_and_still_runs_each_item_once(world, mon
 
     async with world.serve(agent(answer)) as client:
         batch = await client.batch("helper", ["a", "b", "c"], concurrency=1)
+        await until(lambda: seen)  # a worker starts the batch's workflow
         await until(has_continued)
         may_answer.set()
         assert [result.text for result in await batch.results()] == seen == ["a", "b", "c"]
