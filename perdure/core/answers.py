@@ -19,6 +19,9 @@ from perdure.core.safety.permissions import PermissionRule
 from perdure.core.text import clip
 from perdure.core.waits import Wait, WaitKind
 
+# Only a worker knows how much of a result its agent's model may see.
+_UNCUT_RESULT_BYTES = 100_000
+
 
 def confirm(call: CallRecord, answer: Confirmation, at: datetime) -> Change:
     verdict = "approved" if answer.confirmed else "denied"
@@ -51,6 +54,11 @@ def take_result(call: CallRecord, answer: ExternalResult, at: datetime) -> Chang
     wait = call.wait.but(taken_answer=answer.answer_id, until=None)
     call = decided(call, Decision(verdict="submitted", at=at, by=answer.by, happened=happened))
     return Change(next_version(call, wait=wait, in_doubt=False, cause=None), ends_wait=True)
+
+
+def cut_roughly(answer: ExternalResult) -> str:
+    """What the model sees of a result that no worker has cut to its agent's limit."""
+    return clip(text_of(answer.output), _UNCUT_RESULT_BYTES)
 
 
 def give_result(call: CallRecord, answer: ExternalResult, kept: Output) -> Change:

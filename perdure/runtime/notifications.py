@@ -11,6 +11,7 @@ from functools import partial
 from perdure.core.errors import ConfigurationError
 from perdure.core.messages import Msg
 from perdure.core.records.results import Result
+from perdure.observability.log import log
 from perdure.runtime.cancellation_guards import as_ordinary_failures
 from perdure.runtime.reply_agents import context_of, listeners
 from perdure.runtime.runtime import Runtime
@@ -35,12 +36,23 @@ async def notify(rt: Runtime, entry: OutboxEntry) -> None:
     if hooks and not listener:
         untold = [name for name in hooks if name not in notification.delivered]
         await rt.fail_fast_store.write(outbox.split, entry, untold, rt.worker.task_queue)
-    elif hook := hooks.get(listener):
+    elif own := _hooks_of(listener, hooks):
         async with asyncio.timeout(HOOK_SECONDS):
             with as_ordinary_failures():
-                await hook()
+                for hook in own:
+                    await hook()
     elif entry.failures < _TRIES_WITHOUT_LISTENER:  # in a rolling deploy, a peer may have it
         raise ConfigurationError("This worker has no middleware that listens for it.")
+    else:
+        log().warning("a notification is dropped, since its listener is gone", listener=listener)
+
+
+def _hooks_of(listener: str, hooks: dict[str, Hook]) -> list[Hook]:
+    """A deploy may have moved a listener. Then every one of its class is told."""
+    if listener in hooks:
+        return [hooks[listener]]
+    kind = listener.partition(":")[2]
+    return [hook for name, hook in hooks.items() if name.partition(":")[2] == kind]
 
 
 async def _hooks(rt: Runtime, notification: Notification) -> dict[str, Hook] | None:

@@ -21,6 +21,8 @@ from perdure.tools.waiting import Later
 R = TypeVar("R", bound=Record)
 _POLL_SECONDS = 0.1
 _AT_ONCE = 100
+# Notifications get none of these further places, so a slow receiver holds up no reply.
+_KEPT_FOR_RUNS = 20
 
 
 class Unreadable(Exception):
@@ -59,9 +61,11 @@ class Sweeper:
             async with asyncio.TaskGroup() as group:
                 while True:
                     with suppress(StoreUnavailable):
-                        room = _AT_ONCE - len(running)
-                        if room and await store.read(outbox.any_due, worker.task_queue):
-                            taking = (worker.task_queue, worker.id, room, self._lease)
+                        is_busy = len(running) >= _AT_ONCE
+                        wanted = outbox.Wanted(worker.task_queue, takes_notifications=not is_busy)
+                        room = _AT_ONCE + _KEPT_FOR_RUNS * is_busy - len(running)
+                        if room and await store.read(outbox.any_due, wanted):
+                            taking = (wanted, worker.id, room, self._lease)
                             for entry in await store.write(outbox.take, *taking):
                                 running.add(task := group.create_task(self._see_to(entry)))
                                 task.add_done_callback(forget)

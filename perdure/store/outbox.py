@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _SENDERS_TURN = 2.0
 # After this many unfinished runs, an entry is not taken over at once from a lost worker.
 _SUSPECT_RUNS = 3
+# A listener may reject one notification for ever. After this many tries, later ones pass it.
+_TRIES_IN_LINE = 16
 
 
 class Destination(StrEnum):
@@ -59,6 +61,19 @@ class OutboxEntry:
         return body
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """The entries that a worker would take."""
+
+    task_queue: str
+    takes_notifications: bool
+
+    @property
+    def values(self) -> Json:
+        left_out = "" if self.takes_notifications else f"{Destination.MIDDLEWARE}%"
+        return {"queue": self.task_queue, "left_out": left_out}
+
+
 _ENTRY = outbox.c["id", "destination", "session_id", "body", "failures", "unfinished_runs"]
 _IS_ENTRY = outbox.c.id == bindparam("entry")
 _IN_LINE = (outbox.c.destination == bindparam("to")) & (outbox.c.session_id == bindparam("session"))
@@ -73,11 +88,14 @@ _CHANGE = Prepared(update(outbox).where(_IS_ENTRY))
 _ahead = outbox.alias()
 _FIRST_IN_LINE = select(*_ENTRY).where(
     outbox.c.task_queue.is_(None) | (outbox.c.task_queue == bindparam("queue")),
+    ~outbox.c.destination.like(bindparam("left_out")),
     ~exists().where(
         _ahead.c.destination == outbox.c.destination,
         _ahead.c.session_id == outbox.c.session_id,
         _ahead.c.id < outbox.c.id,
         _ahead.c.due_at.is_not(None),
+        _ahead.c.task_queue.is_(None) | (_ahead.c.task_queue == bindparam("queue")),
+        (_ahead.c.destination == Destination.RUN.value) | (_ahead.c.failures < _TRIES_IN_LINE),
     ),
 )
 _HAS_LIVE_WORKER = exists().where(workers.c.id == outbox.c.worker_id, workers.c.lost_at.is_(None))
@@ -119,17 +137,17 @@ def line(tx: "Transaction", destination: Destination, session: str) -> list[Outb
     ]
 
 
-def any_due(tx: "Transaction", task_queue: str) -> bool:
-    return any(due.rows(tx.connection, queue=task_queue, now=tx.now, most=1) for due in _LOOK)
+def any_due(tx: "Transaction", wanted: Wanted) -> bool:
+    return any(due.rows(tx.connection, **wanted.values, now=tx.now, most=1) for due in _LOOK)
 
 
 def take(
-    tx: "Transaction", task_queue: str, worker_id: str, most: int, lease: float
+    tx: "Transaction", wanted: Wanted, worker_id: str, most: int, lease: float
 ) -> list[OutboxEntry]:
     """Give a worker some entries that are due, for `lease` seconds or until it is lost."""
     taken: list[OutboxEntry] = []
     for due in _TAKE:
-        for row in due.rows(tx.connection, queue=task_queue, now=tx.now, most=most - len(taken)):
+        for row in due.rows(tx.connection, **wanted.values, now=tx.now, most=most - len(taken)):
             taken.append(entry := OutboxEntry(*row))
             entry.unfinished_runs += 1
             if entry.unfinished_runs < _SUSPECT_RUNS:

@@ -167,6 +167,66 @@ async def test_a_result_that_was_accepted_outlasts_a_reset_that_drops_its_signal
         assert (await results_of(client, world.session))["call_1"].text == "receipt"
 
 
+async def test_a_result_that_was_accepted_stands_though_a_worker_refuses_it(world, monkeypatch):
+    async def refuse(*arguments):
+        raise InputRefused("This worker has other limits.")
+
+    monkeypatch.setattr("perdure.activities.signals.deliver_signals._truncate", refuse)
+    async with world.serve(agent(call("pay"), "Done.", tools=[recorder(external=True)])) as client:
+        await (reply := await client.start("helper", "Go.", session=world.session)).wait()
+        assert await reply.submit("call_1", "receipt") == "accepted"
+        assert (await reply.result()).text == "Done."
+        assert (await results_of(client, world.session))["call_1"].text == "receipt"
+
+
+@both_stores
+async def test_a_notification_outlasts_a_deploy_and_one_that_is_rejected_is_passed(world):
+    class Picky(Listener):
+        async def on_waiting(self, ctx, call):
+            if call.id == "call_1" and is_picky:
+                raise OSError("413")
+            await super().on_waiting(ctx, call)
+
+    def age(tx):
+        failed = schema.outbox.update().where(schema.outbox.c.failures > 0)
+        return tx.execute(failed.values(failures=16, due_at=0)).rowcount
+
+    picky, is_picky = Picky(), True
+    helper = agent([call("pay"), call("pay")], tools=[recorder(concurrency_safe=True)])
+    async with world.serve(helper.replace(middleware=[picky])) as client:
+        await (await client.start("helper", "Go.")).wait()
+
+        async def is_passed():
+            return await client._store.write(age) and picky.told
+
+        assert await until(is_passed) == ["call_2"]
+    is_picky = False
+    async with world.serve(helper.replace(middleware=[Listener(), picky])) as client:
+
+        async def has_arrived():
+            await client._store.write(age)
+            return "call_1" in picky.told
+
+        await until(has_arrived)
+
+
+async def test_a_slow_listener_holds_up_no_queued_message(world, monkeypatch):
+    class Stuck(Middleware):
+        async def on_waiting(self, ctx, call):
+            entered.append(call.id)
+            await asyncio.Event().wait()
+
+    monkeypatch.setattr("perdure.runtime.sweeper._AT_ONCE", 1)
+    monkeypatch.setattr("perdure.runtime.notifications.HOOK_SECONDS", 3600)
+    entered, turns = [], (call("pay"), "Paid.", "Next.")
+    async with world.serve(agent(*turns, tools=[recorder()], middleware=[Stuck()])) as client:
+        reply = await client.start("helper", "Go.", session=world.session)
+        await until(lambda: entered)
+        queued = await client.start("helper", "On.", session=world.session, on_busy="queue")
+        await reply.confirm("call_1")
+        assert (await queued.result()).text == "Next."
+
+
 async def test_answering_a_call_takes_three_transactions(world, monkeypatch):
     made, transact = [], Store._transact
 

@@ -237,9 +237,21 @@ def refuse(
     reply = tx.reply(reply_id)
     if outcome := find_outcome(tx, reply_id, key):
         return outcome
+    # A result that its sender saw accepted stands, though this worker has other limits or agents.
+    if taken := _taken_results(tx, reply, key):
+        cut = {one.call_id: answering.cut_roughly(one) for one in taken}
+        return give_results(tx, reply_id, key, taken, tx.moment, cut)
     reply.emit(InputRefusedEvent(reason=reason, code=code, answer_id=answer_id))
     reply.progress.refusals = [*reply.progress.refusals, reason][-REFUSALS_KEPT:]
     return record(tx, reply_id, key, SignalOutcome(refusal=reason))
+
+
+def _taken_results(tx: Transaction, root: StoredReply, answer_id: str) -> list[ExternalResult]:
+    if not isinstance(sent := blobs.find(tx, root.session, answer_id), list):
+        return []
+    found = find_calls(tx, root, (one["call_id"] for one in sent)).values()
+    is_taken = any(call.taken_answer == answer_id for _, call in found)
+    return [ExternalResult.model_validate(one) for one in sent] if is_taken else []
 
 
 def submit_message(tx: Transaction, reply_id: str, key: str, message: Submission) -> SignalOutcome:

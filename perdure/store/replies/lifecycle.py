@@ -11,10 +11,9 @@ from perdure.core.base_record import moment
 from perdure.core.calls import CallRecord, Change
 from perdure.core.events import ExceedMaxIters, ReplyEnd, ReplyStart, UserInterrupt
 from perdure.core.inputs import ExternalResult
-from perdure.core.messages import CallState, text_of
+from perdure.core.messages import CallState
 from perdure.core.records.results import INTERRUPTION_MESSAGE, Ending, FinishedReason, Result
 from perdure.core.records.session_details import SessionDetails
-from perdure.core.text import clip
 from perdure.store.documents import Ancestor, ReplyProgress, Superseded
 from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.jobs import batch_items
@@ -27,8 +26,6 @@ from perdure.store.transaction import StoredReply, Transaction
 _ADD_REPLY = Prepared(insert(replies))
 _SET_RESULT = Prepared(update(replies).where(replies.c.id == bindparam("reply")))
 _RESULT = Prepared(select(replies.c.result).where(replies.c.id == bindparam("reply")))
-# Only a worker knows how much of a result its agent's model may see.
-_UNCUT_RESULT_BYTES = 100_000
 ORPHANED = Ending(reason=FinishedReason.INTERRUPTED)
 
 
@@ -196,7 +193,7 @@ def _last_change(tx: Transaction, reply: StoredReply, call: CallRecord) -> Chang
         return calls.close(call)
     taken = map(ExternalResult.model_validate, blobs.get(tx, reply.root_session, call.taken_answer))
     answer = next(one for one in taken if one.call_id == call.id)
-    return answers.give_result(call, answer, clip(text_of(answer.output), _UNCUT_RESULT_BYTES))
+    return answers.give_result(call, answer, answers.cut_roughly(answer))
 
 
 def result_for(reply: StoredReply, ending: Ending, interruption_message: str | None) -> Result:
