@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -75,9 +76,17 @@ async def digging(world):
     clerk = agent(calls, "Dug.", name="clerk", tools=[dig, recorder(concurrency_safe=True)])
     async with world.serve(boss_of(boss_of(clerk, name="middle"))) as client:
         reply = await client.start("boss", "go", session=world.session)
-        for _ in range(8):
-            await reply.confirm((await until(lambda: client.pending(world.session)))[0].id)
+        await until(lambda: client.pending(world.session))
         middle, clerk = await sessions_below(client, world.session)
+
+        async def have_heard_of(number):
+            runs = map(client.temporal.get_workflow_handle, (middle, world.session))
+            return all([len((await run.query("status"))["pending"]) == number for run in runs])
+
+        # Answers that came together would be reported together, and so fill no history.
+        for left in range(8, 0, -1):
+            await until(partial(have_heard_of, left))
+            await reply.confirm((await client.pending(world.session))[0].id)
 
         async def have_continued():
             events = [await started_event(client, id) for id in (world.session, middle)]
