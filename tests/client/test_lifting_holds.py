@@ -6,7 +6,7 @@ from perdure import OutcomeUnknown, tool
 from perdure.testing import call
 from perdure.toolsets.workspace import workspace_tools
 from tests.client.test_doubts import obey, payer, say
-from tests.support.common import agent, recorder, until
+from tests.support.common import agent, both_stores, recorder, until
 
 
 def script(*turns):
@@ -112,3 +112,16 @@ async def test_regenerate_after_a_command_that_paid_and_then_failed(world, tmp_p
         await say(client, world.session, "Pay.")
         await (await client.regenerate(world.session)).wait()
     assert (tmp_path / "ledger").read_text() == "paid\n"
+
+
+@both_stores
+async def test_the_payment_of_a_sub_agent_that_never_answered_holds_its_parents(world):
+    pay = payer()
+    clerk = agent(call("pay"), name="clerk", tools=[pay], max_iters=1)
+    turns = call("clerk", task="Pay."), call("pay", memo="!"), "Done.", call("pay", memo="?")
+    async with world.serve(agent(script(*turns), tools=[pay, clerk.as_tool()])) as client:
+        reply, [held] = await say(client, world.session, "Pay.")
+        await reply.deny(held.id)
+        await reply.result()
+        _, [in_fork] = await say(client, (await client.fork(world.session)).id, "Pay.")
+    assert (pay.runs, held.is_held, in_fork.is_held) == (["7"], True, True)

@@ -20,7 +20,7 @@ from perdure.store.jobs import batch_items
 from perdure.store.replies import message_queue
 from perdure.store.replies.message_queue import ReplyInput
 from perdure.store.schema import decode, encode, replies
-from perdure.store.sessions import blobs, sessions
+from perdure.store.sessions import blobs, effects, sessions
 from perdure.store.transaction import StoredReply, Transaction
 
 _ADD_REPLY = Prepared(insert(replies))
@@ -176,6 +176,8 @@ def close_reply(
     reply.emit(
         ReplyEnd(session_id=reply.session, finished_reason=ending.reason, error=ending.error)
     )
+    if reply.progress.ancestors and ending.reason != FinishedReason.COMPLETED:
+        effects.drop_with_sub_agent(tx, reply)
     if not reply.progress.ancestors:
         reply.announce(type="reply.ended", finished_reason=ending.reason)
         batch_items.settle(tx, reply.session, result)

@@ -5,6 +5,8 @@ A call in doubt is read from its own row, so that settling it once ends it for e
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 
 from sqlalchemy import bindparam, delete, insert, select, update
 
@@ -14,7 +16,7 @@ from perdure.core.safety.holds import CallRef, EarlierCall, Effect
 from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.reads.filters import IS_IN_DOUBT
 from perdure.store.schema import calls, decode, effects, encode, replies, sessions
-from perdure.store.transaction import Transaction
+from perdure.store.transaction import StoredReply, Transaction
 
 _SOURCE = Prepared(select(sessions.c.source).where(sessions.c.id == bindparam("session")))
 _DOUBTS = Prepared(
@@ -113,6 +115,20 @@ def clear(tx: Transaction, session: str, refs: Collection[CallRef]) -> None:
     """A person has approved a call in the place of these."""
     for ref in refs:
         revise(tx, session, ref, lambda effect: effect and effect.but(is_cleared=True))
+
+
+def drop_with_sub_agent(tx: Transaction, sub_agent: StoredReply) -> None:
+    """A sub-agent has ended with no answer, so its parent will never hear what it has done."""
+    session, below = sub_agent.root_session, [sub_agent]
+    for reply in below:
+        for call in chain.from_iterable(map(reply.calls, range(reply.progress.turns))):
+            below += tx.peek_replies([call.child.id]) if call.child else ()
+            if (effect := effect_of(call, session)) and effect.status == "happened":
+                revise(tx, session, effect.ref, partial(_dropped, effect))
+
+
+def _dropped(effect: Effect, known: Effect | None) -> Effect:
+    return (known or effect).but(is_dropped=True, under=None)
 
 
 def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]:

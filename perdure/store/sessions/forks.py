@@ -262,7 +262,8 @@ def _all_effects(
     found = {effect.ref: effect for effect in effects.read(tx, session)}
     for call, under in made:
         known = found.pop((session, call.id), None)
-        if effect := effect_of(call, session, under):
+        is_lost = known and known.is_dropped and known.under is None  # with a sub-agent's answer
+        if effect := effect_of(call, session, None if is_lost else under):
             kept = {"is_dropped", "is_settled", "output", "is_cleared"}
             notes = known.model_dump(include=kept) if known else {}
             found[effect.ref] = effect.but(**notes)
