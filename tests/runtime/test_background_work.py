@@ -227,6 +227,23 @@ async def test_a_slow_listener_holds_up_no_queued_message(world, monkeypatch):
         assert (await queued.result()).text == "Next."
 
 
+async def test_a_sub_agents_approval_outlasts_a_reset_that_drops_the_roots_signal(world):
+    pay = recorder()
+    clerk = agent(call("pay"), "Paid.", name="clerk", tools=[pay])
+    helper = agent(call("clerk", task="Pay."), "Done.", tools=[clerk.as_tool()])
+    async with world.serve(helper) as client:
+        [asked] = (
+            await (await client.start("helper", "Go.", session=world.session)).wait()
+        ).pending
+        await parked_status(client, world.session)
+    async with world.connect() as client:
+        await (await client.reply(world.session)).confirm(asked.id)
+        await reset(client, world.session, 0, reapply=False)
+    async with world.serve(helper) as client:
+        assert (await (await client.reply(world.session)).result()).text == "Done."
+    assert len(pay.runs) == 1
+
+
 async def test_answering_a_call_takes_three_transactions(world, monkeypatch):
     made, transact = [], Store._transact
 

@@ -87,6 +87,7 @@ async def digging(world):
         for left in range(8, 0, -1):
             await until(partial(have_heard_of, left))
             await reply.confirm((await client.pending(world.session))[0].id)
+        await until(partial(have_heard_of, 0))
 
         async def have_continued():
             events = [await started_event(client, id) for id in (world.session, middle)]

@@ -132,7 +132,11 @@ def send(tx: Transaction, reply_id: str, answer_id: str, answers: Sequence[Answe
     if results:
         _take_results(tx, reply_id, results, tx.moment)
     elif is_decided:
-        confirm(tx, reply_id, answer_id, confirmations, tx.moment)
+        outcome = confirm(tx, reply_id, answer_id, confirmations, tx.moment)
+        # The root passes the word down too, but a reset of its run can drop the signal first.
+        for made_by, _ in find_calls(tx, root, outcome.call_ids).values():
+            if made_by is not root:
+                made_by.wake()
     else:
         check(tx, reply_id, answers, tx.moment)
     is_done = is_decided and not results
