@@ -179,6 +179,14 @@ async def test_notify_wakes_a_reader_also_after_the_database_restarts(monkeypatc
                 assert (await reader.next(60)).name == name
                 await asyncio.to_thread(server.stop)
                 await asyncio.to_thread(server.start)
+
+        # Every connection of the writer is dead by now, so this one word must get past one.
+        await until(is_listening)
+        with other.changes.watch("topic") as change:
+            while await change.wait_at_most(0.3):
+                pass
+            writer._database.announce(["topic"])
+            assert await change.wait_at_most(30)
         await writer.close()
         await other.close()
 

@@ -97,8 +97,12 @@ class Postgres(Database):
                 self._is_announcing = bool(topics)
             if not topics:
                 return
-            with suppress(StoreError), self._connection() as connection:
-                driver_of(connection).execute(self._NOTIFY, [list(topics)])
+            # This thread's connection may have died while it was idle, as in a restart of the
+            # server. The failure replaces it, so a second try tells that from an outage.
+            for _ in range(2):
+                with suppress(StoreError), self._connection() as connection:
+                    driver_of(connection).execute(self._NOTIFY, [list(topics)])
+                    break
 
     async def listen(self, wake: Callable[[str | None], None]) -> None:
         import psycopg
