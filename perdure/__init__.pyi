@@ -38,11 +38,13 @@ from .core.inputs import Confirmation as Confirmation
 from .core.inputs import ExternalResult as ExternalResult
 from .core.messages import Block as Block
 from .core.messages import CallState as CallState
+from .core.messages import Citation as Citation
 from .core.messages import Content as Content
 from .core.messages import DataBlock as DataBlock
 from .core.messages import DataSource as DataSource
 from .core.messages import Msg as Msg
 from .core.messages import Output as Output
+from .core.messages import ProviderToolBlock as ProviderToolBlock
 from .core.messages import ResultState as ResultState
 from .core.messages import TextBlock as TextBlock
 from .core.messages import ThinkingBlock as ThinkingBlock

@@ -7,7 +7,15 @@ from pydantic import Field, TypeAdapter
 
 from perdure.core.base_record import Record, Timestamp
 from perdure.core.inputs import Confirmation
-from perdure.core.messages import Msg, ResultState, ToolCallBlock, ToolResultBlock
+from perdure.core.messages import (
+    Citation,
+    DataBlock,
+    Msg,
+    ProviderToolBlock,
+    ResultState,
+    ToolCallBlock,
+    ToolResultBlock,
+)
 from perdure.core.records.results import FinishedReason, StopReason
 from perdure.core.safety.permissions import APPROVER
 
@@ -56,7 +64,9 @@ class ModelCallEnd(_Event):
     finished_reason: Literal["completed", "interrupted"]
     stop_reason: StopReason | None = None
     cost: float | None = None
-    """In USD, if the model's prices are known."""
+    """In USD, of all that has a known price."""
+    unpriced_calls: int = 0
+    """How many requests, or uses of a provider's tools, `cost` leaves out."""
 
 
 class BlockStart(_Event):
@@ -64,6 +74,8 @@ class BlockStart(_Event):
 
     type: Literal["TEXT_BLOCK_START", "THINKING_BLOCK_START"]
     block_id: str
+    commentary: bool | None = None
+    """Set if the model says this text along the way, and does not mean it as its answer."""
 
 
 class BlockDelta(_Event):
@@ -79,6 +91,28 @@ class BlockEnd(_Event):
 
     type: Literal["TEXT_BLOCK_END", "THINKING_BLOCK_END"]
     block_id: str
+    citations: list[Citation] | None = None
+
+
+class ProviderToolStart(_Event):
+    """The provider begins to run a tool of its own. Its input may be known only at its end."""
+
+    type: Literal["PROVIDER_TOOL_START"] = "PROVIDER_TOOL_START"
+    block: ProviderToolBlock
+
+
+class ProviderToolEnd(_Event):
+    """A provider's tool has ended, or its turn has. The block replaces the one with its id."""
+
+    type: Literal["PROVIDER_TOOL_END"] = "PROVIDER_TOOL_END"
+    block: ProviderToolBlock
+
+
+class DataBlockEvent(_Event):
+    """The model has made an image or a file, which comes whole."""
+
+    type: Literal["DATA_BLOCK"] = "DATA_BLOCK"
+    block: DataBlock
 
 
 class ToolCallStart(_Event):
@@ -239,6 +273,9 @@ Event = Annotated[
     | BlockStart
     | BlockDelta
     | BlockEnd
+    | ProviderToolStart
+    | ProviderToolEnd
+    | DataBlockEvent
     | ToolCallStart
     | ToolCallDelta
     | ToolCallEnd

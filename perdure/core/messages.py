@@ -47,7 +47,19 @@ class Usage(Record):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(**{name: count + getattr(other, name) for name, count in self})
+        return Usage(**{n: getattr(self, n) + getattr(other, n) for n in Usage.model_fields})
+
+
+class Citation(Record):
+    """A source that supports a text. A model wrote it, so its `url` may be anything."""
+
+    title: str | None = None
+    url: str | None = None
+    quote: str | None = None
+    """The words of the source."""
+    start: int | None = None
+    end: int | None = None
+    """The characters of the text that it supports. With none given, it supports all of them."""
 
 
 class TextBlock(Record):
@@ -56,6 +68,9 @@ class TextBlock(Record):
     type: Literal["text"] = "text"
     id: str = Field(default_factory=new_id)
     text: str
+    citations: list[Citation] | None = None
+    commentary: bool | None = None
+    """Set if the model said this along the way, and does not mean it as its answer."""
     extras: Json | None = None
     """What a provider needs back with this block, under the adapter's name."""
 
@@ -119,6 +134,25 @@ class ToolCallBlock(Record):
     extras: Json | None = None
 
 
+class ProviderToolBlock(Record):
+    """A tool that the provider ran within a turn, such as a web search, or other work of its own.
+
+    Permissions do not apply to it. An image that it made is the `DataBlock` after it.
+    """
+
+    type: Literal["provider_tool"] = "provider_tool"
+    id: str = Field(default_factory=new_id)
+    name: str
+    input: str = "{}"
+    """A JSON object."""
+    output: str = ""
+    state: ResultState = ResultState.RUNNING
+    """One that is stored as `running` waits for a call, and goes on in a block of the next turn."""
+    fee: float | None = None
+    """In USD, if that is known. It is a part of the turn's cost."""
+    extras: Json | None = None
+
+
 Content = Annotated[TextBlock | DataBlock, Field(discriminator="type")]
 Output = str | list[Content]
 
@@ -143,7 +177,7 @@ class ToolResultBlock(Record):
 
 
 Block = Annotated[
-    TextBlock | DataBlock | ThinkingBlock | ToolCallBlock | ToolResultBlock,
+    TextBlock | DataBlock | ThinkingBlock | ToolCallBlock | ToolResultBlock | ProviderToolBlock,
     Field(discriminator="type"),
 ]
 BLOCK: TypeAdapter[Block] = TypeAdapter(Block)
@@ -171,15 +205,28 @@ class Msg(Record):
 
     @property
     def text(self) -> str:
-        """Its text, with a blank line wherever tool calls came in between."""
-        stretches = groupby(self.content, lambda b: isinstance(b, ToolCallBlock | ToolResultBlock))
-        return "\n\n".join(filter(None, (text_of(list(blocks)) for _, blocks in stretches)))
+        """Its text, with a blank line wherever a tool came in between, and after commentary."""
+        return text_of(self.content)
 
 
 def text_of(content: str | Sequence[Block]) -> str:
     if isinstance(content, str):
         return content
-    return "".join(block.text for block in content if isinstance(block, TextBlock))
+    stretches = groupby(content, _kind_of_stretch)
+    texts = ("".join(b.text for b in blocks if b.type == "text") for _, blocks in stretches)
+    return "\n\n".join(filter(None, texts))
+
+
+def _kind_of_stretch(block: Block) -> str:
+    if block.type in ("tool_call", "tool_result", "provider_tool"):
+        return "tools"
+    return "commentary" if block.type == "text" and block.commentary else "text"
+
+
+def answer_of(turn: Sequence[Block]) -> str:
+    """The text of a turn without its commentary, unless that is all there is."""
+    answer = text_of([block for block in turn if _kind_of_stretch(block) != "commentary"])
+    return answer if answer.strip() else text_of(turn)
 
 
 def preview(messages: Sequence[Msg]) -> str:

@@ -24,6 +24,8 @@ from perdure.core.text import clip, utf8_size
 from perdure.core.turns.model_turn import is_usable_id
 from perdure.importing.fields import refusal
 
+_TEXT_FIELDS = ("text", "thinking", "input", "output")
+
 
 @dataclass
 class _Turn:
@@ -153,7 +155,7 @@ class Transcript:
         if block.type == "data":
             return utf8_size(block.source.data or block.source.url or "")
         self._limits.check_json(getattr(block, "extras", None), f"a block's extras in {path}")
-        return sum(utf8_size(getattr(block, key, "")) for key in ("text", "thinking", "input"))
+        return sum(utf8_size(getattr(block, key, "")) for key in _TEXT_FIELDS)
 
 
 def _key(block: ToolCallBlock | ToolResultBlock) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """Models: the base class and the providers' adapters. No provider's SDK is imported until used."""
 
 from perdure.core.errors import Blame, ModelError
-from perdure.core.messages import Usage
+from perdure.core.messages import Citation, DataBlock, ProviderToolBlock, Usage
 from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk, TextChunk, ThinkingChunk
 from perdure.models.anthropic.messages import AnthropicModel
 from perdure.models.base import Model, ModelRequest, ToolSchema
@@ -15,6 +15,8 @@ __all__ = [
     "AnthropicModel",
     "Blame",
     "CallChunk",
+    "Citation",
+    "DataBlock",
     "Model",
     "ModelChunk",
     "ModelError",
@@ -22,6 +24,7 @@ __all__ = [
     "OpenAIChatModel",
     "OpenAIResponsesModel",
     "Prices",
+    "ProviderToolBlock",
     "StopChunk",
     "TextChunk",
     "ThinkingChunk",

@@ -11,6 +11,7 @@ from perdure.core.messages import (
     Content,
     DataBlock,
     Msg,
+    ProviderToolBlock,
     TextBlock,
     ThinkingBlock,
     ToolCallBlock,
@@ -21,6 +22,7 @@ from perdure.models.base import ModelRequest, ToolSchema
 from perdure.models.formatting.tool_schemas import simple_schema
 
 Rewrite = Callable[[Msg], list[Msg]]
+_SIGNED = TextBlock | ToolCallBlock | ProviderToolBlock
 _REFUSED_TEXT = "[A text that cannot be shown, since the provider refused it.]"
 
 
@@ -69,7 +71,7 @@ def _through(messages: Sequence[Msg], block_id: str, rewrite: Rewrite) -> Sequen
 def _without_reasoning(message: Msg) -> list[Msg]:
     """Signatures and encrypted items are in the extras of text and calls, too."""
     content = [
-        block.but(extras=None) if isinstance(block, TextBlock | ToolCallBlock) else block
+        block.but(extras=None) if isinstance(block, _SIGNED) else block
         for block in message.content
         if not isinstance(block, ThinkingBlock)
     ]
@@ -83,7 +85,7 @@ def _with_calls_as_text(message: Msg) -> list[Msg]:
         return [message]
     told: list[Msg] = []
     for block in message.content:
-        if isinstance(block, TextBlock):
+        if isinstance(block, TextBlock | ProviderToolBlock):
             told.append(message.but(content=[block.but(extras=None)]))
         elif isinstance(block, ToolResultBlock) and (call := calls.get(block.id)):
             head = f"[You called {call.name} with {call.input}. Its result ({block.state}):]"

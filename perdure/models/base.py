@@ -1,7 +1,7 @@
 """What the runtime asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 
 from perdure.core.base_record import Json
@@ -10,7 +10,7 @@ from perdure.core.records.limits import Limits
 from perdure.core.records.rate_limits import RateLimit
 from perdure.core.text import utf8_size
 from perdure.core.turns.chunks import ModelChunk
-from perdure.models.prices import Prices, known_cost
+from perdure.models.prices import Prices, Tariff, counts_of
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,16 @@ class Model(ABC):
 
     def cost_of(self, usage: Usage) -> float | None:
         """What one request costs in USD, if that is known."""
-        return self.prices.cost_of(usage) if self.prices else known_cost(self.name, None, usage)
+        if self.prices:
+            return self.prices.cost_of(usage)
+        return self._tariff().charges(counts_of(usage))[0].cost
+
+    def _tariff(self) -> Tariff:
+        """The published prices that hold for this model."""
+        return Tariff(self.name)
+
+    def _own_prices(self) -> Callable[[Usage], float | None] | None:
+        return self.cost_of if self.prices or type(self).cost_of is not Model.cost_of else None
 
     def check(self) -> None:  # noqa: B027
         """Raise `ConfigurationError` if no call could work. Runs when a worker starts."""

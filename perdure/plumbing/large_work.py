@@ -31,6 +31,8 @@ def _characters(block: Block) -> int:
         return len(output) if isinstance(output, str) else sum(map(_characters, output))
     if block.type == "tool_call":
         return len(block.input)
+    if block.type == "provider_tool":
+        return len(block.input) + len(block.output)
     if block.type == "data":
         return len(block.source.data or block.source.url or "")
     return len(block.text if block.type == "text" else block.thinking)

@@ -11,7 +11,7 @@ import pytest
 from perdure.core.errors import ConfigurationError
 from perdure.models import AnthropicModel, OpenAIChatModel, OpenAIResponsesModel
 from perdure.models.model_strings import resolve_model
-from perdure.models.prices import known_window
+from perdure.models.prices import Tariff
 from tests.models.servers import KEY, MODELS, HttpError
 from tests.models.support import ask, failure
 
@@ -260,4 +260,4 @@ def test_the_default_context_size_is_lowered_to_a_known_window(name, options, si
 
 
 def test_a_window_depends_on_who_serves_the_model():
-    assert known_window("llama3.1-8b", "https://api.cerebras.ai/v1") == 32_768
+    assert Tariff("llama3.1-8b", "https://api.cerebras.ai/v1").window() == 32_768

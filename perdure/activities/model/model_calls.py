@@ -1,6 +1,6 @@
 """Calling a model, inside all middleware: with the request adapted until the provider takes it."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -14,7 +14,7 @@ from perdure.core.errors import ModelError
 from perdure.core.messages import Usage
 from perdure.core.records.rate_limits import adopt
 from perdure.core.text import clip, visible
-from perdure.core.turns.chunks import ModelChunk
+from perdure.core.turns.chunks import Bill, Charge, ModelChunk
 from perdure.core.turns.think_tags import ThinkTags
 from perdure.models.base import Model, ModelRequest
 from perdure.models.prices import has_loaded_prices
@@ -34,12 +34,8 @@ class ModelCalls:
         self.learned: dict[str, ModelProfile] = {}
         """The profiles that have changed."""
         self._prompt = prompt
-        self._costs: dict[str, float] = {}
-
-    @property
-    def cost(self) -> float | None:
-        """The cost of all the requests whose price is known."""
-        return sum(self._costs.values()) if self._costs else None
+        self.charges: dict[str, Charge] = {}
+        """The latest report of each charge, by the id of its row in the store."""
 
     async def generate(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
         """One attempt, which fails only with `ModelError`."""
@@ -79,7 +75,7 @@ class ModelCalls:
 
     async def _send(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
         model, reply, tags = request.model, self._prompt.reply, ThinkTags()
-        spend = self._no_spend_yet(model)
+        spend, is_billed, is_reported = self._no_spend_yet(), False, False
         span = tracing.model_span(reply.progress.trace, reply.session, model.provider, model.name)
         with span as record_usage, metrics.model_request(reply.agent, model.name) as count_usage:
             try:
@@ -88,22 +84,26 @@ class ModelCalls:
                     limited = partial(within_limits, self._prompt.limits)
                     generate = layered(stack, [limited], self._prompt.ctx, model.generate)
                     async for chunk in generate(request):
+                        is_billed = True
                         if isinstance(chunk, Usage):
-                            record_usage(chunk)
-                            count_usage(chunk)
-                            spend = await self._charge(spend, model, chunk)
+                            record_usage(total := Usage() + chunk)
+                            count_usage(total)
+                            self._note(spend, await _charges(model, chunk))
+                            is_reported = True
                         for piece in tags.feed(chunk):
                             yield piece
-                if not spend.usage.total_tokens:  # it counts as a call all the same
-                    self._prompt.buffer.spend(spend)
+                is_billed = True
                 for piece in tags.flush():
                     yield piece
             except ModelError:
                 raise
             except Exception as error:
                 raise ModelError(f"Model {model.name} raised {describe(error)}") from error
+            finally:
+                if is_billed and not is_reported:  # it has no price, but it must not count as free
+                    self._note(spend, [Charge(model=model.name)])
 
-    def _no_spend_yet(self, model: Model) -> ModelSpend:
+    def _no_spend_yet(self) -> ModelSpend:
         reply, ctx = self._prompt.reply, self._prompt.ctx
         return ModelSpend(
             id=new_id(),
@@ -112,14 +112,21 @@ class ModelCalls:
             owner=ctx.owner,
             labels=ctx.labels,
             agent=reply.agent,
-            model=visible(clip(model.name, 200)),
+            model="",
         )
 
-    async def _charge(self, spend: ModelSpend, model: Model, usage: Usage) -> ModelSpend:
+    def _note(self, spend: ModelSpend, charges: Sequence[Charge]) -> None:
         """Note a provider's report as it comes, since this attempt may never reach its commit."""
-        is_first = model.prices is None and not has_loaded_prices()
-        cost = await off_loop_if(is_first, partial(model.cost_of, usage))
-        if cost is not None:
-            self._costs[spend.id] = cost
-        self._prompt.buffer.spend(spend := spend.but(usage=usage, cost=cost))
-        return spend
+        for line, charge in enumerate(charges):
+            self.charges[id := f"{spend.id}-{line}"] = charge
+            name = visible(clip(charge.model, 200))
+            self._prompt.buffer.spend(
+                spend.but(id=id, model=name, usage=charge.usage, cost=charge.cost)
+            )
+
+
+async def _charges(model: Model, usage: Usage) -> Sequence[Charge]:
+    if isinstance(usage, Bill):
+        return usage.charges
+    cost = await off_loop_if(not has_loaded_prices(), partial(model.cost_of, usage))
+    return [Charge(model=model.name, usage=usage, cost=cost)]

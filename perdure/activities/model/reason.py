@@ -11,7 +11,7 @@ from perdure.contracts.internal import ReasonRequest
 from perdure.core.calls import CallRecord
 from perdure.core.context.learned_model_profile import Overflow
 from perdure.core.errors import InputRefused, ModelError
-from perdure.core.messages import Msg, ToolCallBlock, Usage, text_of
+from perdure.core.messages import Msg, ProviderToolBlock, ToolCallBlock, Usage, answer_of, text_of
 from perdure.core.records.limits import Limits
 from perdure.core.state import Reasoned
 from perdure.core.text import clip
@@ -47,7 +47,8 @@ async def _reason(rt: Runtime, request: ReasonRequest, buffer: EventBuffer) -> R
     stream = TurnStream(rt, prompt, calls, buffer, request.attempt)
     try:
         await stream.run(prompt.request())
-        if stream.turn.stop_reason == "empty":  # it is abandoned, but it was paid for
+        # An empty turn is abandoned, though it was paid for. What a provider has run must stay.
+        if stream.turn.stop_reason == "empty" and not stream.turn.has(ProviderToolBlock):
             spent, again = stream.turn.usage, prompt.request()
             messages = [*again.messages, Msg(name="perdure", content=_AFTER_AN_EMPTY_TURN)]
             stream = TurnStream(rt, prompt, calls, buffer, request.attempt)
@@ -66,7 +67,7 @@ async def _reason(rt: Runtime, request: ReasonRequest, buffer: EventBuffer) -> R
 
     turn = stream.turn
     if not interrupted:
-        _learn_size(prompt, calls, turn.usage)
+        _learn_size(prompt, calls, turn.context_tokens)
     turn.usage += spent
     finished = replace(
         finished,
@@ -76,7 +77,8 @@ async def _reason(rt: Runtime, request: ReasonRequest, buffer: EventBuffer) -> R
         follows_failure=prompt.failed_reply is not None,
     )
     # The end of a turn bypasses the buffer, which may be written even if this commit never is.
-    batch, end = buffer.batch(), turn.end(interrupted=interrupted, cost=calls.cost)
+    batch = buffer.batch()
+    end = turn.end(interrupted=interrupted, charges=list(calls.charges.values()))
     batch = replace(batch, events=[*batch.events, *end])
     commit = rt.store.write(turns.commit, batch, request.turn, finished)
     outcome = await uninterrupted(commit)
@@ -98,11 +100,13 @@ def _overflow(prompt: Prompt, model: Model, error: Exception) -> Overflow | None
     )
 
 
-def _learn_size(prompt: Prompt, calls: ModelCalls, usage: Usage) -> None:
+def _learn_size(prompt: Prompt, calls: ModelCalls, reported: int | None) -> None:
     profile, progress = calls.profile_of(prompt.model), prompt.reply.progress
     if (overflow := progress.overflow) and overflow.model == profile_key(prompt.model):
         profile = profile.after_overflow(overflow)
-    calls.learn(prompt.model, profile.after_report(prompt.estimate, usage.input_tokens))
+    if reported is not None:
+        profile = profile.after_report(prompt.estimate, reported)
+    calls.learn(prompt.model, profile)
 
 
 async def _finished(prompt: Prompt, stream: TurnStream, limits: Limits) -> FinishedTurn:
@@ -126,7 +130,7 @@ async def _finished(prompt: Prompt, stream: TurnStream, limits: Limits) -> Finis
     )
     if calls:
         return finished
-    text = text_of(blocks)
+    text = answer_of(blocks)
     if (output_tool := prompt.agent.output_tool) is None:
         return replace(finished, answered=True, text=text)
     # Asked a third time, the model would do the same until `max_iters`.

@@ -12,6 +12,7 @@ from perdure.activities.model.prompt import Prompt
 from perdure.activities.model.stream_limits import within_limits
 from perdure.core.errors import LimitExceeded, ModelError
 from perdure.core.events import ModelCallStart
+from perdure.core.messages import DataBlock
 from perdure.core.turns.chunks import CallChunk, ModelChunk, TextChunk, ThinkingChunk
 from perdure.core.turns.model_turn import Turn, is_usable_id
 from perdure.models.base import Model, ModelRequest
@@ -53,7 +54,9 @@ class TurnStream:
                         raise ModelError(str(error)) from None
                     self._has_blocks |= bool(events)
                     is_token = bool(events) and isinstance(chunk, TextChunk | ThinkingChunk)
-                    self._buffer.emit(events, within=0 if is_token and is_first_token else LINGER)
+                    size = len(chunk.source.data or "") if isinstance(chunk, DataBlock) else 0
+                    within = 0 if is_token and is_first_token else LINGER
+                    self._buffer.emit(events, size=size, within=within)
                     is_first_token &= not is_token
                     await self._buffer.make_room()
         finally:

@@ -9,6 +9,7 @@ from perdure.core.messages import (
     Content,
     DataBlock,
     Output,
+    ProviderToolBlock,
     TextBlock,
     ThinkingBlock,
     ToolCallBlock,
@@ -34,6 +35,8 @@ def count_block(block: Block, count: Counter) -> float:
             return count(text)
         case ToolResultBlock(output=output):
             return count(output) if isinstance(output, str) else count_blocks(output, count)
+        case ProviderToolBlock():
+            return count(block.input) + count(block.output)
         case DataBlock():
             return DATA_BLOCK_TOKENS
 

@@ -45,6 +45,8 @@ def parse_arguments(raw: str, limits: Limits) -> Json:
     value = parse_json(raw, limits) if unfence(raw).strip() else {}
     while isinstance(value, str) and value.lstrip().startswith(("{", '"')):  # encoded twice
         value = parse_json(value, limits)
+    if value is None:  # some models write this for a tool that needs no arguments
+        return {}
     if not isinstance(value, dict):
         raise InputRefused("The input must be a JSON object.")
     return value

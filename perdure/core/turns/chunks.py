@@ -1,10 +1,11 @@
 """The pieces in which models and tools stream their output."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
-from perdure.core.base_record import Json
-from perdure.core.messages import Output, ResultState, Usage
+from perdure.core.base_record import Json, Record
+from perdure.core.messages import Citation, DataBlock, Output, ProviderToolBlock, ResultState, Usage
 
 # Chunks of one kind with equal keys are deltas of one block. With no key, neighbours are.
 Key = str | int | None
@@ -18,6 +19,10 @@ class TextChunk:
     key: Key = None
     extras: Json | None = None
     """Replaces the block's `extras`."""
+    citations: Sequence[Citation] = ()
+    """Are added to the block's."""
+    commentary: bool = False
+    """Whether the block is no part of the answer. Its first chunk decides."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +52,36 @@ class StopChunk:
     reason: Literal["length", "refusal"]
 
 
-# A later `Usage` replaces an earlier one.
-ModelChunk = TextChunk | ThinkingChunk | CallChunk | StopChunk | Usage
+class Charge(Record):
+    """One line of a bill: a request to a model, or a tool of the provider's that has no price."""
+
+    model: str
+    usage: Usage = Usage()
+    cost: float | None = None
+
+    def __add__(self, other: "Charge") -> "Charge":
+        cost = None if self.cost is None or other.cost is None else self.cost + other.cost
+        return self.but(usage=self.usage + other.usage, cost=cost)
+
+
+class Bill(Usage):
+    """The `Usage` of an adapter that knows what it costs. A later one keeps its lines' order."""
+
+    charges: tuple[Charge, ...] = ()
+    context_tokens: int | None = None
+    """The size of the request as it was sent, if the provider tells that apart from its sums."""
+
+    @classmethod
+    def of(cls, charges: Sequence[Charge], context_tokens: int | None) -> Self:
+        """The bill whose tokens are the sum of these charges'."""
+        total = sum((charge.usage for charge in charges), Usage())
+        return cls(**dict(total), charges=tuple(charges), context_tokens=context_tokens)
+
+
+# A later `Usage` replaces an earlier one, and a later block the one with its id.
+ModelChunk = (
+    TextChunk | ThinkingChunk | CallChunk | StopChunk | Usage | ProviderToolBlock | DataBlock
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -95,9 +95,13 @@ class Draft:
             case ev.BlockDelta(block_id=id) | ev.ToolCallDelta(tool_call_id=id):
                 self._grow((False, id), event.delta)
             case ev.BlockStart(type="TEXT_BLOCK_START"):
-                self._begin(TextBlock(id=event.block_id, text=""))
+                self._begin(TextBlock(id=event.block_id, text="", commentary=event.commentary))
             case ev.BlockStart():
                 self._begin(ThinkingBlock(id=event.block_id, thinking=""))
+            case ev.BlockEnd(citations=[_, *_]):
+                self._set((False, event.block_id), citations=event.citations)
+            case ev.ProviderToolStart() | ev.ProviderToolEnd() | ev.DataBlockEvent():
+                self._begin(event.block)
             case ev.ToolCallStart(tool_call_id=id, tool_call_name=name):
                 self._begin(ToolCallBlock(id=id, name=name, input=""))
             case ev.ModelCallStart():

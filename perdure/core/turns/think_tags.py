@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum, auto
 
-from perdure.core.turns.chunks import CallChunk, ModelChunk, TextChunk, ThinkingChunk
+from perdure.core.messages import Usage
+from perdure.core.turns.chunks import ModelChunk, TextChunk, ThinkingChunk
 
 _TAGS = {f"<{name}>": f"</{name}>" for name in ("think", "thinking", "thought")}
 _KEY = "tagged"
@@ -36,7 +37,7 @@ class ThinkTags:
         elif isinstance(chunk, TextChunk):
             yield from self._read(self._held.text + chunk.text, chunk)
         else:
-            if isinstance(chunk, CallChunk):
+            if not isinstance(chunk, ThinkingChunk | Usage):
                 yield from self.flush()
             yield chunk
 
@@ -47,7 +48,7 @@ class ThinkTags:
             held, self._blank = replace(held, text="".join(self._blank) + held.text), []
         if self._place is _Place.IN_TAGS:
             yield ThinkingChunk(held.text, _KEY)
-        elif held.text or held.extras:
+        elif held.text or held.extras or held.citations:
             yield held
 
     def _read(self, text: str, chunk: TextChunk) -> Iterator[ModelChunk]:
@@ -69,6 +70,7 @@ class ThinkTags:
             yield ThinkingChunk(thinking, _KEY)
         if self._place is _Place.AFTER_TAGS and (text := text.lstrip()):
             self._place = _Place.IN_TEXT
-        self._held = replace(chunk, text=text, extras=chunk.extras or self._held.extras)
+        extras, cited = chunk.extras or self._held.extras, (*self._held.citations, *chunk.citations)
+        self._held = replace(chunk, text=text, extras=extras, citations=cited)
         if self._place is _Place.IN_TEXT:
             yield from self.flush()

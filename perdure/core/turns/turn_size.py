@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from perdure.core.errors import LimitExceeded
-from perdure.core.messages import Usage
+from perdure.core.messages import DataBlock, ProviderToolBlock, Usage
 from perdure.core.records.limits import Limits
 from perdure.core.text import utf8_size
-from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk
+from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk, TextChunk, ThinkingChunk
 
 
 class TurnSize:
@@ -31,20 +31,31 @@ class TurnSize:
             return None
         if isinstance(chunk, Usage):
             return chunk
-        key = (type(chunk), chunk.key)
-        self._parts += key != self._last_key if chunk.key is None else key not in self._keys
+        name = chunk.id if isinstance(chunk, DataBlock | ProviderToolBlock) else chunk.key
+        key = (type(chunk), name)
+        self._parts += key != self._last_key if name is None else key not in self._keys
         self._keys.add(key)
         self._last_key = key
         if self._parts > limits.message_parts:
             self.exceeded = limits.exceeded("message_parts", "The number of blocks in this turn")
             return None
-        text = chunk.input if isinstance(chunk, CallChunk) else chunk.text
+        text = _text_in(chunk)
         room = limits.turn_bytes - self._bytes
         self._bytes += utf8_size(text)
         if self._bytes <= limits.turn_bytes:
             return chunk
         self.exceeded = limits.exceeded("turn_bytes", "The size of this turn")
+        if isinstance(chunk, DataBlock | ProviderToolBlock):
+            return None
         head = text[:room].encode("utf-8", "replace")[:room].decode("utf-8", "ignore")
         if isinstance(chunk, CallChunk):
             return replace(chunk, input=head)
         return replace(chunk, text=head)
+
+
+def _text_in(chunk: TextChunk | ThinkingChunk | CallChunk | DataBlock | ProviderToolBlock) -> str:
+    if isinstance(chunk, TextChunk | ThinkingChunk):
+        return chunk.text
+    if isinstance(chunk, DataBlock):
+        return chunk.source.data or chunk.source.url or ""
+    return chunk.input if isinstance(chunk, CallChunk) else chunk.input + chunk.output

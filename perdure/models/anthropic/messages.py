@@ -1,17 +1,30 @@
 """Anthropic's Messages API: the request."""
 
-from perdure.core.base_record import Json
-from perdure.models.anthropic.messages_reader import MessagesReader
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from perdure.core.base_record import Json, now
+from perdure.models.anthropic.messages_reader import MessagesReader, is_use, with_container
 from perdure.models.anthropic.thinking_validity import Prefix
 from perdure.models.base import ModelRequest, ToolSchema
 from perdure.models.formatting.attachments import Part, text_only
-from perdure.models.formatting.conversation import Piece, SentCall, Text, UserTurn, arrange
+from perdure.models.formatting.conversation import (
+    ModelTurn,
+    Piece,
+    ProviderTool,
+    SentCall,
+    Thinking,
+    UserTurn,
+    arrange,
+)
 from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import clean, clean_json
 from perdure.models.formatting.tool_schemas import portable_schema
 from perdure.models.http.provider_model import ProviderModel
 from perdure.models.http.sdk_clients import ANTHROPIC
+from perdure.models.prices import Tariff
 
+Turns = Sequence[UserTurn | ModelTurn]
 _MAX_TOKENS = 32_000
 _ROOM_AFTER_THINKING = 8_000
 
@@ -27,7 +40,9 @@ class AnthropicModel(ProviderModel):
     ) | {"betas": "Use extra_headers={'anthropic-beta': ...} instead."}
     _optional = ("cache_control",)
 
-    def _prepare(self, request: ModelRequest, host: str) -> tuple[Json, MessagesReader]:
+    def _prepare(
+        self, request: ModelRequest, host: str, tariff: Tariff
+    ) -> tuple[Json, MessagesReader]:
         thinking = self._fields.get("thinking")
         thinking = thinking if isinstance(thinking, dict) else {}
         thinks = thinking.get("type", "disabled") != "disabled"
@@ -40,11 +55,14 @@ class AnthropicModel(ProviderModel):
             cache_control={"type": "ephemeral"},
         )
         origin, prefix = Provenance("anthropic", self.name, host), Prefix(body)
-        body["messages"] = _messages(request, origin, prefix)
-        return body, MessagesReader(origin, prefix)
+        turns = arrange(request.messages)
+        body["messages"] = _messages(turns, origin, prefix)
+        if not request.is_summary and not isinstance(body.get("container"), str):
+            body = with_container(body, _container(turns, origin))
+        return body, MessagesReader(origin, prefix, tariff, body["messages"])
 
 
-def _messages(request: ModelRequest, origin: Provenance, prefix: Prefix) -> list[Json]:
+def _messages(turns: Turns, origin: Provenance, prefix: Prefix) -> list[Json]:
     """Messages of alternating roles, written block by block so that the prefix keeps up."""
     messages: list[Json] = []
 
@@ -54,29 +72,89 @@ def _messages(request: ModelRequest, origin: Provenance, prefix: Prefix) -> list
         messages[-1]["content"].append(block)
         prefix.add(block)
 
-    for turn in arrange(request.messages):
+    uses: set[str] = set()
+    for at, turn in enumerate(turns):
         if isinstance(turn, UserTurn):
             for part in turn.parts:
                 add("user", _part(part))
             continue
-        for piece in turn.pieces:
-            if block := _block(piece, origin, prefix):
-                add("assistant", block)
+        for block in _blocks(turn, turns[at + 1 : at + 2], uses, origin, prefix):
+            add("assistant", block)
         for call in turn.calls:
             add("user", _result(call))
     return messages
 
 
-def _block(piece: Piece, origin: Provenance, prefix: Prefix) -> Json | None:
-    if isinstance(piece, SentCall):
-        return {"type": "tool_use", "id": piece.id, "name": piece.name, "input": piece.input}
-    if kept := origin.unpack(piece.extras):
-        block: Json = clean_json(kept["block"])
-        if block["type"] in ("text", "thinking"):
-            block[block["type"]] = piece.text
-        if prefix.seal(block) == kept["seal"]:
-            return block
-    return _part(piece.text) if isinstance(piece, Text) else None
+def _blocks(
+    turn: ModelTurn, following: Turns, uses: set[str], origin: Provenance, prefix: Prefix
+) -> Iterator[Json]:
+    """A turn's blocks. `uses` has the ids of the provider's tools that have been sent so far.
+
+    The result of a provider's tool is stored with its use, though other blocks may have come
+    between the two. Its seal tells its place.
+    """
+    results: list[Json] = []
+    for piece in turn.pieces:
+        kept = origin.unpack(piece.extras)
+        block, result = _as_it_came(piece, kept, prefix), kept.get("result")
+        if block and is_use(block):
+            if result or _goes_on(block["id"], turn, following, origin):
+                uses.add(block["id"])
+            else:
+                block = None
+        if result and result["block"]["tool_use_id"] in uses:
+            results.append(clean_json(result))
+        elif block is None:
+            block = _without_extras(piece, kept, uses)
+        if block:
+            yield block
+        while due := next((r for r in results if prefix.seal(r["block"]) == r["seal"]), None):
+            results.remove(due)
+            yield due["block"]
+    yield from (result["block"] for result in results)
+
+
+def _as_it_came(piece: Piece, kept: Json, prefix: Prefix) -> Json | None:
+    if isinstance(piece, SentCall) or "block" not in kept:
+        return None
+    block: Json = clean_json(kept["block"])
+    if block["type"] in ("text", "thinking"):
+        block[block["type"]] = piece.text
+    return block if prefix.seal(block) == kept["seal"] else None
+
+
+def _without_extras(piece: Piece, kept: Json, uses: set[str]) -> Json | None:
+    if not isinstance(piece, SentCall):
+        return None if isinstance(piece, Thinking) else _part(piece.text)
+    call = {"type": "tool_use", "id": piece.id, "name": piece.name, "input": piece.input}
+    extra = kept.get("call", {})
+    # A call that the provider's code made says so only as long as that code is sent too.
+    is_orphan = "caller" in extra and extra["caller"].get("tool_id") not in uses
+    return call if is_orphan else call | extra
+
+
+def _goes_on(use_id: str, turn: ModelTurn, following: Turns, origin: Provenance) -> bool:
+    """A tool that waited for a call of ours must end in the next turn, or the API refuses it."""
+    if not following:
+        return bool(turn.calls)
+    if isinstance(following[0], UserTurn):
+        return False
+    kept = [origin.unpack(piece.extras) for piece in following[0].pieces]
+    results = (one["result"]["block"]["tool_use_id"] for one in kept if "result" in one)
+    callers = (one.get("call", {}).get("caller", {}).get("tool_id") for one in kept)
+    return use_id in (*results, *callers)
+
+
+def _container(turns: Turns, origin: Provenance) -> Json | None:
+    """Where the provider last ran code. A waiting tool needs it, and later code finds its files."""
+    for turn in reversed(turns):
+        for piece in reversed(turn.pieces) if isinstance(turn, ModelTurn) else ():
+            container: Json | None = origin.unpack(piece.extras).get("container")
+            if container:
+                expiry = container.get("expires_at")
+                is_alive = not expiry or datetime.fromisoformat(expiry) > now()
+                return container if is_alive or turn is turns[-1] else None
+    return None
 
 
 def _max_tokens(budget: object) -> int:

@@ -6,14 +6,18 @@ from dataclasses import dataclass, field
 
 from perdure.core.base_record import Json
 from perdure.core.errors import ModelError
-from perdure.core.messages import Usage
+from perdure.core.messages import Citation, ProviderToolBlock, ResultState
 from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
+from perdure.models.anthropic.billing import Meter
 from perdure.models.anthropic.thinking_validity import Prefix
 from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import clean_json, portable_arguments
-from perdure.models.http.response_reader import Reader
+from perdure.models.http.response_reader import Reader, readable
+from perdure.models.prices import Tariff
 
 MAX_PAUSES = 8
+_PAUSES = ("pause_turn", "compaction")
+_CUT_OFF = ("max_tokens", "model_context_window_exceeded", "server_timeout")
 _DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -36,23 +40,31 @@ class _Block:
         if kind == "thinking":
             return {"type": kind, "thinking": text, "signature": fields.get("signature")}
         if kind == "tool_use":
-            fields = {"type": kind, "id": fields.get("id"), "name": fields.get("name"), "input": {}}
+            call = {"type": kind, "id": fields.get("id"), "name": fields.get("name"), "input": {}}
+            fields = call | _origin_of_call(fields)
         return {**fields, "input": portable_arguments(text)[1]} if text else fields
 
 
 class MessagesReader(Reader):
-    """Blocks of the provider's own tools are kept as thinking with no text."""
+    """Any block but text, thinking or a call of ours is the provider's own work."""
 
-    def __init__(self, origin: Provenance, prefix: Prefix) -> None:
-        self._origin = origin
-        self._prefix = prefix
+    def __init__(
+        self, origin: Provenance, prefix: Prefix, tariff: Tariff, sent: list[Json]
+    ) -> None:
+        self._origin, self._prefix, self._meter = origin, prefix, Meter(tariff)
         self._open: dict[int, _Block] = {}
-        self._started = 0
+        self._started = self._pauses = 0
         self._content: list[Json] = []
         self._ending: Json = {}
-        self._counts: dict[str, int] = {}
-        self._earlier_usage = Usage()
-        self._pauses = 0
+        self._is_torn = False
+        self._latest_tool: ProviderToolBlock | None = None
+        self._running = {
+            block["id"]: _begun(block)
+            for message in sent[-2:]
+            for block in message["content"]
+            if is_use(block)
+        }
+        """The provider's tools that have no result yet, which may be from the turn before."""
 
     def read_event(self, event: Json) -> Iterator[ModelChunk]:
         match event.get("type"):
@@ -60,36 +72,44 @@ class MessagesReader(Reader):
                 yield from self._delta(self._open[event["index"]], event["delta"])
             case "content_block_start":
                 yield from self._start(event["index"], event["content_block"])
+            case "content_block_stop" if event.get("incomplete"):
+                self._is_torn |= self._open.pop(event["index"]).fields["type"] == "tool_use"
             case "content_block_stop":
                 yield from self._stop(event["index"])
             case "message_start":
-                yield self._usage(event["message"].get("usage"))
+                self._meter.model = event["message"].get("model")
+                self._ending = {"container": event["message"].get("container")}
+                yield from self._blocks(event["message"].get("content") or [])
+                yield self._meter.report(event["message"].get("usage"))
             case "message_delta":
-                self._ending |= {name: value for name, value in event["delta"].items() if value}
-                yield self._usage(event.get("usage"))
+                yield self._note_ending(event["delta"], event.get("usage"))
             case "message_stop":
                 yield from self._finish()
 
     def read_whole(self, response: Json) -> Iterator[ModelChunk]:
-        for index, fields in enumerate(response["content"]):
-            yield from self._start(index, fields)
-            yield from self._stop(index)
-        self._ending = response
-        yield self._usage(response.get("usage"))
+        self._meter.model = response.get("model")
+        yield from self._blocks(response["content"])
+        yield self._note_ending(response, response.get("usage"))
         yield from self._finish()
 
     def follow_up(self, body: Json) -> Json | None:
-        if self._ending.get("stop_reason") != "pause_turn" or self._pauses == MAX_PAUSES:
+        if self._ending.get("stop_reason") not in _PAUSES or self._pauses == MAX_PAUSES:
             return None
         messages = list(body["messages"])
         if messages[-1]["role"] == "assistant":
             messages.pop()  # The content holds the earlier pauses too.
         if self._content:
             messages.append({"role": "assistant", "content": clean_json(self._content)})
-        self._earlier_usage = self._usage(None)
-        self._counts, self._ending, self.complete = {}, {}, False
+        body = with_container(body, self._ending.get("container"))
+        self._meter.begin_next_request()
+        self._ending, self.complete = {}, False
         self._pauses += 1
         return {**body, "messages": messages}
+
+    def _blocks(self, content: list[Json]) -> Iterator[ModelChunk]:
+        for index, fields in enumerate(content):
+            yield from self._start(index, fields)
+            yield from self._stop(index)
 
     def _start(self, index: int, fields: Json) -> Iterator[ModelChunk]:
         block = self._open[index] = _Block(self._started, dict(fields))
@@ -103,10 +123,13 @@ class MessagesReader(Reader):
         fields = block.fields
         if name := _DELTA_FIELDS.get(delta["type"]):
             yield from self._write(block, delta[name])
-        elif delta["type"] == "signature_delta":
-            fields["signature"] = (fields.get("signature") or "") + delta["signature"]
         elif delta["type"] == "citations_delta":
             fields["citations"] = [*(fields.get("citations") or ()), delta["citation"]]
+        else:  # a signature, a compaction's summary, or more of a block that is new to us
+            for name, value in delta.items():
+                if name != "type" and value is not None:
+                    is_text = isinstance(value, str) and isinstance(fields.get(name), str)
+                    fields[name] = fields[name] + value if is_text else value
 
     def _write(self, block: _Block, text: str) -> Iterator[ModelChunk]:
         block.streamed.append(text)
@@ -129,43 +152,111 @@ class MessagesReader(Reader):
             return
         if kind == "thinking" and not whole["signature"]:
             return
-        if "citations" in whole and kind == "text":
-            yield self._text("", block.key, self._extras(whole))
-        elif kind not in ("text", "tool_use"):
-            yield ThinkingChunk("", block.key, self._extras(whole))
+        if kind == "text":
+            if cited := [_citation(one) for one in whole.get("citations", ())]:
+                yield self._text("", block.key, self._origin.pack(**self._sealed(whole)), cited)
+        elif kind == "tool_use":
+            if extra := _origin_of_call(whole):
+                yield CallChunk(key=block.key, extras=self._origin.pack(call=extra))
+        elif kind in ("thinking", "redacted_thinking"):
+            yield ThinkingChunk("", block.key, self._origin.pack(**self._sealed(whole)))
+        else:
+            self._latest_tool = self._provider_tool(whole)
+            yield self._latest_tool
         self._content.append(whole)
         self._prefix.add(whole)
 
-    def _extras(self, whole: Json) -> Json:
+    def _provider_tool(self, whole: Json) -> ProviderToolBlock:
+        kind, sealed = whole["type"], self._sealed(whole)
+        if is_use(whole):
+            self._meter.note_tool(whole["name"] if kind == "server_tool_use" else "mcp")
+            self._running[whole["id"]] = _begun(whole).but(extras=self._origin.pack(**sealed))
+            return self._running[whole["id"]]
+        if tool := self._running.pop(whole.get("tool_use_id", ""), None):
+            content = whole.get("content")
+            is_error = whole.get("is_error") or (
+                isinstance(content, dict) and "error_code" in content
+            )
+            self._meter.note_tool("mcp" if kind == "mcp_tool_result" else tool.name)
+            return tool.but(
+                output=readable(content),
+                state=ResultState.ERROR if is_error else ResultState.SUCCESS,
+                fee=0.0 if is_error or kind == "mcp_tool_result" else self._meter.fee(tool.name),
+                extras=self._origin.pack(**self._origin.unpack(tool.extras) | {"result": sealed}),
+            )
+        if kind == "fallback":
+            self._meter.note_refusal(whole["from"]["model"], whole["trigger"].get("category"))
+        details = {name: value for name, value in whole.items() if name != "type"}
+        return ProviderToolBlock(
+            name=kind,
+            output=readable(details.get("content") or details),
+            state=ResultState.SUCCESS,
+            extras=self._origin.pack(**sealed),
+        )
+
+    def _sealed(self, whole: Json) -> Json:
         kept = dict(whole)
         if whole["type"] in ("text", "thinking"):
             del kept[whole["type"]]
-        return self._origin.pack(block=kept, seal=self._prefix.seal(whole))
+        return {"block": kept, "seal": self._prefix.seal(whole)}
 
-    def _usage(self, counts: Json | None) -> Usage:
-        # Counts are cumulative, and a later event may leave some out.
-        self._counts |= {name: n for name, n in (counts or {}).items() if isinstance(n, int) and n}
-        read = self._counts.get("cache_read_input_tokens", 0)
-        written = self._counts.get("cache_creation_input_tokens", 0)
-        usage = Usage(
-            input_tokens=self._counts.get("input_tokens", 0) + read + written,
-            output_tokens=self._counts.get("output_tokens", 0),
-            cached_tokens=read,
-            cache_write_tokens=written,
-        )
-        return self._earlier_usage + usage if self._pauses else usage
+    def _note_ending(self, fields: Json, usage: Json | None) -> ModelChunk:
+        self._ending |= {name: value for name, value in fields.items() if value}
+        if fields.get("stop_reason") == "refusal":
+            self._meter.note_refusal(None, (fields.get("stop_details") or {}).get("category"))
+        return self._meter.report(usage)
 
     def _finish(self) -> Iterator[ModelChunk]:
         for index in list(self._open):
             yield from self._stop(index)
         self.complete = True
-        match self._ending.get("stop_reason"):
-            case "max_tokens" | "model_context_window_exceeded":
-                yield StopChunk("length")
-            case "pause_turn" if self._pauses == MAX_PAUSES:
-                yield StopChunk("length")
-            case "refusal":
-                details = self._ending.get("stop_details") or {}
-                yield from self._refusal(details.get("explanation"))
-            case "schema_enforcement_failed":
-                raise ModelError("the output did not match its schema.", retryable=True)
+        if (container := self._ending.get("container")) and (tool := self._latest_tool):
+            kept = self._origin.unpack(tool.extras) | {"container": container}
+            yield (tool := tool.but(extras=self._origin.pack(**kept)))
+            if tool.id in self._running:
+                self._running[tool.id] = tool
+        reason = self._ending.get("stop_reason")
+        if reason == "refusal":
+            yield from self._refusal((self._ending.get("stop_details") or {}).get("explanation"))
+        elif reason == "schema_enforcement_failed":
+            raise ModelError("the output did not match its schema.", retryable=True)
+        elif (
+            reason in _CUT_OFF
+            or self._is_torn
+            or (reason in _PAUSES and self._pauses == MAX_PAUSES)
+        ):
+            yield StopChunk("length")
+
+
+def is_use(block: Json) -> bool:
+    """Whether this block begins a tool of the provider's, whose result is another block."""
+    return str(block["type"]).endswith("_tool_use") and "id" in block
+
+
+def with_container(body: Json, container: Json | None) -> Json:
+    """The request, made to run in the container of earlier code. The user's settings of it stay."""
+    if not container:
+        return body
+    if isinstance(settings := body.get("container"), dict):
+        return body | {"container": settings | {"id": container["id"]}}
+    return body | {"container": container["id"]}
+
+
+def _begun(use: Json) -> ProviderToolBlock:
+    name = ".".join(filter(None, [use.get("server_name"), use["name"]]))
+    return ProviderToolBlock(id=use["id"], name=name, input=readable(use.get("input") or {}))
+
+
+def _origin_of_call(call: Json) -> Json:
+    """What a call must go back with, if the provider's code made it or it is of a toolset."""
+    is_direct = (call.get("caller") or {"type": "direct"})["type"] == "direct"
+    names = ("toolset_name",) if is_direct else ("toolset_name", "caller")
+    return {name: call[name] for name in names if call.get(name)}
+
+
+def _citation(fields: Json) -> Citation:
+    return Citation(
+        title=fields.get("title") or fields.get("document_title"),
+        url=fields.get("url") or fields.get("source"),
+        quote=fields.get("cited_text"),
+    )

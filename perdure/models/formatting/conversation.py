@@ -6,10 +6,19 @@ Appending to the messages only appends to it, which prompt caches and signed thi
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from perdure.core.base_record import Json
-from perdure.core.messages import Block, Msg, ResultState, ToolCallBlock, ToolResultBlock
+from perdure.core.messages import (
+    Block,
+    DataBlock,
+    Msg,
+    ProviderToolBlock,
+    ResultState,
+    ToolCallBlock,
+    ToolResultBlock,
+)
+from perdure.core.text import clip
 from perdure.models.formatting.attachments import Part, part_of
 from perdure.models.formatting.sanitising import (
     PORTABLE_ID,
@@ -21,6 +30,7 @@ from perdure.models.formatting.sanitising import (
 
 CONTINUE = "Continue."
 NO_RESULT = "This call has no result."
+_MOST_TOLD = 4000
 
 
 @dataclass(slots=True)
@@ -46,7 +56,26 @@ class SentCall:
     failed: bool = True
 
 
-Piece = Text | Thinking | SentCall
+@dataclass(slots=True)
+class ProviderTool:
+    """Only the provider that ran it takes it back as it came. Any other reads its `text`."""
+
+    block: ProviderToolBlock
+    files: list[DataBlock] = field(default_factory=list)
+
+    @property
+    def extras(self) -> Json | None:
+        return self.block.extras
+
+    @property
+    def text(self) -> str:
+        tool = self.block
+        results = " ".join([clip(tool.output, _MOST_TOLD), *map(_made, self.files)]).strip()
+        call = f"{tool.name} ran with {clip(tool.input, _MOST_TOLD)}"
+        return clean(f"\n\n[{call}. Its result ({tool.state}): {results}]\n\n")
+
+
+Piece = Text | Thinking | SentCall | ProviderTool
 
 
 @dataclass(slots=True)
@@ -120,8 +149,20 @@ def _model_turns(blocks: Iterable[Block], calls: _Calls) -> Iterator[ModelTurn]:
             turn.pieces.append(Thinking(clean(block.thinking), block.extras))
         elif block.type == "text" and block.text.strip():
             turn.pieces.append(Text(clean(block.text), block.extras))
+        elif block.type == "provider_tool":
+            turn.pieces.append(ProviderTool(block))
+        elif block.type == "data":
+            if turn.pieces and isinstance(maker := turn.pieces[-1], ProviderTool):
+                maker.files.append(block)
+            else:
+                turn.pieces.append(Text(clean(_made(block)), None))
     if _trimmed(turn).pieces:
         yield turn
+
+
+def _made(file: DataBlock) -> str:
+    """No API takes a file on the model's side, except as the item that made it."""
+    return f"[Shown to the user: {file.name or file.source.media_type}]"
 
 
 def _trimmed(turn: ModelTurn) -> ModelTurn:

@@ -26,7 +26,14 @@ TOO_LONG = _any_of(
 )
 # OpenAI answers 429 to a request that is larger than the account's whole allowance for a minute.
 LARGER_THAN_THE_RATE_LIMIT = _any_of(r"request too large for")
-OUT_OF_CREDIT = _any_of(r"insufficient_quota|spend_limit_reached\b|billing_error|credit balance is")
+OUT_OF_CREDIT = _any_of(
+    r"insufficient_quota|spend_limit_reached\b|billing_(error|hard_limit|not_active)",
+    r"credit balance is|insufficient (balance|credits?)|api usage limits|spend(ing)? limit",
+    r"(organization|account) has been (disabled|deactivated|suspended)",
+)
+BAD_OUTPUT = _any_of(r"tool_use_failed|output_parse_failed|json_validate_failed")
+# The names of such errors in the standard library, and in the HTTP libraries that fetch tokens.
+NETWORK_ERROR = re.compile(r"Connect(ion)?Error|Timeout|TransportError|ServiceRe\w+Error|gaierror")
 NO_SUCH_MODEL = _any_of(
     r"model_not_found|model_decommissioned|(invalid|unknown) model\b|not a valid model",
     r"\bmodel\b.{0,100}(does not exist|not found|deprecated|decommissioned|retired|shut down)",

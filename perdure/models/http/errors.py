@@ -44,8 +44,10 @@ class Rejection(ModelError):
             error_patterns.LARGER_THAN_THE_RATE_LIMIT if status == 429 else error_patterns.TOO_LONG
         )
         overflow = status == 413 or bool(too_long.search(words))
-        retryable = _may_pass(status, kinds, headers or {})
-        blames = self._blame(overflow, retryable)
+        # The request is sound, and another attempt may write a better call.
+        is_the_models_slip = bool(error_patterns.BAD_OUTPUT.search(kinds))
+        retryable = is_the_models_slip or _may_pass(status, kinds, headers or {})
+        blames = None if is_the_models_slip else self._blame(overflow, retryable)
         heading = f"HTTP {status}" if status else "an error in the response"
         # Redact first: a key that is cut in two is no longer recognised.
         cause = " ".join(redact(cause).split())[:_SEARCHED_FOR_TOKENS]
@@ -61,7 +63,7 @@ class Rejection(ModelError):
 
     def names(self, field: str) -> bool:
         """Whether the provider found the request invalid and named this field of it."""
-        if self.status not in (400, 422) or self.overflow:
+        if self.status not in (400, 422) or self.overflow or self.retryable:
             return False
         return bool(re.search(rf"\b{re.escape(field)}\b", self._words))
 
@@ -128,6 +130,17 @@ def _may_pass(status: int | None, kinds: str, headers: Mapping[str, str]) -> boo
     if status is None:
         return not error_patterns.LASTING.search(kinds)
     return status in (408, 409, 429) or status >= 500
+
+
+def is_network_failure(error: BaseException | None) -> bool:
+    """Whether this error, or one that caused it, is a connection's failing or timing out."""
+    for _ in range(10):  # causes can form a circle
+        if error is None:
+            break
+        if any(error_patterns.NETWORK_ERROR.search(cls.__name__) for cls in type(error).__mro__):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def requested_delay(headers: Mapping[str, str]) -> float | None:

@@ -3,12 +3,12 @@
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError, ModelError
-from perdure.core.messages import Usage
 from perdure.core.records.rate_limits import RateLimit, adopt
 from perdure.core.turns.chunks import ModelChunk
 from perdure.models.base import Model, ModelRequest
@@ -18,7 +18,7 @@ from perdure.models.http.parameters import split_parameters
 from perdure.models.http.response_reader import Reader
 from perdure.models.http.sdk_clients import Clients, Sdk
 from perdure.models.http.transport import Transport
-from perdure.models.prices import Prices, known_cost, known_window
+from perdure.models.prices import Prices, Tariff, has_loaded_prices
 from perdure.observability.redaction import redact
 from perdure.plumbing.large_work import are_large, off_loop_if
 
@@ -34,7 +34,8 @@ class ProviderModel(Model):
         stream: Whether to ask for the response as a stream.
         context_size: How many tokens the model holds. Defaults to 128,000, or to the model's
             own window where that is known to be smaller.
-        prices: Default to the prices that `genai-prices` has for the model.
+        prices: Your own, or the id of the provider in `genai-prices` that bills you, as behind
+            a proxy. They default to those of the provider at `base_url`.
         rate_limit: A limit that every request waits for, on all workers together.
         parameters: Fields of every request, where `None` leaves a field out; also
             `extra_headers`, `extra_query`, `extra_body` and `timeout`.
@@ -57,7 +58,7 @@ class ProviderModel(Model):
         api_key: str | None = None,
         stream: bool = True,
         context_size: int | None = None,
-        prices: Prices | None = None,
+        prices: Prices | str | None = None,
         rate_limit: RateLimit | None = None,
         **parameters: Any,
     ) -> None:
@@ -68,10 +69,13 @@ class ProviderModel(Model):
             raise ConfigurationError(
                 f"context_size= of {owner} must be a positive integer, not {context_size!r}."
             )
-        if not isinstance(prices, Prices | None):
-            raise ConfigurationError(f"prices= of {owner} must be a Prices, not {prices!r}.")
+        if not isinstance(prices, Prices | str | None):
+            raise ConfigurationError(
+                f"prices= of {owner} must be a Prices or a provider's id, not {prices!r}."
+            )
         self.name = name
-        self.prices = prices
+        self.prices = None if isinstance(prices, str) else prices
+        self._seller = prices if isinstance(prices, str) else None
         self.rate_limit = adopt(rate_limit, f"Model {name}")
         self.provider = self._sdk.package
         self.stream = stream
@@ -86,17 +90,14 @@ class ProviderModel(Model):
 
     @cached_property
     def context_size(self) -> int:  # type: ignore[override]
-        window = known_window(self.name, self._clients.base_url)
-        return min(window or Model.context_size, Model.context_size)
+        return min(self._tariff().window() or Model.context_size, Model.context_size)
 
-    def cost_of(self, usage: Usage) -> float | None:
-        if self.prices:
-            return self.prices.cost_of(usage)
-        return known_cost(self.name, self._clients.base_url, usage)
+    def _tariff(self) -> Tariff:
+        return Tariff(self.name, self._clients.base_url, self._seller)
 
     def check(self) -> None:
         self._clients.prepare()
-        self.context_size  # noqa: B018 (looked up now, so that no model call waits for it)
+        self._tariff().check()
 
     async def aclose(self) -> None:
         await self._clients.aclose()
@@ -105,7 +106,9 @@ class ProviderModel(Model):
         try:
             transport = Transport(self._clients, self._path, self._options)
             is_large = are_large(block for message in request.messages for block in message.content)
-            prepare = partial(self._prepare, request, transport.host)
+            tariff = replace(self._tariff(), own=self._own_prices())
+            await off_loop_if(not has_loaded_prices(), tariff.check)
+            prepare = partial(self._prepare, request, transport.host, tariff)
             body: Json | None
             body, reader = await off_loop_if(is_large, prepare)
             while body:
@@ -120,7 +123,7 @@ class ProviderModel(Model):
             raise self._explained(error) from None
 
     @abstractmethod
-    def _prepare(self, request: ModelRequest, host: str) -> tuple[Json, Reader]:
+    def _prepare(self, request: ModelRequest, host: str, tariff: Tariff) -> tuple[Json, Reader]:
         """The body to send to `host`, and the reader of its response."""
 
     def _body(self, request: ModelRequest, tools: list[Json], choice: Any, **fields: Any) -> Json:

@@ -1,13 +1,16 @@
 """The part of a model call that differs between APIs. It does no I/O."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from perdure.core.base_record import Json
-from perdure.core.messages import Usage
+from perdure.core.messages import Citation
 from perdure.core.turns.chunks import Key, ModelChunk, StopChunk, TextChunk
+from perdure.models.http.errors import Rejection
 
 REFUSED = "The provider declined to answer this request."
+_OPAQUE = ("encrypted_", "signature", "fingerprint")
 
 
 class Reader(ABC):
@@ -25,13 +28,29 @@ class Reader(ABC):
     def read_whole(self, response: Json) -> Iterator[ModelChunk]:
         """Read a response that was not streamed."""
 
+    def read_error(self, body: Json) -> Iterator[ModelChunk]:
+        """Read an event or a response that has an `error`."""
+        raise Rejection(body)
+
+    def read_done(self) -> Iterator[ModelChunk]:
+        """Read the `[DONE]` with which some servers end a stream."""
+        return iter(())
+
     def follow_up(self, body: Json) -> Json | None:
         """The request that carries this turn on, if the provider paused it."""
         return None
 
-    def _text(self, text: str, key: Key, extras: Json | None = None) -> TextChunk:
+    def _text(
+        self,
+        text: str,
+        key: Key,
+        extras: Json | None = None,
+        citations: Sequence[Citation] = (),
+        *,
+        commentary: bool = False,
+    ) -> TextChunk:
         self._has_text = self._has_text or bool(text.strip())
-        return TextChunk(text, key, extras)
+        return TextChunk(text, key, extras, citations, commentary)
 
     def _refusal(self, explanation: str | None = None) -> Iterator[ModelChunk]:
         if not self._has_text:
@@ -41,12 +60,21 @@ class Reader(ABC):
         yield StopChunk("refusal")
 
 
-def openai_usage(usage: Json, input_name: str, output_name: str) -> Usage:
-    """OpenAI's two APIs count alike, under different names."""
-    details = usage.get(f"{input_name}_details") or {}
-    return Usage(
-        input_tokens=usage.get(input_name) or 0,
-        output_tokens=usage.get(output_name) or 0,
-        cached_tokens=details.get("cached_tokens") or 0,
-        cache_write_tokens=details.get("cache_write_tokens") or 0,
-    )
+def readable(value: object) -> str:
+    """A provider's tool's input or output as text, without what only that provider can read."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(_without_opaque(value), ensure_ascii=False)
+
+
+def _without_opaque(value: object) -> object:
+    if isinstance(value, list):
+        return [_without_opaque(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    hidden = ("data",) if value.get("type") == "base64" else ()
+    return {
+        name: _without_opaque(item)
+        for name, item in value.items()
+        if item is not None and not name.startswith((*_OPAQUE, *hidden))
+    }

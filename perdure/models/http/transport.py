@@ -6,7 +6,8 @@ walk every message on the way out and build a model of every event on the way in
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import aclosing
 from typing import Any
 
 from pydantic_core import to_json
@@ -16,7 +17,7 @@ from perdure.core.errors import ModelError
 from perdure.core.records.limits import Limits
 from perdure.core.text import clip
 from perdure.core.turns.chunks import ModelChunk, StopChunk
-from perdure.models.http.errors import Rejection
+from perdure.models.http.errors import Rejection, is_network_failure
 from perdure.models.http.response_reader import Reader
 from perdure.models.http.sdk_clients import Clients
 from perdure.observability.log import log
@@ -58,17 +59,18 @@ class Transport:
         self, response: Any, reader: Reader, limits: Limits
     ) -> AsyncGenerator[ModelChunk, None]:
         if not isinstance(response, self._package.AsyncStream):
-            for chunk in _interpret(reader.read_whole, response):
+            for chunk in _interpret(reader, response, reader.read_whole):
                 yield chunk
             return
         # A reader holds some events back, such as those of a call that has no name yet.
         held_back = 0
-        async with response:
-            while (event := await self._next_event(response, reader)) is not None:
-                chunks = _interpret(reader.read_event, event)
-                for chunk in chunks:
+        # The SDK's own iterator hides `[DONE]`, and the usage that comes with an error.
+        async with response, aclosing(response._iter_events()) as events:
+            while event := await self._next_event(events, reader):
+                held_back += (size := len(event.data))
+                for chunk in _read_event(reader, event):
+                    held_back, size = held_back - size, 0
                     yield chunk
-                held_back += 0 if chunks else len(repr(event))
                 if held_back > limits.turn_bytes:
                     cause = limits.exceeded("turn_bytes", "The size of this turn")
                     log().warning("turn cut off", reason=str(cause))
@@ -77,16 +79,17 @@ class Transport:
         if not reader.complete:
             raise _unfinished(response.response.headers.get("content-type", ""))
 
-    async def _next_event(self, stream: Any, reader: Reader) -> object:
+    async def _next_event(self, events: AsyncIterator[Any], reader: Reader) -> Any:
         try:
             # The SDK's own timeout counts bytes, so keep-alive pings would defeat it.
             async with asyncio.timeout(_TAIL_SECONDS if reader.complete else self._read_timeout):
-                return await anext(stream, None)
+                async for event in events:
+                    if event.data and event.event != "ping":
+                        return event
         except Exception as error:
-            failure = self._failure(error, sent=True)
-            if reader.complete and not isinstance(failure, Rejection):
-                return None
-            raise failure from None
+            if not reader.complete:
+                raise self._failure(error, sent=True) from None
+        return None
 
     def _failure(self, error: Exception, *, sent: bool) -> ModelError:
         package, url = self._package, self._client.base_url
@@ -105,16 +108,34 @@ class Transport:
             return Rejection(error.body or error.message)
         if sent or isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
             return _malformed(describe(error))
-        return ModelError(f"the request could not be sent ({describe(error)}).")
+        # A given client may fetch a token first, by an HTTP library of its own.
+        message = f"the request could not be sent ({describe(error)})."
+        return ModelError(message, retryable=is_network_failure(error))
 
 
-def _interpret(read: Callable[[Json], Iterator[ModelChunk]], data: object) -> list[ModelChunk]:
+def _read_event(reader: Reader, event: Any) -> Iterator[ModelChunk]:
+    if event.data.startswith("[DONE]"):
+        return reader.read_done()
+    try:
+        data = json.loads(event.data)
+    except (ValueError, RecursionError) as error:
+        if event.event == "error":
+            raise Rejection(event.data) from None
+        if reader.complete:
+            return iter(())
+        raise _malformed(describe(error)) from None
+    return _interpret(
+        reader, data, reader.read_error if event.event == "error" else reader.read_event
+    )
+
+
+def _interpret(
+    reader: Reader, data: object, read: Callable[[Json], Iterator[ModelChunk]]
+) -> Iterator[ModelChunk]:
     if not isinstance(data, dict):
         raise _malformed("not a JSON object; check the base URL")
-    if data.get("error"):
-        raise Rejection(data)
     try:
-        return list(read(data))
+        yield from reader.read_error(data) if data.get("error") else read(data)
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise _malformed(describe(error)) from None
 

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from perdure.core.base_record import Json
 from perdure.models.base import ModelRequest, ToolSchema
 from perdure.models.formatting.attachments import Part, text_only
-from perdure.models.formatting.conversation import ModelTurn, SentCall, Text, UserTurn, arrange
+from perdure.models.formatting.conversation import ModelTurn, SentCall, Thinking, UserTurn, arrange
 from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean, clean_json
 from perdure.models.formatting.tool_schemas import portable_schema
 from perdure.models.http.provider_model import ProviderModel, prompt_cache_key
 from perdure.models.http.sdk_clients import OPENAI
 from perdure.models.openai.chat_reader import ChatReader
+from perdure.models.prices import Tariff
 
 _MISTRAL_MODEL = re.compile(r"[sx]tral", re.IGNORECASE)  # Mistral, Mixtral, Devstral, ...
 _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -32,7 +33,7 @@ class OpenAIChatModel(ProviderModel):
         "'openai-responses:{name}'. On another server, choose a model that can call tools."
     )
 
-    def _prepare(self, request: ModelRequest, host: str) -> tuple[Json, ChatReader]:
+    def _prepare(self, request: ModelRequest, host: str, tariff: Tariff) -> tuple[Json, ChatReader]:
         # Models of one family take, and may require, each other's extras.
         origin = Provenance("openai", self.name.partition("-")[0], host)
         body = self._body(
@@ -43,7 +44,7 @@ class OpenAIChatModel(ProviderModel):
             prompt_cache_key=prompt_cache_key(request),
             stream_options={"include_usage": True} if self.stream else None,
         )
-        return body, ChatReader(origin)
+        return body, ChatReader(origin, tariff, body)
 
     def _messages(self, request: ModelRequest, origin: Provenance) -> Iterator[Json]:
         if request.system_prompt.strip():
@@ -91,7 +92,7 @@ def _assistant_message(turn: ModelTurn, origin: Provenance) -> Json:
     for piece in turn.pieces:
         if isinstance(piece, SentCall):
             message.setdefault("tool_calls", []).append(_call(piece, origin))
-        elif isinstance(piece, Text):
+        elif not isinstance(piece, Thinking):
             message["content"] = (message["content"] or "") + piece.text
         else:
             kept = origin.unpack(piece.extras)
@@ -99,6 +100,8 @@ def _assistant_message(turn: ModelTurn, origin: Provenance) -> Json:
                 message[field] = message.get(field, "") + piece.text
             if details := kept.get("details"):
                 message["reasoning_details"] = clean_json(details)
+            if extra_content := kept.get("extra_content"):
+                message["extra_content"] = clean_json(extra_content)
     return message
 
 

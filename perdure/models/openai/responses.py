@@ -1,6 +1,7 @@
 """OpenAI's Responses API: the request."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 
 from perdure.core.base_record import Json
 from perdure.models.base import ModelRequest, ToolSchema
@@ -8,8 +9,10 @@ from perdure.models.formatting.attachments import Part, text_only
 from perdure.models.formatting.conversation import (
     ModelTurn,
     Piece,
+    ProviderTool,
     SentCall,
     Text,
+    Thinking,
     UserTurn,
     arrange,
 )
@@ -18,7 +21,9 @@ from perdure.models.formatting.sanitising import clean, clean_json
 from perdure.models.formatting.tool_schemas import portable_schema
 from perdure.models.http.provider_model import ProviderModel, prompt_cache_key
 from perdure.models.http.sdk_clients import OPENAI
+from perdure.models.openai.provider_tools import IMAGE
 from perdure.models.openai.responses_reader import ResponsesReader
+from perdure.models.prices import Tariff
 
 
 class OpenAIResponsesModel(ProviderModel):
@@ -32,7 +37,9 @@ class OpenAIResponsesModel(ProviderModel):
     )
     _optional = ("prompt_cache_key", "include")
 
-    def _prepare(self, request: ModelRequest, host: str) -> tuple[Json, ResponsesReader]:
+    def _prepare(
+        self, request: ModelRequest, host: str, tariff: Tariff
+    ) -> tuple[Json, ResponsesReader]:
         origin = Provenance("openai-responses", self.name, host)
         body = self._body(
             request,
@@ -45,7 +52,7 @@ class OpenAIResponsesModel(ProviderModel):
             include=["reasoning.encrypted_content"],
         )
         stored, limit = body.get("store", True), body.get("max_output_tokens")
-        return body, ResponsesReader(origin, stored=stored, output_limit=limit)
+        return body, ResponsesReader(origin, tariff, stored=stored, output_limit=limit)
 
 
 def _tool(tool: ToolSchema) -> Json:
@@ -96,21 +103,31 @@ def _output(turn: ModelTurn, origin: Provenance) -> Iterator[Json]:
     The API ties items together by id, and rejects one whose neighbour is gone.
     """
     kept = [origin.unpack(piece.extras) for piece in turn.pieces]
-    intact = all(fields.get("position") == position for position, fields in enumerate(kept))
+    placed = [
+        (part.get("position", -1), _item(piece, part.get("item", {})))
+        for piece, fields in zip(turn.pieces, kept, strict=True)
+        for part in [fields, *([fields["result"]] if "result" in fields else [])]
+    ]
+    placed.sort(key=itemgetter(0))
+    if [position for position, _ in placed] == list(range(len(placed))):
+        yield from (item for _, item in placed)
+        return
     for piece, fields in zip(turn.pieces, kept, strict=True):
         item = fields.get("item", {})
-        if intact:
-            yield _item(piece, item)
-        elif isinstance(piece, Text | SentCall):
-            yield _item(piece, {name: item[name] for name in item.keys() & {"phase", "namespace"}})
+        if not isinstance(piece, Thinking):
+            told = Text(piece.text, None) if isinstance(piece, ProviderTool) else piece
+            yield _item(told, {name: item[name] for name in item.keys() & {"phase", "namespace"}})
 
 
 def _item(piece: Piece, item: Json) -> Json:
     if isinstance(piece, SentCall):
         call = {"call_id": piece.id, "name": piece.name, "arguments": piece.arguments}
         return {**item, "type": "function_call", **call}
-    if isinstance(piece, Text):
-        content = [{"type": "output_text", "text": piece.text, "annotations": []}]
-        return {**item, "type": "message", "role": "assistant", "content": content}
     whole: Json = clean_json(item)
+    if isinstance(piece, Text):
+        annotations = whole.pop("annotations", [])
+        content = [{"type": "output_text", "text": piece.text, "annotations": annotations}]
+        return {**whole, "type": "message", "role": "assistant", "content": content}
+    if isinstance(piece, ProviderTool) and whole.get("type") == IMAGE:
+        whole["result"] = next((file.source.data for file in piece.files), None)
     return whole

@@ -45,7 +45,7 @@ def _upsert(dialect: str) -> Prepared:
     return Prepared(
         new.on_conflict_do_update(
             index_elements=list(usage.primary_key),
-            set_={name: new.excluded[name] for name in (*_TOKENS, "cost")},
+            set_={name: new.excluded[name] for name in (*_TOKENS, "model", "cost")},
             where=new.excluded.input_tokens + new.excluded.output_tokens >= _ALL_TOKENS,
         ).inline()
     )
