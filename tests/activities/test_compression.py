@@ -7,6 +7,7 @@ import pytest
 
 from perdure import Agent, DataBlock, Middleware, ReplyFailed, tool
 from perdure.testing import ScriptedModel
+from tests.models import wire
 from tests.models.servers import APIS, Answer, Call, FakeProvider, HttpError
 from tests.support.common import both_executions, events_of, recorder
 
@@ -200,3 +201,27 @@ async def test_the_limit_of_a_model_that_middleware_chose_is_not_the_primarys(wo
         async with world.serve(helper(second.model("openai"), middleware=[Routing()])) as client:
             answers = [await ask(client, world, "word " * 800) for _ in range(5)]
     assert [compressions for _, compressions in answers] == [0, 1, 0, 0, 0]
+
+
+async def test_results_are_shortened_before_the_task_is_dropped(world):
+    window, calls = Window(4000), [Call("dump", {"n": n}) for n in range(3)]
+
+    @tool(read_only=True)
+    def dump(n: int):
+        return f"log{n} " * 4000
+
+    with FakeProvider(Answer(calls=calls), window) as server:
+        async with world.serve(helper(server.model(context_size=4000), tools=[dump])) as client:
+            assert await ask(client, world, "Mend TICKET-77") == ("Ok", 1)
+    summarised = server.requests[-2]
+    assert (window.refusals, summarised.texts()[0]) == (1, "Mend TICKET-77")
+    assert [text[:4] for text in summarised.results.values()] == ["log0", "log1", "log2"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_the_sum_over_a_providers_searches_brings_no_compression(world, stream):
+    usage = {"input_tokens": 116_000, "output_tokens": 5}
+    searched = wire.message(wire.SEARCH, wire.FOUND, wire.text("Sun."), usage=usage, stream=stream)
+    with FakeProvider(searched, "Ok") as server:
+        async with world.serve(helper(server.model("anthropic", stream=stream))) as client:
+            assert [await ask(client, world) for _ in range(2)] == [("Sun.", 0), ("Ok", 0)]

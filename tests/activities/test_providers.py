@@ -6,6 +6,8 @@ import json
 import pytest
 
 from perdure import Agent, DataBlock, Draft, ReplyFailed, tool
+from perdure.models import Prices
+from tests.models import wire
 from tests.models.servers import APIS, Answer, Call, FakeProvider, HttpError, Raw
 from tests.support.common import events_of, recorder, results_of
 
@@ -200,3 +202,33 @@ async def test_a_prompt_that_leaves_no_room_is_an_error(world):
         async with world.serve(agent) as client:
             with pytest.raises(ReplyFailed, match="raise the model's context_size"):
                 await ask(client, world)
+
+
+async def test_an_input_of_null_is_no_arguments(world):
+    pay = recorder(permission="allow")
+    with FakeProvider(Answer(calls=[Call("pay", "null")]), "Done.") as server:
+        async with world.serve(helper(server.model("openai"), tools=[pay])) as client:
+            await ask(client, world)
+    assert len(pay.runs) == 1
+
+
+async def test_a_turn_with_only_an_image_or_a_providers_tool_is_not_paid_for_again(world):
+    drawn = {"type": "image_generation_call", "id": "ig_1", "result": "QUJD"}
+    with FakeProvider(wire.response(drawn), wire.response(wire.WEB)) as server:
+        async with world.serve(helper(server.model("openai-responses"))) as client:
+            assert [(await ask(client, world)).stop_reason for _ in range(2)] == [None, "empty"]
+            rows = await client.usage(by="model")
+    assert [(row.model, row.calls, row.cost) for row in rows] == [
+        ("fake", 2, None),
+        ("image_generation", 1, None),
+        ("web_search", 1, None),
+    ]
+
+
+async def test_a_stream_that_broke_before_its_usage_is_counted_as_unpriced(world):
+    with FakeProvider(Answer("one two three", drop_after=2), "Done.") as server:
+        model = server.model("openai", prices=Prices(input=1e6, output=0))
+        async with world.serve(helper(model)) as client:
+            await ask(client, world)
+            [row] = await client.usage()
+    assert (row.calls, row.cost) == (2, 10)

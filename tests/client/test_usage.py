@@ -32,7 +32,9 @@ def test_own_prices():
 async def test_cached_tokens_and_a_compression_are_counted_at_the_published_prices(world):
     summary = Answer(calls=[Call("summary", {"task_overview": "x"})], usage=(2000, 100))
     with FakeProvider(summary, Answer("Hi.", usage=(1000, 100, 500, 100))) as server:
-        model = server.model("anthropic", "claude-sonnet-4-5", context_size=1000)
+        model = server.model(
+            "anthropic", "claude-sonnet-4-5", context_size=1000, prices="anthropic"
+        )
         async with world.serve(Agent("helper", model=model)) as client:
             await (reply := await client.start("helper", "word " * 700)).result()
             [row], [info] = await client.usage(by="model"), await client.replies(reply.session)

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.models.servers import Raw
+from tests.models import wire
+from tests.models.servers import HttpError, Raw
 from tests.models.support import HELLO, ask, assistant, call, failure, result
 
 
@@ -136,3 +137,47 @@ async def test_reasoning_details_go_back_whole(server, make):
         sealed | {"data": "a"},
         sealed | {"data": "b"},
     ]
+
+
+USAGE = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 4}}
+DONE = "data: [DONE]\n\n"
+
+
+@pytest.mark.parametrize(("limit", "stop"), [(None, None), (4, "length")])
+async def test_usage_and_done_end_a_stream_that_has_no_finish_reason(server, make, limit, stop):
+    server.add(Raw([wire.chunk(content="Whole."), USAGE, DONE]))
+    outcome = await ask(make("openai", max_tokens=limit))
+    assert (outcome.text, outcome.stop) == ("Whole.", stop)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [[DONE], [USAGE], [USAGE | wire.chunk(content="f"), DONE], [USAGE, wire.chunk(), DONE]],
+)
+async def test_any_less_is_a_stream_that_was_cut_short(server, make, ending):
+    server.add(Raw([wire.chunk(content="Hal"), *ending]))
+    assert (await failure(make("openai"))).retryable
+
+
+@pytest.mark.parametrize("also", [{}, {"reasoning": "Hm."}])
+async def test_thinking_in_the_details_is_shown_once(server, make, also):
+    details = [{"type": "reasoning.text", "text": "Hm.", "index": 0}]
+    server.add(Raw([wire.chunk(reasoning_details=details, **also)] * 2 + [wire.chunk("stop")]))
+    assert (await ask(make("openai"))).thinking == "Hm.Hm."
+
+
+async def test_an_error_that_repeats_the_output_limit_is_none(server, make):
+    error = USAGE | {"error": {"code": 400, "message": "Token limit reached"}}
+    server.add(Raw([wire.chunk("length", content="Hal"), error, DONE]))
+    outcome = await ask(make("openai"))
+    assert (outcome.stop, outcome.usage.output_tokens) == ("length", 4)
+
+
+@pytest.mark.parametrize("is_in_stream", [False, True])
+async def test_a_call_that_the_server_found_invalid_is_asked_for_again(server, make, is_in_stream):
+    body = {
+        "error": {"type": "invalid_request_error", "code": "tool_use_failed", "message": "tools"}
+    }
+    server.add(Raw([body]) if is_in_stream else HttpError(400, body=body))
+    error = await failure(make("openai"))
+    assert (error.retryable, error.blames) == (True, None)

@@ -6,9 +6,10 @@ import time
 import traceback
 from email.utils import formatdate
 
+import openai
 import pytest
 
-from perdure.models import TextChunk
+from perdure.models import OpenAIChatModel, TextChunk
 from perdure.models.http.errors import Rejection
 from tests.models.servers import KEY, Answer, HttpError, Raw
 from tests.models.support import ask, failure, request_for, streamed_or_not
@@ -243,3 +244,22 @@ async def test_refused_tools_and_a_retired_name_have_their_remedies(server, make
     for error in (HttpError(404, "model: m"), HttpError(400, "The model m has been deprecated.")):
         server.add(error)
         assert "mistyped or retired" in str(await failure(make("anthropic", "m")))
+
+
+async def test_a_usage_limit_is_the_accounts_fault(server, make, api):
+    server.add(HttpError(400, "You have reached your specified API usage limits. Wait until May."))
+    error = await failure(make(api))
+    assert (error.retryable, error.blames, error.overflow) == (False, None, False)
+    assert "raise its spending limit" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("cause", "retryable"),
+    [(ConnectionError("refused"), True), (TimeoutError(), True), (KeyError("token"), False)],
+)
+async def test_a_token_provider_that_cannot_connect_is_tried_again(server, cause, retryable):
+    async def token():
+        raise RuntimeError("no token") from cause
+
+    async with openai.AsyncOpenAI(base_url=server.base_url("openai"), api_key=token) as client:
+        assert (await failure(OpenAIChatModel("fake", client=client))).retryable == retryable

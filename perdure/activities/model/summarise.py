@@ -6,8 +6,13 @@ from dataclasses import replace
 
 from perdure.activities.model.model_calls import ModelCalls
 from perdure.activities.model.prompt import Prompt, profile_key, schema_of, summary_message
-from perdure.core.context.abridged_conversation import abridge, shorten
-from perdure.core.context.context_window import count_blocks, find_cut
+from perdure.core.context.abridged_conversation import (
+    abridge,
+    shorten,
+    with_shorter_results,
+    without_oldest,
+)
+from perdure.core.context.context_window import count_blocks
 from perdure.core.context.learned_model_profile import ModelProfile
 from perdure.core.context.summary import render_summary
 from perdure.core.errors import ModelError
@@ -17,8 +22,6 @@ from perdure.core.turns.model_turn import Turn
 from perdure.middleware import CompressionRequest
 from perdure.models.base import ModelRequest
 from perdure.models.refusal_recovery import blame_for
-from perdure.store.documents import Entry
-from perdure.store.reads.queries import group
 
 # The share of its size that each outline has, and whether it shows what the tools returned.
 _SHORTENINGS = ((1 / 2, True), (1 / 4, True), (1 / 16, True), (1 / 16, False))
@@ -96,8 +99,14 @@ class Summariser:
 
     def _lesser_requests(self, request: CompressionRequest) -> Iterator[tuple[str, list[Msg]]]:
         prompt, count, summary = self._prompt, self._count, request.summary
-        if self._is_over_context_size(request) and (newest := self._newest(request.messages)):
-            yield "without its oldest messages", [*summary_message(summary), *newest]
+        if self._is_over_context_size(request):
+            room = prompt.trigger - 1 - self._fixed_tokens
+            shorter = with_shorter_results(request.messages, room, count)
+            if fewer := without_oldest(shorter, room, count):
+                change = (
+                    "with shorter results" if fewer == shorter else "without its oldest messages"
+                )
+                yield change, [*summary_message(summary), *fewer]
         size = min(self._tokens(request), prompt.trigger) - prompt.base_tokens
         asked: list[tuple[str | None, str]] = []
         for share, results in _SHORTENINGS:
@@ -110,15 +119,6 @@ class Summariser:
                 yield "as a shortened text", [*summary_message(earlier), Msg(content=text)]
         if summary:
             yield "with only the earlier summary", summary_message(summary)
-
-    def _newest(self, messages: Sequence[Msg]) -> list[Msg]:
-        entries = [
-            Entry(head=message, block=block, opens=position == 0)
-            for message in messages
-            for position, block in enumerate(message.content)
-        ]
-        blocks, target = [entry.block for entry in entries], self._prompt.trigger - 1
-        return group(entries[find_cut(blocks, self._fixed_tokens, target, self._count) :], [])
 
     @property
     def _fixed_tokens(self) -> float:

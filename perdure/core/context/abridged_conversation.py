@@ -1,12 +1,17 @@
-"""A conversation as one plain text of a given size, for a provider that refuses it as it is."""
+"""Less of a conversation, for a provider that refuses to summarise it as it is.
 
+What tools returned goes first. The user's words hold the task, so they and the latest go last.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from perdure.core.context.context_window import Counter
+from perdure.core.context.context_window import Counter, count_block, count_blocks
 from perdure.core.messages import (
     Block,
     DataBlock,
     Msg,
+    ProviderToolBlock,
     TextBlock,
     ToolCallBlock,
     ToolResultBlock,
@@ -15,16 +20,64 @@ from perdure.core.messages import (
 
 # Less than this of a paragraph says nothing, so it is better to have fewer of them.
 _LEAST_TOKENS = 25
+# What `abridge` adds to say that it has cut.
+_MARK_TOKENS = 10
+_Result = ToolResultBlock | ProviderToolBlock
+
+
+def with_shorter_results(messages: Sequence[Msg], tokens: float, count: Counter) -> list[Msg]:
+    """The longest results lose their middle, until all fits or each says next to nothing."""
+    blocks = [block for message in messages for block in message.content]
+    sizes = sorted(count_block(b, count) for b in blocks if isinstance(b, _Result))
+    room = tokens - count_blocks(blocks, count) + sum(sizes) - len(sizes) * _MARK_TOKENS
+    share = max(_equal_share(sizes, room), _LEAST_TOKENS)
+
+    def shorter(block: Block) -> Block:
+        if isinstance(block, _Result) and count_block(block, count) > share + _MARK_TOKENS:
+            short = block.but(output=abridge(_output(block), share, count))
+            # A provider's tool would otherwise go back as it came.
+            return short.but(extras=None) if isinstance(short, ProviderToolBlock) else short
+        return block
+
+    return [message.but(content=[*map(shorter, message.content)]) for message in messages]
+
+
+def without_oldest(messages: Sequence[Msg], tokens: float, count: Counter) -> list[Msg]:
+    """Leave out the model's blocks from the oldest on, then the user's longest earlier ones."""
+    blocks = [(message.role == "user", block) for message in messages for block in message.content]
+    sizes: dict[str, float] = defaultdict(float)  # a call and its result have one id
+    for _, block in blocks:
+        sizes[block.id] += count_block(block, count)
+    said = [message for message in messages if message.role == "user"]
+    earlier = sorted((b.id for m in said[:-1] for b in m.content), key=lambda id: -sizes[id])
+    excess, gone = sum(sizes.values()) - tokens, set[str]()
+    for id in dict.fromkeys([*(block.id for is_said, block in blocks if not is_said), *earlier]):
+        if excess <= 0:
+            break
+        gone.add(id)
+        excess -= sizes[id]
+    kept = (m.but(content=[b for b in m.content if b.id not in gone]) for m in messages)
+    return [message for message in kept if message.content] if excess <= 0 else []
 
 
 def shorten(messages: Sequence[Msg], tokens: float, count: Counter, *, results: bool) -> str:
-    """Long paragraphs lose their middle and short ones stay whole, so that the thread survives."""
-    paragraphs = [text for message in messages for text in _paragraphs(message, results)]
-    if len(paragraphs) > (most := max(int(tokens / _LEAST_TOKENS), 3)):
+    """One plain text. Long paragraphs lose their middle, so that the thread survives."""
+    paragraphs = [(m.role == "user", text) for m in messages for text in _paragraphs(m, results)]
+    if are_too_many := len(paragraphs) > (most := max(int(tokens / _LEAST_TOKENS), 3)):
         # The first usually has the task.
-        paragraphs = [paragraphs[0], "[Some messages are left out.]", *paragraphs[2 - most :]]
-    share = _equal_share(sorted(map(count, paragraphs)), tokens)
-    return "\n\n".join(abridge(paragraph, share, count) for paragraph in paragraphs)
+        last = len(paragraphs) - 1
+        ranked = sorted(range(last + 1), key=lambda at: (at in (0, last), paragraphs[at][0], at))
+        paragraphs = [paragraphs[at] for at in sorted(ranked[1 - most :])]
+    said, others = (sorted(count(t) for u, t in paragraphs if u is side) for side in (True, False))
+    for_the_user = min(sum(said), max(tokens - len(others) * _LEAST_TOKENS, tokens / 2))
+    shares = {
+        True: _equal_share(said, for_the_user),
+        False: _equal_share(others, tokens - for_the_user),
+    }
+    texts = [abridge(text, shares[is_said], count) for is_said, text in paragraphs]
+    if are_too_many:
+        texts.insert(1, "[Some messages are left out.]")
+    return "\n\n".join(texts)
 
 
 def abridge(text: str, tokens: float, count: Counter) -> str:
@@ -53,9 +106,13 @@ def _paragraphs(message: Msg, results: bool) -> Iterator[str]:
                 yield f"[{message.role}] {_text(block)}"
             case ToolCallBlock():
                 yield f"[call of {block.name}] {block.input}"
-            case ToolResultBlock():
-                output = " ".join(map(_text, blocks_of(block.output))) if results else "(left out)"
+            case ToolResultBlock() | ProviderToolBlock():
+                output = _output(block) if results else "(left out)"
                 yield f"[result of {block.name}: {block.state}] {output}"
+
+
+def _output(block: _Result) -> str:
+    return " ".join(map(_text, blocks_of(block.output)))
 
 
 def _text(block: Block) -> str:

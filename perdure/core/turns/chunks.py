@@ -22,7 +22,7 @@ class TextChunk:
     citations: Sequence[Citation] = ()
     """Are added to the block's."""
     commentary: bool = False
-    """Whether the block is no part of the answer. Its first chunk decides."""
+    """Whether the block is no part of the answer."""
 
 
 @dataclass(frozen=True, slots=True)

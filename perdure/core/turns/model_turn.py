@@ -47,6 +47,7 @@ class _Part:
     size: int = 0
     extras: Json | None = None
     citations: list[Citation] = field(default_factory=list)
+    commentary: bool | None = None
 
 
 class Turn:
@@ -90,6 +91,7 @@ class Turn:
         part = self._find(chunk) or self._begin(chunk, events)
         if isinstance(chunk, TextChunk):
             part.citations += chunk.citations
+            part.commentary = chunk.commentary or part.commentary
         if chunk.extras is not None:
             part.extras = chunk.extras
         if isinstance(chunk, CallChunk):
@@ -100,7 +102,9 @@ class Turn:
         elif chunk.text:
             start, delta, _ = _EVENT_TYPES[type(chunk)]
             if not part.pieces:
-                events.append(ev.BlockStart(type=start, block_id=part.id, **_remarks(part)))
+                events.append(
+                    ev.BlockStart(type=start, block_id=part.id, commentary=part.commentary)
+                )
             part.pieces.append(chunk.text)
             events.append(ev.BlockDelta(type=delta, block_id=part.id, delta=chunk.text))
         return events
@@ -196,14 +200,8 @@ class Turn:
             return ThinkingBlock(id=part.id, thinking=text, extras=part.extras)
         cited = part.citations or None
         return TextBlock(
-            id=part.id, text=text, citations=cited, extras=part.extras, **_remarks(part)
+            id=part.id, text=text, citations=cited, commentary=part.commentary, extras=part.extras
         )
-
-
-def _remarks(part: _Part) -> Json:
-    return (
-        {"commentary": True} if isinstance(part.first, TextChunk) and part.first.commentary else {}
-    )
 
 
 def _is_running(block: object) -> bool:

@@ -41,10 +41,10 @@ class Meter:
         self._usage |= {name: value for name, value in (usage or {}).items() if value}
         charges = [*self._settled, *self._charges()]
         # Once a tool has run, the counts are sums over requests that the provider made itself.
-        if self._context_tokens is None and not self._settled:
-            first = next((one for one in self._iterations() if one["type"] == "message"), None)
-            if first and (first is not self._iterations()[-1] or not self._has_run_tools):
-                self._context_tokens = _counts(first)["input_tokens"] or None
+        is_told_apart = "iterations" in self._usage or not self._has_run_tools
+        if self._context_tokens is None and is_told_apart and not self._settled:
+            first = next((one for one in self._iterations() if one["type"] == "message"), {})
+            self._context_tokens = _counts(first)["input_tokens"] or None
         return Bill.of(charges, self._context_tokens)
 
     def begin_next_request(self) -> None:

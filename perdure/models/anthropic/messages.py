@@ -11,7 +11,6 @@ from perdure.models.formatting.attachments import Part, text_only
 from perdure.models.formatting.conversation import (
     ModelTurn,
     Piece,
-    ProviderTool,
     SentCall,
     Thinking,
     UserTurn,

@@ -75,9 +75,9 @@ class ResponsesReader(Reader):
             yield from self._delta(item, "\n\n")
         elif kind == "response.output_item.added":
             item = self._add(event["item"], index)
-            if item.fields["type"] == "function_call":
-                yield from self._delta(item, "")
-            elif item.fields["type"] not in _THE_MODELS_OWN and not self._call_of(item):
+            if item.fields["type"] in _THE_MODELS_OWN:
+                yield from self._delta(item, "")  # which gives its block its place
+            elif not self._call_of(item):
                 item.tool = provider_tools.begun(item.fields, str(item.position))
                 yield item.tool
         elif kind == "response.created":
@@ -149,6 +149,7 @@ class ResponsesReader(Reader):
         has_content = fields.get("encrypted_content") or fields.get("content")
         # The id of reasoning that the provider has not kept would refer to nothing.
         is_lost = fields["type"] == "reasoning" and not (has_content or self._stored)
+        is_lost |= fields["type"] == "message" and not (whole or streamed)
         yield from self._delta(item, rest, None if is_lost else self._origin.pack(**_kept(item)))
 
     def _tool_done(self, item: _Item) -> Iterator[ModelChunk]:
