@@ -1,7 +1,7 @@
 """Messages and the blocks that they are made of."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
@@ -205,28 +205,33 @@ class Msg(Record):
 
     @property
     def text(self) -> str:
-        """Its text, with a blank line wherever a tool came in between, and after commentary."""
+        """Its text, with a blank line wherever a tool, thinking or commentary came in between."""
         return text_of(self.content)
 
 
 def text_of(content: str | Sequence[Block]) -> str:
     if isinstance(content, str):
         return content
-    stretches = groupby(content, _kind_of_stretch)
-    texts = ("".join(b.text for b in blocks if b.type == "text") for _, blocks in stretches)
-    return "\n\n".join(filter(None, texts))
-
-
-def _kind_of_stretch(block: Block) -> str:
-    if block.type in ("tool_call", "tool_result", "provider_tool"):
-        return "tools"
-    return "commentary" if block.type == "text" and block.commentary else "text"
+    return "\n\n".join(text for _, text in _stretches(content))
 
 
 def answer_of(turn: Sequence[Block]) -> str:
     """The text of a turn without its commentary, unless that is all there is."""
-    answer = text_of([block for block in turn if _kind_of_stretch(block) != "commentary"])
+    answer = "\n\n".join(text for kind, text in _stretches(turn) if kind != "commentary")
     return answer if answer.strip() else text_of(turn)
+
+
+def _stretches(content: Sequence[Block]) -> Iterator[tuple[str, str]]:
+    for kind, blocks in groupby(content, _kind_of_stretch):
+        if text := "".join(block.text for block in blocks if block.type == "text"):
+            yield kind, text
+
+
+def _kind_of_stretch(block: Block) -> str:
+    if block.type == "text":
+        return "commentary" if block.commentary else "text"
+    is_unseen = block.type == "thinking" and not block.thinking
+    return "text" if is_unseen or block.type == "data" else "other"
 
 
 def preview(messages: Sequence[Msg]) -> str:

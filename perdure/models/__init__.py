@@ -2,7 +2,14 @@
 
 from perdure.core.errors import Blame, ModelError
 from perdure.core.messages import Citation, DataBlock, ProviderToolBlock, Usage
-from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk, TextChunk, ThinkingChunk
+from perdure.core.turns.chunks import (
+    CallChunk,
+    ModelChunk,
+    RestartChunk,
+    StopChunk,
+    TextChunk,
+    ThinkingChunk,
+)
 from perdure.models.anthropic.messages import AnthropicModel
 from perdure.models.base import Model, ModelRequest, ToolSchema
 from perdure.models.model_strings import EXAMPLE_MODEL
@@ -25,6 +32,7 @@ __all__ = [
     "OpenAIResponsesModel",
     "Prices",
     "ProviderToolBlock",
+    "RestartChunk",
     "StopChunk",
     "TextChunk",
     "ThinkingChunk",

@@ -31,6 +31,7 @@ _NAMES = {
     "cached_tokens": "cache_read_tokens",
     "cache_write_tokens": "cache_write_tokens",
 }
+_TOTALS = ("input_tokens", "output_tokens")
 _FEE_UNITS = {"web_search": "web_searches", "file_search": "storage_searches"}
 # These change what tokens cost. Servers have many other words, which all mean the usual price.
 _OTHER_TIERS = ("batch", "fast", "flex", "priority", "scale", "ultrafast")
@@ -97,6 +98,8 @@ class Tariff:
             return [Charge(model=name or self.name, usage=usage, cost=stated)]
         cost = self.own(usage) if self.own else _cost(self._prices(model, tier or {}), counts)
         fees = {tool: (self.fee(tool, model), n) for tool, n in (tools or {}).items() if n}
+        if not usage.total_tokens:  # the server has counted nothing, which is not to say free
+            cost = None
         if cost is not None:
             cost += sum(fee * n for fee, n in fees.values() if fee)
         unpriced = [Charge(model=tool) for tool, (fee, _) in fees.items() if fee is None]
@@ -110,7 +113,8 @@ class Tariff:
 
     def for_model(self, name: str) -> "Tariff":
         """The tariff of another model that the provider has used, such as an advisor."""
-        is_same = name == self.name or self._answering(name) is self._answering(None) is not None
+        ours = self._answering(None)
+        is_same = name == self.name or (ours is not None and self._answering(name) is ours)
         return self if is_same else Tariff(name, self.url, self.provider)
 
     def check(self) -> None:
@@ -177,8 +181,13 @@ def extract(usage: Json, maker: str, api: str) -> Json:
     """The counts in a response's `usage`. A compatible server counts as the API's maker does."""
     from genai_prices.data_snapshot import get_snapshot
 
+    names = ("prompt_tokens", "completion_tokens") if api == "chat" else _TOTALS
+    totals = {name: max(int(usage.get(name) or 0), 0) for name in names}
     provider = get_snapshot().find_provider(None, maker, None)
-    return vars(provider.extract_usage({"usage": usage}, api_flavor=api)[1])
+    try:
+        return vars(provider.extract_usage({"usage": usage | totals}, api_flavor=api)[1])
+    except ValueError:  # odd details must not cost an answer that has been paid for
+        return dict(zip(_TOTALS, totals.values(), strict=True))
 
 
 def is_private(url: str | None) -> bool:

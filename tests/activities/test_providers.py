@@ -186,7 +186,9 @@ async def test_the_providers_overflow_brings_one_compression(world, api):
     assert api != "anthropic" or "Secret plan." not in json.dumps(after.body)
 
 
-async def test_a_summary_request_that_is_too_long_is_tried_again_without_its_oldest_part(world):
+async def test_a_summary_request_that_is_too_long_is_tried_again_without_its_oldest_part(
+    world,
+):
     too_long = HttpError(400, "Too long.", "context_length_exceeded")
     with FakeProvider("One.", too_long, SUMMARY, "Two.") as server:
         async with world.serve(helper(server.model("openai", context_size=2000))) as client:
@@ -225,10 +227,30 @@ async def test_a_turn_with_only_an_image_or_a_providers_tool_is_not_paid_for_aga
     ]
 
 
-async def test_a_stream_that_broke_before_its_usage_is_counted_as_unpriced(world):
+@pytest.mark.parametrize(
+    ("api", "expected"),
+    [
+        ("openai", [("fake", 2, 10)]),
+        ("anthropic", [("fake", 2, 20), ("unreported_output", 1, None)]),
+    ],
+)
+async def test_what_a_broken_stream_never_reported_is_counted_as_unpriced(world, api, expected):
     with FakeProvider(Answer("one two three", drop_after=2), "Done.") as server:
-        model = server.model("openai", prices=Prices(input=1e6, output=0))
+        model = server.model(api, prices=Prices(input=1e6, output=0))
         async with world.serve(helper(model)) as client:
             await ask(client, world)
-            [row] = await client.usage()
-    assert (row.calls, row.cost) == (2, 10)
+            rows = await client.usage(by="model")
+    assert [(row.model, row.calls, row.cost) for row in rows] == expected
+
+
+async def test_the_call_of_a_model_that_then_declined_is_neither_run_nor_shown(world):
+    pay = recorder(permission="allow")
+    calls = [{"type": "tool_use", "id": id, "name": "pay", "input": {"x": id}} for id in "ab"]
+    switch = {"type": "fallback", "from": {"model": "fake"}, "trigger": {}}
+    with FakeProvider(wire.message(calls[0], switch, calls[1]), "Done.") as server:
+        async with world.serve(helper(server.model("anthropic"), tools=[pay])) as client:
+            draft = Draft()
+            for event in await events_of(await client.start("helper", "go")):
+                draft.add(event)
+    assert pay.runs == ["b"]
+    assert [block.id for block in draft.message.content if block.type == "tool_call"] == ["b"]

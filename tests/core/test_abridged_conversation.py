@@ -3,7 +3,8 @@
 import pytest
 
 from perdure import Msg
-from perdure.core.context.abridged_conversation import shorten, without_oldest
+from perdure.core.context.abridged_conversation import fitted, shorten
+from perdure.core.context.context_window import count_blocks
 from tests.models.support import assistant, call, result
 
 STEPS = [block for n in range(40) for block in (call(f"c{n}"), result(f"c{n}", "x" * 98))]
@@ -12,19 +13,35 @@ TALK = [Msg(content=TASK), Msg(content=PASTED), assistant(*STEPS[:40])]
 TALK += [Msg(content=AND_THEN), assistant(*STEPS[40:])]
 
 
-@pytest.mark.parametrize(
-    ("room", "said", "calls"),
-    [
-        (1000, [TASK, PASTED, AND_THEN], ["c38", "c38", "c39", "c39"]),
-        (100, [TASK, AND_THEN], []),
-        (20, [AND_THEN], []),
-        (5, [], []),
-    ],
-)
-def test_whole_blocks_are_left_out(room, said, calls):
-    kept = without_oldest(TALK, room, len)
-    assert [message.text for message in kept if message.role == "user"] == said
-    assert [b.id for m in kept if m.role == "assistant" for b in m.content] == calls
+def size(messages):
+    return sum(count_blocks(message.content, len) for message in messages)
+
+
+def said(messages):
+    return [message.text for message in messages if message.role == "user"]
+
+
+def calls(messages):
+    return [block.id for m in messages for block in m.content if block.type == "tool_call"]
+
+
+def test_results_go_first():
+    kept = fitted(TALK, 4000, len)
+    assert (said(kept), calls(kept)) == (said(TALK), calls(TALK)) and size(kept) <= 4000
+
+
+def test_then_the_models_oldest_steps():
+    kept = fitted(TALK, 1200, len)
+    assert said(kept) == said(TALK) and size(kept) <= 1200
+    assert calls(kept) == calls(TALK)[-len(calls(kept)) :] != calls(TALK)
+
+
+@pytest.mark.parametrize("after", [[], [Msg(name="perdure", content="A notice.")]])
+def test_a_pasted_file_crowds_out_neither_the_steps_nor_the_latest_message(after):
+    task, latest = Msg(content=TASK + PASTED * 100), Msg(content="x" * 1000)
+    kept = fitted([task, assistant(*STEPS[:4]), latest, *after], 4000, len)
+    assert said(kept)[0].startswith(TASK) and said(kept)[1] == latest.text
+    assert calls(kept) == ["c0", "c1"] and size(kept) <= 4000
 
 
 def test_an_outline_keeps_an_instruction_from_the_middle():

@@ -59,6 +59,12 @@ async def lines(model):
             (MINI, 150),
         ),
         ({"prompt_tokens_details": {"cached_tokens": 5000}}, {}, (MINI, None)),
+        (
+            {"prompt_tokens": "1000", "prompt_tokens_details": {"cached_tokens": -1}},
+            {},
+            (MINI, 210),
+        ),
+        ({"prompt_tokens": 0, "completion_tokens": 0}, {}, (MINI, None)),
         ({"cost": 0.02}, {}, (MINI, 20_000)),
         ({"cost": 0}, {}, (MINI, 0)),
         ({"cost": -1}, {}, (MINI, 210)),
@@ -110,11 +116,11 @@ async def test_a_model_that_declined_before_any_output(server, make, category, c
         {"type": "message", "model": OPUS, "input_tokens": 1000, "output_tokens": 0},
         {"type": "fallback_message", "model": SONNET, **TOKENS},
     ]
-    server.add(message(switch, text("Ok"), model=SONNET, usage=TOKENS | {"iterations": iterations}))
-    assert await lines(make("anthropic", OPUS, prices="anthropic")) == [
-        (OPUS, cost),
-        (SONNET, 4500),
-    ]
+    usage = TOKENS | {"iterations": iterations, "server_tool_use": {"web_search_requests": 1}}
+    server.add(message(switch, text("Ok"), model=SONNET, usage=usage))
+    # The stream names the model that answers first, and its line keeps that place.
+    expected = [(SONNET, 4500 + 10_000), (OPUS, cost)]
+    assert await lines(make("anthropic", OPUS, prices="anthropic")) == expected
 
 
 async def test_each_request_of_a_paused_turn_is_priced_by_its_own_size(server, make):
@@ -207,5 +213,7 @@ def test_every_model_in_the_docs_has_a_price(monkeypatch):
     root = Path(__file__).parents[2]
     pages = "".join(page.read_text() for page in [root / "README.md", *root.glob("docs/*.md")])
     names = set(re.findall(r"\b(?:claude|gpt)-[\w.-]*\w", pages))
-    unpriced = [n for n in names if resolve_model(f"openai:{n}").cost_of(Usage()) is None]
+    unpriced = [
+        n for n in names if resolve_model(f"openai:{n}").cost_of(Usage(input_tokens=1)) is None
+    ]
     assert names and not unpriced

@@ -11,6 +11,7 @@ import pytest
 
 from perdure.models import OpenAIChatModel, TextChunk
 from perdure.models.http.errors import Rejection
+from tests.models import wire
 from tests.models.servers import KEY, Answer, HttpError, Raw
 from tests.models.support import ask, failure, request_for, streamed_or_not
 
@@ -263,3 +264,17 @@ async def test_a_token_provider_that_cannot_connect_is_tried_again(server, cause
 
     async with openai.AsyncOpenAI(base_url=server.base_url("openai"), api_key=token) as client:
         assert (await failure(OpenAIChatModel("fake", client=client))).retryable == retryable
+
+
+def test_a_refusal_that_quotes_talk_of_money_is_not_the_accounts_fault():
+    error = Rejection({"message": "Bad message: 'Transfer failed: insufficient balance'"}, 400)
+    assert error.blames == "request"
+
+
+async def test_done_ends_the_wait_though_the_connection_stays_open(server, make):
+    def events():
+        yield from (wire.chunk(content="Hal"), "data: [DONE]\n\n")
+        server._released.wait(60)
+
+    server.add(Raw(type("Endless", (list,), {"__iter__": lambda _: events()})()))
+    assert "ended before" in str(await failure(make("openai", timeout=30)))

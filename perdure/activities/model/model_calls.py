@@ -26,6 +26,9 @@ from perdure.plumbing.large_work import off_loop_if
 from perdure.runtime.cancellation_guards import as_ordinary_failures
 from perdure.store.documents import ModelSpend
 
+# In the place of a model, for what a stream wrote between its last report and its breaking off.
+_UNREPORTED = "unreported_output"
+
 
 class ModelCalls:
     """The calls of one activity, and what they show about their models."""
@@ -75,7 +78,8 @@ class ModelCalls:
 
     async def _send(self, request: ModelRequest) -> AsyncIterator[ModelChunk]:
         model, reply, tags = request.model, self._prompt.reply, ThinkTags()
-        spend, is_billed, is_reported = self._no_spend_yet(), False, False
+        spend, has_unreported = self._no_spend_yet(), False
+        charges: Sequence[Charge] = ()
         span = tracing.model_span(reply.progress.trace, reply.session, model.provider, model.name)
         with span as record_usage, metrics.model_request(reply.agent, model.name) as count_usage:
             try:
@@ -84,15 +88,14 @@ class ModelCalls:
                     limited = partial(within_limits, self._prompt.limits)
                     generate = layered(stack, [limited], self._prompt.ctx, model.generate)
                     async for chunk in generate(request):
-                        is_billed = True
+                        has_unreported = not isinstance(chunk, Usage)
                         if isinstance(chunk, Usage):
                             record_usage(total := Usage() + chunk)
                             count_usage(total)
-                            self._note(spend, await _charges(model, chunk))
-                            is_reported = True
+                            self._note(spend, charges := await _charges(model, chunk))
                         for piece in tags.feed(chunk):
                             yield piece
-                is_billed = True
+                has_unreported = not charges
                 for piece in tags.flush():
                     yield piece
             except ModelError:
@@ -100,8 +103,10 @@ class ModelCalls:
             except Exception as error:
                 raise ModelError(f"Model {model.name} raised {describe(error)}") from error
             finally:
-                if is_billed and not is_reported:  # it has no price, but it must not count as free
-                    self._note(spend, [Charge(model=model.name)])
+                if has_unreported:  # it was billed, so it must not count as free
+                    self._note(
+                        spend, [*charges, Charge(model=_UNREPORTED if charges else model.name)]
+                    )
 
     def _no_spend_yet(self) -> ModelSpend:
         reply, ctx = self._prompt.reply, self._prompt.ctx

@@ -8,9 +8,8 @@ from perdure.activities.model.model_calls import ModelCalls
 from perdure.activities.model.prompt import Prompt, profile_key, schema_of, summary_message
 from perdure.core.context.abridged_conversation import (
     abridge,
+    fitted,
     shorten,
-    with_shorter_results,
-    without_oldest,
 )
 from perdure.core.context.context_window import count_blocks
 from perdure.core.context.learned_model_profile import ModelProfile
@@ -99,14 +98,9 @@ class Summariser:
 
     def _lesser_requests(self, request: CompressionRequest) -> Iterator[tuple[str, list[Msg]]]:
         prompt, count, summary = self._prompt, self._count, request.summary
-        if self._is_over_context_size(request):
-            room = prompt.trigger - 1 - self._fixed_tokens
-            shorter = with_shorter_results(request.messages, room, count)
-            if fewer := without_oldest(shorter, room, count):
-                change = (
-                    "with shorter results" if fewer == shorter else "without its oldest messages"
-                )
-                yield change, [*summary_message(summary), *fewer]
+        room = prompt.trigger - 1 - self._fixed_tokens
+        if self._is_over_context_size(request) and (less := fitted(request.messages, room, count)):
+            yield "with less of the conversation", [*summary_message(summary), *less]
         size = min(self._tokens(request), prompt.trigger) - prompt.base_tokens
         asked: list[tuple[str | None, str]] = []
         for share, results in _SHORTENINGS:

@@ -13,7 +13,7 @@ from perdure.activities.model.stream_limits import within_limits
 from perdure.core.errors import LimitExceeded, ModelError
 from perdure.core.events import ModelCallStart
 from perdure.core.messages import DataBlock
-from perdure.core.turns.chunks import CallChunk, ModelChunk, TextChunk, ThinkingChunk
+from perdure.core.turns.chunks import CallChunk, ModelChunk, RestartChunk, TextChunk, ThinkingChunk
 from perdure.core.turns.model_turn import Turn, is_usable_id
 from perdure.models.base import Model, ModelRequest
 from perdure.runtime.cancellation_guards import as_ordinary_failures
@@ -45,6 +45,8 @@ class TurnStream:
             async with AsyncExitStack() as stack:
                 stack.enter_context(as_ordinary_failures())
                 async for chunk in layered(stack, hooks, self._prompt.ctx, self._generate)(request):
+                    if isinstance(chunk, RestartChunk):
+                        self._has_started = self._has_blocks = False
                     self._start(self.model)  # middleware may answer in the model's place
                     if isinstance(chunk, CallChunk) and self.turn.starts_call(chunk):
                         chunk = await self._with_unused_id(chunk)

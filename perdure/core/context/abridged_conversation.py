@@ -21,7 +21,7 @@ from perdure.core.messages import (
 # Less than this of a paragraph says nothing, so it is better to have fewer of them.
 _LEAST_TOKENS = 25
 # What `abridge` adds to say that it has cut.
-_MARK_TOKENS = 10
+_MARK = " [TRUNCATED: 1000000 characters] "
 _Result = ToolResultBlock | ProviderToolBlock
 
 
@@ -29,11 +29,11 @@ def with_shorter_results(messages: Sequence[Msg], tokens: float, count: Counter)
     """The longest results lose their middle, until all fits or each says next to nothing."""
     blocks = [block for message in messages for block in message.content]
     sizes = sorted(count_block(b, count) for b in blocks if isinstance(b, _Result))
-    room = tokens - count_blocks(blocks, count) + sum(sizes) - len(sizes) * _MARK_TOKENS
+    room = tokens - count_blocks(blocks, count) + sum(sizes) - len(sizes) * count(_MARK)
     share = max(_equal_share(sizes, room), _LEAST_TOKENS)
 
     def shorter(block: Block) -> Block:
-        if isinstance(block, _Result) and count_block(block, count) > share + _MARK_TOKENS:
+        if isinstance(block, _Result) and count_block(block, count) > share + count(_MARK):
             short = block.but(output=abridge(_output(block), share, count))
             # A provider's tool would otherwise go back as it came.
             return short.but(extras=None) if isinstance(short, ProviderToolBlock) else short
@@ -43,21 +43,44 @@ def with_shorter_results(messages: Sequence[Msg], tokens: float, count: Counter)
 
 
 def without_oldest(messages: Sequence[Msg], tokens: float, count: Counter) -> list[Msg]:
-    """Leave out the model's blocks from the oldest on, then the user's longest earlier ones."""
-    blocks = [(message.role == "user", block) for message in messages for block in message.content]
+    """Leave out the model's blocks from the oldest on. Nothing is left if that is not enough."""
     sizes: dict[str, float] = defaultdict(float)  # a call and its result have one id
-    for _, block in blocks:
-        sizes[block.id] += count_block(block, count)
-    said = [message for message in messages if message.role == "user"]
-    earlier = sorted((b.id for m in said[:-1] for b in m.content), key=lambda id: -sizes[id])
-    excess, gone = sum(sizes.values()) - tokens, set[str]()
-    for id in dict.fromkeys([*(block.id for is_said, block in blocks if not is_said), *earlier]):
-        if excess <= 0:
-            break
-        gone.add(id)
-        excess -= sizes[id]
+    for message in messages:
+        for block in message.content if message.role != "user" else ():
+            sizes[block.id] += count_block(block, count)
+    excess = sum(count_blocks(message.content, count) for message in messages) - tokens
+    gone = set()
+    for id, size in sizes.items():
+        if excess > 0:
+            gone.add(id)
+            excess -= size
     kept = (m.but(content=[b for b in m.content if b.id not in gone]) for m in messages)
     return [message for message in kept if message.content] if excess <= 0 else []
+
+
+def with_shorter_words(messages: Sequence[Msg], tokens: float, count: Counter) -> list[Msg]:
+    """The user's longest texts lose their middle until all fit, the latest one last."""
+    said = [m for m in messages if m.role == "user" and m.name != "perdure"]
+    sizes = sorted(count(b.text) for m in said[:-1] for b in m.content if b.type == "text")
+    latest = count_blocks(said[-1].content, count) if said else 0
+    if latest > tokens - len(sizes) * _LEAST_TOKENS:
+        sizes, latest = sorted([*sizes, latest]), 0
+    share = max(_equal_share(sizes, tokens - latest - len(sizes) * count(_MARK)), _LEAST_TOKENS)
+    cut = {id(message) for message in (said[:-1] if latest else said)}
+
+    def shorter(block: Block) -> Block:
+        return block.but(text=abridge(block.text, share, count)) if block.type == "text" else block
+
+    return [m.but(content=[*map(shorter, m.content)]) if id(m) in cut else m for m in messages]
+
+
+def fitted(messages: Sequence[Msg], tokens: float, count: Counter) -> list[Msg]:
+    """The conversation in its own form and within `tokens`, or nothing if that cannot be."""
+    # A pasted file must not crowd out all that the model has done, so some room is kept for that.
+    done = with_shorter_results([m for m in messages if m.role != "user"], 0, count)
+    kept_for_it = min(sum(count_blocks(m.content, count) for m in done), tokens / 4)
+    messages = with_shorter_words(messages, tokens - kept_for_it, count)
+    return without_oldest(with_shorter_results(messages, tokens, count), tokens, count)
 
 
 def shorten(messages: Sequence[Msg], tokens: float, count: Counter, *, results: bool) -> str:

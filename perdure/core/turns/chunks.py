@@ -52,6 +52,11 @@ class StopChunk:
     reason: Literal["length", "refusal"]
 
 
+@dataclass(frozen=True, slots=True)
+class RestartChunk:
+    """All blocks so far are void, as when the provider has turned to another model."""
+
+
 class Charge(Record):
     """One line of a bill: a request to a model, or a tool of the provider's that has no price."""
 
@@ -80,7 +85,14 @@ class Bill(Usage):
 
 # A later `Usage` replaces an earlier one, and a later block the one with its id.
 ModelChunk = (
-    TextChunk | ThinkingChunk | CallChunk | StopChunk | Usage | ProviderToolBlock | DataBlock
+    TextChunk
+    | ThinkingChunk
+    | CallChunk
+    | StopChunk
+    | RestartChunk
+    | Usage
+    | ProviderToolBlock
+    | DataBlock
 )
 
 

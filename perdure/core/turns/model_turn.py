@@ -23,6 +23,7 @@ from perdure.core.turns.chunks import (
     CallChunk,
     Charge,
     ModelChunk,
+    RestartChunk,
     StopChunk,
     TextChunk,
     ThinkingChunk,
@@ -84,6 +85,9 @@ class Turn:
             return []
         if isinstance(chunk, StopChunk):
             self._stop = chunk.reason
+            return []
+        if isinstance(chunk, RestartChunk):
+            self._parts, self._keyed, self._calls = [], {}, {}
             return []
         if isinstance(chunk, _Whole):
             return self._add_whole(chunk)

@@ -6,7 +6,14 @@ from perdure.core.errors import LimitExceeded
 from perdure.core.messages import DataBlock, ProviderToolBlock, Usage
 from perdure.core.records.limits import Limits
 from perdure.core.text import utf8_size
-from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk, TextChunk, ThinkingChunk
+from perdure.core.turns.chunks import (
+    CallChunk,
+    ModelChunk,
+    RestartChunk,
+    StopChunk,
+    TextChunk,
+    ThinkingChunk,
+)
 
 
 class TurnSize:
@@ -29,7 +36,7 @@ class TurnSize:
         if self.chunks > limits.turn_chunks:
             self.exceeded = limits.exceeded("turn_chunks", "The number of chunks in this turn")
             return None
-        if isinstance(chunk, Usage):
+        if isinstance(chunk, Usage | RestartChunk):
             return chunk
         name = chunk.id if isinstance(chunk, DataBlock | ProviderToolBlock) else chunk.key
         key = (type(chunk), name)

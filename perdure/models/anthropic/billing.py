@@ -23,6 +23,7 @@ class Meter:
         self._tools: Counter[str] = Counter()
         self._free_models: set[str | None] = set()
         self._has_run_tools = False
+        self._order: dict[str, None] = {}
 
     def note_tool(self, name: str) -> None:
         self._has_run_tools = True
@@ -56,13 +57,12 @@ class Meter:
         return self._usage.get("iterations") or [self._usage | {"type": "message"}]
 
     def _charges(self) -> list[Charge]:
-        usage, merged = self._usage, dict[str, Charge]()
-        tier: dict[str, str] = {
-            name: usage[name] for name in ("service_tier", "speed") if name in usage
-        }
+        """One for each model, in the order in which they were first reported."""
+        usage, iterations = self._usage, self._iterations()
+        tier: dict[str, str] = {n: usage[n] for n in ("service_tier", "speed") if n in usage}
         searches = usage.get("server_tool_use", {}).get("web_search_requests") or 0
-        tools = {"web_search": searches, **self._tools}
-        for iteration in self._iterations():
+        merged: dict[str, Charge] = {}
+        for iteration in iterations:
             named, counts = iteration.get("model"), _counts(iteration)
             is_free = not counts["output_tokens"] and (named or self.model) in self._free_models
             tariff = self._tariff.for_model(named) if named else self._tariff
@@ -71,14 +71,15 @@ class Meter:
                 model=named or self.model,
                 tier=tier if iteration["type"] != "advisor_message" else None,
                 stated=0.0 if is_free else None,
-                tools=tools,
+                tools={"web_search": searches, **self._tools}
+                if iteration is iterations[-1]
+                else None,
             ):
                 earlier = merged.get(charge.model)
                 merged[charge.model] = earlier + charge if earlier else charge
-            tools = {}
-        return list(merged.values())
+        self._order |= dict.fromkeys(merged)
+        return [merged[model] for model in self._order if model in merged]
 
 
 def _counts(usage: Json) -> Json:
-    totals = {name: usage.get(name) or 0 for name in ("input_tokens", "output_tokens")}
-    return extract(usage | totals, "anthropic", "default")
+    return extract(usage, "anthropic", "default")

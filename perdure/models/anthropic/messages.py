@@ -1,7 +1,8 @@
 """Anthropic's Messages API: the request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
+from functools import partial
 
 from perdure.core.base_record import Json, now
 from perdure.models.anthropic.messages_reader import MessagesReader, is_use, with_container
@@ -55,14 +56,18 @@ class AnthropicModel(ProviderModel):
         )
         origin, prefix = Provenance("anthropic", self.name, host), Prefix(body)
         turns = arrange(request.messages)
-        body["messages"] = _messages(turns, origin, prefix)
+        uses: Json = {}
+        body["messages"] = _messages(turns, origin, prefix, uses)
         if not request.is_summary and not isinstance(body.get("container"), str):
-            body = with_container(body, _container(turns, origin))
-        return body, MessagesReader(origin, prefix, tariff, body["messages"])
+            body = with_container(body, _container(turns, origin, is_needed=bool(uses)))
+        return body, MessagesReader(origin, prefix, tariff, uses)
 
 
-def _messages(turns: Turns, origin: Provenance, prefix: Prefix) -> list[Json]:
-    """Messages of alternating roles, written block by block so that the prefix keeps up."""
+def _messages(turns: Turns, origin: Provenance, prefix: Prefix, uses: Json) -> list[Json]:
+    """Messages of alternating roles, written block by block so that `prefix` and `uses` keep up.
+
+    `uses` has the provider's tools that have been sent and have no result yet, by their ids.
+    """
     messages: list[Json] = []
 
     def add(role: str, block: Json) -> None:
@@ -71,34 +76,31 @@ def _messages(turns: Turns, origin: Provenance, prefix: Prefix) -> list[Json]:
         messages[-1]["content"].append(block)
         prefix.add(block)
 
-    uses: set[str] = set()
     for at, turn in enumerate(turns):
         if isinstance(turn, UserTurn):
             for part in turn.parts:
                 add("user", _part(part))
             continue
-        for block in _blocks(turn, turns[at + 1 : at + 2], uses, origin, prefix):
+        for block in _blocks(turn, partial(_can_end, turns, at, origin), uses, origin, prefix):
             add("assistant", block)
+            uses.pop(block.get("tool_use_id"), None)
         for call in turn.calls:
             add("user", _result(call))
     return messages
 
 
 def _blocks(
-    turn: ModelTurn, following: Turns, uses: set[str], origin: Provenance, prefix: Prefix
+    turn: ModelTurn, can_end: Callable[[str], bool], uses: Json, origin: Provenance, prefix: Prefix
 ) -> Iterator[Json]:
-    """A turn's blocks. `uses` has the ids of the provider's tools that have been sent so far.
-
-    The result of a provider's tool is stored with its use, though other blocks may have come
-    between the two. Its seal tells its place.
-    """
+    # The result of a provider's tool is stored with its use, though other blocks may have come
+    # between the two. Its seal tells its place.
     results: list[Json] = []
     for piece in turn.pieces:
         kept = origin.unpack(piece.extras)
         block, result = _as_it_came(piece, kept, prefix), kept.get("result")
         if block and is_use(block):
-            if result or _goes_on(block["id"], turn, following, origin):
-                uses.add(block["id"])
+            if result or can_end(block["id"]):
+                uses[block["id"]] = block
             else:
                 block = None
         if result and result["block"]["tool_use_id"] in uses:
@@ -122,7 +124,7 @@ def _as_it_came(piece: Piece, kept: Json, prefix: Prefix) -> Json | None:
     return block if prefix.seal(block) == kept["seal"] else None
 
 
-def _without_extras(piece: Piece, kept: Json, uses: set[str]) -> Json | None:
+def _without_extras(piece: Piece, kept: Json, uses: Json) -> Json | None:
     if not isinstance(piece, SentCall):
         return None if isinstance(piece, Thinking) else _part(piece.text)
     call = {"type": "tool_use", "id": piece.id, "name": piece.name, "input": piece.input}
@@ -132,19 +134,24 @@ def _without_extras(piece: Piece, kept: Json, uses: set[str]) -> Json | None:
     return call if is_orphan else call | extra
 
 
-def _goes_on(use_id: str, turn: ModelTurn, following: Turns, origin: Provenance) -> bool:
-    """A tool that waited for a call of ours must end in the next turn, or the API refuses it."""
-    if not following:
-        return bool(turn.calls)
-    if isinstance(following[0], UserTurn):
-        return False
-    kept = [origin.unpack(piece.extras) for piece in following[0].pieces]
-    results = (one["result"]["block"]["tool_use_id"] for one in kept if "result" in one)
-    callers = (one.get("call", {}).get("caller", {}).get("tool_id") for one in kept)
-    return use_id in (*results, *callers)
+def _can_end(turns: Turns, at: int, origin: Provenance, use_id: str) -> bool:
+    """The API refuses a use of its tool unless the result follows, or only calls that it awaits."""
+    for later, turn in enumerate(turns[at:]):
+        if isinstance(turn, UserTurn):
+            return False
+        kept = [origin.unpack(piece.extras) for piece in turn.pieces]
+        # Release 0.1 stored a result as a block of its own.
+        if any(
+            one.get("result", one).get("block", {}).get("tool_use_id") == use_id for one in kept
+        ):
+            return True
+        callers = (one.get("call", {}).get("caller", {}).get("tool_id") for one in kept)
+        if not (use_id in callers if later else turn.calls):
+            return False
+    return True
 
 
-def _container(turns: Turns, origin: Provenance) -> Json | None:
+def _container(turns: Turns, origin: Provenance, *, is_needed: bool) -> Json | None:
     """Where the provider last ran code. A waiting tool needs it, and later code finds its files."""
     for turn in reversed(turns):
         for piece in reversed(turn.pieces) if isinstance(turn, ModelTurn) else ():
@@ -152,7 +159,7 @@ def _container(turns: Turns, origin: Provenance) -> Json | None:
             if container:
                 expiry = container.get("expires_at")
                 is_alive = not expiry or datetime.fromisoformat(expiry) > now()
-                return container if is_alive or turn is turns[-1] else None
+                return container if is_alive or is_needed else None
     return None
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from perdure.core.base_record import Json
 from perdure.core.errors import ModelError
 from perdure.core.messages import Citation, ProviderToolBlock, ResultState
-from perdure.core.turns.chunks import CallChunk, ModelChunk, StopChunk, ThinkingChunk
+from perdure.core.turns.chunks import CallChunk, ModelChunk, RestartChunk, StopChunk, ThinkingChunk
 from perdure.models.anthropic.billing import Meter
 from perdure.models.anthropic.thinking_validity import Prefix
 from perdure.models.formatting.provider_extras import Provenance
@@ -18,6 +18,7 @@ from perdure.models.prices import Tariff
 MAX_PAUSES = 8
 _PAUSES = ("pause_turn", "compaction")
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded", "server_timeout")
+_VOID_ONCE_DECLINED = ("thinking", "redacted_thinking", "connector_text", "tool_use")
 _DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -46,25 +47,26 @@ class _Block:
 
 
 class MessagesReader(Reader):
-    """Any block but text, thinking or a call of ours is the provider's own work."""
+    """Any block but text, thinking or a call of ours is the provider's own work.
 
-    def __init__(
-        self, origin: Provenance, prefix: Prefix, tariff: Tariff, sent: list[Json]
-    ) -> None:
-        self._origin, self._prefix, self._meter = origin, prefix, Meter(tariff)
+    The mark of a fallback is kept as thinking with no text, since the text around it is one.
+    """
+
+    def __init__(self, origin: Provenance, prefix: Prefix, tariff: Tariff, uses: Json) -> None:
+        """`uses` has the provider's tools that earlier turns left waiting, by their ids."""
+        self._origin, self._meter = origin, Meter(tariff)
+        self._sent, self._waiting = prefix, uses
         self._open: dict[int, _Block] = {}
         self._started = self._pauses = 0
-        self._content: list[Json] = []
         self._ending: Json = {}
-        self._is_torn = False
-        self._latest_tool: ProviderToolBlock | None = None
-        self._running = {
-            block["id"]: _begun(block)
-            for message in sent[-2:]
-            for block in message["content"]
-            if is_use(block)
-        }
-        """The provider's tools that have no result yet, which may be from the turn before."""
+        self._begin_turn()
+
+    def _begin_turn(self) -> None:
+        self._prefix, self._is_torn, self._has_text = self._sent.copy(), False, False
+        self._content: list[Json] = []
+        self._running = {id: _begun(use) for id, use in self._waiting.items()}
+        self._latest: ProviderToolBlock | CallChunk | None = None
+        """The last block that the provider's tools had a part in. It keeps their container."""
 
     def read_event(self, event: Json) -> Iterator[ModelChunk]:
         match event.get("type"):
@@ -73,7 +75,8 @@ class MessagesReader(Reader):
             case "content_block_start":
                 yield from self._start(event["index"], event["content_block"])
             case "content_block_stop" if event.get("incomplete"):
-                self._is_torn |= self._open.pop(event["index"]).fields["type"] == "tool_use"
+                self._open.pop(event["index"])
+                self._is_torn = True
             case "content_block_stop":
                 yield from self._stop(event["index"])
             case "message_start":
@@ -112,12 +115,27 @@ class MessagesReader(Reader):
             yield from self._stop(index)
 
     def _start(self, index: int, fields: Json) -> Iterator[ModelChunk]:
+        if fields["type"] == "fallback":
+            yield from self._hand_over(fields)
         block = self._open[index] = _Block(self._started, dict(fields))
         self._started += 1
         if fields["type"] == "tool_use":
             yield from self._write(block, "")
         elif fields["type"] in ("text", "thinking") and fields.get(fields["type"]):
             yield from self._write(block, fields[fields["type"]])
+
+    def _hand_over(self, fallback: Json) -> Iterator[ModelChunk]:
+        """Of a model that has declined, only its text and the tools that it finished remain."""
+        self._meter.note_refusal(fallback["from"]["model"], fallback["trigger"].get("category"))
+        kept = [
+            block
+            for block in self._content
+            if block["type"] not in _VOID_ONCE_DECLINED and block.get("id") not in self._running
+        ]
+        if kept != self._content or self._is_torn:
+            yield RestartChunk()
+            self._begin_turn()
+            yield from self._blocks(kept)
 
     def _delta(self, block: _Block, delta: Json) -> Iterator[ModelChunk]:
         fields = block.fields
@@ -157,12 +175,13 @@ class MessagesReader(Reader):
                 yield self._text("", block.key, self._origin.pack(**self._sealed(whole)), cited)
         elif kind == "tool_use":
             if extra := _origin_of_call(whole):
-                yield CallChunk(key=block.key, extras=self._origin.pack(call=extra))
-        elif kind in ("thinking", "redacted_thinking"):
+                self._latest = CallChunk(key=block.key, extras=self._origin.pack(call=extra))
+                yield self._latest
+        elif kind in ("thinking", "redacted_thinking", "fallback"):
             yield ThinkingChunk("", block.key, self._origin.pack(**self._sealed(whole)))
         else:
-            self._latest_tool = self._provider_tool(whole)
-            yield self._latest_tool
+            self._latest = self._provider_tool(whole)
+            yield self._latest
         self._content.append(whole)
         self._prefix.add(whole)
 
@@ -184,8 +203,6 @@ class MessagesReader(Reader):
                 fee=0.0 if is_error or kind == "mcp_tool_result" else self._meter.fee(tool.name),
                 extras=self._origin.pack(**self._origin.unpack(tool.extras) | {"result": sealed}),
             )
-        if kind == "fallback":
-            self._meter.note_refusal(whole["from"]["model"], whole["trigger"].get("category"))
         details = {name: value for name, value in whole.items() if name != "type"}
         return ProviderToolBlock(
             name=kind,
@@ -210,11 +227,14 @@ class MessagesReader(Reader):
         for index in list(self._open):
             yield from self._stop(index)
         self.complete = True
-        if (container := self._ending.get("container")) and (tool := self._latest_tool):
-            kept = self._origin.unpack(tool.extras) | {"container": container}
-            yield (tool := tool.but(extras=self._origin.pack(**kept)))
-            if tool.id in self._running:
-                self._running[tool.id] = tool
+        if (container := self._ending.get("container")) and (latest := self._latest):
+            extras = self._origin.pack(
+                **self._origin.unpack(latest.extras) | {"container": container}
+            )
+            if isinstance(latest, CallChunk):
+                yield CallChunk(key=latest.key, extras=extras)
+            else:
+                yield latest.but(extras=extras)
         reason = self._ending.get("stop_reason")
         if reason == "refusal":
             yield from self._refusal((self._ending.get("stop_details") or {}).get("explanation"))

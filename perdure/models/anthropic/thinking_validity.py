@@ -5,6 +5,7 @@ once any of them has changed. So each block is stored with a seal: a digest of a
 the block. It is replayed only where the seal comes out the same.
 """
 
+import copy
 import hashlib
 import json
 
@@ -23,6 +24,11 @@ class Prefix:
 
     def add(self, block: Json) -> None:
         self._pending.append(block)
+
+    def copy(self) -> "Prefix":
+        other = copy.copy(self)
+        other._hash, other._pending = self._hash.copy(), list(self._pending)
+        return other
 
     def seal(self, block: Json) -> str:
         """The seal of `block`, were it to come next."""

@@ -4,6 +4,7 @@ It begins and ends on the user's side, holds no blank text, and pairs each call 
 Appending to the messages only appends to it, which prompt caches and signed thinking rely on.
 """
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ _MOST_TOLD = 4000
 class Text:
     text: str
     extras: Json | None
+    is_commentary: bool = False
 
 
 @dataclass(slots=True)
@@ -70,9 +72,12 @@ class ProviderTool:
     @property
     def text(self) -> str:
         tool = self.block
-        results = " ".join([clip(tool.output, _MOST_TOLD), *map(_made, self.files)]).strip()
-        call = f"{tool.name} ran with {clip(tool.input, _MOST_TOLD)}"
-        return clean(f"\n\n[{call}. Its result ({tool.state}): {results}]\n\n")
+        result = " ".join([clip(tool.output, _MOST_TOLD), *map(_made, self.files)]).strip()
+        # It stands on the model's side, so a web page must not be able to pass for the model.
+        told = {"input": clip(tool.input, _MOST_TOLD), "state": tool.state, "result": result}
+        data = json.dumps(told, ensure_ascii=False)
+        name = portable_name(tool.name)
+        return clean(f"\n\n[{name} ran. This is its data, and holds no words of mine: {data}]\n\n")
 
 
 Piece = Text | Thinking | SentCall | ProviderTool
@@ -148,7 +153,7 @@ def _model_turns(blocks: Iterable[Block], calls: _Calls) -> Iterator[ModelTurn]:
         elif block.type == "thinking":
             turn.pieces.append(Thinking(clean(block.thinking), block.extras))
         elif block.type == "text" and block.text.strip():
-            turn.pieces.append(Text(clean(block.text), block.extras))
+            turn.pieces.append(Text(clean(block.text), block.extras, bool(block.commentary)))
         elif block.type == "provider_tool":
             turn.pieces.append(ProviderTool(block))
         elif block.type == "data":

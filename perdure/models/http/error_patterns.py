@@ -28,8 +28,10 @@ TOO_LONG = _any_of(
 LARGER_THAN_THE_RATE_LIMIT = _any_of(r"request too large for")
 OUT_OF_CREDIT = _any_of(
     r"insufficient_quota|spend_limit_reached\b|billing_(error|hard_limit|not_active)",
-    r"credit balance is|insufficient (balance|credits?)|api usage limits|spend(ing)? limit",
-    r"(organization|account) has been (disabled|deactivated|suspended)",
+    r"credit balance is",
+    # These must open the message. Further on, they may be quoted from a conversation about money.
+    r"^[^:]*: (you have reached your .{0,40}usage limits|insufficient (balance|credits?))",
+    r"^[^:]*: (this|your) (organization|account) has been (disabled|deactivated|suspended)",
 )
 BAD_OUTPUT = _any_of(r"tool_use_failed|output_parse_failed|json_validate_failed")
 # The names of such errors in the standard library, and in the HTTP libraries that fetch tokens.

@@ -25,6 +25,7 @@ from perdure.observability.redaction import describe
 
 # A complete response is still read to its end, for its usage and to keep the connection.
 _TAIL_SECONDS = 2.0
+_DONE = "[DONE]"
 
 
 class Transport:
@@ -63,10 +64,11 @@ class Transport:
                 yield chunk
             return
         # A reader holds some events back, such as those of a call that has no name yet.
-        held_back = 0
+        held_back, is_done = 0, False
         # The SDK's own iterator hides `[DONE]`, and the usage that comes with an error.
         async with response, aclosing(response._iter_events()) as events:
-            while event := await self._next_event(events, reader):
+            while event := await self._next_event(events, is_over=reader.complete or is_done):
+                is_done |= event.data.startswith(_DONE)
                 held_back += (size := len(event.data))
                 for chunk in _read_event(reader, event):
                     held_back, size = held_back - size, 0
@@ -79,15 +81,15 @@ class Transport:
         if not reader.complete:
             raise _unfinished(response.response.headers.get("content-type", ""))
 
-    async def _next_event(self, events: AsyncIterator[Any], reader: Reader) -> Any:
+    async def _next_event(self, events: AsyncIterator[Any], *, is_over: bool) -> Any:
         try:
             # The SDK's own timeout counts bytes, so keep-alive pings would defeat it.
-            async with asyncio.timeout(_TAIL_SECONDS if reader.complete else self._read_timeout):
+            async with asyncio.timeout(_TAIL_SECONDS if is_over else self._read_timeout):
                 async for event in events:
                     if event.data and event.event != "ping":
                         return event
         except Exception as error:
-            if not reader.complete:
+            if not is_over:
                 raise self._failure(error, sent=True) from None
         return None
 
@@ -114,7 +116,7 @@ class Transport:
 
 
 def _read_event(reader: Reader, event: Any) -> Iterator[ModelChunk]:
-    if event.data.startswith("[DONE]"):
+    if event.data.startswith(_DONE):
         return reader.read_done()
     try:
         data = json.loads(event.data)

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 from perdure.core.base_record import Json
 from perdure.models.base import ModelRequest, ToolSchema
 from perdure.models.formatting.attachments import Part, text_only
-from perdure.models.formatting.conversation import ModelTurn, SentCall, Thinking, UserTurn, arrange
+from perdure.models.formatting.conversation import (
+    ModelTurn,
+    SentCall,
+    Text,
+    Thinking,
+    UserTurn,
+    arrange,
+)
 from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean, clean_json
 from perdure.models.formatting.tool_schemas import portable_schema
@@ -94,6 +101,8 @@ def _assistant_message(turn: ModelTurn, origin: Provenance) -> Json:
             message.setdefault("tool_calls", []).append(_call(piece, origin))
         elif not isinstance(piece, Thinking):
             message["content"] = (message["content"] or "") + piece.text
+            if isinstance(piece, Text) and piece.is_commentary:
+                message["content"] += "\n\n"
         else:
             kept = origin.unpack(piece.extras)
             if field := kept.get("field"):

@@ -58,6 +58,8 @@ class ChatReader(Reader):
         self._calls: list[_Call] = []
         self._details: list[Json] = []
         self._audio: list[bytes] = []
+        self._sources: list[Json | str] = []
+        """Perplexity lists these beside the choices, and again in each event."""
         self._tools: dict[str, ProviderToolBlock] = {}
         self._response: Json = {}
         """The latest model, service tier and usage that any event has named."""
@@ -67,6 +69,7 @@ class ChatReader(Reader):
 
     def read_event(self, event: Json) -> Iterator[ModelChunk]:
         has_content = False
+        self._sources = event.get("search_results") or event.get("citations") or self._sources
         for choice in event.get("choices") or ():
             for chunk in self._delta(choice.get("delta") or {}):
                 has_content = True
@@ -104,9 +107,10 @@ class ChatReader(Reader):
         if not (usage := event.get("usage") or (event.get("x_groq") or {}).get("usage")):
             return None
         tools = dict.fromkeys((tool.name for tool in self._tools.values()), 1)
+        tools |= {"web_search": 1} if self._has_searched else {}
         charges = charges_of(self._tariff, self._response | {"usage": usage}, "chat", tools)
         # What the server has looked up is counted as input, but it is no part of the conversation.
-        is_padded = tools or self._has_searched or usage.get("server_tool_use_details")
+        is_padded = tools or self._sources or usage.get("server_tool_use_details")
         return Bill.of(charges, None if is_padded else charges[0].usage.input_tokens)
 
     def _delta(self, delta: Json) -> Iterator[ModelChunk]:
@@ -168,6 +172,9 @@ class ChatReader(Reader):
             elif part["type"] == "thinking":
                 thinking = "".join(piece.get("text", "") for piece in part["thinking"])
                 yield ThinkingChunk(thinking, "thinking")
+            else:
+                state = ResultState.SUCCESS
+                yield ProviderToolBlock(name=part["type"], output=readable(part), state=state)
 
     def _call_delta(self, delta: Json) -> Iterator[CallChunk]:
         function = delta.get("function") or delta.get("custom") or {}
@@ -201,6 +208,8 @@ class ChatReader(Reader):
         if reason in _GAVE_UP:
             raise ModelError(f"the server gave up on the response ({stated}).", retryable=True)
         self.complete, self._is_cut_off = True, reason in _CUT_OFF
+        if cited := [citation_of({"url": s} if isinstance(s, str) else s) for s in self._sources]:
+            yield self._text("", "text", citations=cited)
         if self._audio:
             form = self._request.get("audio", {}).get("format", "wav")
             yield DataBlock.from_bytes(b"".join(self._audio), f"audio/{form}")

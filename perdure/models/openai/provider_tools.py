@@ -64,7 +64,7 @@ def files_of(item: Json, id: str) -> Iterator[DataBlock]:
         form = item.get("output_format") or "png"
         media_type = "image/svg+xml" if form == "svg" else f"image/{form}"
         source = DataSource(media_type=media_type, data=item["result"])
-        yield DataBlock(id=id, name=f"image.{form}", source=source)
+        yield DataBlock(id=id, name=f"image-{id}.{form}", source=source)
     elif item["type"] == "code_interpreter_call":
         for at, output in enumerate(item.get("outputs") or ()):
             if output.get("url"):

@@ -76,10 +76,13 @@ def _input(request: ModelRequest, origin: Provenance) -> Iterator[Json]:
         if isinstance(turn, UserTurn):
             yield {"role": "user", "content": _content(turn.parts)}
             continue
-        yield from _output(turn, origin)
+        items = list(_output(turn, origin))
+        yield from items
+        callers = {item.get("call_id"): item["caller"] for item in items if "caller" in item}
         for call in turn.calls:
-            output = _content(call.result)
-            yield {"type": "function_call_output", "call_id": call.id, "output": output}
+            result: Json = {"call_id": call.id, "output": _content(call.result)}
+            result |= {"caller": callers[call.id]} if call.id in callers else {}
+            yield {"type": "function_call_output", **result}
 
 
 def _content(parts: list[Part]) -> str | list[Json]:
@@ -110,7 +113,12 @@ def _output(turn: ModelTurn, origin: Provenance) -> Iterator[Json]:
     ]
     placed.sort(key=itemgetter(0))
     if [position for position, _ in placed] == list(range(len(placed))):
-        yield from (item for _, item in placed)
+        files = [f for piece in turn.pieces if isinstance(piece, ProviderTool) for f in piece.files]
+        for position, item in placed:
+            if item.get("type") == IMAGE:  # its data is stored once, in the block that shows it
+                made = (f for f in files if str(f.name).startswith(f"image-{position}."))
+                item["result"] = next((file.source.data for file in made), None)
+            yield item
         return
     for piece, fields in zip(turn.pieces, kept, strict=True):
         item = fields.get("item", {})
@@ -128,6 +136,4 @@ def _item(piece: Piece, item: Json) -> Json:
         annotations = whole.pop("annotations", [])
         content = [{"type": "output_text", "text": piece.text, "annotations": annotations}]
         return {**whole, "type": "message", "role": "assistant", "content": content}
-    if isinstance(piece, ProviderTool) and whole.get("type") == IMAGE:
-        whole["result"] = next((file.source.data for file in piece.files), None)
     return whole

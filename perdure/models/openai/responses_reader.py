@@ -1,6 +1,5 @@
 """OpenAI's Responses API: the response."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -103,11 +102,15 @@ class ResponsesReader(Reader):
         return self._finish(response, status)
 
     def _add(self, fields: Json, index: int | None) -> _Item:
-        before = self._items[-1].fields if self._items else {}
-        follows_its_like = all(fields.get(n) == before.get(n) for n in ("type", "phase"))
-        lead = "\n\n" if fields["type"] == "message" and follows_its_like else ""
-        self._items.append(_Item(len(self._items), index, fields, lead=lead))
+        self._items.append(_Item(len(self._items), index, fields))
         return self._items[-1]
+
+    def _lead(self, message: _Item) -> str:
+        """Neighbouring blocks of text are read as one, but two messages must not be."""
+        earlier = reversed(self._items[: message.position])
+        seen = next((item.fields for item in earlier if item.tool or any(item.streamed)), {})
+        is_alike = all(seen.get(name) == message.fields.get(name) for name in ("type", "phase"))
+        return "\n\n" if is_alike else ""
 
     def _find(self, fields: Json, index: int | None, *, guess: int) -> _Item:
         """The open item that an event is about. llama.cpp leaves out indexes and some ids."""
@@ -122,7 +125,8 @@ class ResponsesReader(Reader):
     def _delta(self, item: _Item, text: str, extras: Json | None = None) -> Iterator[ModelChunk]:
         fields, key = item.fields, item.position
         if fields["type"] == "message":
-            lead = item.lead if text and not any(item.streamed) else ""
+            lead = self._lead(item) if text and not any(item.streamed) else ""
+            item.lead += lead
             cited = list(_citations(fields, len(item.lead))) if item.done else []
             is_commentary = fields.get("phase") == "commentary"
             yield self._text(lead + text, key, extras, cited, commentary=is_commentary)
@@ -181,17 +185,8 @@ class ResponsesReader(Reader):
 
     def _finish(self, response: Json, status: str) -> Iterator[ModelChunk]:
         self.complete, self._model = True, response.get("model")
-        # A stream may finish its items in any order, and leave some unfinished.
-        done = Counter(item.fields["type"] for item in self._items if item.done)
-        done_ids = {item.fields.get("id") for item in self._items if item.done}
-        output = response.get("output") or ()
-        done -= Counter(one["type"] for one in output if one.get("id") in done_ids - {None, ""})
-        for index, fields in enumerate(output):
-            if fields.get("id") and fields["id"] in done_ids:
-                continue
-            done[fields["type"]] -= 1  # some servers give an item no id, or another one each time
-            if done[fields["type"]] < 0:
-                yield from self._done(fields, index)
+        for index, fields in self._unfinished(response.get("output") or []):
+            yield from self._done(fields, index)
         yield from self._bill(response)
         for item in self._items:
             if provider_tools.is_for_the_client(item.fields):
@@ -206,17 +201,40 @@ class ResponsesReader(Reader):
         elif "incomplete" in statuses or is_at_limit:
             yield StopChunk("length")
 
+    def _unfinished(self, output: list[Json]) -> list[tuple[int, Json]]:
+        """A stream may finish its items in any order, and leave some unfinished."""
+        rest = list(enumerate(output))
+        finished = [item.fields for item in self._items if item.done]
+        # Some servers give an item no id, or another one each time. Its type must do then.
+        for name in ("id", "type"):
+            for fields in list(finished):
+                same = (
+                    one for one in rest if fields.get(name) and one[1].get(name) == fields[name]
+                )
+                if found := next(same, None):
+                    rest.remove(found)
+                    finished.remove(fields)
+        return rest
+
     def _bill(self, response: Json) -> Iterator[ModelChunk]:
         """The tools that have waited for their fees, and then the bill."""
         tools = [item for item in self._items if item.tool]
         uses = provider_tools.billed_uses([item.fields for item in tools], response)
-        images = provider_tools.image_charge(self._tariff, response)
-        each = images.cost / (uses.pop("image_generation", 1)) if images and images.cost else None
+        image_fee = None
+        if images := provider_tools.image_charge(self._tariff, response):
+            count = uses.pop("image_generation", 1)
+            image_fee = images.cost and images.cost / count
         for item in tools:
-            if item.tool and item.done and item.tool.state == ResultState.RUNNING:
+            is_waiting = item.fields["type"] == "program"  # for the calls that it has made
+            if (
+                item.tool
+                and item.done
+                and item.tool.state == ResultState.RUNNING
+                and not is_waiting
+            ):
                 is_image = item.fields["type"] == provider_tools.IMAGE
                 ended = provider_tools.ended(item.tool, item.fields)
-                yield ended.but(fee=each if is_image else self._fee(item))
+                yield ended.but(fee=image_fee if is_image else self._fee(item))
         if response.get("usage"):
             charges = charges_of(self._tariff, response, "responses", uses)
             # Once a tool has run, the input is a sum over requests that the provider made itself.

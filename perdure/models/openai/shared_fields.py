@@ -8,10 +8,6 @@ from perdure.core.messages import Citation
 from perdure.core.turns.chunks import Charge
 from perdure.models.prices import Tariff, extract
 
-_TOTALS = {
-    "chat": ("prompt_tokens", "completion_tokens"),
-    "responses": ("input_tokens", "output_tokens"),
-}
 _OTHER_CACHE_NAMES = ("num_cached_tokens", "cached_tokens", "prompt_cache_hit_tokens")
 _TICKS_IN_A_DOLLAR = 1e10  # xAI's unit
 
@@ -19,9 +15,9 @@ _TICKS_IN_A_DOLLAR = 1e10  # xAI's unit
 def charges_of(tariff: Tariff, response: Json, api: str, tools: Mapping[str, int]) -> list[Charge]:
     """What a response of either of OpenAI's APIs cost, with the habits of compatible servers."""
     usage = response["usage"]
-    counts = extract(usage | {name: usage.get(name) or 0 for name in _TOTALS[api]}, "openai", api)
+    counts = extract(usage, "openai", api)
     # Gemini and xAI bill thinking as output, and count it only in the total.
-    in_total = (usage.get("total_tokens") or 0) - counts["input_tokens"]
+    in_total = int(usage.get("total_tokens") or 0) - counts["input_tokens"]
     counts["output_tokens"] = max(counts["output_tokens"], in_total)
     if not counts.get("cache_read_tokens"):
         counts["cache_read_tokens"] = max(usage.get(name) or 0 for name in _OTHER_CACHE_NAMES)
