@@ -59,8 +59,8 @@ def without_oldest(messages: Sequence[Msg], tokens: float, count: Counter) -> li
 
 
 def with_shorter_words(messages: Sequence[Msg], tokens: float, count: Counter) -> list[Msg]:
-    """The user's longest texts lose their middle until all fit, the latest one last."""
-    said = [m for m in messages if m.role == "user" and m.name != "perdure"]
+    """Of the user's longest texts only the ends stay, until all fit. The latest goes last."""
+    said = [message for message in messages if _is_said(message)]
     sizes = sorted(count(b.text) for m in said[:-1] for b in m.content if b.type == "text")
     latest = count_blocks(said[-1].content, count) if said else 0
     if latest > tokens - len(sizes) * _LEAST_TOKENS:
@@ -69,7 +69,9 @@ def with_shorter_words(messages: Sequence[Msg], tokens: float, count: Counter) -
     cut = {id(message) for message in (said[:-1] if latest else said)}
 
     def shorter(block: Block) -> Block:
-        return block.but(text=abridge(block.text, share, count)) if block.type == "text" else block
+        if block.type != "text" or count(block.text) <= share:
+            return block
+        return block.but(text=abridge(block.text, min(share, tokens / 10), count))
 
     return [m.but(content=[*map(shorter, m.content)]) if id(m) in cut else m for m in messages]
 
@@ -77,7 +79,7 @@ def with_shorter_words(messages: Sequence[Msg], tokens: float, count: Counter) -
 def fitted(messages: Sequence[Msg], tokens: float, count: Counter) -> list[Msg]:
     """The conversation in its own form and within `tokens`, or nothing if that cannot be."""
     # A pasted file must not crowd out all that the model has done, so some room is kept for that.
-    done = with_shorter_results([m for m in messages if m.role != "user"], 0, count)
+    done = with_shorter_results([m for m in messages if not _is_said(m)], 0, count)
     kept_for_it = min(sum(count_blocks(m.content, count) for m in done), tokens / 4)
     messages = with_shorter_words(messages, tokens - kept_for_it, count)
     return without_oldest(with_shorter_results(messages, tokens, count), tokens, count)
@@ -111,6 +113,11 @@ def abridge(text: str, tokens: float, count: Counter) -> str:
     return (
         f"{text[:kept]} [TRUNCATED: {len(text) - 2 * kept} characters] {text[len(text) - kept :]}"
     )
+
+
+def _is_said(message: Msg) -> bool:
+    """Perdure's own notices to the model have the user's role too."""
+    return message.role == "user" and message.name != "perdure"
 
 
 def _equal_share(ascending_sizes: Sequence[float], total: float) -> float:
