@@ -9,6 +9,7 @@ from perdure.models.model_strings import EXAMPLE_MODEL
 from perdure.models.openai.chat import OpenAIChatModel
 from perdure.models.openai.responses import OpenAIResponsesModel
 from perdure.models.prices import Prices
+from perdure.models.pydantic_ai.adapter import PydanticAIModel
 
 __all__ = [
     "EXAMPLE_MODEL",
@@ -25,6 +26,7 @@ __all__ = [
     "OpenAIResponsesModel",
     "Prices",
     "ProviderToolBlock",
+    "PydanticAIModel",
     "StopChunk",
     "TextChunk",
     "ThinkingChunk",

@@ -10,6 +10,7 @@ from perdure.models.base import Model
 from perdure.models.http.provider_model import ProviderModel
 from perdure.models.openai.chat import OpenAIChatModel
 from perdure.models.openai.responses import OpenAIResponsesModel
+from perdure.models.pydantic_ai.adapter import PydanticAIModel
 
 EXAMPLE_MODEL = "openai-responses:gpt-6.1-terra"
 """What hints and examples suggest. Providers retire models, so an app should name its own."""
@@ -19,8 +20,18 @@ _PREFIXES: dict[str, type[ProviderModel]] = {
     "openai-responses": OpenAIResponsesModel,
     "anthropic": AnthropicModel,
 }
-_FORMS = ", ".join(f"'{prefix}:NAME'" for prefix in _PREFIXES)
-_strings: WeakKeyDictionary[ProviderModel, str] = WeakKeyDictionary()
+# These are listed here because asking pydantic-ai would load it in every client.
+PYDANTIC_AI_PREFIXES = (
+    *("alibaba", "azure", "azure-responses", "bedrock", "bedrock-mantle", "cerebras"),
+    *("claude-agent", "cloudflare", "cohere", "crusoe", "deepseek", "fireworks", "github"),
+    *("github-copilot", "google", "google-cloud", "google-interactions", "groq", "heroku"),
+    *("huggingface", "litellm", "meta", "mistral", "moonshotai", "nebius", "ollama"),
+    *("openai-chat", "openai-chatgpt", "openai-codex", "openrouter", "otari", "ovhcloud"),
+    *("sambanova", "snowflake", "stav", "together", "vercel", "vllm", "xai", "zai"),
+)
+_OTHER_NAMES = {"gemini": "google", "vertex": "google-cloud", "aws": "bedrock"}
+_FORMS = ", ".join(f"'{prefix}:NAME'" for prefix in (*_PREFIXES, "google", "bedrock"))
+_strings: WeakKeyDictionary[Model, str] = WeakKeyDictionary()
 
 
 def resolve_model(model: str | Model) -> Model:
@@ -30,8 +41,10 @@ def resolve_model(model: str | Model) -> Model:
     hint = ""
     if isinstance(model, str):
         prefix, _, name = model.partition(":")
-        if prefix in _PREFIXES and name.strip():
-            resolved = _PREFIXES[prefix](name.strip())
+        is_known = prefix in (*_PREFIXES, *PYDANTIC_AI_PREFIXES) or prefix.startswith("gateway/")
+        if is_known and name.strip():
+            ours = _PREFIXES.get(prefix)
+            resolved = ours(name.strip()) if ours else PydanticAIModel(model)
             _strings[resolved] = f"{prefix}:{resolved.name}"
             return resolved
         if guess := _guess(model):
@@ -43,14 +56,15 @@ def resolve_model(model: str | Model) -> Model:
 
 def string_of(model: Model) -> str | None:
     """The string that `model` was resolved from, unless it was given as an object."""
-    return _strings.get(model) if isinstance(model, ProviderModel) else None
+    return _strings.get(model) if isinstance(model, ProviderModel | PydanticAIModel) else None
 
 
 def _guess(text: str) -> str | None:
     prefix, *rest = re.split("[:/]", text.strip(), maxsplit=1)
-    if near := get_close_matches(prefix.lower(), _PREFIXES, n=1):
-        return f"{near[0]}:{''.join(rest).strip() or 'NAME'}"
-    if text.startswith("claude"):
-        return f"anthropic:{text}"
+    if not rest and text.startswith(("claude", "gemini-")):
+        return f"{'anthropic' if text.startswith('claude') else 'google'}:{text}"
+    known = (*_PREFIXES, *PYDANTIC_AI_PREFIXES, *_OTHER_NAMES)
+    if near := get_close_matches(prefix.lower(), known, n=1):
+        return f"{_OTHER_NAMES.get(near[0], near[0])}:{''.join(rest).strip() or 'NAME'}"
     # OpenAI's current models refuse tools on Chat Completions.
     return f"openai-responses:{text}" if re.match(r"gpt|o\d", text) else None

@@ -8,6 +8,7 @@ from typing import Any
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError
 from perdure.models.http.sdk_clients import keep_header_secrets
+from perdure.models.prices import Prices
 
 _FROM_THE_AGENT = "The agent sets it for each request; remove it."
 _REFUSED = {
@@ -20,15 +21,30 @@ _REFUSED = {
 _OPTIONS = {"extra_headers": "headers", "extra_query": "params", "timeout": "timeout"}
 
 
+def check_arguments(owner: str, context_size: object, prices: object) -> None:
+    if context_size is not None and (not isinstance(context_size, int) or context_size <= 0):
+        raise ConfigurationError(
+            f"context_size= of {owner} must be a positive integer, not {context_size!r}."
+        )
+    if not isinstance(prices, Prices | str | None):
+        raise ConfigurationError(
+            f"prices= of {owner} must be a Prices or a provider's id, not {prices!r}."
+        )
+
+
+def refuse(given: Json, owner: str, refused: Mapping[str, str]) -> None:
+    for name, remedy in {**_REFUSED, **refused}.items():
+        if name in given:
+            raise ConfigurationError(f"{owner} does not take {name}=. {remedy}")
+
+
 def split_parameters(given: Json, owner: str, refused: Mapping[str, str]) -> tuple[Json, Json]:
     """The body's fields and the SDK's request options.
 
     Args:
         refused: Further names that cannot work, each with its remedy. `extra_body` may hold them.
     """
-    for name, remedy in {**_REFUSED, **refused}.items():
-        if name in given:
-            raise ConfigurationError(f"{owner} does not take {name}=. {remedy}")
+    refuse(given, owner, refused)
     fields = dict(given)
     for name in ("extra_headers", "extra_query", "extra_body"):
         if not isinstance(fields.get(name) or {}, Mapping):
@@ -36,13 +52,13 @@ def split_parameters(given: Json, owner: str, refused: Mapping[str, str]) -> tup
     options = {option: fields.pop(name) for name, option in _OPTIONS.items() if name in fields}
     options = {name: value for name, value in options.items() if value or name == "timeout"}
     if "timeout" in options:
-        options["timeout"] = _timeout(options["timeout"], owner)
+        options["timeout"] = checked_timeout(options["timeout"], owner)
     keep_header_secrets(options.get("headers", {}))
     fields.update(fields.pop("extra_body", None) or {})
     return {name: _plain(name, value, owner) for name, value in fields.items()}, options
 
 
-def _timeout(value: Any, owner: str) -> Any:
+def checked_timeout(value: Any, owner: str) -> Any:
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if value is None or hasattr(value, "read") or (isinstance(value, int | float) and value > 0):

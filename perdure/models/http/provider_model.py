@@ -14,7 +14,7 @@ from perdure.core.turns.chunks import ModelChunk
 from perdure.models.base import Model, ModelRequest
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean_json, fingerprint
 from perdure.models.http.errors import Rejection
-from perdure.models.http.parameters import split_parameters
+from perdure.models.http.parameters import check_arguments, split_parameters
 from perdure.models.http.response_reader import Reader
 from perdure.models.http.sdk_clients import Clients, Sdk
 from perdure.models.http.transport import Transport
@@ -65,14 +65,7 @@ class ProviderModel(Model):
         owner = type(self).__name__
         if not isinstance(name, str) or not name.strip():
             raise ConfigurationError(f"{owner} needs the name of a model, not {name!r}.")
-        if context_size is not None and (not isinstance(context_size, int) or context_size <= 0):
-            raise ConfigurationError(
-                f"context_size= of {owner} must be a positive integer, not {context_size!r}."
-            )
-        if not isinstance(prices, Prices | str | None):
-            raise ConfigurationError(
-                f"prices= of {owner} must be a Prices or a provider's id, not {prices!r}."
-            )
+        check_arguments(owner, context_size, prices)
         self.name = name
         self.prices = None if isinstance(prices, str) else prices
         self._seller = prices if isinstance(prices, str) else None
