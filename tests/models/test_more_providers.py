@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from perdure.cli.process.clients import cost_of
 from perdure.core.errors import ConfigurationError
 from perdure.core.messages import DataBlock, Msg
 from perdure.core.records.limits import Limits
@@ -542,9 +543,9 @@ async def test_a_reply_goes_on_as_each_provider_requires_after_its_worker_is_kil
         async with world.serve(app.google, app.bedrock):
             for cloud, reply in replies.items():
                 sky.add("Paid.")
-                await reply.confirm()
+                await reply.confirm("c1")
                 outcome = await reply.result()
                 assert outcome.text == "Paid."
                 assert sent(sky.requests[-1])[1] == turns[cloud]
                 assert "paid 5" in json.dumps(sent(sky.requests[-1])[2])
-                assert bool(outcome.cost) == (cloud == "google")
+                assert bool(await cost_of(client, reply.session)) == (cloud == "google")

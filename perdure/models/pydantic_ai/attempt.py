@@ -11,6 +11,7 @@ from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.tools import ToolDefinition
 
 from perdure.core.base_record import Json
+from perdure.core.records.limits import Limits
 from perdure.core.turns.chunks import ModelChunk, StopChunk
 from perdure.models.base import ModelRequest, ToolSchema
 from perdure.models.formatting.sanitising import clean
@@ -20,7 +21,7 @@ from perdure.models.pydantic_ai.backend import Backend
 from perdure.models.pydantic_ai.failures import failure, refuses_forcing
 from perdure.models.pydantic_ai.history import history
 from perdure.models.pydantic_ai.reader import PartsReader
-from perdure.models.pydantic_ai.sdks import hang_up, is_our_call
+from perdure.models.pydantic_ai.sdks import our_call
 from perdure.models.pydantic_ai.side_loop import relayed
 from perdure.observability.log import log
 from perdure.plumbing.large_work import are_large, off_loop_if
@@ -36,7 +37,10 @@ async def attempt(
         reader, has_begun = PartsReader(backend, tariff), False
         chosen: Any = choice if choice in ("auto", "none", "required") else [choice]
         arguments["model_settings"] = backend.settings | {"tool_choice": chosen}
-        source = _streamed(arguments, reader, request) if stream else _whole(arguments, reader)
+        if stream:
+            source = _streamed(backend, arguments, reader, request.limits)
+        else:
+            source = _whole(backend, arguments, reader)
         try:
             async with aclosing(relayed(source, backend.loop(), backend.timeout)) as batches:
                 async for chunks in batches:
@@ -73,33 +77,32 @@ def _tool(tool: ToolSchema) -> ToolDefinition:
     return ToolDefinition(name=tool.name, description=description, parameters_json_schema=schema)
 
 
-async def _whole(arguments: Json, reader: PartsReader) -> AsyncGenerator[list[ModelChunk], None]:
-    is_our_call.set(True)
-    response = await model_request(**arguments)
+async def _whole(
+    backend: Backend, arguments: Json, reader: PartsReader
+) -> AsyncGenerator[list[ModelChunk], None]:
+    async with our_call(backend.inner):
+        response = await model_request(**arguments)
     yield reader.meter.report(response)
     yield list(reader.read_whole(response))
 
 
 async def _streamed(
-    arguments: Json, reader: PartsReader, request: ModelRequest
+    backend: Backend, arguments: Json, reader: PartsReader, limits: Limits
 ) -> AsyncGenerator[list[ModelChunk], None]:
     """The chunks of each event. An event that has none still shows that the provider is at work."""
-    is_our_call.set(True)
-    async with model_request_stream(**arguments) as stream:
+    async with our_call(backend.inner), model_request_stream(**arguments) as stream:
         try:
             async for event in stream:
                 yield [*reader.read_event(event, stream), *reader.meter.report(stream)]
                 # Nothing else bounds what is held back, or what a slow reader has yet to take.
-                if reader.size > request.limits.turn_bytes:
-                    cause = request.limits.exceeded("turn_bytes", "The size of this turn")
+                if reader.size > limits.turn_bytes:
+                    cause = limits.exceeded("turn_bytes", "The size of this turn")
                     log().warning("turn cut off", reason=str(cause))
                     yield [StopChunk("length")]
                     return
         except Exception:
             yield reader.meter.report(stream)
             raise
-        finally:
-            await hang_up(stream)
         response = stream.get()
     yield reader.meter.report(response)
     yield list(reader.read_whole(response))

@@ -1,22 +1,21 @@
 """What pydantic-ai leaves to the providers' SDKs: retries, hanging up, and credentials."""
 
-import asyncio
 import copy
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any
 
-from pydantic_ai.models import Model, StreamedResponse
+from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 
 from perdure.core.errors import ConfigurationError
 from perdure.observability.redaction import keep_secret
 
-is_our_call = ContextVar("is_our_call", default=False)
-"""A user's client retries as before when anyone else calls it."""
+# This is set only in a call of ours. For anyone else, a user's client behaves as it did before.
+_responses: ContextVar[list[Any] | None] = ContextVar("responses", default=None)
 _KEYS = ("api_key", "auth_token", "_api_client.api_key", "_request_signer._auth_token.token")
 
 
@@ -52,16 +51,28 @@ def without_retries(model: Any) -> Model:
 
 
 def _refuse_retry(**_: object) -> bool | None:
-    return False if is_our_call.get() else None
+    return None if _responses.get() is None else False
 
 
-async def hang_up(stream: StreamedResponse) -> None:
-    """Google's SDK closes a connection only if it is interrupted while it reads from it."""
-    if is_a(stream, "GeminiStreamedResponse"):
-        with suppress(Exception):
-            async with asyncio.timeout(0):
-                async for _ in stream:
-                    pass
+@asynccontextmanager
+async def our_call(model: Any) -> AsyncIterator[None]:
+    """Google's SDK leaves a stream that is abandoned open, and billed, until it is collected."""
+    if is_a(model, "GoogleModel") and (http := model.client._api_client._async_httpx_client):
+        hooks = http.event_hooks["response"]
+        if _note_response not in hooks:
+            hooks.append(_note_response)
+    responses: list[Any] = []
+    _responses.set(responses)  # Each call has a task, and so a context, of its own.
+    try:
+        yield
+    finally:
+        for response in responses:
+            await response.aclose()
+
+
+async def _note_response(response: Any) -> None:
+    if (responses := _responses.get()) is not None:
+        responses.append(response)
 
 
 def check_credentials(model: Model, variables: Iterable[str]) -> None:
