@@ -87,16 +87,17 @@ def _is_extra_combination(item):
 @pytest.fixture(autouse=True)
 def isolated_environment(monkeypatch, tmp_path):
     """No test sees the developer's settings, and every SDK points at a closed loopback port."""
+    prefixes = ("TEMPORAL_", "OPENAI_", "ANTHROPIC_", "AWS_", "GEMINI_", "GOOGLE_", "OTEL_")
     for name in list(os.environ):
-        if name.startswith(("TEMPORAL_", "OPENAI_", "ANTHROPIC_", "OTEL_")) or name in (
-            "PERDURE_STORE",
-            "PERDURE_TASK_QUEUE",
-        ):
+        if name.startswith(prefixes) or name in ("PERDURE_STORE", "PERDURE_TASK_QUEUE"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PERDURE_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-temporal.toml"))
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
     monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 @pytest.fixture(scope="session")

@@ -212,7 +212,7 @@ def test_every_model_in_the_docs_has_a_price(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     root = Path(__file__).parents[2]
     pages = "".join(page.read_text() for page in [root / "README.md", *root.glob("docs/*.md")])
-    names = set(re.findall(r"\b(?:claude|gpt)-[\w.-]*\w", pages))
+    names = set(re.findall(r"\b(?:claude|gemini|gpt)-[\w.-]*\w", pages))
     unpriced = [
         n for n in names if resolve_model(f"openai:{n}").cost_of(Usage(input_tokens=1)) is None
     ]

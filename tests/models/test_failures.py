@@ -278,3 +278,8 @@ async def test_done_ends_the_wait_though_the_connection_stays_open(server, make)
 
     server.add(Raw(type("Endless", (list,), {"__iter__": lambda _: events()})()))
     assert "ended before" in str(await failure(make("openai", timeout=30)))
+
+
+def test_a_bad_key_that_comes_as_a_400_is_not_the_requests_fault():
+    error = Rejection([{"error": {"message": "API key not valid. Please pass a valid one."}}], 400)
+    assert error.blames is None and "Check the API key" in error.remedy("KEY")

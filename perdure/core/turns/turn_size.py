@@ -25,6 +25,7 @@ class TurnSize:
         self._bytes = 0
         self._parts = 0
         self._keys: set[object] = set()
+        self._sizes: dict[object, int] = {}
         self._last_key: object = None
 
     def take(self, chunk: ModelChunk) -> ModelChunk | None:
@@ -48,7 +49,10 @@ class TurnSize:
             return None
         text = _text_in(chunk)
         room = limits.turn_bytes - self._bytes
-        self._bytes += utf8_size(text)
+        self._bytes += (size := utf8_size(text))
+        if isinstance(chunk, DataBlock | ProviderToolBlock):  # it replaces its earlier form
+            self._bytes -= self._sizes.get(key, 0)
+            self._sizes[key] = size
         if self._bytes <= limits.turn_bytes:
             return chunk
         self.exceeded = limits.exceeded("turn_bytes", "The size of this turn")

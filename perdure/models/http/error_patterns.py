@@ -33,6 +33,8 @@ OUT_OF_CREDIT = _any_of(
     r"^[^:]*: (you have reached your .{0,40}usage limits|insufficient (balance|credits?))",
     r"^[^:]*: (this|your) (organization|account) has been (disabled|deactivated|suspended)",
 )
+# Google and xAI say this with a 400.
+BAD_KEY = _any_of(r"api key (not valid|expired)|please pass a valid api key|incorrect api key")
 BAD_OUTPUT = _any_of(r"tool_use_failed|output_parse_failed|json_validate_failed")
 # The names of such errors in the standard library, and in the HTTP libraries that fetch tokens.
 NETWORK_ERROR = re.compile(r"Connect(ion)?Error|Timeout|TransportError|ServiceRe\w+Error|gaierror")

@@ -37,6 +37,8 @@ class Rejection(ModelError):
         kinds, cause = ", ".join(_kinds(error)), _cause(error)
         if status is None and re.fullmatch(r"[45]\d\d", str(error.get("code"))):
             status = int(error["code"])
+        if status == 400 and error_patterns.BAD_KEY.match(cause):
+            status = 401
         self.status = status
         self._words = words = f"{kinds}: {cause[:_READ_CHARS]} {error.get('param') or ''}"
         self._is_out_of_credit = status == 402 or bool(error_patterns.OUT_OF_CREDIT.search(words))
