@@ -282,11 +282,11 @@ async def test_a_session_moves_to_and_from_our_adapters(sky, server, make, model
     told = json.dumps(server.requests[1].body)
     assert len(server.requests[1].results) == 2
     assert SIGNATURE not in told and "Private." not in told
-    assert ("web_search ran with" in told) == bool(searched)
+    assert ("[web_search ran." in told) == bool(searched)
 
     other = model_of("bedrock" if cloud == "google" else "google")
     assert (await ask(other, HELLO, assistant(*blocks), HELLO, tools=[])).text == "Last."
-    assert ("web_search ran with" in json.dumps(sky.requests[1])) == bool(searched)
+    assert ("[web_search ran." in json.dumps(sky.requests[1])) == bool(searched)
 
 
 @both_clouds

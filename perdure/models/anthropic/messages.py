@@ -83,7 +83,7 @@ def _messages(turns: Turns, origin: Provenance, prefix: Prefix, uses: Json) -> l
             continue
         for block in _blocks(turn, partial(_can_end, turns, at, origin), uses, origin, prefix):
             add("assistant", block)
-            uses.pop(block.get("tool_use_id"), None)
+            uses.pop(block.get("tool_use_id", ""), None)
         for call in turn.calls:
             add("user", _result(call))
     return messages
