@@ -20,7 +20,7 @@ from sqlalchemy import (
 
 from perdure.store.engine.large_transactions import count_document
 
-REVISION = "0006"
+REVISION = "0007"
 
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -289,7 +289,8 @@ blobs = Table(
     Column("body", Text, nullable=False),
 )
 
-# One row for each request to a model. It holds no content, and is never deleted.
+# One row for each request to a model, and for each provider's tool whose fee is not known. A row
+# with no cost is unpriced, even if it has no tokens. It holds no content, and is never deleted.
 usage = Table(
     "perdure_usage",
     metadata,
@@ -409,6 +410,7 @@ batch_items = Table(
     _flag("must_stop"),
     Column("reply_id", Text),  # the one that ended it
     Column("cost", Double),
+    Column("unpriced_calls", Integer, nullable=False, server_default="0"),
     Index("perdure_batch_items_state", "batch_id", "state", "position"),
     Index("perdure_batch_items_session", "session_id"),
 )

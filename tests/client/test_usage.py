@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from perdure import Agent, ConfigurationError, InputRefused, Middleware, ModelError, Usage
+from perdure.core.turns.chunks import Bill, Charge
 from perdure.models import Prices
 from perdure.store.documents import EventBatch, ModelSpend
 from perdure.store.replies import turns
@@ -121,3 +122,23 @@ async def test_an_attempt_whose_turn_another_has_stored_is_still_counted(world):
         for _ in range(2):
             await client._store.write(turns.commit, batch, 0, turn)
         assert spent(await client.usage(), "calls", "cost") == [(2, 2)]
+
+
+@both_stores
+async def test_every_sum_counts_what_has_no_price_even_if_it_has_no_tokens(world):
+    priced = Charge(model="m", usage=Usage(input_tokens=1), cost=2)
+    bills = {"priced": [priced], "searches": [priced, Charge(model="web_search")]}
+
+    def answer(request):
+        charges = bills.get(request.messages[0].text)
+        return ["Done.", Bill.of(charges, None)] if charges else "Done."
+
+    async with world.serve(agent(answer)) as client:
+        batch = await client.batch("helper", ["priced", "searches", "reports nothing"])
+        await batch.wait()
+        items = await batch.items()
+        replies = [(await client.replies(item.session))[0] for item in items]
+        for each in (items, replies):
+            assert spent(each, "cost", "unpriced_calls") == [(2, 0), (2, 1), (None, 1)]
+        totals = [await batch.progress(), *await client.usage()]
+        assert spent(totals, "cost", "unpriced_calls") == [(4, 2), (4, 2)]

@@ -36,6 +36,8 @@ class BatchProgress(Waits):
     """They did not complete, or their answers were cut off, refusals or empty."""
     cost: float | None = None
     """In dollars, of the items that have ended. None if no model of theirs has a price."""
+    unpriced_calls: int = 0
+    """How many requests, or uses of a provider's tools, `cost` leaves out."""
 
     @property
     def ended(self) -> int:
@@ -81,6 +83,8 @@ class BatchItem(Waits):
     """The title of its session, which is the start of its input."""
     status: ItemStatus
     cost: float | None = None
+    unpriced_calls: int = 0
+    """How many requests, or uses of a provider's tools, `cost` leaves out."""
     result: Result | None = None
     """Set once it has ended."""
     failure: str | None = None

@@ -90,6 +90,8 @@ class ReplyInfo(Record):
     usage: Usage
     cost: float | None = None
     """In USD, with its sub-agents and abandoned attempts. A sub-agent's is in its root's."""
+    unpriced_calls: int = 0
+    """How many requests, or uses of a provider's tools, `cost` leaves out."""
 
 
 class News(Record):
@@ -130,6 +132,8 @@ class UsageRow(Usage):
     calls: int = 0
     cost: float | None = None
     """In USD, of the calls whose price is known. It is None if there are none."""
+    unpriced_calls: int = 0
+    """How many requests, or uses of a provider's tools, `cost` leaves out."""
     unpriced_tokens: int = 0
     """The tokens that `cost` leaves out."""
 

@@ -20,6 +20,7 @@ from perdure.core.waits import WaitKind
 from perdure.store import changes, outbox
 from perdure.store.outbox import Destination
 from perdure.store.reads.filters import IS_SUSPENDED, IS_WAITING
+from perdure.store.replies.usage import COST, UNPRICED_CALLS
 from perdure.store.schema import batch_items as items
 from perdure.store.schema import batches, calls, decode, entries, replies, usage
 from perdure.store.schema import sessions as session_rows
@@ -153,12 +154,13 @@ def settle(tx: Transaction, session: str, result: Result) -> None:
         return
     is_completed = result.finished_reason == FinishedReason.COMPLETED and not flaw_of(result)
     its_replies = select(replies.c.id).where(replies.c.session_id == session)
-    cost = select(func.sum(usage.c.cost)).where(usage.c.reply_id.in_(its_replies))
+    cost = select(COST).where(usage.c.reply_id.in_(its_replies))
     tx.execute(
         update(items)
         .where(items.c.session_id == session, items.c.state != State.COMPLETED)
         .values(state=State.COMPLETED if is_completed else State.FAILED, must_stop=False)
         .values(reply_id=result.reply_id, cost=cost.scalar_subquery())
+        .values(unpriced_calls=cost.with_only_columns(UNPRICED_CALLS).scalar_subquery())
     )
     if is_completed:
         blobs.discard(tx, session, INPUT)

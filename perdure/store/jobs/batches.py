@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Row, case, delete, func, insert, select, update
 
 from perdure.core.base_record import Json
+from perdure.core.costs import Cost, total_cost
 from perdure.core.errors import InputRefused
 from perdure.core.records.batch_records import (
     BatchInfo,
@@ -75,13 +76,13 @@ def newest_first(tx: Transaction, query: Query) -> Page[BatchInfo]:
 
 
 def progress(tx: Transaction, id: str) -> BatchProgress:
-    each = select(_STATUS.label("status"), items.c.cost).where(items.c.batch_id == id).subquery()
-    sums = select(each.c.status, func.count(), func.sum(each.c.cost)).group_by(each.c.status)
-    rows = tx.execute(sums).all()
-    counts = {status: count for status, count, _ in rows}
-    costs = [cost for *_, cost in rows if cost is not None]
-    fields = counts | waits(tx, id)
-    return BatchProgress(total=sum(counts.values()), cost=sum(costs) if costs else None, **fields)
+    spent = items.c["cost", "unpriced_calls"]
+    each = select(_STATUS.label("status"), *spent).where(items.c.batch_id == id).subquery()
+    sums = select(each.c.status, func.count(), *(func.sum(each.c[one.name]) for one in spent))
+    rows = tx.execute(sums.group_by(each.c.status)).all()
+    counts = {status: count for status, count, *_ in rows}
+    cost = total_cost(Cost(cost, unpriced) for *_, cost, unpriced in rows)
+    return BatchProgress(total=sum(counts.values()), **counts | waits(tx, id) | cost._asdict())
 
 
 def waits(tx: Transaction, id: str) -> Json:
@@ -93,7 +94,7 @@ def list_items(
 ) -> Page[BatchItem]:
     these = (
         select(*items.c["position", "session_id", "reply_id", "cost"], replies.c.result)
-        .add_columns(_STATUS.label("status"), sessions.c.title)
+        .add_columns(_STATUS.label("status"), sessions.c.title, items.c.unpriced_calls)
         .outerjoin_from(items, replies, replies.c.id == items.c.reply_id)
         .outerjoin(sessions, sessions.c.id == items.c.session_id)
         .where(items.c.batch_id == id)
@@ -161,6 +162,7 @@ def _item(row: Row[Any]) -> BatchItem:
         title=row.title,
         status=row.status,
         cost=row.cost,
+        unpriced_calls=row.unpriced_calls,
     )
     if item.status not in ("completed", "failed"):
         return item

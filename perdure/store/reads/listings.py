@@ -8,6 +8,7 @@ from sqlalchemy import bindparam, func, select
 
 from perdure.core.base_record import Json, moment
 from perdure.core.calls import CallRecord
+from perdure.core.costs import Cost
 from perdure.core.records.lists import Cursor, Page, Query
 from perdure.core.records.session_records import ReplyInfo, SessionInfo, SessionStatus
 from perdure.core.status import ReplyStatus, reply_status
@@ -113,7 +114,7 @@ def list_replies(tx: Transaction, session: str) -> list[ReplyInfo]:
             created_at=moment(reply.created_at),
             ended_at=moment(reply.ended_at),
             usage=reply.progress.usage,
-            cost=costs.get(reply.id),
+            **costs.get(reply.id, Cost())._asdict(),
             **endings.get(reply.id, {}),
         )
         for reply in stored

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, case, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from perdure.core.base_record import Json
+from perdure.core.costs import Cost
 from perdure.core.messages import Usage
 from perdure.core.records.session_details import Labels, has_labels
 from perdure.core.records.session_records import UsageRow
@@ -20,9 +21,12 @@ from perdure.store.schema import decode, encode, usage
 GROUPS = ("owner", "agent", "model", "day")
 _TOKENS = tuple(Usage.model_fields)
 _ALL_TOKENS = usage.c.input_tokens + usage.c.output_tokens
+COST = func.sum(usage.c.cost)
+UNPRICED_CALLS = func.count() - func.count(usage.c.cost)
 _SUMS = (
     *(func.sum(usage.c[name]).label(name) for name in _TOKENS),
     func.count().label("calls"),
+    UNPRICED_CALLS.label("unpriced_calls"),
     func.sum(case((usage.c.cost.is_(None), _ALL_TOKENS), else_=0)).label("unpriced_tokens"),
 )
 
@@ -56,16 +60,17 @@ def record(connection: Connection, spent: Sequence[ModelSpend]) -> None:
         _upsert(connection.dialect.name).run(connection, [_row(spend) for spend in spent])
 
 
-def costs(connection: Connection, reply_ids: Any) -> dict[str, float | None]:
-    these = select(usage.c.reply_id, func.sum(usage.c.cost)).where(usage.c.reply_id.in_(reply_ids))
-    return dict(connection.execute(these.group_by(usage.c.reply_id)).all())
+def costs(connection: Connection, reply_ids: Any) -> dict[str, Cost]:
+    these = select(usage.c.reply_id, COST, UNPRICED_CALLS).where(usage.c.reply_id.in_(reply_ids))
+    rows = connection.execute(these.group_by(usage.c.reply_id))
+    return {reply_id: Cost(cost, unpriced) for reply_id, cost, unpriced in rows}
 
 
 def total(connection: Connection, query: UsageQuery) -> list[UsageRow]:
     """The database sums by all of a row's labels, and those sums are then merged here."""
     keys = [usage.c[name] for name in query.by]
     keys += [usage.c.labels] if query.by_labels or query.labels else []
-    these = select(*keys, *_SUMS, func.sum(usage.c.cost).label("cost")).group_by(*keys)
+    these = select(*keys, *_SUMS, COST.label("cost")).group_by(*keys)
     if query.since is not None:
         these = these.where(usage.c.at >= query.since)
     if query.until is not None:
