@@ -62,10 +62,10 @@ async def test_lists_are_filtered_and_say_whose_and_how_much(perdure, world):
     assert rows(spent.out) == [
         ["labels.tenant", "AGENT", "CALLS", "INPUT", "CACHED", "OUTPUT", "COST"],
         ["a", "helper", "1", "1,000", "0", "500", "$2.0000"],
-        ["a", "other", "1", "1,000", "0", "500", "-"],
+        ["a", "other", "1", "1,000", "0", "500", "unpriced"],
         ["b=c", "helper", "1", "1,000", "0", "500", "$2.0000"],
     ]
-    assert "leaves out 1,500 tokens" in spent.err
+    assert "leaves out 1,500 tokens in 1 call " in spent.err
     assert (await look("usage", "--until", "2020-01-01", "--json")).json == []
 
 

@@ -142,7 +142,7 @@ async def _is_stuck(client: Client, batch: Batch) -> bool:
 def _results(lines: Sequence[Line], items: Sequence[BatchItem]) -> Iterator[Json]:
     for line, item in zip(lines, items, strict=True):
         result = item.result.model_dump(include=_RESULT_FIELDS) if item.result else {}
-        about = item.model_dump(include={"index", "status", "session", "cost"})
+        about = item.model_dump(include={"index", "status", "session", "cost", "unpriced_calls"})
         trouble = item.model_dump(include=_TROUBLE_FIELDS, exclude_defaults=True)
         yield {"line": line.number} | line.passed_on | about | trouble | result
 

@@ -12,7 +12,7 @@ from temporalio.service import RPCError
 from perdure import settings
 from perdure.agent import Agent
 from perdure.cli.commands.doctor_findings import Finding
-from perdure.cli.commands.doctor_models import ModelUse, call_models, distinct_models
+from perdure.cli.commands.doctor_models import ModelUse, call_models, check_prices, distinct_models
 from perdure.cli.commands.doctor_rules import check_rules
 from perdure.cli.process import app_loading
 from perdure.cli.process.clients import NoStore, reading
@@ -53,9 +53,9 @@ def check_app(name: str | None, with_calls: bool = False) -> Checkup:
     loaded = Finding("app", "ok", f"{name} has {', '.join(agents)}")
     uses = distinct_models(agents.values())
     if with_calls:
-        return Checkup([loaded], agents, uses)
+        return Checkup([loaded, *check_prices(uses)], agents, uses)
     keys = dict.fromkeys(_check_model(use.model) for use in uses)
-    return Checkup([loaded, *keys], agents)
+    return Checkup([loaded, *keys, *check_prices(uses)], agents)
 
 
 async def doctor(app: Checkup, as_json: bool) -> Exit:

@@ -1,4 +1,4 @@
-"""`doctor --models`: one small call to each model, made as a reply would make it."""
+"""What `doctor` asks of each model: its price and, with `--models`, one small call."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from perdure.agent import Agent
 from perdure.cli.commands.doctor_findings import Finding
 from perdure.core.errors import ModelError, PerdureError
-from perdure.core.messages import Msg, TextBlock
+from perdure.core.messages import Msg, TextBlock, Usage
 from perdure.core.turns.chunks import CallChunk
 from perdure.models.base import Model, ModelRequest, ToolSchema
 from perdure.models.model_strings import string_of
@@ -16,6 +16,12 @@ from perdure.observability.redaction import describe, redact
 
 CALL_SECONDS = 30
 _PROMPT = "Call the echo tool with the word 'hello'."
+_NO_PRICE = (
+    "has no price, so its calls show as unpriced. Give the model "
+    "prices=Prices(input=..., output=...), in USD for a million tokens. A server on this host or "
+    'a private network gets no hosted price by default. If it is a proxy, give prices="openai", '
+    "or the id that genai-prices has for the provider behind it."
+)
 _TOOL = ToolSchema(
     "echo",
     "Repeat a word.",
@@ -41,6 +47,19 @@ def distinct_models(agents: Iterable[Agent]) -> list[ModelUse]:
             if model is not None:
                 uses.setdefault(string_of(model) or id(model), ModelUse(model)).users.append(user)
     return list(uses.values())
+
+
+def check_prices(uses: Sequence[ModelUse]) -> list[Finding]:
+    """A note for each model whose calls every sum would leave out."""
+    return [Finding("prices", "note", f"{use} {why}") for use in uses if (why := _no_price(use))]
+
+
+def _no_price(use: ModelUse) -> str | None:
+    try:
+        cost = use.model.cost_of(Usage(input_tokens=1, output_tokens=1))
+    except Exception as error:  # a model of the app's own may raise anything
+        return f"cannot be priced: {_explain(error)}"
+    return _NO_PRICE if cost is None else None
 
 
 async def call_models(uses: Sequence[ModelUse]) -> list[Finding]:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from perdure.cli.commands.paging import fetch, is_narrowed, show_page, show_table
 from perdure.cli.process.clients import signalling
-from perdure.cli.terminal.screen import dollars, err, local_time, out, report
+from perdure.cli.terminal.screen import err, local_time, out, report
 from perdure.core.base_record import Json
+from perdure.core.costs import dollars
 from perdure.core.errors import ConfigurationError, InputRefused
 from perdure.core.records.batch_records import BatchInfo
 from perdure.core.records.schedules import ScheduleInfo
@@ -80,6 +81,6 @@ def _batch_row(info: BatchInfo) -> dict[str, str]:
         "BATCH": info.id,
         "AGENT": info.agent,
         "STARTED": local_time(info.created_at),
-        "COST": dollars(info.progress.cost),
+        "COST": dollars(info.progress),
         "PROGRESS": str(info.progress),
     }

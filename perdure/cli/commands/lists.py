@@ -8,10 +8,11 @@ from typing import TypeVar
 from perdure.cli.commands.paging import fetch, is_narrowed, show_page, show_table
 from perdure.cli.process.clients import cost_of, find_reply, reading
 from perdure.cli.terminal import call_display, doubt_display
-from perdure.cli.terminal.screen import command, count, dollars, err, exact, local_time, out
+from perdure.cli.terminal.screen import command, count, err, exact, local_time, out
 from perdure.client import Client, Reply
 from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
+from perdure.core.costs import dollars, what_is_left_out
 from perdure.core.events import Event
 from perdure.core.records.session_records import SessionInfo, UnsettledCall, UsageRow
 
@@ -20,6 +21,7 @@ T = TypeVar("T", PendingCall, UnsettledCall)
 
 class _CostedSession(SessionInfo):
     cost: float | None
+    unpriced_calls: int
 
 
 async def pending(session: str | None, query: Json, as_json: bool) -> None:
@@ -72,7 +74,8 @@ def _show_calls(
 async def sessions(query: Json, as_json: bool) -> None:
     async def with_costs(client: Client) -> list[_CostedSession]:
         page = await client.sessions(**query)
-        rows = [_CostedSession(**dict(one), cost=await cost_of(client, one.id)) for one in page]
+        costs = {one.id: await cost_of(client, one.id) for one in page}
+        rows = [_CostedSession(**dict(one), **costs[one.id]._asdict()) for one in page]
         return page.holding(rows)
 
     found = await fetch(with_costs, f"There are no {'such ' * is_narrowed(query)}sessions.")
@@ -88,7 +91,7 @@ def _session_row(session: _CostedSession) -> dict[str, str]:
         "UNTIL": call_display.until(session),
         "LAST REPLY": local_time(session.updated_at) if has_reply else "",
         "OWNER": session.owner or "",
-        "COST": dollars(session.cost),
+        "COST": dollars(session),
         "TITLE": session.title or "",
     }
 
@@ -100,12 +103,9 @@ async def usage(groups: list[str], filters: Json, as_json: bool) -> None:
         return
     table = [_usage_row(row, groups) for row in rows]
     show_table(sorted(table, key=lambda cells: list(cells.values())))
-    if unpriced := sum(row.unpriced_tokens for row in rows):
-        err.say(
-            f"The cost leaves out {count(unpriced, 'token')} of models with no known price. "
-            "Give those models prices= to count their later calls.",
-            style="yellow",
-        )
+    if left_out := what_is_left_out(rows):
+        remedy = "`--by model` names them. Give a model prices= to count its later calls."
+        err.say(f"{left_out} {remedy}", style="yellow")
 
 
 def _usage_row(row: UsageRow, groups: list[str]) -> dict[str, str]:
@@ -115,7 +115,7 @@ def _usage_row(row: UsageRow, groups: list[str]) -> dict[str, str]:
         "INPUT": f"{row.input_tokens:,}",
         "CACHED": f"{row.cached_tokens:,}",
         "OUTPUT": f"{row.output_tokens:,}",
-        "COST": dollars(row.cost) or "-",
+        "COST": dollars(row),
     }
 
 

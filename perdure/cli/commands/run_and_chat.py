@@ -25,6 +25,7 @@ from perdure.contracts.public import STATUS_QUERY, OnBusy, Status
 from perdure.core.base_record import Json, new_id
 from perdure.core.errors import ConfigurationError, InputRefused, NotFound, PerdureError
 from perdure.core.messages import Msg, TextBlock
+from perdure.core.passages import joined
 from perdure.core.records.results import FinishedReason, Result
 from perdure.core.records.session_details import SessionDetails, has_labels
 from perdure.core.records.session_records import SessionInfo, UnsettledCall
@@ -237,7 +238,7 @@ async def _recall(conversation: Conversation) -> History:
     finished = [m for m in messages if m.role == "user" or m.finished_at]
     for message in finished[-2:]:
         err.say(message.name, style="dim")
-        texts = [block.text for block in message.content if isinstance(block, TextBlock)]
+        texts = [block.text for block in joined(message.content) if isinstance(block, TextBlock)]
         call_display.show_preview(err, texts[-1] if texts else "", "dim")
     return InMemoryHistory([message.text for message in messages if message.role == "user"])
 

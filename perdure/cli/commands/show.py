@@ -3,20 +3,23 @@
 from itertools import pairwise
 
 from perdure.cli.process.clients import cost_of, reading
-from perdure.cli.terminal import call_display
-from perdure.cli.terminal.screen import dollars, exact, label_list, local_time, out
+from perdure.cli.terminal import call_display, content_display
+from perdure.cli.terminal.screen import exact, label_list, local_time, out
 from perdure.contracts.snapshot import Snapshot
 from perdure.core.calls import Decision
+from perdure.core.costs import dollars
 from perdure.core.messages import (
     CallState,
     DataBlock,
     Msg,
+    ProviderToolBlock,
     ResultState,
     TextBlock,
     ToolCallBlock,
     ToolResultBlock,
     Usage,
 )
+from perdure.core.passages import joined, with_marks
 from perdure.core.records.results import FinishedReason
 from perdure.core.records.session_records import CallAudit
 
@@ -35,7 +38,8 @@ async def show(session: str, as_json: bool) -> None:
         out.json(
             {"session": session, "agent": info.agent, "error": error, "usage": usage.dump()}
             | {"reply_id": info.reply_id, "status": latest.status if latest else "ended"}
-            | {"finished_reason": latest and latest.finished_reason, "cost": cost}
+            | {"finished_reason": latest and latest.finished_reason}
+            | cost._asdict()
             | info.model_dump(include=_SESSION_FIELDS)
             | {"messages": [message.dump() for message in messages]}
             | {"calls": [audit.model_dump() for audit in audits]}
@@ -76,11 +80,21 @@ def _show_message(message: Msg, audits: dict[str, CallAudit]) -> None:
         about.append(_tokens(message.usage))
     out.say((message.name, "bold"), (f"  {'  '.join(about)}", "dim"))
     results = {block.id: block for block in message.content if isinstance(block, ToolResultBlock)}
-    for earlier, block in pairwise([None, *message.content]):
+    is_reply = message.role == "assistant"
+    for earlier, block in pairwise(
+        [None, *(joined(message.content) if is_reply else message.content)]
+    ):
         match block:
-            case TextBlock() | DataBlock():
-                if isinstance(earlier, ToolResultBlock):
+            case ProviderToolBlock():
+                content_display.show_provider_tool(out, block, is_whole=True)
+            case DataBlock() if is_reply:
+                content_display.show_file(out, block)
+            case TextBlock() if is_reply:
+                if earlier and earlier.type not in ("thinking", "tool_call"):
                     out.line()
+                out.quote([with_marks(block).rstrip()], "dim" if block.commentary else "")
+                content_display.show_sources(out, block.citations or ())
+            case TextBlock() | DataBlock():
                 out.quote([call_display.output_text([block]).rstrip()])
             case ToolCallBlock():
                 _show_call(block, audits.pop(block.id, None), results.get(block.id))

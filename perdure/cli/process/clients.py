@@ -10,6 +10,7 @@ from sqlalchemy.exc import ArgumentError
 
 from perdure import settings
 from perdure.client import Client, Reply
+from perdure.core.costs import Cost, total_cost
 from perdure.core.errors import NotFound
 from perdure.core.records.session_records import SessionInfo
 from perdure.embedded.server_record import read_record
@@ -61,12 +62,11 @@ async def signalling() -> AsyncIterator[Client]:
             yield client
 
 
-async def cost_of(client: Client, session: str) -> float | None:
-    """What the replies that a session holds have cost, of those whose price is known."""
-    costs: list[float] = []
+async def cost_of(client: Client, session: str) -> Cost:
+    """What the replies that a session holds have cost."""
     with suppress(NotFound):  # it was deleted a moment ago
-        costs = [reply.cost for reply in await client.replies(session) if reply.cost is not None]
-    return sum(costs) if costs else None
+        return total_cost(await client.replies(session))
+    return Cost()
 
 
 async def find_reply(client: Client, session: str) -> Reply | None:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from perdure.cli.terminal.screen import dollars, err
+from perdure.cli.terminal.screen import err
+from perdure.core.costs import dollars
 from perdure.core.records.batch_records import BatchProgress
 
 _SECONDS_A_LINE = 10
@@ -23,7 +24,7 @@ def progress_bar(batch: str) -> Iterator[Callable[[BatchProgress], None]]:
 
     def show(progress: BatchProgress) -> None:
         nonlocal summary, said_at
-        summary = "  ".join(filter(None, [str(progress), dollars(progress.cost)]))
+        summary = "  ".join(filter(None, [str(progress), dollars(progress)]))
         bar.update(task, total=progress.total, completed=progress.ended, description=summary)
         if not err.is_terminal and time.monotonic() - said_at > _SECONDS_A_LINE:
             said_at = time.monotonic()

@@ -1,11 +1,20 @@
 """A reply's events, as someone who is watching sees them."""
 
-from perdure.cli.terminal import call_display
+from perdure.cli.terminal import call_display, content_display
 from perdure.cli.terminal.markdown import Stream, markdown
 from perdure.cli.terminal.screen import Screen, exact, out
 from perdure.contracts.public import PendingCall
 from perdure.core import events as ev
-from perdure.core.messages import TextBlock, ToolCallBlock, ToolResultBlock
+from perdure.core.messages import (
+    Block,
+    DataBlock,
+    ProviderToolBlock,
+    TextBlock,
+    ToolCallBlock,
+    ToolResultBlock,
+    answer_of,
+)
+from perdure.core.passages import joined, with_marks
 from perdure.core.turns.draft import Draft
 
 
@@ -26,6 +35,8 @@ class View:
         self._calls: dict[str, ToolCallBlock] = {}
         self._running: set[str] = set()
         self._last_call: str | None = None
+        self._is_commentary = False
+        """Whether the latest text that has streamed is commentary."""
 
     def take(self, event: ev.Event) -> None:
         if self._draft.add(event):
@@ -33,6 +44,15 @@ class View:
         match event:
             case ev.BlockDelta(type="TEXT_BLOCK_DELTA"):
                 self._stream.add(event.delta)
+            case ev.BlockStart(type="TEXT_BLOCK_START"):
+                if bool(event.commentary) != self._is_commentary:
+                    self._stream.add("\n\n")
+                self._is_commentary = bool(event.commentary)
+            case ev.ProviderToolStart(block=tool):
+                self._stream.add("\n\n")
+                self._stream.relabel(exact(tool.name))
+            case ev.ProviderToolEnd():
+                self._stream.relabel("")
             case ev.ModelCallStart():
                 self._stream.start("" if event.attempt == 1 else f"attempt {event.attempt}")
             case ev.ModelCallEnd():
@@ -80,10 +100,42 @@ class View:
         new_calls = {b.id: b for b in blocks if isinstance(b, ToolCallBlock)}
         is_last = new_calls.keys() <= self._calls.keys()
         self._calls |= new_calls
-        texts = [b for b in blocks if isinstance(b, TextBlock) and b.id not in self._printed]
-        self._printed |= {block.id for block in texts}
-        screen = self._answer_to if is_last else self.screen
-        if screen and (text := "".join(block.text for block in texts)).strip():
+        made = (b for b in blocks if isinstance(b, TextBlock | ProviderToolBlock | DataBlock))
+        turn: list[Block] = [block for block in made if block.id not in self._printed]
+        self._printed |= {block.id for block in turn}
+        if is_last and self._answer_to is not self.screen:
+            self._show_apart(joined(turn))
+        else:
+            for block in joined(turn):
+                self._show_block(block)
+
+    def _show_apart(self, turn: list[Block]) -> None:
+        """A pipe gets the answer just as `Result.text` has it, and the rest counts as progress."""
+        answer = answer_of(turn)
+        said = [b for b in turn if b.type == "text" and not b.commentary and b.text.strip()]
+        said = said or [block for block in turn if block.type == "text"]
+        for block in turn:
+            if block not in said:
+                self._show_block(block)
+        if self._answer_to:
+            self._show_text(self._answer_to, answer)
+            cited = (one for block in said for one in block.citations or ())
+            content_display.show_sources(self.screen, cited)
+
+    def _show_block(self, block: Block) -> None:
+        match block:
+            case TextBlock():
+                self._show_text(self.screen, with_marks(block))
+                content_display.show_sources(self.screen, block.citations or ())
+            case ProviderToolBlock():
+                self._last_call = None
+                content_display.show_provider_tool(self.screen, block)
+            case DataBlock():
+                self._last_call = None
+                content_display.show_file(self.screen, block)
+
+    def _show_text(self, screen: Screen, text: str) -> None:
+        if text.strip():
             self._last_call = None
             if screen.is_terminal:
                 screen.print(markdown(text))

@@ -45,7 +45,7 @@ class Stream:
 
     def start(self, activity: str) -> None:
         self.stop()
-        self._spinner.text = Text(activity, "dim")
+        self.relabel(activity)
         if self._screen.is_interactive:
             live = Live(
                 self,
@@ -59,6 +59,10 @@ class Stream:
 
     def add(self, delta: str) -> None:
         self._deltas.append(delta)
+
+    def relabel(self, activity: str) -> None:
+        """Say what goes on now, and keep the text so far."""
+        self._spinner.text = Text(activity, "dim")
 
     def stop(self) -> None:
         self._deltas = []

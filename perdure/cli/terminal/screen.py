@@ -56,13 +56,6 @@ def label_list(labels: Mapping[str, str]) -> str:
     return shlex.join(f"{name}={value}" for name, value in labels.items())
 
 
-def dollars(cost: float | None) -> str:
-    """A cost, or nothing if no price is known. One call often costs a fraction of a cent."""
-    if cost is None:
-        return ""
-    return "<$0.0001" if 0 < cost < 0.0001 else f"${cost:,.4f}"
-
-
 def count(number: int, one: str, many: str | None = None) -> str:
     return f"{number:,} {one if number == 1 else many or one + 's'}"
 
