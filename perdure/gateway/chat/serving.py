@@ -14,8 +14,9 @@ from perdure.core.events import Event, InputRefusedEvent
 from perdure.core.inputs import Confirmation, ExternalResult, read_messages
 from perdure.core.records.limits import Limits
 from perdure.gateway.access.access import Access
+from perdure.gateway.chat.changes import Change
 from perdure.gateway.chat.plans import ChatInput, plan_answers, plan_message
-from perdure.gateway.chat.thread import Change, Thread, Translator, is_unknown
+from perdure.gateway.chat.thread import Thread, Translator, is_unknown
 from perdure.gateway.http.results import result_of
 
 # Someone else, a message, a deadline or the same request a moment earlier got there first.

@@ -5,7 +5,6 @@ here, so a client that joins late, or again, is sent the same conversation as on
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Protocol
 
 from perdure.contracts.public import PendingCall
@@ -18,121 +17,33 @@ from perdure.core.messages import (
     DataBlock,
     DataSource,
     Msg,
-    Output,
+    ProviderToolBlock,
     ResultState,
     TextBlock,
     ThinkingBlock,
     ToolCallBlock,
     ToolResultBlock,
-    join_output,
-    text_of,
 )
 from perdure.core.records.results import Result
 from perdure.core.records.session_records import CallAudit
 from perdure.gateway.access.inputs import is_from_user
-from perdure.gateway.chat import wording
+from perdure.gateway.chat.changes import (
+    CallChanged,
+    Change,
+    Made,
+    Reordered,
+    Retracted,
+    ThreadCall,
+    ThreadTurn,
+    TurnEnded,
+    UserWrote,
+    Wrote,
+)
+from perdure.gateway.chat.contents import ThreadText, ThreadTool, Written
 
 _APPROVED = "The call was approved. Its result goes to the sub-agent that made it."
 _DENIED = "The call was denied."
 _CLOSED = "The call no longer waits for an answer."
-
-
-@dataclass
-class ThreadText:
-    id: str
-    is_reasoning: bool
-    pieces: list[str] = field(default_factory=list)
-
-    @property
-    def content(self) -> str:
-        return "".join(self.pieces)
-
-
-@dataclass
-class ThreadCall:
-    id: str
-    name: str
-    input_pieces: list[str] = field(default_factory=list)
-    is_visible: bool = False
-    """Whether the call has asked or started.
-
-    Perdure takes a turn's calls one batch at a time. A client that saw the later ones would wait
-    for them before it sent an answer, or would run them before their permission was checked.
-    """
-    is_nested: bool = False
-    """Whether a sub-agent made the call. Its real result is then in that agent's session alone."""
-    waiting: PendingCall | None = None
-    is_approved: bool = False
-    output: list[Output] = field(default_factory=list)
-    state: ResultState | None = None
-    """The state of the call's result, once it has one."""
-    outcome_unknown: bool = False
-    happened: bool | None = None
-    """What a person has found, if the call's outcome was unknown."""
-
-    @property
-    def input(self) -> str:
-        return "".join(self.input_pieces)
-
-    @property
-    def result(self) -> Output:
-        return join_output(*self.output)
-
-    @property
-    def result_text(self) -> str:
-        text = text_of(self.result)
-        return wording.in_doubt(text, self.happened) if self.outcome_unknown else text
-
-    def finish(self, state: ResultState, *output: Output, outcome_unknown: bool = False) -> None:
-        self.is_visible, self.waiting, self.state, self.output = True, None, state, list(output)
-        self.outcome_unknown = outcome_unknown
-
-
-@dataclass(eq=False)
-class ThreadTurn:
-    reply_id: str
-    texts: list[ThreadText] = field(default_factory=list)
-    calls: list[ThreadCall] = field(default_factory=list)
-    is_open: bool = False
-    """Whether the model is still writing the turn, so that it may yet be retracted."""
-
-    def replay(self) -> Iterator["Change"]:
-        """The changes that bring a client from nothing to this turn as it is."""
-        yield from (Wrote(self, text, text.content) for text in self.texts if text.pieces)
-        if not self.is_open:
-            yield TurnEnded(self)
-        yield from (CallChanged(self, call) for call in self.calls if call.is_visible)
-
-
-@dataclass(frozen=True)
-class Wrote:
-    turn: ThreadTurn
-    text: ThreadText
-    delta: str
-
-
-@dataclass(frozen=True)
-class TurnEnded:
-    turn: ThreadTurn
-
-
-@dataclass(frozen=True)
-class Retracted:
-    turn: ThreadTurn
-
-
-@dataclass(frozen=True)
-class CallChanged:
-    turn: ThreadTurn
-    call: ThreadCall
-
-
-@dataclass(frozen=True)
-class UserWrote:
-    message: Msg
-
-
-Change = Wrote | TurnEnded | Retracted | CallChanged | UserWrote | ev.Custom
 
 
 class Translator(Protocol):
@@ -171,7 +82,8 @@ class Thread:
         """Users' messages and the model's turns, oldest first."""
         self.unread = list(snapshot.unread)
         self.dropped = snapshot.dropped
-        self._texts: dict[str, tuple[ThreadTurn, ThreadText]] = {}
+        self._texts: dict[str, tuple[ThreadTurn, ThreadText, Written]] = {}
+        self._made: dict[str, Made] = {}
         self._calls: dict[str, tuple[ThreadTurn, ThreadCall]] = {}
         self._turn: ThreadTurn | None = None
         for message in snapshot.transcript:
@@ -225,7 +137,9 @@ class Thread:
         turn: ThreadTurn | None = None
         for block in message.content if message.role == "assistant" else ():
             if not isinstance(block, ToolResultBlock):
-                self._add(turn := turn or self._begin_turn(message.id), block)
+                turn = turn or self._begin_turn(message.id)
+                if not _is_blank(block):
+                    self._add(turn, block)
             elif found := self._calls.get(block.id):
                 found[1].finish(block.state, block.output, outcome_unknown=is_unknown(block))
                 turn = None
@@ -236,18 +150,39 @@ class Thread:
             if isinstance(block, ToolResultBlock):
                 if (found := self._calls.get(block.id)) and found[1].state is None:
                     found[1].output = [block.output]
-            elif block.id not in self._texts and block.id not in self._calls:
+            elif not any(block.id in known for known in (self._texts, self._made, self._calls)):
                 self._add(self._open_turn(), block)
 
     def _add(self, turn: ThreadTurn, block: Block) -> None:
         match block:
-            case TextBlock(text=content) | ThinkingBlock(thinking=content):
-                text = ThreadText(block.id, block.type == "thinking", [content] if content else [])
-                turn.texts.append(text)
-                self._texts[text.id] = turn, text
+            case TextBlock():
+                text = ThreadText(
+                    block.id, is_reasoning=False, is_commentary=bool(block.commentary)
+                )
+                self._add_text(turn, text, Written([block.text], block.citations))
+            case ThinkingBlock():
+                text = ThreadText(block.id, is_reasoning=True)
+                self._add_text(turn, text, Written([block.thinking]))
+            case ProviderToolBlock():
+                has_ended = not turn.is_open or block.state != ResultState.RUNNING
+                self._add_made(turn, ThreadTool(block, has_ended))
+            case DataBlock():
+                self._add_made(turn, block)
             case ToolCallBlock():
                 is_visible = block.state != CallState.PENDING
                 self._add_call(turn, ThreadCall(block.id, block.name, [block.input], is_visible))
+
+    def _add_text(self, turn: ThreadTurn, new: ThreadText, block: Written) -> None:
+        last = turn.contents[-1] if turn.contents else None
+        text = last if isinstance(last, ThreadText) and last.goes_on_in(new) else new
+        if text is new:
+            turn.contents.append(text)
+        text.blocks.append(block)
+        self._texts[new.id] = turn, text, block
+
+    def _add_made(self, turn: ThreadTurn, content: ThreadTool | DataBlock) -> None:
+        turn.contents.append(content)
+        self._made[content.id] = Made(turn, content)
 
     def _add_call(self, turn: ThreadTurn, call: ThreadCall) -> ThreadCall:
         turn.calls.append(call)
@@ -294,13 +229,19 @@ class Thread:
     def _follow_model(self, event: ev.Event) -> Iterator[Change]:
         match event:
             case ev.BlockDelta():
-                turn, text = self._texts[event.block_id]
-                text.pieces.append(event.delta)
+                turn, text, block = self._texts[event.block_id]
+                block.pieces.append(event.delta)
+                turn.is_out_of_order |= block is not text.blocks[-1]
                 yield Wrote(turn, text, event.delta)
             case ev.BlockStart(type="TEXT_BLOCK_START"):
-                self._add(self._open_turn(), TextBlock(id=event.block_id, text=""))
+                begun = TextBlock(id=event.block_id, text="", commentary=event.commentary)
+                self._add(self._open_turn(), begun)
             case ev.BlockStart():
                 self._add(self._open_turn(), ThinkingBlock(id=event.block_id, thinking=""))
+            case ev.BlockEnd(citations=[_, *_]):
+                self._texts[event.block_id][2].citations = event.citations
+            case ev.ProviderToolStart() | ev.ProviderToolEnd() | ev.DataBlockEvent():
+                yield from self._make(event)
             case ev.ToolCallStart():
                 self._add_call(
                     self._open_turn(), ThreadCall(event.tool_call_id, event.tool_call_name)
@@ -308,8 +249,35 @@ class Thread:
             case ev.ToolCallDelta():
                 self._calls[event.tool_call_id][1].input_pieces.append(event.delta)
             case ev.ModelCallEnd() if self._turn and self._turn.is_open:
-                self._turn.is_open = False
-                yield TurnEnded(self._turn)
+                yield from self._end_turn(self._turn)
+
+    def _make(
+        self, event: ev.ProviderToolStart | ev.ProviderToolEnd | ev.DataBlockEvent
+    ) -> Iterator[Change]:
+        if is_new := event.block.id not in self._made:
+            self._add(self._open_turn(), event.block)
+        made = self._made[event.block.id]
+        if isinstance(event, ev.ProviderToolEnd) and isinstance(made.content, ThreadTool):
+            made.content.block, made.content.has_ended = event.block, True
+            yield made
+        elif is_new:
+            yield made
+        elif isinstance(event, ev.DataBlockEvent):  # a better form of a file replaces the earlier
+            contents = made.turn.contents
+            contents[contents.index(made.content)] = event.block
+            self._made[event.block.id] = Made(made.turn, event.block)
+            made.turn.is_out_of_order = True
+
+    def _end_turn(self, turn: ThreadTurn) -> Iterator[Change]:
+        for one in turn.contents:
+            # A snapshot does not say whether a tool that goes on in the next turn has had its end.
+            if isinstance(one, ThreadTool) and not one.has_ended:
+                one.has_ended = True
+                yield Made(turn, one)
+        if turn.is_out_of_order:
+            yield Reordered(turn)
+        turn.is_open = False
+        yield TurnEnded(turn)
 
     def _follow_tools(self, event: ev.Event) -> Iterator[Change]:
         match event:
@@ -382,6 +350,13 @@ class Thread:
 def is_unknown(block: Block) -> bool:
     """Whether the block is the result of a call that may have taken effect."""
     return isinstance(block, ToolResultBlock) and bool(block.metadata.get("outcome_unknown"))
+
+
+def _is_blank(block: Block) -> bool:
+    """A block that holds only a provider's signature is stored, but was never streamed."""
+    return (block.type == "text" and not block.text) or (
+        block.type == "thinking" and not block.thinking
+    )
 
 
 def _may_have_run(call: PendingCall | None) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from perdure import Agent, ModelError, OutcomeUnknown, ToolResultBlock, tool
 from perdure.models import Model, TextChunk, ThinkingChunk
 from perdure.testing import ScriptedModel, call
+from tests.support.provider_turns import ANSWERING, CHART, FOUND, SEARCH, SEARCHING
 
 
 @tool(answered_by="owner")
@@ -55,6 +56,9 @@ CALLS = {
     "refund and notify": [call("refund", order="1"), call("notify", order="2")],
     "locate": [call("locate")],
     "cancel and locate": [call("cancel", order="1"), call("locate")],
+    # The provider's tool has the name of the front end's own, and waits for the call after it.
+    "search and cancel": [CHART, SEARCH.but(name="locate"), call("cancel", order="1")],
+    "search slowly": [SEARCH, TextChunk("Meanwhile."), FOUND.but(state="error")],
     "delegate": [call("clerk", task="Cancel order 9.")],
 }
 
@@ -82,12 +86,23 @@ class Obedient(Model):
                 yield TextChunk("One half, ")
                 await appearance_of(path)
                 yield TextChunk("and the other.")
+            case ["research", path]:
+                for chunk in SEARCHING:
+                    yield chunk
+                await appearance_of(path)
+                for chunk in ANSWERING:
+                    yield chunk
+            case ["search in vain", path] if not Path(path).exists():
+                for chunk in (FOUND, CHART, TextChunk("A wrong ")):
+                    yield chunk
+                await appearance_of(path)
+                raise ModelError("The stream broke.", retryable=True)
             case ["stumble", path] if not Path(path).exists():
                 yield ThinkingChunk("A wrong thought.")
                 yield TextChunk("A wrong ")
                 await appearance_of(path)
                 raise ModelError("The stream broke.", retryable=True)
-            case ["stumble", _]:
+            case ["stumble" | "search in vain", _]:
                 yield TextChunk("The right answer.")
             case ["fail"]:
                 yield TextChunk("A wrong ")

@@ -75,9 +75,9 @@ class Window:
         method = first + "".join(map(str.title, others))
         return lambda *args: self._driver.ask(self._id, method, *args)
 
-    def another(self):
+    def another(self, **options):
         """An empty window on the same chat."""
-        return Window(self._driver, self._client, **self._options)
+        return Window(self._driver, self._client, **self._options | options)
 
     def reloaded(self, *options):
         (window := self.another()).load(*options)

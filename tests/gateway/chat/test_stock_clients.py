@@ -14,6 +14,7 @@ from perdure import Client, NotFound
 from tests.gateway.chat.rig import APP, Driver, GatewayProcess, Window
 from tests.support.common import until
 from tests.support.processes import WorkerProcess
+from tests.support.provider_turns import ANSWER, DRAWING, FOUND, PNG, REMOTE, TABLE, TRAP
 
 both = pytest.mark.parametrize("client", ["ag-ui", "ai-sdk"])
 with_old = pytest.mark.parametrize("client", ["ag-ui", "ai-sdk", "ag-ui-0", "ai-sdk-6"])
@@ -587,3 +588,66 @@ async def test_a_message_waits_for_a_worker(chat):
     await until(lambda: chat.store.sessions(owner=f"customer-{chat.session}"))
     await chat.worker.start()
     assert (await chat.window.settled())["lines"] == ["user: hello", "assistant: You said hello"]
+
+
+@with_old
+async def test_a_providers_tool_citations_and_files(chat, client):
+    chat.window.send(said := f"research: {chat.signal}")
+    await until(chat.has_text)
+    windows, so_far = [chat.window], [f"user: {said}", "assistant: Let me look."]
+    if client != "ai-sdk-6":  # which is shown nothing of a turn before its end
+        windows.append(chat.window.reloaded())
+        for window in windows:
+            await window.showing(lines=so_far + ["web_search: ..."] * (client == "ai-sdk"))
+    chat.signal.touch()
+    lines = [*so_far, f"web_search: {FOUND.output}", f"assistant: {ANSWER}", f"assistant: {PNG}"]
+    lines += [f"assistant: {DRAWING.source.data}", f"source: {REMOTE.source.url}"]
+    lines += [f"source: {TABLE.url}", f"source: {TRAP.title}"] if "ai-sdk" in client else []
+    for window in windows:
+        assert (await window.settled())["lines"] == lines
+    if client in ("ag-ui", "ai-sdk"):
+        await (later := chat.window.reloaded()).settled()
+        live, resumed, stored = (window.messages() for window in (*windows, later))
+        assert live == resumed == stored and TABLE.quote in json.dumps(live)
+
+    view = await chat.say("thanks")  # which posts all of that back
+    assert view["lines"] == [*lines, "user: thanks", "assistant: You said thanks"]
+    assert len(await chat.store.history(chat.session)) == 4
+    await chat.assert_same_after_a_reload()
+
+
+@with_old
+async def test_a_providers_tool_is_never_the_front_ends_to_run_or_to_wait_for(chat):
+    lines = [f"assistant: {PNG}", "locate: The tool goes on below."]
+    assert (await chat.say("search and cancel"))["lines"][1:] == [*lines, "cancel: ..."]
+    view = await chat.answer(YES)
+    assert (view["lines"][1:], view["toolRuns"]) == ([*lines, "cancel: cancelled 1", DONE], 0)
+    await chat.assert_same_after_a_reload()
+
+
+@both
+async def test_a_providers_tool_that_fails_late_keeps_its_place_and_its_cause(chat):
+    failed, text = (await chat.say("search slowly"))["lines"][1:]
+    assert failed.startswith("web_search: ! Something went wrong in this call. Reference: ")
+    assert text == "assistant: Meanwhile."
+    await chat.assert_same_after_a_reload()
+
+
+@with_old
+async def test_a_retry_takes_back_a_providers_tool_and_a_file(chat, client):
+    chat.window.send(said := f"search in vain: {chat.signal}")
+    await until(chat.has_text)
+    if client != "ai-sdk-6":
+        shown = [f"web_search: {FOUND.output}", f"assistant: {PNG}", "assistant: A wrong "]
+        await chat.window.showing(lines=[f"user: {said}", *shown])
+    chat.signal.touch()
+    assert (await chat.window.settled())["lines"][1:] == ["assistant: The right answer."]
+
+
+@ai_sdk
+async def test_a_client_need_not_post_generated_files_back(chat):
+    chat.window = chat.window.another(lean=True)
+    await chat.say("search and cancel")
+    assert (await chat.answer(YES))["lines"][-1] == DONE
+    assert PNG not in json.dumps(chat.window.last_body())
+    await chat.assert_same_after_a_reload()

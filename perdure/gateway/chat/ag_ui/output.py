@@ -14,28 +14,29 @@ from pydantic import BaseModel
 from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json
 from perdure.core.events import Custom
-from perdure.core.messages import CallState
+from perdure.core.messages import CallState, DataBlock
 from perdure.core.records.results import FinishedReason, Result
 from perdure.gateway.chat import wording
 from perdure.gateway.chat.ag_ui import messages
 from perdure.gateway.chat.ag_ui.input import AgUiRequest
-from perdure.gateway.chat.thread import (
+from perdure.gateway.chat.changes import (
     CallChanged,
     Change,
+    Made,
+    Reordered,
     Retracted,
-    Thread,
     ThreadCall,
-    ThreadText,
     ThreadTurn,
     TurnEnded,
     UserWrote,
     Wrote,
-    question_id,
 )
+from perdure.gateway.chat.contents import ThreadText, ThreadTool
+from perdure.gateway.chat.thread import Thread, question_id
 
 SNAPSHOT_BYTES = 9_000_000
 """The client fails on an event of over 10 MB, so a snapshot holds the newest messages that fit."""
-_ACTIVITY_TYPES = [messages.WAITING, messages.EFFECT]
+_ACTIVITY_TYPES = [messages.WAITING, messages.EFFECT, messages.FILE]
 _OWNS_ACTIVITIES = {"@ag-ui/client": {"authoritativeActivityTypes": _ACTIVITY_TYPES}}
 _NO_REASONING = ag.ReasoningMessage(id="no-reasoning", content="")
 _NO_ACTIVITY = ag.ActivityMessage(id="no-activity", activity_type="none", content={})
@@ -64,8 +65,14 @@ class AgUiTranslator:
                     yield from self._start(text)
                 kind = "REASONING_MESSAGE" if text.is_reasoning else "TEXT_MESSAGE"
                 yield {"type": f"{kind}_CONTENT", "messageId": text.id, "delta": delta}
-            case TurnEnded():
-                yield from self._end_texts()
+            case Made(turn=turn, content=ThreadTool() as tool):
+                yield from self._provider_tool(turn, tool)
+            case Made(content=DataBlock() as file):
+                yield self._file(file)
+            case Reordered():
+                yield from self._snapshot()
+            case TurnEnded(turn=turn):
+                yield from self._end_turn(turn)
             case Retracted():
                 yield from self._end_texts()
                 yield from self._snapshot()
@@ -105,7 +112,10 @@ class AgUiTranslator:
             yield _dump(ag.ReasoningStartEvent(message_id=text.id))
             yield _dump(ag.ReasoningMessageStartEvent(message_id=text.id))
         else:
-            yield _dump(ag.TextMessageStartEvent(message_id=text.id, role="assistant"))
+            about = messages.text_metadata(text)
+            yield _dump(
+                ag.TextMessageStartEvent(message_id=text.id, role="assistant", metadata=about)
+            )
 
     def _end_texts(self) -> Iterator[Json]:
         for text in self._open.values():
@@ -113,27 +123,48 @@ class AgUiTranslator:
                 yield _dump(ag.ReasoningMessageEndEvent(message_id=text.id))
                 yield _dump(ag.ReasoningEndEvent(message_id=text.id))
             else:
-                yield _dump(ag.TextMessageEndEvent(message_id=text.id))
+                about = messages.text_metadata(text)
+                yield _dump(ag.TextMessageEndEvent(message_id=text.id, metadata=about))
         self._open = {}
+
+    def _end_turn(self, turn: ThreadTurn) -> Iterator[Json]:
+        # A text that came whole in a snapshot has no end event, which would carry its citations.
+        unopened = [
+            c for c in turn.contents if isinstance(c, ThreadText) and c.id not in self._open
+        ]
+        yield from self._end_texts()
+        if any(text.citations for text in unopened):
+            yield from self._snapshot()
+
+    def _provider_tool(self, turn: ThreadTurn, tool: ThreadTool) -> Iterator[Json]:
+        if not tool.has_ended:
+            begun = {"toolCallId": tool.id, "toolName": tool.block.name}
+            yield {"type": "CUSTOM", "name": "provider_tool", "value": begun}
+            return
+        holder, result = messages.provider_messages(tool)
+        self._roles[holder.id] = "assistant"
+        for call in holder.tool_calls or ():
+            yield from _call_events(call, holder.id)
+        yield _result_event(result)
+        # Only a snapshot can move the call above what came while it ran, or say that it failed.
+        later = turn.contents[turn.contents.index(tool) + 1 :]
+        if tool.has_failed or any(map(messages.content_messages, later)):
+            yield from self._snapshot()
+
+    def _file(self, file: DataBlock) -> Json:
+        shown = messages.file_message(file)
+        self._roles[shown.id] = "activity"
+        fields: Json = {"activity_type": shown.activity_type, "content": shown.content}
+        return _dump(ag.ActivitySnapshotEvent(message_id=shown.id, **fields))
 
     def _update(self, turn: ThreadTurn, call: ThreadCall) -> Iterator[Json]:
         self._has_calls = True
         if call.id not in self._inputs:
             self._inputs[call.id] = call.input
             self._roles[parent := messages.calls_id(turn)] = "assistant"
-            start = ag.ToolCallStartEvent(
-                tool_call_id=call.id, tool_call_name=call.name, parent_message_id=parent
-            )
-            yield _dump(start)
-            yield _dump(ag.ToolCallArgsEvent(tool_call_id=call.id, delta=call.input or "{}"))
-            yield _dump(ag.ToolCallEndEvent(tool_call_id=call.id))
+            yield from _call_events(messages.tool_call(call), parent)
         if call.state:
-            result = messages.tool_message(call)
-            yield _dump(
-                ag.ToolCallResultEvent(
-                    message_id=result.id, tool_call_id=call.id, content=result.content, role="tool"
-                )
-            )
+            yield _result_event(messages.tool_message(call))
         waits_for_others = bool(call.waiting and not self._thread.may_answer(call.waiting))
         shows_waiting = messages.waiting_id(call.id) in self._roles
         if waits_for_others != shows_waiting or call.input != self._inputs[call.id]:
@@ -143,7 +174,15 @@ class AgUiTranslator:
         wanted = _newest_that_fit(self._thread)
         # A snapshot moves no message, and appends those that the client lacks. So whatever the
         # client holds out of place must be deleted first.
-        order = [one["id"] for one in wanted if one["role"] not in ("tool", "activity")]
+        files = {
+            one["id"]: "activity" for one in wanted if one.get("activityType") == messages.FILE
+        }
+        self._roles |= files  # a request has no activities, so the client may hold these anywhere
+        order = [
+            one["id"]
+            for one in wanted
+            if one["id"] in files or one["role"] not in ("tool", "activity")
+        ]
         ids = set(order)
         for held, right in zip((id for id in self._roles if id in ids), order, strict=False):
             if held != right:
@@ -187,6 +226,20 @@ def _run_started(request: AgUiRequest) -> Json:
 def _run_finished(request: AgUiRequest, outcome: ag.RunFinishedOutcome | None) -> Json:
     event = ag.RunFinishedEvent(thread_id=request.thread_id, run_id=request.run_id, outcome=outcome)
     return _dump(event)
+
+
+def _call_events(call: ag.ToolCall, parent: str) -> Iterator[Json]:
+    about: Json = {"parent_message_id": parent, "metadata": call.metadata}
+    yield _dump(
+        ag.ToolCallStartEvent(tool_call_id=call.id, tool_call_name=call.function.name, **about)
+    )
+    yield _dump(ag.ToolCallArgsEvent(tool_call_id=call.id, delta=call.function.arguments or "{}"))
+    yield _dump(ag.ToolCallEndEvent(tool_call_id=call.id))
+
+
+def _result_event(result: ag.ToolMessage) -> Json:
+    ids: Json = {"message_id": result.id, "tool_call_id": result.tool_call_id}
+    return _dump(ag.ToolCallResultEvent(content=result.content, role="tool", **ids))
 
 
 def _newest_that_fit(thread: Thread) -> list[Json]:

@@ -11,6 +11,8 @@ from perdure.gateway.chat.ai_sdk.output import AiSdkTranslator, AssistantMessage
 from perdure.gateway.chat.ai_sdk.values import parts_of
 from perdure.gateway.chat.thread import Thread
 
+_ONLY_IN_CHUNKS = ("type", "id", "toolName", "dynamic", "approvalId")
+
 
 def history(thread: Thread, *, is_old: bool = False) -> list[Json]:
     messages, items = [], conversation(thread)
@@ -44,14 +46,19 @@ def _fold(chunks: Iterable[Json]) -> Json:
                 message["id"] = chunk["messageId"]
             case ["start", "step"]:
                 parts.append({"type": "step-start"})
-            case [("text" | "reasoning") as kind, "delta"]:
-                by_id[chunk["id"]] = {"type": kind, "text": chunk["delta"], "state": "streaming"}
+            case [("text" | "reasoning") as kind, "start"]:
+                by_id[chunk["id"]] = {"type": kind, "text": "", "state": "streaming"}
+                by_id[chunk["id"]] |= _fields(chunk)
                 parts.append(by_id[chunk["id"]])
+            case ["text" | "reasoning", "delta"]:
+                by_id[chunk["id"]]["text"] += chunk["delta"]
             case ["text" | "reasoning", "end"]:
-                by_id[chunk["id"]]["state"] = "done"
+                by_id[chunk["id"]] |= {"state": "done"} | _fields(chunk)
+            case ["file"] | ["source", _]:
+                parts.append(chunk)
             case ["tool", "input", "available"]:
                 if (id := chunk["toolCallId"]) not in by_id:
-                    parts.append(by_id.setdefault(id, {"type": f"tool-{chunk['toolName']}"}))
+                    parts.append(by_id.setdefault(id, _tool_part(chunk)))
                 by_id[id] |= {"state": "input-available"} | _fields(chunk)
             case ["tool", "approval", "request"]:
                 part = by_id[chunk["approvalId"]] = by_id[chunk["toolCallId"]]
@@ -65,5 +72,11 @@ def _fold(chunks: Iterable[Json]) -> Json:
     return message
 
 
+def _tool_part(chunk: Json) -> Json:
+    if chunk.get("dynamic"):
+        return {"type": "dynamic-tool", "toolName": chunk["toolName"]}
+    return {"type": f"tool-{chunk['toolName']}"}
+
+
 def _fields(chunk: Json) -> Json:
-    return {k: v for k, v in chunk.items() if k not in ("type", "toolName", "approvalId")}
+    return {name: value for name, value in chunk.items() if name not in _ONLY_IN_CHUNKS}

@@ -16,23 +16,26 @@ from perdure.core.records.results import FinishedReason, Result
 from perdure.core.records.session_records import CallAudit
 from perdure.gateway.access.inputs import digest
 from perdure.gateway.chat import wording
+from perdure.gateway.chat.ai_sdk.contents import ending_chunks, file_chunk, kind_of, tool_chunks
 from perdure.gateway.chat.ai_sdk.input import PROTOCOL, Continuation, UiPart, cannot_continue
 from perdure.gateway.chat.ai_sdk.values import parts_of, value_of
-from perdure.gateway.chat.thread import (
+from perdure.gateway.chat.changes import (
     CallChanged,
     Change,
+    Made,
+    Reordered,
     Retracted,
-    Thread,
     ThreadCall,
-    ThreadText,
     ThreadTurn,
     TurnEnded,
     UserWrote,
     Wrote,
-    question_id,
 )
+from perdure.gateway.chat.contents import ThreadText, ThreadTool
+from perdure.gateway.chat.thread import Thread, question_id
 
 _FINISH_REASONS: dict[str | None, str] = {"length": "length", "refusal": "content-filter"}
+_COMMENTARY: Json = {"providerMetadata": {"perdure": {"commentary": True}}}
 
 
 @dataclass
@@ -152,13 +155,16 @@ class AiSdkTranslator:
 
     def take(self, change: Change) -> Iterator[Json]:
         match change:
-            case Wrote() if self._is_old:
+            case Wrote() | Made() if self._is_old:
                 self._held_back += self._write(change)
-            case Wrote():
+            case Wrote() | Made():
                 yield from self._write(change)
+            case Reordered(turn=turn):
+                for again in (Retracted(turn), *turn.replay()):
+                    yield from self.take(again)
             case TurnEnded():
                 yield from self._held_back
-                yield from ({"type": f"{_kind(t)}-end", "id": t.id} for t in self._open.values())
+                yield from ending_chunks(self._open.values(), is_old=self._is_old)
                 self._open, self._held_back = {}, []
             case Retracted(turn=turn) if turn is self._turn:
                 # The step stays, empty, for the next attempt. Its texts must not be ended.
@@ -209,13 +215,18 @@ class AiSdkTranslator:
         else:
             yield from self._finish("other")
 
-    def _write(self, change: Wrote) -> Iterator[Json]:
+    def _write(self, change: Wrote | Made) -> Iterator[Json]:
+        yield from self._enter(change.turn)
+        if isinstance(change, Made):
+            made = change.content
+            yield from tool_chunks(made) if isinstance(made, ThreadTool) else [file_chunk(made)]
+            return
         text = change.text
         if text.id not in self._open:
-            yield from self._enter(change.turn)
             self._open[text.id] = text
-            yield {"type": f"{_kind(text)}-start", "id": text.id}
-        yield {"type": f"{_kind(text)}-delta", "id": text.id, "delta": change.delta}
+            start = {"type": f"{kind_of(text)}-start", "id": text.id}
+            yield start | _COMMENTARY if text.is_commentary else start
+        yield {"type": f"{kind_of(text)}-delta", "id": text.id, "delta": change.delta}
 
     def _enter(self, turn: ThreadTurn) -> Iterator[Json]:
         is_step_empty = self._turn is None and self._is_in_step
@@ -333,7 +344,3 @@ def _output(call_id: str, state: str, **fields: Any) -> Json:
     """The mark keeps a client from taking its own tool's result for one that it has yet to send."""
     chunk = {"type": f"tool-output-{state}", "toolCallId": call_id, "providerExecuted": True}
     return chunk | fields
-
-
-def _kind(text: ThreadText) -> str:
-    return "reasoning" if text.is_reasoning else "text"

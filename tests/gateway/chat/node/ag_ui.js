@@ -63,6 +63,10 @@ export class AgUiWindow extends Window {
     for (const call of this.#calls()) call.function.arguments = JSON.stringify(input);
   }
 
+  messages() {
+    return this.agent.messages.filter(({ id }) => !id.startsWith("no-"));
+  }
+
   reasons() {
     return this.agent.pendingInterrupts.map(({ message }) => message);
   }
@@ -106,7 +110,8 @@ export class AgUiWindow extends Window {
     return this.agent.messages.find(({ toolCallId }) => toolCallId === call.id);
   }
 
-  #lines({ role, content, toolCalls }) {
+  #lines({ role, content, toolCalls, activityType }) {
+    if (activityType === "file") return [content.part ? `assistant: ${content.part.source.value}` : `source: ${content.link}`];
     if (Array.isArray(content)) {
       return content.map(({ text, source }) => `user: ${text ?? source.value}`);
     }

@@ -10,6 +10,13 @@ class State {
   replaceMessage = (at, message) => (this.messages = this.messages.with(at, this.snapshot(message)));
 }
 
+// As docs/front-ends.md has it.
+const prepareSendMessagesRequest = ({ id, messages, trigger, messageId }) => ({
+  body: { id, trigger, messageId, messages: messages.map(withoutMadeFiles) },
+});
+const withoutMadeFiles = (message) =>
+  message.role === "user" ? message : { ...message, parts: message.parts.filter((p) => p.type !== "file") };
+
 export class AiSdkWindow extends Window {
   constructor(sdk, options) {
     super(options);
@@ -20,7 +27,7 @@ export class AiSdkWindow extends Window {
     this.chat = new sdk.AbstractChat({
       id: this.session,
       state: new State(),
-      transport: new sdk.DefaultChatTransport({ api, headers, fetch }),
+      transport: new sdk.DefaultChatTransport({ api, headers, fetch, ...(options.lean && { prepareSendMessagesRequest }) }),
       sendAutomaticallyWhen: (chat) =>
         sdk.lastAssistantMessageIsCompleteWithApprovalResponses(chat) ||
         sdk.lastAssistantMessageIsCompleteWithToolCalls(chat),
@@ -117,11 +124,12 @@ function linesOf(role, part) {
   if (part.type === "reasoning") return [`reasoning: ${part.text}`];
   if (part.type === "file") return [`${role}: ${part.url.split(",")[1]}`];
   if (part.type === "steering-message") return part.parts.flatMap((one) => linesOf("user", one));
-  if (!part.type.startsWith("tool-")) return [];
+  if (part.type.startsWith("source-")) return [`source: ${part.url ?? part.title}`];
+  if (!part.type.startsWith("tool-") && part.type !== "dynamic-tool") return [];
   const outcomes = {
     "output-available": typeof part.output === "string" ? part.output : JSON.stringify(part.output),
     "output-error": `! ${part.errorText}`,
     "output-denied": `! ${part.approval?.reason}`,
   };
-  return [`${part.type.slice("tool-".length)}: ${outcomes[part.state] ?? "..."}`];
+  return [`${part.toolName ?? part.type.slice("tool-".length)}: ${outcomes[part.state] ?? "..."}`];
 }
