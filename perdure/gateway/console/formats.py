@@ -6,6 +6,8 @@ from datetime import UTC, date, datetime
 
 from markupsafe import Markup
 
+from perdure.core import costs
+
 
 def time(moment: datetime | float, *, ago: bool = False) -> Markup:
     """A `<time>` element in UTC, until `static/times.js` has put it in the reader's zone."""
@@ -34,10 +36,8 @@ def count(number: float, noun: str = "") -> str:
     return f"{digits} {noun}{'' if number == 1 else 's'}" if noun else digits
 
 
-def dollars(cost: float | None) -> str:
-    if cost is None:
-        return "No price"
-    return f"${cost:.4f}" if 0 < cost < 0.1 else f"${cost:,.2f}"
+def dollars(of: costs.HasCost) -> str:
+    return costs.dollars(of, rounds=True)
 
 
 def words(name: str) -> str:

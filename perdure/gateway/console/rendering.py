@@ -7,9 +7,10 @@ from urllib.parse import urlencode
 from fastapi import Request
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from perdure.core import costs, passages
 from perdure.core.text import scrub
 from perdure.gateway.console import formats, text, viewer
-from perdure.gateway.console.views import inputs, status
+from perdure.gateway.console.views import inputs, sources, status
 from perdure.gateway.console.views.transcript import PICTURES
 
 Values = dict[str, Any]
@@ -61,6 +62,7 @@ _TEMPLATES.filters |= {
         *(formats.count, formats.dollars, formats.duration, formats.head, formats.time),
         *(formats.sentence, formats.weekday, formats.words, text.markdown, text.spelled),
         *(inputs.arguments, inputs.compared, inputs.gist),
+        *(costs.fee_of, passages.web_url, passages.with_marks, sources.sources),
         *(viewer.viewer_mark, viewer.writer_mark),
         *(status.badge, status.effect, status.last_decision, status.outcome, status.verdict),
     )

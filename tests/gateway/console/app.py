@@ -2,7 +2,8 @@
 
 `call NAME JSON` calls a tool, `hold PATH` stops in mid-sentence until that file is there, and
 `fail PATH` fails until it is. `insist NAME JSON` calls a tool, and after an error calls it again
-with a memo. `ramble` is cut off. Anything else is said back.
+with a memo. `ramble` is cut off. `research PATH` has the provider search until that file is there.
+Anything else is said back.
 """
 
 import asyncio
@@ -24,7 +25,9 @@ from perdure import (
     sleep_tool,
     tool,
 )
+from perdure.core.turns.chunks import Bill, Charge
 from perdure.models import CallChunk, Model, Prices, StopChunk, TextChunk, ThinkingChunk
+from tests.support.provider_turns import ANSWERING, SEARCHING
 
 
 async def until_there(path):
@@ -47,7 +50,11 @@ class Obedient(Model):
         else:
             async for chunk in self._obey(message):
                 yield chunk
-        yield Usage(input_tokens=100, output_tokens=20)
+        usage = Usage(input_tokens=100, output_tokens=20)
+        if message.text.startswith("research"):
+            charges = [Charge(model=self.name, usage=usage, cost=0.013), Charge(model="drawing")]
+            usage = Bill.of(charges, None)
+        yield usage
 
     async def _obey(self, message):
         match message.text.split(" ", 2):
@@ -58,6 +65,12 @@ class Obedient(Model):
                 yield TextChunk("The **first half** ")
                 await until_there(path)
                 yield TextChunk("and the second.")
+            case ["research", path]:
+                for chunk in SEARCHING:
+                    yield chunk
+                await until_there(path)
+                for chunk in ANSWERING:
+                    yield chunk
             case ["ramble"]:
                 yield TextChunk("The total comes to 12")
                 yield StopChunk("length")

@@ -16,6 +16,8 @@ from perdure.gateway.console.views import charts
 from perdure.gateway.console.views.input_form import fields_of, read_form
 from perdure.gateway.console.views.inputs import arguments, compared, parsed
 from perdure.gateway.console.views.timeline import from_first_turn, steps_of
+from perdure.models import TextChunk
+from tests.support.provider_turns import FOUND, streamed
 
 SCHEMA = {
     "type": "object",
@@ -144,3 +146,20 @@ def test_charts_have_every_day_and_lose_no_tokens():
     assert [(bar.tokens, bar.cost) for bar in days] == [(0, None), (36, 36), (0, None)]
     bars = charts.largest(rows, "owner", most=3)
     assert [(bar.label, bar.tokens) for bar in bars] == [("o8", 8), ("o7", 7), ("6 others", 21)]
+
+
+def test_a_providers_tool_is_a_step_and_keeps_the_texts_around_it_apart():
+    remark = TextChunk("Hm.", "remark", commentary=True)
+    turn = [remark, TextChunk("One", "a"), TextChunk(".", "b"), FOUND, TextChunk("Two.", "c")]
+    events, _ = streamed(turn)
+    model, tool = steps_of(events, {})
+    assert model.text == "Hm.\n\nOne.\n\nTwo."
+    assert (tool.kind, tool.state, tool.text) == ("provider_tool", "success", FOUND.output)
+    retried = steps_of([*events[:-1], events[1]], {})
+    assert [step.state for step in retried] == ["abandoned", "abandoned", "running"]
+
+
+def test_a_model_call_that_an_earlier_release_could_not_price_is_unpriced():
+    end = ev.ModelCallEnd(input_tokens=1, output_tokens=2, finished_reason="completed")
+    [step] = steps_of(logged(ev.ModelCallStart(model_name="m", attempt=1), end), {})
+    assert step.cost == (None, 1)

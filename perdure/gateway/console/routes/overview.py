@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import Query, Request, Response
 
 from perdure.core.base_record import now
+from perdure.core.costs import what_is_left_out
 from perdure.gateway.console.live import live_page, on_news
 from perdure.gateway.console.rendering import Values
 from perdure.gateway.console.routing import Visitor, console_router
@@ -34,7 +35,7 @@ async def overview(
             "workers": await access.workers(),
             "days": days,
             "total": charts.total("All", daily),
-            "unpriced": sum(row.unpriced_tokens for row in daily),
+            "left_out": what_is_left_out(daily),
             "by_day": charts.by_day(daily, first, days),
             "by_agent": charts.largest(await lists.usage(by=["agent"], since=first), "agent"),
             "by_owner": charts.largest(await lists.usage(by=["owner"], since=first), "owner"),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from perdure import CallState, EarlierCall, Msg, PendingCall, UnsettledCall
+from perdure.core.passages import joined
 from perdure.gateway.access.inputs import is_from_user
 from perdure.gateway.console.formats import element_id
 from perdure.gateway.console.views.input_form import Field, fields_of
@@ -94,7 +95,7 @@ def said_before(call: Task, latest: Sequence[Msg]) -> list[Msg]:
     for message in reversed(latest if isinstance(call, PendingCall) else _until(call.id, latest)):
         if is_from_user(message):
             return [message, *said]
-        texts = [block for block in message.content if block.type == "text" and block.text.strip()]
+        texts = [one for one in joined(message.content) if one.type == "text" and one.text.strip()]
         if message.role == "assistant" and texts and not said:
             said = [message.but(content=[texts[-1]])]
     return said

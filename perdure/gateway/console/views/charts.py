@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 
 from perdure import UsageRow
+from perdure.core.costs import total_cost
 
 
 @dataclass(frozen=True)
@@ -12,11 +13,11 @@ class Bar:
     label: str
     tokens: int = 0
     cost: float | None = None
+    unpriced_calls: int = 0
 
 
 def total(label: str, rows: Sequence[UsageRow]) -> Bar:
-    costs = [row.cost for row in rows if row.cost is not None]
-    return Bar(label, sum(row.total_tokens for row in rows), sum(costs) if costs else None)
+    return Bar(label, sum(row.total_tokens for row in rows), *total_cost(rows))
 
 
 def by_day(rows: Sequence[UsageRow], first: date, days: int) -> list[Bar]:

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from perdure import CallAudit, Decision, Msg, StopReason
+from perdure import CallAudit, Citation, DataBlock, Decision, Msg, ProviderToolBlock, StopReason
 from perdure import events as ev
+from perdure.core.costs import Cost
 from perdure.core.turns.arguments import dump_json
 
-Kind = Literal["model", "tool", "pause", "message", "compression", "handoff", "note", "error"]
+Kind = Literal[
+    "model", "tool", "provider_tool", "pause", "message", "compression", "handoff", "note", "error"
+]
 
 
 @dataclass
@@ -35,6 +38,18 @@ class TimelineStep:
     fork_before: str | None = None
     is_unknown: bool = False
     """Whether the step is a tool's that may have taken effect, whatever its state says."""
+    provider_tool: ProviderToolBlock | None = None
+    citations: list[Citation] = field(default_factory=list)
+    files: dict[str, DataBlock] = field(default_factory=dict)
+    """What a model made, by id."""
+
+    @property
+    def cost(self) -> Cost:
+        if (spent := self.spent) is None:
+            return Cost()
+        # An earlier release did not count unpriced calls, and only gave them no cost.
+        has_no_price = spent.cost is None and spent.input_tokens + spent.output_tokens > 0
+        return Cost(spent.cost, spent.unpriced_calls or int(has_no_price))
 
     @property
     def seconds(self) -> float:
@@ -92,6 +107,10 @@ class _Timeline:
         self.steps: list[TimelineStep] = []
         self._audits = audits
         self._turn: TimelineStep | None = None
+        self._provider_tools: dict[str, TimelineStep] = {}
+        """Those of the turn that is being written."""
+        self._passage: Literal["answer", "commentary"] | None = None
+        """The kind of text that the turn has just written, unless a tool has come since."""
         self._calls: dict[str, TimelineCall] = {}
         self._runs: dict[str, TimelineStep] = {}
         self._pauses: dict[str, TimelineStep] = {}
@@ -101,12 +120,20 @@ class _Timeline:
         if isinstance(event, ev.ModelCallStart):
             self.abandon_turn()
             self._turn = self._add("model", event.model_name, event, state="running")
-            self._turn.attempt = event.attempt
+            self._turn.attempt, self._provider_tools = event.attempt, {}
         if (turn := self._turn) is None:
             return
         match event:
             case ev.BlockStart():
                 turn.fork_before = turn.fork_before or event.block_id
+                self._set_apart(turn, event)
+            case ev.BlockEnd():
+                turn.citations += event.citations or ()
+            case ev.DataBlockEvent(block=file):
+                turn.fork_before, turn.files[file.id] = turn.fork_before or file.id, file
+            case ev.ProviderToolStart() | ev.ProviderToolEnd():
+                turn.fork_before = turn.fork_before or event.block.id
+                self._follow_provider_tool(event)
             case ev.BlockDelta():
                 is_text = event.type == "TEXT_BLOCK_DELTA"
                 (turn.texts if is_text else turn.thoughts).append(event.delta)
@@ -126,6 +153,8 @@ class _Timeline:
     def abandon_turn(self) -> None:
         if self._turn:
             self._turn.state, self._turn.fork_before, self._turn = "abandoned", None, None
+            for step in self._provider_tools.values():
+                step.state = "abandoned"
 
     def follow_calls(self, event: ev.Event) -> None:
         match event:
@@ -176,6 +205,23 @@ class _Timeline:
                 self.abandon_turn()
                 if event.error:
                     self._add("error", "Error", event, event.error, state="error")
+
+    def _set_apart(self, turn: TimelineStep, start: ev.BlockStart) -> None:
+        if start.type == "TEXT_BLOCK_START":
+            earlier, self._passage = self._passage, "commentary" if start.commentary else "answer"
+            if earlier != self._passage and any(turn.texts):
+                turn.texts.append("\n\n")
+
+    def _follow_provider_tool(self, event: ev.ProviderToolStart | ev.ProviderToolEnd) -> None:
+        block = event.block
+        if block.id not in self._provider_tools:
+            self._provider_tools[block.id] = self._add("provider_tool", block.name, event)
+            self._passage = None
+        step = self._provider_tools[block.id]
+        step.provider_tool, step.texts, step.ended = block, [block.output], event.created_at
+        step.calls = [TimelineCall(block.name, [block.input])]
+        goes_on = isinstance(event, ev.ProviderToolEnd) and block.state == "running"
+        step.state = "continued" if goes_on else block.state
 
     def _pause(self, id: str, input: str, is_unknown: bool, event: ev.Event) -> None:
         if is_unknown and (run := self._runs.pop(id, None)):

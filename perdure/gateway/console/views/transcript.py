@@ -16,6 +16,7 @@ from perdure import (
     UnsettledCall,
 )
 from perdure.core.messages import blocks_of
+from perdure.core.passages import joined
 from perdure.gateway.console.views.calls import Card
 from perdure.gateway.console.views.status import last_decision
 
@@ -25,13 +26,17 @@ PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 @dataclass(frozen=True)
 class Part:
-    kind: Literal["said", "unread", "note", "text", "thinking", "data", "tool_call", "card"]
+    kind: Literal[
+        "said", "unread", "note", "text", "thinking", "data", "tool_call", "provider_tool", "card"
+    ]
     id: str
     content: Msg | Block | Card
     result: ToolResultBlock | None = None
     audit: CallAudit | None = None
     stop_reason: StopReason | None = None
     """Set on the last part of an answer that is not whole."""
+    is_live: bool = False
+    """Whether the part is of a turn that the model is still writing."""
 
     @property
     def decision(self) -> Decision | None:
@@ -49,15 +54,18 @@ def parts_of(
     results = {b.id: b for message in messages for b in message.content if b.type == "tool_result"}
     waiting = {card.call.id: Part("card", card.id, card) for card in cards}
     last_of_reply = {message.id: message for message in messages}
+    live = messages[-1] if snapshot.draft else None
     parts = []
     for message in messages:
         if message.role != "assistant":
             parts.append(Part("note" if message.name == "perdure" else "said", message.id, message))
             continue
-        for block in message.content:
+        for block in joined(message.content):
             if block.type != "tool_result":
                 id = block.id
-                part = Part(block.type, id, block, results.get(id), audits.get(id))
+                part = Part(
+                    block.type, id, block, results.get(id), audits.get(id), is_live=message is live
+                )
                 parts.append(waiting.pop(id, part))
         if parts and last_of_reply[message.id] is message:
             parts[-1] = replace(parts[-1], stop_reason=stop_reasons.get(message.id))
