@@ -1,22 +1,82 @@
 """Messages of Anthropic's Messages API."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 
-from perdure.core.messages import Block, Content, DataBlock, Msg, TextBlock, ThinkingBlock
+from perdure.core.base_record import Json
+from perdure.core.messages import (
+    Block,
+    Citation,
+    Content,
+    DataBlock,
+    Msg,
+    ProviderToolBlock,
+    ResultState,
+    TextBlock,
+    ThinkingBlock,
+)
 from perdure.core.text import scrub
 from perdure.importing import common_parts as common
 from perdure.importing.fields import Fields
+from perdure.models.http.response_reader import readable
 
 
 def read_message(message: Fields) -> Msg:
     role = message.role("user", "assistant")
     common.require_content(message, "content")
-    blocks = [block for part in message.parts("content") for block in _blocks(part)]
+    blocks: list[Block] = []
+    places: dict[str, int] = {}  # of the provider's tools that have no result yet, by their ids
+    for part in message.parts("content"):
+        kind = part.text("type")
+        if kind in ("server_tool_use", "mcp_tool_use"):
+            places[part.text("id")] = len(blocks)
+            blocks.append(_provider_tool(part))
+        elif not kind.endswith("_tool_result"):
+            blocks += _blocks(part, kind)
+        elif (at := places.pop(part.text("tool_use_id"), None)) is not None:
+            blocks[at] = blocks[at].but(**_outcome(part))
+        else:  # the tool began in an earlier message
+            name = kind.removesuffix("_tool_result")
+            blocks.append(ProviderToolBlock(name=name, **_outcome(part)))
     return common.message_of(message, role, blocks)
 
 
-def _blocks(part: Fields) -> Iterator[Block]:
-    match kind := part.text("type"):
+def _provider_tool(use: Fields) -> ProviderToolBlock:
+    name = ".".join(filter(None, [use.text_if_any("server_name"), use.text("name")]))
+    input = "{}" if use.peek("input") is None else use.as_json("input")
+    return ProviderToolBlock(name=name, input=input, state=ResultState.INTERRUPTED)
+
+
+def _outcome(result: Fields) -> Json:
+    is_text = isinstance(result.peek("content"), str)
+    content = result.text("content") if is_text else json.loads(result.as_json("content"))
+    has_failed = result.take("is_error") or (isinstance(content, dict) and "error_code" in content)
+    state = ResultState.ERROR if has_failed else ResultState.SUCCESS
+    return {"output": readable(content), "state": state}
+
+
+def _citations(text: Fields) -> list[Citation] | None:
+    """The field is left unread, so that all of it is kept in the message's metadata too."""
+
+    def first(cited: Mapping[str, object], *keys: str) -> str | None:
+        return next((value for key in keys if isinstance(value := cited.get(key), str)), None)
+
+    given = text.peek("citations")
+    return [
+        Citation(
+            title=first(cited, "title", "document_title"),
+            url=first(cited, "url", "source"),
+            quote=first(cited, "cited_text"),
+        )
+        for cited in (given if isinstance(given, list) else ())
+        if isinstance(cited, Mapping)
+    ] or None
+
+
+def _blocks(part: Fields, kind: str) -> Iterator[Block]:
+    match kind:
+        case "text":
+            yield TextBlock(text=part.text("text"), citations=_citations(part))
         case "thinking":
             yield ThinkingBlock(thinking=part.text("thinking"))
         case "redacted_thinking":

@@ -15,10 +15,12 @@ from perdure.core.messages import (
     CallState,
     Msg,
     ResultState,
+    TextBlock,
     ToolCallBlock,
     ToolResultBlock,
     blocks_of,
 )
+from perdure.core.passages import passage_of
 from perdure.core.records.limits import Limits
 from perdure.core.text import clip, utf8_size
 from perdure.core.turns.model_turn import is_usable_id
@@ -155,7 +157,10 @@ class Transcript:
         if block.type == "data":
             return utf8_size(block.source.data or block.source.url or "")
         self._limits.check_json(getattr(block, "extras", None), f"a block's extras in {path}")
-        return sum(utf8_size(getattr(block, key, "")) for key in _TEXT_FIELDS)
+        citations = (block.citations or ()) if block.type == "text" else ()
+        self._limits.check_parts(len(citations), f"the citations in {path}")
+        cited = (text or "" for one in citations for text in (one.title, one.url, one.quote))
+        return sum(map(utf8_size, (*cited, *(getattr(block, key, "") for key in _TEXT_FIELDS))))
 
 
 def _key(block: ToolCallBlock | ToolResultBlock) -> tuple[str, str]:
@@ -166,7 +171,10 @@ def _key(block: ToolCallBlock | ToolResultBlock) -> tuple[str, str]:
 def _set_apart(first: Block, turn: _Turn) -> Block:
     """The texts of a turn are read as one, so two messages would run into each other."""
     follows_text = not turn.results and any(block.type == "text" for block in turn.written[-1:])
-    return first.but(text=f"\n\n{first.text}") if follows_text and first.type == "text" else first
+    if not (follows_text and first.type == "text"):
+        return first
+    apart = passage_of([TextBlock(text="\n\n"), first])  # which moves the spans of its citations
+    return first.but(text=apart.text, citations=apart.citations)
 
 
 def _no_result(call: _OpenCall) -> InputRefused:

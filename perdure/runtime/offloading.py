@@ -13,12 +13,14 @@ from perdure.core.messages import (
     DataBlock,
     Msg,
     Output,
+    ProviderToolBlock,
     TextBlock,
     ToolCallBlock,
     ToolResultBlock,
     blocks_of,
     join_output,
 )
+from perdure.core.passages import sources_of
 from perdure.core.records.reply_context import ReplyContext
 from perdure.core.turns.chunks import ToolChunk
 from perdure.middleware import Offloader
@@ -114,8 +116,14 @@ def _paged(blocks: Iterable[Block]) -> tuple[str, Json]:
 
 def _readable(block: Block) -> Output:
     match block:
-        case TextBlock() | DataBlock():
+        case TextBlock():
+            cited = "".join(f" [source: {key}]" for key in sources_of(block.citations or ()) if key)
+            return f"{block.text}{cited}" + ("\n\n" if block.commentary else "")
+        case DataBlock():
             return [block]
+        case ProviderToolBlock():
+            head = f"[the provider ran {block.name} {block.input}: {block.state}]"
+            return f"\n{head}\n{block.output}\n"
         case ToolCallBlock():
             return f"\n[call {block.id}: {block.name} {block.input}]\n"
         case ToolResultBlock():

@@ -26,6 +26,8 @@ def gist(block):
             return f"{block.name}: {block.state} {block.text}"
         case "data":
             return (block.source.media_type, block.source.data or block.source.url, block.name)
+        case "provider_tool":
+            return f"{block.name}({block.input}): {block.state} {block.output}"
         case "thinking":
             return f"thinks {block.thinking}"
     return block.text
@@ -193,6 +195,28 @@ def test_what_is_read(case):
     check_shape(read(messages, format))
 
 
+def test_anthropics_own_tools_and_citations_are_read():
+    def search(id):
+        return {"type": "server_tool_use", "id": id, "name": "web_search", "input": {"query": id}}
+
+    def found(id, content):
+        return {"type": "web_search_tool_result", "tool_use_id": id, "content": content}
+
+    page = {"title": "Tides", "url": "https://tides.example"}
+    parts = [search("a"), search("b"), search("c"), found("b", {"error_code": "unavailable"})]
+    parts += [found("a", [page | {"encrypted_content": "sealed"}]), found("earlier", "late")]
+    parts += [{"type": "text", "text": "Noon.", "citations": [page | {"cited_text": "12:04"}]}]
+    [answer] = read([assistant(parts)], "anthropic")
+    assert list(map(gist, answer.content)) == [
+        f'web_search({{"query": "a"}}): success {json.dumps([page])}',
+        'web_search({"query": "b"}): error {"error_code": "unavailable"}',
+        'web_search({"query": "c"}): interrupted ',
+        "web_search({}): success late",
+        "Noon.",
+    ]
+    assert [cited.dump() for cited in answer.content[-1].citations] == [page | {"quote": "12:04"}]
+
+
 def test_what_has_no_place_in_a_message_is_kept_as_metadata():
     thinking = [{"type": "redacted_thinking", "data": "sealed"}, "Hi"]
     first, second = read(
@@ -244,7 +268,7 @@ REFUSED = [
     ("anthropic", [assistant(None, call())], "[1] holds tool_calls", "format="),
     ("anthropic", [use() | {"role": "user"}], "[1] is a user's", "role assistant"),
     ("anthropic", [document(type="file", file_id="f")], "[1].content[0].source names", "data"),
-    ("anthropic", [assistant([{"type": "server_tool_use"}])], "[1].content[0] has the", "text"),
+    ("anthropic", [assistant([{"type": "container_upload"}])], "[1].content[0] has the", "text"),
     ("perdure", [assistant(None, call())], "[1] holds tool_calls", "format="),
     ("perdure", [image("https://example.com")], "[1].content[0] is malformed", "format="),
     ("perdure", [user(created_at="noon")], "[1] is malformed: created_at", "format="),

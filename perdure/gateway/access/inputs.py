@@ -87,9 +87,12 @@ def is_from_user(message: Msg) -> bool:
 
 
 def is_plain(blocks: Iterable[Block]) -> bool:
-    """A model's server fetches a URL from inside its own network, and reads extras as its own."""
+    """A model's server fetches a URL from inside its own network, and reads extras as its own.
+
+    Citations and commentary are marks that only a model's own text has.
+    """
     return not any(
-        (isinstance(block, TextBlock) and block.extras)
+        (isinstance(block, TextBlock) and (block.extras or block.citations or block.commentary))
         or (isinstance(block, DataBlock) and not (block.source.url or "data:").startswith("data:"))
         for block in blocks
     )

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from perdure.contracts.snapshot import Snapshot
 from perdure.core import events as ev
 from perdure.core.base_record import Json, Record
-from perdure.core.messages import Msg, ToolResultBlock
+from perdure.core.messages import Block, Msg, ProviderToolBlock, ResultState, ToolResultBlock
 from perdure.core.records.lists import Page
 from perdure.core.records.results import FinishedReason, Result
 from perdure.core.records.session_records import ReplyInfo
@@ -109,6 +109,9 @@ def _notices(record: Record, reader: Audience) -> Json:
         case ToolResultBlock(private=True) if not reader.approves(record.id):
             metadata = {k: v for k, v in record.metadata.items() if k == "outcome_unknown"}
             return {"output": call_notice(reply_id, record.id), "metadata": metadata}
+        case ProviderToolBlock(state=ResultState.ERROR):
+            # The error may be a server's behind the provider, and the extras hold it once more.
+            return {"output": call_notice(reply_id, record.id), "extras": None}
         case ev.ToolResultTextDelta(private=True) if not reader.approves(record.tool_call_id):
             return {"delta": call_notice(reply_id, record.tool_call_id)}
         case Result(finished_reason=FinishedReason.ERROR):
@@ -145,6 +148,12 @@ def _shown_draft(draft: Draft, reader: Audience) -> Draft:
     return _DraftWithNotices(draft, hidden) if hidden else draft
 
 
+def _has_a_cause(block: Block) -> bool:
+    if isinstance(block, ProviderToolBlock):
+        return block.state == ResultState.ERROR
+    return isinstance(block, ToolResultBlock) and bool(block.private)
+
+
 class _DraftWithNotices(Draft):
     """Carries another draft on. The events that it takes from here have their notices already."""
 
@@ -157,7 +166,7 @@ class _DraftWithNotices(Draft):
         whole = super().message
         content = [
             block.but(output=call_notice(whole.id, block.id))
-            if isinstance(block, ToolResultBlock) and block.private and block.id in self._hidden
+            if _has_a_cause(block) and block.id in self._hidden
             else block
             for block in whole.content
         ]
