@@ -34,6 +34,7 @@ from perdure.models import Prices, ThinkingChunk
 from perdure.temporal.api import batch_workflow_id
 from perdure.testing import ScriptedModel, call
 from tests.support.common import agent, first, recorder, until
+from tests.support.provider_turns import RESEARCH
 
 RECORDINGS = Path(__file__).with_name("recordings")
 _POLLS = []
@@ -159,6 +160,7 @@ def cast():
             tools=[wire],
             execution="local",
         ),
+        agent(RESEARCH, name="researching"),
         agent(naps, "Done.", name="concurrent", tools=[nap]),
         agent(naps, "Done.", name="local", tools=[nap], execution="local"),
         agent(call("nap", seconds=60), name="interrupted", tools=[nap]),
@@ -188,7 +190,7 @@ def cast():
 
 async def play(client):
     """Returns the workflow ids to record, by name."""
-    for name in ("concurrent", "local", "fallback", "expired"):
+    for name in ("concurrent", "local", "fallback", "expired", "researching"):
         await (await client.start(name, "go", session=name)).result()
     await (await client.start("compressed", "word " * 700, session="compressed")).result()
     await (await client.start("continued", "go", session="continued")).wait()

@@ -89,3 +89,12 @@ async def test_a_recorded_session_can_be_found_and_forked_without_paying_twice(w
 
     [waiting] = status.pending
     assert [(one.name, one.status) for one in waiting.held_by] == [("pay", "happened")]
+
+
+async def test_a_batch_from_before_unpriced_calls_were_counted_has_them(world):
+    shutil.copyfile(RECORDINGS / "0006/store.db", world.store.removeprefix("sqlite:///"))
+    async with world.connect(await world.bare_namespace(), task_queue="perdure") as client:
+        batch = await client.get_batch("batch")
+        # The second item has not ended, and so has no cost yet.
+        assert [item.unpriced_calls for item in await batch.items()] == [1, 0, 1]
+        assert (await batch.progress()).unpriced_calls == 2
