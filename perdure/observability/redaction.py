@@ -7,7 +7,9 @@ stated length.
 """
 
 import re
+import threading
 import traceback
+from collections import OrderedDict
 from collections.abc import Mapping
 
 # The variables in which Perdure itself expects a credential.
@@ -22,6 +24,10 @@ SECRET_VARIABLES = (
 # Anything shorter is a placeholder, and masking it would garble ordinary words.
 _SHORTEST_SECRET = 8
 _secrets: set[str] = set()
+# A token may be new for every request, so only those that were used last are kept, oldest first.
+_MOST_RENEWED = 4096
+_renewed: OrderedDict[str, None] = OrderedDict()
+_renewing = threading.RLock()
 # A remedy may show the form of an address or a header with one of these.
 _PLACEHOLDERS = {"PASSWORD", "TOKEN", "KEY"}
 
@@ -82,6 +88,16 @@ def keep_secret(value: object) -> None:
         _secrets.add(value)
 
 
+def keep_renewed_secret(value: str) -> None:
+    """For a credential that others will replace. Call this each time that it is used."""
+    if len(value) >= _SHORTEST_SECRET:
+        with _renewing:
+            _renewed[value] = None
+            _renewed.move_to_end(value)
+            if len(_renewed) > _MOST_RENEWED:
+                _renewed.popitem(last=False)
+
+
 def keep_secrets_of(environment: Mapping[str, str]) -> None:
     for variable in SECRET_VARIABLES:
         if variable != "PERDURE_STORE":  # the store masks its own password
@@ -91,7 +107,9 @@ def keep_secrets_of(environment: Mapping[str, str]) -> None:
 def redact(text: str) -> str:
     """`text` with `***` in the place of each credential."""
     # There may be one for each tenant, and another thread may be adding to them.
-    present = [secret for secret in tuple(_secrets) if secret in text]
+    with _renewing:
+        secrets = tuple(_secrets) + tuple(_renewed)
+    present = [secret for secret in secrets if secret in text]
     for secret in sorted(present, key=len, reverse=True):
         text = text.replace(secret, "***")
     for place in _PLACES:

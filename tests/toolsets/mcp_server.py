@@ -24,6 +24,7 @@ from mcp.server.stdio import stdio_server
 from mcp.shared.exceptions import MCPError
 
 PAGE = 3
+NOTES = "Append one line at a time."
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 ANYTHING = {"type": "object"}
 TOOLS = [
@@ -76,7 +77,7 @@ class Rig:
         return path.read_text() if path.exists() else ""
 
     def set(self, name, value="on"):
-        """Switches: `release`, `broken` and, for HTTP, `legacy`, `token` and `status`."""
+        """Switches: `release`, `broken`, `pages` and, for HTTP, `legacy`, `token` and `status`."""
         draft = self.folder / f"{name}.{os.getpid()}"
         draft.write_text(value)
         draft.replace(self.folder / name)
@@ -131,12 +132,18 @@ def build(rig):
         result = await call_next(ctx)
         if ctx.method != "tools/list":
             return result
+        if pages := json.loads(rig.get("pages") or "{}"):  # by cursor: names, and the next cursor
+            if (cursor := (ctx.params or {}).get("cursor", "first")) not in pages:
+                raise MCPError(wire.INVALID_PARAMS, "Invalid cursor")
+            names, following = pages[cursor]
+            more = {} if following is None else {"nextCursor": following}
+            return result | {"tools": [{"name": n, "inputSchema": ANYTHING} for n in names]} | more
         tools = TOOLS + json.loads(rig.get("extra") or "[]")
         start = int((ctx.params or {}).get("cursor") or 0)
         more = {"nextCursor": str(start + PAGE)} if start + PAGE < len(tools) else {}
         return result | {"tools": tools[start : start + PAGE]} | more
 
-    server = Server("rig", on_list_tools=list_tools, on_call_tool=call_tool)
+    server = Server("rig", instructions=NOTES, on_list_tools=list_tools, on_call_tool=call_tool)
     server.middleware.append(fill_list)
     return server
 
@@ -152,6 +159,9 @@ def serve_http(server, rig, port):
     async def gateway(scope, receive, send):
         headers = dict(scope.get("headers", ()))
         token, status = rig.get("token"), 0
+        if scope.get("path") == "/token":
+            await send({"type": "http.response.start", "status": 200})
+            return await send({"type": "http.response.body", "body": token.encode()})
         if headers and token and headers.get(b"authorization") != f"Bearer {token}".encode():
             status = 401
         elif headers.get(b"mcp-method") == b"tools/call":

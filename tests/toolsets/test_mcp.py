@@ -1,16 +1,20 @@
 import asyncio
 import importlib
+import json
 import sys
 from contextlib import aclosing
 
+import httpx
+import httpx2
 import psutil
 import pytest
 
 from perdure.core.errors import ConfigurationError, InputRefused, OutcomeUnknown, PerdureError
 from perdure.core.safety.lost_requests import may_have_taken_effect
+from perdure.observability import redaction
 from perdure.toolsets.mcp import MCPServer
 from tests.tools.harness import call, is_gone, until, verdict
-from tests.toolsets.mcp_server import TOOLS, Rig
+from tests.toolsets.mcp_server import NOTES, TOOLS, Rig
 
 NAMES = sorted(tool["name"] for tool in TOOLS)
 ALWAYS = 1e-9
@@ -163,8 +167,151 @@ async def test_kinds_of_failure(shared):
             with pytest.raises(InputRefused):
                 await call(tools["append"], input)
         shared.set("status", "504")
-        with pytest.raises(OutcomeUnknown):
+        with pytest.raises(OutcomeUnknown, match="HTTP status 504"):
             await call(tools["append"], {"text": "b"})
+
+
+async def test_a_call_that_is_turned_away_was_not_called_and_one_beside_it_goes_on(shared):
+    async with aclosing(MCPServer.http(shared.url)) as server:
+        tools = await tools_of(server)
+        slow = asyncio.create_task(call(tools["append_and_wait"], {"text": "slow"}))
+        await until(lambda: shared.ledger)
+        for status in (400, 401, 403, 404, 413, 429, 408, 500):
+            shared.set("status", str(status))
+            with pytest.raises(PerdureError, match=f"HTTP status {status}") as caught:
+                await call(tools["append"], {"text": "a"})
+            is_unknown = status in (408, 500)
+            assert may_have_taken_effect(caught.value) == is_unknown
+            assert ("append was not called" in str(caught.value)) != is_unknown
+        shared.set("release")
+        assert (await slow).text == "slow"
+
+
+async def test_a_refusal_of_a_second_sending_does_not_clear_the_first(shared):
+    class Retrying(httpx2.Auth):
+        def auth_flow(self, request):
+            if (yield request).status_code == 502:
+                shared.set("status", "429")
+                yield request
+
+    shared.set("status", "502")
+    async with aclosing(MCPServer.http(shared.url, auth=Retrying())) as server:
+        with pytest.raises(OutcomeUnknown, match="HTTP status 429"):
+            await call((await tools_of(server))["append"], {"text": "a"})
+
+
+@pytest.mark.parametrize(
+    ("pages", "names"),
+    [
+        ({"first": ["ab", "x"], "x": ["ab", "x"]}, "ab"),
+        ({"first": ["a", "x"], "x": ["b", "y"], "y": ["a", "x"]}, "ab"),
+        ({"first": ["a", ""], "": ["b", None]}, "ab"),
+        ({"first": ["a", ""], "": ["a", ""]}, "a"),
+        ({"first": ["a", ""]}, "a"),
+        ({"first": ["a", "x"], "x": ["", "y"], "y": ["ab", None]}, "ab"),
+        ({"first": ["a", "x"], "x": ["", "y"], "y": ["", "x"]}, "a"),
+    ],
+    ids=["repeats", "circles", "empty cursor", "ignores it", "refuses it", "gap", "endless gap"],
+)
+async def test_every_page_is_read_once(shared, pages, names):
+    shared.set("pages", json.dumps(pages))
+    async with aclosing(MCPServer.http(shared.url)) as server:
+        assert list(await tools_of(server)) == list(names)
+
+
+@pytest.mark.parametrize("legacy", ["", "on"])
+async def test_instructions_are_passed_on_as_the_servers_word(shared, legacy):
+    shared.set("legacy", legacy)
+    async with aclosing(MCPServer.http(shared.url, prefix="x_", include=["put"])) as server:
+        heading, notes = (await server.instructions(None)).splitlines()
+    assert heading.startswith("The server that provides x_put has") and notes == NOTES
+
+
+@pytest.mark.parametrize("options", [{"instructions": False}, {"include": []}])
+async def test_instructions_are_left_out_if_unwanted_or_about_no_tool(shared, options):
+    async with aclosing(MCPServer.http(shared.url, **options)) as server:
+        assert await server.instructions(None) == ""
+
+
+def renewing(way, rig):
+    """The options of a server whose client follows the rig's token."""
+
+    def headers():
+        return {"Authorization": f"Bearer {rig.get('token')}"}
+
+    async def async_headers():
+        return headers()
+
+    package = httpx if way == "httpx" else httpx2
+
+    class Renewing(package.Auth):
+        token = "none"
+
+        async def async_auth_flow(self, request):
+            request.headers["Authorization"] = f"Bearer {self.token}"
+            if (yield request).status_code == 401:
+                answer = yield package.Request("POST", rig.url.replace("/mcp", "/token"))
+                self.token = (await answer.aread()).decode()
+                request.headers["Authorization"] = f"Bearer {self.token}"
+                yield request
+
+    functions = {"function": headers, "async function": async_headers}
+    return {"headers": functions[way]} if way in functions else {"auth": Renewing()}
+
+
+@pytest.mark.parametrize("way", ["function", "async function", "httpx2", "httpx"])
+async def test_a_token_is_renewed_and_stays_masked(shared, way):
+    old, new = (f"{way.replace(' ', '-')}-{age}-hush" for age in ("old", "new"))
+    shared.set("token", old)
+    async with aclosing(MCPServer.http(shared.url, **renewing(way, shared))) as server:
+        tools = await tools_of(server)
+        async with server._channel().client():  # so that the call itself meets the new token
+            shared.set("token", new)
+            failed = await call(tools["append_and_fail"], {"text": f"{old} {new}"})
+            shared.set("token", "a-third-token")
+            shared.set("status", "403")
+            with pytest.raises(PerdureError, match=r"status 403.* append was not called"):
+                await call(tools["append"], {"text": "a"})
+    assert failed.text == "*** ***" and len(shared.ledger) == 1
+
+
+async def test_a_failure_to_get_a_token_fails_only_its_own_call(shared):
+    given = [{}]
+
+    def headers():
+        return given[0]
+
+    async with aclosing(MCPServer.http(shared.url, headers)) as server:
+        tools = await tools_of(server)
+        slow = asyncio.create_task(call(tools["append_and_wait"], {"text": "slow"}))
+        await until(lambda: shared.ledger)
+        for broken, cause in [([], "IndexError"), ([{"A": "b\n"}], "one line"), ([None], "a dict")]:
+            given[:] = broken
+            with pytest.raises(PerdureError, match=f"{cause}.*append was not called") as caught:
+                await call(tools["append"], {"text": "a"})
+            assert not may_have_taken_effect(caught.value)
+        given[:] = [{}]
+        shared.set("release")
+        assert (await slow).text == "slow"
+    given.clear()
+    async with aclosing(MCPServer.http(shared.url, headers)) as server:
+        with pytest.raises(PerdureError, match="getting its credentials raised IndexError"):
+            await server.tools()
+
+
+def test_renewed_tokens_do_not_pile_up_and_one_in_use_stays_masked(monkeypatch):
+    monkeypatch.setattr(redaction, "_renewed", type(redaction._renewed)())
+    monkeypatch.setattr(redaction, "_MOST_RENEWED", 3)
+    for number in range(10):
+        redaction.keep_renewed_secret("long-lived")
+        redaction.keep_renewed_secret(f"passing-{number}")
+    assert redaction.redact("long-lived passing-9 passing-0") == "*** *** passing-0"
+
+
+@pytest.mark.parametrize("options", [{"auth": "token"}, {"headers": "token"}])
+def test_bad_credentials(options):
+    with pytest.raises(ConfigurationError, match=r"a str\. Give a"):
+        MCPServer.http("http://127.0.0.1:9/mcp", **options)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ from mcp.shared.exceptions import MCPError
 from perdure import Limits
 from perdure.core.text import clip
 from perdure.observability.redaction import describe
+from perdure.toolsets.mcp.credentials import Credentials, CredentialsFailed
+from perdure.toolsets.mcp.delivery import Watched
 from perdure.toolsets.mcp.listing import drop_malformed
 
 Opener = Callable[[], Transport]
@@ -113,13 +115,14 @@ class _Link:
 
 
 @asynccontextmanager
-async def http_transport(url: str, headers: dict[str, str]) -> AsyncIterator[Any]:
+async def http_transport(url: str, credentials: Credentials) -> AsyncIterator[Any]:
     statuses: list[int] = []
 
     async def note(response: httpx2.Response) -> None:
         statuses[:] = [response.status_code] if response.is_error else []
 
-    http = httpx2.AsyncClient(headers=headers, timeout=None, event_hooks={"response": [note]})
+    auth = Watched(credentials)
+    http = httpx2.AsyncClient(auth=auth, timeout=None, event_hooks={"response": [note]})
     transport = streamable_http_client(
         url,
         http_client=http,
@@ -135,14 +138,11 @@ async def http_transport(url: str, headers: dict[str, str]) -> AsyncIterator[Any
         raise
 
 
-def never_connected(error: Exception) -> bool:
-    """Whether an HTTP request failed before any of it was sent."""
-    return isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
-
-
 def cause_of(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    if isinstance(error.__cause__, CredentialsFailed):
+        return clip(str(error.__cause__), 500)
     if type(error) is TimeoutError:
         return "it did not answer in time"
     return clip(describe(error), 500)
