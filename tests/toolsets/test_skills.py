@@ -149,3 +149,49 @@ async def test_a_toolset_of_ones_own_sees_the_reply(world):
             await (await client.start("helper", "go", owner=owner)).result()
             assert helper.model.requests[-1].system_prompt == f"You serve {owner}."
     assert wipe.runs == [""]
+
+
+@pytest.mark.parametrize(
+    "description",
+    [
+        "\n  Use when: a refund is due",
+        " \n  Use when: a refund\n  is due",
+        "\n\n  Use when: a\n\n  refund is due",
+        " Use when: a refund\n\n  is due",
+        '\n  "Use when: a refund is due"',
+        " >-\n  Use when: a refund\n  is due",
+    ],
+)
+@pytest.mark.parametrize("more", ["", "metadata:\n  a: b\nhint: Say: hello\ntools:\n  - a\n"])
+async def test_a_description_with_a_colon_may_begin_on_any_line(tmp_path, description, more):
+    write(tmp_path, "a/SKILL.md", f"---\ndescription:{description}\n{more}name: refunds\n---\n")
+    assert await listed(Skills(tmp_path)) == ["- refunds: Use when: a refund is due"]
+
+
+@pytest.mark.parametrize(
+    ("value", "is_offered"),
+    [("true", False), ('"True"', False), ("yes # it pays", False), ("false # safe", True)],
+)
+@pytest.mark.parametrize("description", ["Pays.", "Use when: paying"])
+async def test_a_skill_that_is_for_people_is_kept_from_the_model(
+    tmp_path, value, is_offered, description
+):
+    write(tmp_path, "refunds/SKILL.md")
+    head = f"description: {description}\ndisable-model-invocation: {value}"
+    write(tmp_path, "pay/SKILL.md", f"---\n{head}\n---\nPay them all.")
+    skills = Skills(tmp_path)
+    assert ("pay" in skills.names) == is_offered and not skills.problems
+    if not is_offered:
+        assert (await listed(skills), skills.withheld) == ([LINE], ["pay"])
+        with pytest.raises(ToolError, match="no skill 'pay'"):
+            skills.load_skill("pay")
+        with pytest.raises(ToolError, match="no skill 'pay'"):
+            skills.read_skill_file(ToolContext(), "pay", "SKILL.md")
+
+
+def test_a_skill_that_is_withheld_later_no_longer_loads(tmp_path):
+    file = write(tmp_path, "refunds/SKILL.md")
+    skills = Skills(tmp_path)
+    file.write_text(CLEAN.replace("name:", "disable-model-invocation: true\nname:"))
+    with pytest.raises(ToolError, match="only for people"):
+        skills.load_skill("refunds")

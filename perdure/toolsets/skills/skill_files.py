@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,14 @@ from perdure.toolsets.workspace.text_files import open_regular
 _DEEPEST = 4
 _NAME_CHARACTERS, _DESCRIPTION_CHARACTERS = 64, 1024
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
-# A value that is neither quoted nor a block, with the indented lines that continue it.
-_PLAIN_VALUE = re.compile(r"""^([\w-]+):[ \t]+([^\s"'|>].*(?:\n[ \t]+\S.*)*)""", re.MULTILINE)
+# A value that is neither quoted nor a block, with the indented lines that continue it. It may begin
+# on the line after its key, unless it is a list.
+_PLAIN_VALUE = re.compile(
+    r"""^([\w-]+): (?: [ \t]++ | \s*+ (?<=[ \t]) (?!-\s) )
+        ([^\s"'|>].* (?: \n\s*+ (?<=[ \t]) .+ )*)""",
+    re.MULTILINE | re.VERBOSE,
+)
+_NO = ("", "false", "no", "off", "0", "null", "~")
 
 
 class BrokenSkill(Exception):
@@ -33,6 +40,8 @@ class Skill:
     description: str
     instructions: str
     file: Path
+    is_for_model: bool
+    """False if its author has kept it for people to invoke, as for one that deploys or pays."""
 
     @property
     def folder(self) -> Path:
@@ -70,7 +79,7 @@ def read_skill(file: Path) -> Skill:
         raise BrokenSkill(f"has a name of over {_NAME_CHARACTERS} characters. Shorten it")
     if len(description) > _DESCRIPTION_CHARACTERS:
         description = description[:_DESCRIPTION_CHARACTERS] + "…"
-    return Skill(name, description, parts[2].strip(), folder / file.name)
+    return Skill(name, description, parts[2].strip(), folder / file.name, _is_for_model(fields))
 
 
 def _text_of(folder: Path, name: str) -> str:
@@ -89,19 +98,36 @@ def _text_of(folder: Path, name: str) -> str:
 
 
 def _fields(front_matter: str) -> dict[str, Any]:
-    """Many authors write `description: Use when: ...`, which YAML takes only in quotes."""
-    quoted = _PLAIN_VALUE.sub(
-        lambda line: f"{line[1]}: {json.dumps(line[2], ensure_ascii=False)}", front_matter
+    """Many authors write `description: Use when: ...`, which YAML takes only in quotes.
+
+    If that text begins on a line of its own, YAML may take it after all, but for a mapping.
+    """
+    with suppress(BrokenSkill):
+        if not isinstance((fields := _parsed(front_matter)).get("description"), dict):
+            return fields
+    return _parsed(
+        _PLAIN_VALUE.sub(
+            lambda line: f"{line[1]}: {json.dumps(line[2], ensure_ascii=False)}", front_matter
+        )
     )
+
+
+def _parsed(front_matter: str) -> dict[str, Any]:
     try:
-        try:
-            fields = yaml.load(front_matter, yaml.BaseLoader)  # which makes only text of values
-        except yaml.YAMLError:
-            fields = yaml.load(quoted, yaml.BaseLoader)
+        fields = yaml.load(front_matter, yaml.BaseLoader)  # which makes only text of values
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         problem = clip(getattr(error, "problem", None) or " ".join(str(error).split()), 200)
         raise BrokenSkill(f"has front matter that is not YAML: {problem}. Correct it") from None
     return fields if isinstance(fields, dict) else {}
+
+
+def _is_for_model(fields: dict[str, Any]) -> bool:
+    """Any value but a plain no keeps a skill from the model, so that a typo does not offer it."""
+    return all(
+        str(value).partition("#")[0].strip().lower() in _NO
+        for key, value in fields.items()
+        if key.lower().replace("_", "-") == "disable-model-invocation"
+    )
 
 
 def _line(fields: dict[str, Any], key: str) -> str:

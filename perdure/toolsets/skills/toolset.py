@@ -44,6 +44,8 @@ class Skills(Toolset):
     def __init__(self, directory: str | PathLike[str], *more: str | PathLike[str]) -> None:
         self.problems: list[str] = []
         """What is wrong with each skill that did not load. These are logged too."""
+        self.withheld: list[str] = []
+        """The names of the skills that `disable-model-invocation` keeps from the model."""
         self._skills: dict[str, Skill] = {}
         for given in (directory, *more):
             if not (folder := Path(given).expanduser()).is_dir():
@@ -62,7 +64,7 @@ class Skills(Toolset):
 
     @property
     def names(self) -> list[str]:
-        """The names of the skills that loaded."""
+        """The names of the skills that the model is offered."""
         return list(self._skills)
 
     async def tools(self) -> Sequence[Tool]:
@@ -85,6 +87,8 @@ class Skills(Toolset):
             skill = read_skill(file)
         except BrokenSkill as error:
             raise ToolError(f"{file} {error}.") from None
+        if not skill.is_for_model:  # it has been edited since the list was made
+            raise ToolError(f"The skill {name} is now only for people to invoke. Do without it.")
         if not (files := _other_files(skill)):
             return skill.instructions or skill.description
         where = f"The skill's folder is {skill.folder}. Read these with read_skill_file:"
@@ -117,7 +121,9 @@ class Skills(Toolset):
     def _add(self, file: Path) -> None:
         try:
             skill = read_skill(file)
-            if (first := self._skills.setdefault(skill.name, skill)).file != skill.file:
+            if not skill.is_for_model:
+                self.withheld.append(skill.name)
+            elif (first := self._skills.setdefault(skill.name, skill)).file != skill.file:
                 raise BrokenSkill(f"has the name {skill.name!r}, as {first.file} has. Rename one")
         except BrokenSkill as error:
             self.problems.append(f"{file} {error}.")
