@@ -4,6 +4,7 @@ A reader for each format turns one message into blocks, and `Transcript` arrange
 stores them. What is not read is kept as metadata, and what cannot be kept is refused.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from perdure.core.inputs import count_parts
 from perdure.core.messages import Msg
 from perdure.core.records.limits import Limits
 from perdure.importing import anthropic_format, openai_format, perdure_format
-from perdure.importing.fields import Fields
+from perdure.importing.fields import Fields, refusal
 from perdure.importing.transcript import Transcript
 
 HistoryFormat = Literal["perdure", "openai", "anthropic"]
@@ -21,6 +22,7 @@ _READERS: dict[str, Callable[[Fields], Msg]] = {
     "openai": openai_format.read_message,
     "anthropic": anthropic_format.read_message,
 }
+_ADVICE = "Give its text to the agent as system_prompt."
 
 
 def read_history(messages: Sequence[Any], format: HistoryFormat, limits: Limits) -> list[Msg]:
@@ -35,8 +37,23 @@ def read_history(messages: Sequence[Any], format: HistoryFormat, limits: Limits)
     limits.check_parts(count_parts(messages), "the history")
     # In Perdure's own format each assistant message is a whole reply already.
     transcript = Transcript(limits, merges=format != "perdure")
+    system: list[str] = []
     for position, message in enumerate(messages):
         fields = Fields(message, f"messages[{position}]", limits)
-        transcript.add(_READERS[format](fields), fields.path)
-        transcript.keep(fields.unread(), fields.path)
-    return transcript.finish()
+        if fields.is_system_message:
+            system.append(fields.path)
+            transcript.keep(fields.whole(), fields.path)
+        else:
+            transcript.add(_READERS[format](fields), fields.path)
+            transcript.keep(fields.unread(), fields.path)
+    known = transcript.finish()
+    if system and not known:
+        raise refusal(system[0], f"is a system message, with no other to be kept with. {_ADVICE}")
+    if system:
+        more = f" and {len(system) - 1} more" if system[1:] else ""
+        warnings.warn(
+            f"import_history keeps a system message ({system[0]}{more}) only as metadata, and "
+            f"the model will not see it. {_ADVICE}",
+            stacklevel=1,  # the caller's frames are in another thread
+        )
+    return known

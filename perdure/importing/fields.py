@@ -77,13 +77,17 @@ class Fields:
             value = [{"type": "text", "text": v} if isinstance(v, str) else v for v in value]
         return self._open_all(key, value)
 
+    @property
+    def is_system_message(self) -> bool:
+        role = self.peek("role")
+        return isinstance(role, str) and _spelled_plainly(role) in ("system", "developer")
+
+    def whole(self) -> Json:
+        """All of the object as plain JSON, under its path."""
+        return {self.path: {key: self._plain(key, value) for key, value in self.left.items()}}
+
     def role(self, *known: str) -> str:
-        role = self.text("role")
-        if role in ("system", "developer"):
-            raise self.refuse(
-                f"is a {role} message, which a transcript cannot hold. Leave it out, and give its "
-                "text to the agent as system_prompt."
-            )
+        role = _spelled_plainly(self.text("role"))
         if role not in known:
             roles = ", ".join(known)
             raise self.refuse(f"has the role {clip(role, 80)!r}. Use {roles}. {CHECK_FORMAT}")
@@ -131,6 +135,10 @@ class Fields:
     def _wrong(self, key: str, value: Any, wanted: str) -> InputRefused:
         found = "missing" if value is None else f"of type {type(value).__name__}"
         return refusal(f"{self.path}.{key}", f"is {found}. Give {wanted}.")
+
+
+def _spelled_plainly(role: str) -> str:
+    return role.strip().lower()
 
 
 def _is_empty(value: object) -> bool:

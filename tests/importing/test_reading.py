@@ -219,11 +219,6 @@ def test_what_has_no_place_in_a_message_is_kept_as_metadata():
 
 OPEN = {"type": "tool_call", "id": "a", "name": "pay", "input": "{}", "state": "asking"}
 REFUSED = [
-    *(
-        (f, [{"role": "system", "content": "Be kind."}], "[1] is a system", "system_prompt")
-        for f in (*EXPORTS, "perdure")
-    ),
-    ("openai", [{"role": "developer", "content": "x"}], "[1] is a developer", "system_prompt"),
     ("openai", [{"role": "model", "parts": ["x"]}], "[1] has the role 'model'", "format="),
     ("openai", [{"role": "user", "text": "x"}], "[1] has no content", "Give it some"),
     ("openai", ["Hello"], "[1] is of type str", "Give a dict"),
@@ -311,3 +306,24 @@ def test_a_damaged_history_is_refused_or_has_the_right_shape(format, random, val
         assert str(refusal).startswith("messages[")
     else:
         check_shape(imported)
+
+
+@pytest.mark.parametrize("format", [*EXPORTS, "perdure"])
+def test_system_messages_are_kept_as_metadata_and_the_caller_is_told(format):
+    policy = {"role": "system", "content": "Be kind."}
+    later = {"role": "Developer", "content": [{"type": "text", "text": "Be brief."}]}
+    history = [policy, {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes?"}]
+    with pytest.warns(UserWarning, match=r"messages\[0\] and 1 more.*will not see.*system_prompt"):
+        messages = read([*history, later], format)
+    assert outline(messages) == [["user", "Hi"], ["assistant", "Yes?"]]
+    kept = [message.metadata["imported"] for message in messages]
+    assert kept == [{"messages[0]": policy}, {"messages[3]": later}]
+    with pytest.raises(InputRefused, match=r"messages\[0\] is a system message, with no other"):
+        read([policy], format)
+
+
+@pytest.mark.parametrize("format", EXPORTS)
+def test_a_role_may_be_in_capitals(format):
+    history = [one if isinstance(one, dict) else one.model_dump() for one in EXPORTS[format]]
+    shouted = [message | {"role": message["role"].upper()} for message in history]
+    assert outline(read(shouted, format)) == outline(read(EXPORTS[format], format))
