@@ -102,6 +102,15 @@ if "pytest" in sys.modules:
     from anyio.from_thread import start_blocking_portal
     from temporalio.service import RPCError
 
+    def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+        """Run an async test that uses `perdure_local`, unless another plugin has taken it."""
+        test = pyfuncitem.obj
+        if "perdure_local" not in pyfuncitem.fixturenames or not inspect.iscoroutinefunction(test):
+            return None
+        wanted = inspect.signature(test).parameters.keys() & pyfuncitem.funcargs.keys()
+        asyncio.run(test(**{name: pyfuncitem.funcargs[name] for name in wanted}))
+        return True
+
     @pytest.fixture(scope="session")
     def perdure_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
         """The address of a real Temporal server that all tests share."""

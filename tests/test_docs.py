@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import os
 import re
+import subprocess
 import sys
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -156,3 +157,15 @@ async def test_the_tutorial(names, world, monkeypatch):
             ended = await running
     assert ended.stdout.endswith("It is refunded.\n"), ended.stderr
     assert Path("refunds.txt").read_text() == "43 1250\n"
+
+
+def test_the_example_of_a_test_passes_in_a_project_with_only_pytest(tmp_path, perdure_server):
+    [example] = [code for code in PAGES["agents"] if "def test_" in code]
+    # Only the server is replaced, by the one that runs already.
+    server = f"import pytest\nperdure_server = pytest.fixture(lambda: {perdure_server!r})"
+    failing = "async def test_that_the_body_runs(perdure_local):\n    assert False"
+    (tmp_path / "test_support.py").write_text(f"{example}\n{server}\n{failing}\n")
+    env = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", "-q"]
+    ended = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert "1 failed, 1 passed" in ended.stdout and "assert False" in ended.stdout, ended.stdout
