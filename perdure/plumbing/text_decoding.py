@@ -1,8 +1,9 @@
-"""Bytes as text, for attachments, files and pipes alike.
+"""Bytes as text with no guess, for pipes, skills, declared charsets and the workspace's files.
 
 A byte order mark decides the encoding, then a declared charset, and otherwise it is UTF-8. That is
-the rule of the WHATWG Encoding standard, which `webencodings` implements. Nothing is guessed: a
-wrong guess yields text that looks right, so what does not decode is reported instead.
+the rule of the WHATWG Encoding standard, which `webencodings` implements. What does not decode
+is reported, since a wrong guess would ruin a file that is written back. Attachments and batches,
+which are only read, have their encoding detected in `tables/reading.py`.
 """
 
 import codecs
