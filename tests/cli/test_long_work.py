@@ -106,7 +106,7 @@ def test_a_batch_file_is_read_as_people_save_it(tmp_path):
     text = f'"a\u2028b"\r\n\r\n  \r\n\ufeff{record} \r\n{{"input": "c", "want": 3}}'
     for encoding in ("utf-8-sig", "utf-16"):
         (file := tmp_path / "in.jsonl").write_bytes(text.encode(encoding))
-        assert batch_file.read(str(file)) == [
+        assert batch_file.read(str(file)).lines == [
             (1, "a\u2028b", {}),
             (4, record, {"id": 1}),
             (5, "c", {"fields": {"want": 3}}),

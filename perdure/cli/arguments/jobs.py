@@ -1,7 +1,7 @@
 """Commands for batches and schedules."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option, Typer
 
@@ -20,12 +20,17 @@ def batch(
     app: App,
     file: Annotated[
         str,
-        Argument(metavar="FILE", help="JSON Lines, or - for stdin: a string or an object a line."),
+        Argument(metavar="FILE", help="CSV, a workbook, JSON Lines or a JSON array; - for stdin."),
     ],
     agent: Agent = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="FILE", help="Where the results go. Default: stdout."),
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="For results: .csv, or JSON Lines. Default: stdout.",
+        ),
     ] = None,
     concurrency: Annotated[int, Option(min=1, metavar="N", help="How many run at once.")] = 10,
     id: Annotated[
@@ -36,17 +41,39 @@ def batch(
     ] = False,
     owner: Owner = None,
     label: Labels = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the items as they are read, and start nothing.")
+    ] = False,
+    sheet: Annotated[str | None, Option(metavar="NAME", help="The workbook's sheet.")] = None,
+    rows: Annotated[
+        str | None, Option(metavar="FROM-TO", help="The table, from its header: 3-120, or 3-.")
+    ] = None,
+    dates: Annotated[
+        Literal["dmy", "mdy", "text"] | None, Option(help="How to read 01/02/2030.")
+    ] = None,
+    decimal: Annotated[
+        Literal["point", "comma", "text"] | None, Option(help="The decimal mark, for 1.234.")
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Such as windows-1252. Default: detected.")
+    ] = None,
 ) -> None:
-    """Run an agent on each line of a file.
+    """Run an agent on each row or line of a file.
 
     Starts a server and a worker if none is running. The same command again takes up the same
-    batch, and runs no item twice. The results are JSON Lines, in the order of the file.
+    batch, and runs no item twice. The results are in the order of the file.
     """
-    lines = commands.batch_file.read(file)
+    reading = commands.batch_file.FileOptions(
+        sheet=sheet, rows=rows, dates=dates, decimal=decimal, encoding=encoding
+    )
+    items = commands.batch_file.read(file, reading)
     details = values.details(owner, label, None)
-    output = commands.batch.check_output(output, file)
+    output = commands.batch_results.check_output(output, file)
+    if dry_run:
+        commands.batch.preview(items)
+        return
     options = commands.batch.BatchOptions(agent, output, concurrency, id, retry_failed, details)
-    execute(commands.batch.run(values.app(app), lines, options))
+    execute(commands.batch.run(values.app(app), items, options))
 
 
 @group.command()

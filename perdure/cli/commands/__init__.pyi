@@ -1,6 +1,7 @@
 from . import answers as answers
 from . import batch as batch
 from . import batch_file as batch_file
+from . import batch_results as batch_results
 from . import doctor as doctor
 from . import jobs as jobs
 from . import lists as lists

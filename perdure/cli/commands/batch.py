@@ -3,16 +3,16 @@
 import asyncio
 import hashlib
 import json
-import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.cli.commands.batch_file import Line
+from perdure.cli.commands import batch_results
+from perdure.cli.commands.batch_file import BatchFile, Line
 from perdure.cli.commands.worker import with_worker
 from perdure.cli.process.app_loading import App
 from perdure.cli.process.exit_codes import Exit
@@ -23,8 +23,6 @@ from perdure.cli.terminal.follow_reply import is_long_wait
 from perdure.cli.terminal.screen import command, count, err, out
 from perdure.client import Client
 from perdure.client.batch import Batch
-from perdure.core.base_record import Json
-from perdure.core.errors import ConfigurationError
 from perdure.core.records.batch_records import BatchItem, BatchProgress
 from perdure.core.records.session_details import SessionDetails
 from perdure.core.text import clip
@@ -32,8 +30,6 @@ from perdure.in_process import connected
 from perdure.plumbing.background import first_of
 
 _FAILURES_SHOWN = 5
-_RESULT_FIELDS = {"finished_reason", "text", "output", "stop_reason", "error", "usage"}
-_TROUBLE_FIELDS = {"failure", "waits_for", "in_doubt"}
 
 
 @dataclass(frozen=True)
@@ -46,37 +42,40 @@ class BatchOptions:
     details: SessionDetails
 
 
-def check_output(output: Path | None, file: str) -> Path | None:
-    """Refuse a file that cannot take the results, before the work has been paid for."""
-    if output is None or str(output) == "-":
-        return None
-    if output.exists() and Path(file).exists() and output.samefile(file):
-        raise ConfigurationError(f"--output is {output}, which holds the items. Give another file.")
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise ConfigurationError(f"Cannot write {output}. Give a file in a folder that you have.")
-    return output
+def preview(file: BatchFile) -> None:
+    """Print what each item's agent would get."""
+    for line in file.lines:
+        out.json({"line": line.number} | line.passed_on | {"input": line.input}, indent=None)
+    _remark_on(file)
+    err.say(f"{count(len(file.lines), 'item')}. Nothing was started.")
 
 
-async def run(app: App, lines: Sequence[Line], options: BatchOptions) -> Exit:
+async def run(app: App, file: BatchFile, options: BatchOptions) -> Exit:
     agent = app.choose(options.agent).name
+    _remark_on(file)
     with redirect_stdout(sys.stderr):  # what tools print must not end up among the results
         async with connected() as client:
-            return await with_worker(client, app, lambda: _run(client, agent, lines, options))
+            return await with_worker(client, app, lambda: _run(client, agent, file, options))
 
 
-async def _run(client: Client, agent: str, lines: Sequence[Line], options: BatchOptions) -> Exit:
+def _remark_on(file: BatchFile) -> None:
+    for remark in file.remarks:
+        err.say(remark, style="yellow")
+
+
+async def _run(client: Client, agent: str, file: BatchFile, options: BatchOptions) -> Exit:
     with catching(signal.SIGINT) as ctrl_c:
-        batch = await _take_up(client, agent, lines, options)
+        batch = await _take_up(client, agent, file.lines, options)
         if await first_of(_follow(client, batch), ctrl_c.wait()):
             err.say("The batch goes on wherever a worker runs. Run this again to take it up, or:")
             err.say(f"  {command('cancel-batch', batch.id)}", style="cyan")
             return Exit.CTRL_C
     items = await batch.items()
-    _write(_results(lines, items), options.output)
-    return _report(lines, items, await batch.progress())
+    batch_results.write(file, items, options.output)
+    return _report(file, items, await batch.progress())
 
 
-def _report(lines: Sequence[Line], items: Sequence[BatchItem], progress: BatchProgress) -> Exit:
+def _report(file: BatchFile, items: Sequence[BatchItem], progress: BatchProgress) -> Exit:
     """Say what is left for a person to do."""
     if progress.in_doubt:
         err.say(
@@ -89,9 +88,10 @@ def _report(lines: Sequence[Line], items: Sequence[BatchItem], progress: BatchPr
             "--status waiting`, and then run this again."
         )
         return Exit.WAITING
-    failed = [pair for pair in zip(lines, items, strict=True) if pair[1].status == "failed"]
+    failed = [pair for pair in zip(file.lines, items, strict=True) if pair[1].status == "failed"]
     for line, item in failed[:_FAILURES_SHOWN]:
-        err.say(f"Line {line.number}: {clip(item.failure or '', 300)}", style="red")
+        where = f"{file.unit.capitalize()} {line.number}"
+        err.say(f"{where}: {clip(item.failure or '', 300)}", style="red")
     if failed:
         err.say(f"To resume {count(len(failed), 'failed item')}, add --retry-failed.")
         return Exit.FAILED
@@ -137,24 +137,3 @@ async def _is_stuck(client: Client, batch: Batch) -> bool:
         if status != "parked" or not (status.pending or is_long_wait(status)):
             return False
     return not (await batch.progress()).running
-
-
-def _results(lines: Sequence[Line], items: Sequence[BatchItem]) -> Iterator[Json]:
-    for line, item in zip(lines, items, strict=True):
-        result = item.result.model_dump(include=_RESULT_FIELDS) if item.result else {}
-        about = item.model_dump(include={"index", "status", "session", "cost"})
-        trouble = item.model_dump(include=_TROUBLE_FIELDS, exclude_defaults=True)
-        yield {"line": line.number} | line.passed_on | about | trouble | result
-
-
-def _write(results: Iterator[Json], output: Path | None) -> None:
-    if output is None:
-        for result in results:
-            out.json(result, indent=None)
-        return
-    try:
-        output.write_text("".join(f"{json.dumps(result)}\n" for result in results))
-    except OSError as error:
-        raise ConfigurationError(
-            f"Cannot write {output} ({error.strerror}). The results are kept: run this again."
-        ) from None

@@ -22,15 +22,21 @@ def signature(by: str | None) -> str | None:
         return None
 
 
+def read_bytes(path: str) -> bytes:
+    """A file, or stdin for `-`."""
+    try:
+        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    except OSError as error:
+        name = "stdin" if path == "-" else path
+        raise ConfigurationError(f"Cannot read {name} ({error.strerror}).") from None
+
+
 def read_text(path: str) -> str:
     """The text of a file, or of stdin for `-`, with `\\n` for every line ending."""
-    name = "stdin" if path == "-" else path
     try:
-        text = decode(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read {name} ({error.strerror}).") from None
+        text = decode(read_bytes(path))
     except NotText as cause:
-        raise _not_text(name, cause) from None
+        raise _not_text("stdin" if path == "-" else path, cause) from None
     return re.sub(r"\r\n?", "\n", text)
 
 
