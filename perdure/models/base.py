@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 from perdure.core.base_record import Json
-from perdure.core.messages import Msg, Usage
+from perdure.core.messages import DataBlock, Msg, Usage
 from perdure.core.records.limits import Limits
 from perdure.core.records.rate_limits import RateLimit
 from perdure.core.text import utf8_size
 from perdure.core.turns.chunks import ModelChunk
+from perdure.models.formatting import attachments
 from perdure.models.prices import Prices, known_cost
 
 
@@ -70,6 +71,10 @@ class Model(ABC):
     def cost_of(self, usage: Usage) -> float | None:
         """What one request costs in USD, if that is known."""
         return self.prices.cost_of(usage) if self.prices else known_cost(self.name, None, usage)
+
+    def why_unreadable(self, attachment: DataBlock) -> str | None:
+        """Why this model is not shown an attachment, or None if it is. This runs in a thread."""
+        return attachments.why_unreadable(attachment)
 
     def check(self) -> None:  # noqa: B027
         """Raise `ConfigurationError` if no call could work. Runs when a worker starts."""

@@ -32,5 +32,8 @@ def _characters(block: Block) -> int:
     if block.type == "tool_call":
         return len(block.input)
     if block.type == "data":
+        # Any other file may have to be decoded or unpacked, which is slow however small it is.
+        if not block.source.media_type.startswith(("image/", "application/pdf")):
+            return MANY_CHARACTERS + 1
         return len(block.source.data or block.source.url or "")
     return len(block.text if block.type == "text" else block.thinking)

@@ -234,6 +234,7 @@ import logging, sys, structlog
 from perdure import *
 Agent("a", model="openai:any", fallback_model="anthropic:any")
 assert not {"openai", "anthropic", "mcp", "alembic"} & sys.modules.keys()
+assert not {"chardet", "python_calamine", "perdure.tables"} & sys.modules.keys()
 assert not structlog.is_configured() and not logging.getLogger().handlers
 """
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

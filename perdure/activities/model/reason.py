@@ -7,6 +7,7 @@ from functools import partial
 from perdure.activities.model.model_calls import ModelCalls
 from perdure.activities.model.prompt import Prompt, prepare, profile_key, run_turn_step
 from perdure.activities.model.turn_stream import TurnStream
+from perdure.activities.model.unreadable_attachments import unreadable_attachments
 from perdure.contracts.internal import ReasonRequest
 from perdure.core.calls import CallRecord
 from perdure.core.context.learned_model_profile import Overflow
@@ -44,8 +45,10 @@ async def _reason(rt: Runtime, request: ReasonRequest, buffer: EventBuffer) -> R
         return Reasoned(declined="context_full")
 
     calls, spent, interrupted = ModelCalls(prompt), Usage(), False
+    unreadable = []
     stream = TurnStream(rt, prompt, calls, buffer, request.attempt)
     try:
+        unreadable = await unreadable_attachments(prompt.model, prompt.context.messages)
         await stream.run(prompt.request())
         if stream.turn.stop_reason == "empty":  # it is abandoned, but it was paid for
             spent, again = stream.turn.usage, prompt.request()
@@ -77,7 +80,7 @@ async def _reason(rt: Runtime, request: ReasonRequest, buffer: EventBuffer) -> R
     )
     # The end of a turn bypasses the buffer, which may be written even if this commit never is.
     batch, end = buffer.batch(), turn.end(interrupted=interrupted, cost=calls.cost)
-    batch = replace(batch, events=[*batch.events, *end])
+    batch = replace(batch, events=[*batch.events, *end, *unreadable])
     commit = rt.store.write(turns.commit, batch, request.turn, finished)
     outcome = await uninterrupted(commit)
     log().info("model call finished", model=stream.model.name, **dict(turn.usage))

@@ -58,6 +58,8 @@ class View:
                 self._remark(f"The conversation is handed to {agent}.")
             case ev.Custom(name="request_adapted", value={"change": change}):
                 self._remark(f"The provider refused the request. It is sent again {change}.")
+            case ev.Custom(name="attachment_unreadable", value={"name": name, "cause": cause}):
+                self._remark(f"The model could not read {name or 'an attachment'}. {cause}")
 
     def present(self, call: PendingCall) -> int:
         """Show a waiting call whole, and return the height of what is quoted."""

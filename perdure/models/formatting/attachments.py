@@ -3,11 +3,11 @@
 import base64
 from dataclasses import dataclass
 from email.message import Message
+from pathlib import PurePosixPath
 from urllib.parse import unquote, unquote_to_bytes
 
 from perdure.core.messages import DataBlock
 from perdure.models.formatting.sanitising import clean
-from perdure.plumbing.text_decoding import NotText, decode
 
 _PDF = "application/pdf"
 # How each format that all providers read begins, in base64.
@@ -19,6 +19,12 @@ _SIGNATURES = {
 }
 _READABLE = {*_SIGNATURES.values(), "image/webp"}
 _TEXT_ENDINGS = ("json", "jsonl", "/xml", "+xml", "yaml", "/toml", "/javascript", "/sql", "/csv")
+_TABLE_TYPES = ("spreadsheet", "excel", "csv", "-separated-values")
+# Browsers and mail programs give these where they do not know a file's type.
+_UNKNOWN_TYPES = ("", "application/octet-stream", "binary/octet-stream", "application/unknown")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_OTHER_TYPE = "Its type is not read. Attach a PNG, JPEG, GIF, WebP, PDF, text or workbook."
+AT_A_URL = "It is only a URL, which is not fetched. Attach its data."
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,18 +59,16 @@ Part = str | Attachment
 
 
 def part_of(block: DataBlock) -> Part:
-    """An attachment if providers read this type, the content of a text file, or else a note."""
-    data, url = block.source.data, block.source.url
-    header = ""
-    if url and url.startswith("data:"):
-        (header, data), url = _split_data_url(url), None
-    media_type = _media_type(block.source.media_type, data or "")
-    file = Attachment(media_type, block.name and clean(block.name), data, url and clean(url))
-    if media_type in _READABLE and (data or (url or "").startswith(("https://", "http://"))):
-        return file
-    charset = _charset(header) or _charset(block.source.media_type)
-    is_text = charset or media_type.startswith("text/") or media_type.endswith(_TEXT_ENDINGS)
-    return _text(file, data, charset) if is_text and data is not None else file.note()
+    """An attachment if providers read this type, the text of a file, or else a note.
+
+    Reading a file blocks. `are_large` says so of any request that has one.
+    """
+    return _read(block)[0]
+
+
+def why_unreadable(block: DataBlock) -> str | None:
+    """The cause and the remedy, if `part_of` gives a note."""
+    return _read(block)[1]
 
 
 def text_only(parts: list[Part]) -> str | None:
@@ -73,15 +77,40 @@ def text_only(parts: list[Part]) -> str | None:
     return "\n\n".join(texts) if len(texts) == len(parts) else None
 
 
-def _text(file: Attachment, data: str, charset: str | None) -> str:
-    try:
-        # Unless it validates, the decoder skips what is not base64, and garbles all that follows.
-        text = decode(base64.b64decode("".join(data.split()), validate=True), charset)
-    except NotText as cause:
-        return file.note(f"It {cause}. As text, it must be UTF-8 or declare its true charset.")
-    except ValueError:
-        return file.note("Its data is not valid base64.")
-    return f"[Attached: {file.name or file.media_type}]\n{text}"
+def _read(block: DataBlock) -> tuple[Part, str | None]:
+    data, url = block.source.data, block.source.url
+    header = ""
+    if url and url.startswith("data:"):
+        (header, data), url = _split_data_url(url), None
+    media_type = _media_type(block.source.media_type, data or "")
+    file = Attachment(media_type, block.name and clean(block.name), data, url and clean(url))
+    if media_type in _READABLE and (data or (url or "").startswith(("https://", "http://"))):
+        return file, None
+    charset = _charset(header) or _charset(block.source.media_type)
+    if data is None:
+        return file.note(), AT_A_URL
+    if not (charset or _may_hold_text(file)):
+        return file.note(), "It is empty. Attach it again." if not data else _OTHER_TYPE
+
+    from perdure.models.formatting.file_texts import text_of_file  # it loads chardet
+
+    text, remark, cause = text_of_file(data, charset)
+    if cause:
+        return file.note(cause), cause
+    heading = f"{file.name or file.media_type} ({remark})" if remark else file.name or media_type
+    return f"[Attached: {heading}]\n{text}", None
+
+
+def _may_hold_text(file: Attachment) -> bool:
+    """Windows gives a CSV file the type of an Excel workbook, so the bytes tell the two apart."""
+    kind = file.media_type
+    return (
+        kind.startswith("text/")
+        or kind.endswith(_TEXT_ENDINGS)
+        or any(word in kind for word in _TABLE_TYPES)
+        or (kind in _UNKNOWN_TYPES and bool(file.data))
+        or PurePosixPath(file.name or "").suffix.lower() in _TABLE_SUFFIXES
+    )
 
 
 def _split_data_url(url: str) -> tuple[str, str]:

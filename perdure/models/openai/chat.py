@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 
 from perdure.core.base_record import Json
+from perdure.core.messages import DataBlock
 from perdure.models.base import ModelRequest, ToolSchema
-from perdure.models.formatting.attachments import Part, text_only
+from perdure.models.formatting.attachments import AT_A_URL, Part, part_of, text_only
 from perdure.models.formatting.conversation import ModelTurn, SentCall, Text, UserTurn, arrange
 from perdure.models.formatting.provider_extras import Provenance
 from perdure.models.formatting.sanitising import PORTABLE_ID, clean, clean_json
@@ -31,6 +32,11 @@ class OpenAIChatModel(ProviderModel):
         "OpenAI's newer models take tools only through the Responses API, so use "
         "'openai-responses:{name}'. On another server, choose a model that can call tools."
     )
+
+    def why_unreadable(self, attachment: DataBlock) -> str | None:
+        part = part_of(attachment)
+        is_remote_pdf = not isinstance(part, str) and part.url and not part.is_image
+        return AT_A_URL if is_remote_pdf else super().why_unreadable(attachment)
 
     def _prepare(self, request: ModelRequest, host: str) -> tuple[Json, ChatReader]:
         # Models of one family take, and may require, each other's extras.
