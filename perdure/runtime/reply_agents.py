@@ -10,7 +10,7 @@ from functools import partial
 from perdure.agent import Agent, Configure, check_handoffs
 from perdure.core.errors import ConfigurationError, UnknownAgent
 from perdure.core.records.limits import Limits
-from perdure.core.records.reply_context import ReplyContext
+from perdure.core.records.reply_context import ReplyContext, split_caller_context
 from perdure.core.text import clip
 from perdure.middleware import Middleware
 from perdure.models.base import Model
@@ -172,13 +172,15 @@ class ReplyAgents:
 
 
 def context_of(reply: Ancestor, details: ReplyDetails) -> ReplyContext:
+    metadata, caller_context = split_caller_context(details.metadata)
     return ReplyContext(
         session=reply.session,
         reply_id=reply.reply_id,
         agent=reply.agent,
         owner=details.owner,
         labels=dict(details.labels),
-        metadata=details.metadata,
+        metadata=metadata,
+        caller_context=caller_context,
     )
 
 

@@ -4,6 +4,7 @@ from perdure.activities.tool.call_attempt import CallAttempt
 from perdure.core import calls
 from perdure.core.calls import CallRecord
 from perdure.core.messages import Msg, ResultState
+from perdure.core.records.reply_context import with_caller_context
 from perdure.core.records.results import FinishedReason
 from perdure.core.state import SubAgent
 from perdure.core.turns.arguments import dump_json
@@ -25,7 +26,8 @@ async def delegate(attempt: CallAttempt, tool: AgentTool, task: str) -> CallReco
     child = SubAgent(
         agent=agent.name, id=f"{agent.name}-{attempt.key.hex}", local=agent.execution == "local"
     )
-    reply_input = ReplyInput(messages=[Msg(content=task)], metadata=attempt.ctx.metadata)
+    metadata = with_caller_context(attempt.ctx.metadata, attempt.ctx.caller_context)
+    reply_input = ReplyInput(messages=[Msg(content=task)], metadata=metadata)
     batch, change = attempt.buffer.batch(), calls.delegate(attempt.call, child)
     return await attempt.rt.store.write(
         tool_calls.delegate, batch, change, reply_input, attempt.inputs.grounds

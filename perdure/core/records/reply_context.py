@@ -1,10 +1,15 @@
 """What users' code is told about the reply that it runs in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.core.base_record import Json
+
+# A page's context is stored in its reply's metadata, and so goes wherever that does: through the
+# queue, to a sub-agent, and into a regenerated reply. Users' code is given the two apart, since
+# only the application can set metadata, and any caller can send context.
+_CALLER_CONTEXT = "perdure.caller_context"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,5 +22,24 @@ class ReplyContext:
     owner: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     metadata: Json = field(default_factory=dict)
+    caller_context: list[tuple[str, str]] = field(default_factory=list)
+    """The descriptions and values of an AG-UI request's `context`.
+
+    They are the caller's word, which nothing has checked. The model does not see them.
+    """
     emit: Callable[[str, Any], None] = field(default=lambda name, value: None, repr=False)
     """Send subscribers a `CUSTOM` event with a name and a JSON value."""
+
+
+def with_caller_context(metadata: Json | None, context: Sequence[tuple[str, str]]) -> Json:
+    """The metadata to store for a reply."""
+    return (metadata or {}) | ({_CALLER_CONTEXT: [*map(list, context)]} if context else {})
+
+
+def split_caller_context(stored: Json) -> tuple[Json, list[tuple[str, str]]]:
+    """A reply's own metadata, and its caller's context."""
+    metadata = dict(stored)
+    match metadata.pop(_CALLER_CONTEXT, None):
+        case list(pairs) if all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            return metadata, [(str(description), str(value)) for description, value in pairs]
+    return stored, []

@@ -3,7 +3,7 @@
 Nothing here knows of HTTP, so the routes, the chat protocols and a page can all act through it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -16,6 +16,7 @@ from perdure.core.base_record import Json
 from perdure.core.errors import InputRefused, NotFound
 from perdure.core.inputs import Confirmation, ExternalResult, count_parts, read, read_messages
 from perdure.core.messages import Msg, blocks_of
+from perdure.core.records.reply_context import with_caller_context
 from perdure.core.records.session_details import Labels
 from perdure.core.records.session_records import CallAudit, ReplyInfo, SessionInfo
 from perdure.core.safety.holds import EarlierCall
@@ -118,6 +119,7 @@ class Access:
         labels: Labels | None = None,
         title: str | None = None,
         origin: Json | None = None,
+        caller_context: Sequence[tuple[str, str]] = (),
     ) -> Reply:
         """Start a reply or steer one, in a session that is made for the caller if it is new.
 
@@ -147,7 +149,7 @@ class Access:
             input if isinstance(input, str) else messages,
             session=session,
             reply_id=self._reply_id(session, "start", key),
-            metadata=metadata,
+            metadata=with_caller_context(metadata, caller_context),
             on_busy=on_busy,
             # Should the session have been erased and made anew meanwhile, this refuses the start.
             owner=info.owner if owner is None else owner,

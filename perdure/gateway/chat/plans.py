@@ -53,6 +53,8 @@ class ChatInput:
     """The request's last message, if that is a user's."""
     origin: Json = field(default_factory=dict)
     """The metadata to keep with the message: `protocol`, and `run_id` if requests have ids."""
+    caller_context: list[tuple[str, str]] = field(default_factory=list)
+    """What the page says of itself, for the reply that the message starts."""
     may_regenerate: bool = False
     """Whether a message that has been answered already is to be answered anew."""
     seen: Collection[str] | None = None

@@ -58,6 +58,7 @@ async def accept(access: Access, agent: str, input: ChatInput, limits: Limits) -
             key=send.key,
             on_busy="steer",
             origin=input.origin,
+            caller_context=input.caller_context,
         )
         snapshot = await access.snapshot(input.session)
     if snapshot is None:

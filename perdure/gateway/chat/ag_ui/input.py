@@ -26,6 +26,7 @@ class AgUiPart(Lenient):
     type: str
     text: str | None = None
     source: AgUiSource | None = None
+    metadata: Any = None
 
 
 class AgUiToolCall(Lenient):
@@ -47,12 +48,19 @@ class AgUiResume(Lenient):
     payload: Any = None
 
 
+class AgUiContext(Lenient):
+    description: str = ""
+    value: Any = ""
+    """The protocol says text, but pages also send the object itself."""
+
+
 class AgUiRequest(Lenient):
-    """`RunAgentInput`. Its `tools`, `context`, `state` and `forwardedProps` are ignored."""
+    """`RunAgentInput`. Its `tools`, `state` and `forwardedProps` are ignored."""
 
     thread_id: str
     run_id: str
     messages: list[AgUiMessage]
+    context: list[AgUiContext] | None = None
     protocol_version: str | None = None
     resume: list[AgUiResume] | None = None
 
@@ -69,11 +77,16 @@ def read(request: AgUiRequest, *, rewind: bool = False) -> ChatInput:
         session=request.thread_id,
         message=message,
         origin={"protocol": "ag-ui", "run_id": clip(request.run_id, 200)},
+        caller_context=[(one.description, _as_text(one.value)) for one in request.context or ()],
         may_regenerate=not request.resume and all(id in outputs for id in calls),
         seen={one.id for one in request.messages} if rewind else None,
         approvals={entry.interrupt_id: _approval(entry) for entry in request.resume or ()},
         outputs=outputs,
     )
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _blocks(message: AgUiMessage) -> list[Block]:
@@ -91,7 +104,9 @@ def _block(part: AgUiPart) -> Block:
             "Send text, or an image or a document with its data."
         )
     where = {"data" if part.source.type == "data" else "url": part.source.value}
-    return DataBlock(source=DataSource(media_type=part.source.mime_type or _UNKNOWN_TYPE, **where))
+    source = DataSource(media_type=part.source.mime_type or _UNKNOWN_TYPE, **where)
+    name = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
+    return DataBlock(name=clip(name, 500) if isinstance(name, str) else None, source=source)
 
 
 def _output(message: AgUiMessage) -> ToolOutput:
