@@ -25,6 +25,7 @@ from benchmarks.measures import (
     scaling,
     startup,
     strain,
+    tables,
     waiting,
 )
 from benchmarks.options import RACES, Options, parse
@@ -53,6 +54,7 @@ _SOLOS: dict[str, Measure] = {
     "console": console.measure,
     "rate-limits": rate_limits.measure,
     "batches": batches.measure,
+    "tables": tables.measure,
     "waiting": waiting.measure,
     "parked": parked.measure,
     "parked-100k": parked.measure_many,

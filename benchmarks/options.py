@@ -26,6 +26,7 @@ MEASURES = (
     "console",
     "rate-limits",
     "batches",
+    "tables",
     "waiting",
     "parked",
 )
@@ -47,6 +48,7 @@ _COUNTS = {
     "inbox": (5000, "calls that wait in the console's inbox"),
     "session-steps": (2000, "steps of the session that the console opens"),
     "batch": (10_000, "items of a batch, which is compared with one a tenth of it"),
+    "table-rows": (100_000, "rows of a table, which is compared with one a tenth of it"),
     "parked": (10_000, "replies to park"),
     "park-seconds": (600, "when to stop parking, and measure those that there are"),
     "wakes": (10, "how many of the oldest parked replies to wake, and of the newest"),
@@ -76,6 +78,7 @@ class Options:
     inbox: int
     session_steps: int
     batch: int
+    table_rows: int
     parked: int
     park_seconds: int
     wakes: int
