@@ -215,9 +215,17 @@ def test_results_stand_beside_their_inputs_as_those_were_written(read, tmp_path)
     batch_results.write(read("Status;amount\n@a;1,50\nb;-2,00"), items, tmp_path / "out.csv")
     done, failed = rows_of(tmp_path / "out.csv", ";")
     assert done == {
-        "Status": "'@a", "amount": "1,50", "result_status": "completed", "text": "'=1+1",
-        "waits_for": "", "in_doubt": "1", "session": "s", "cost": "0,5", "failure": "",
-        "output.cents": "5", "output.tags": '["a"]',
+        "Status": "'@a",
+        "amount": "1,50",
+        "result_status": "completed",
+        "text": "'=1+1",
+        "waits_for": "",
+        "in_doubt": "1",
+        "session": "s",
+        "cost": "0,5",
+        "failure": "",
+        "output.cents": "5",
+        "output.tags": '["a"]',
     }
     assert [failed[name] for name in ("amount", "cost", "failure")] == ["-2,00", "", "It broke."]
 

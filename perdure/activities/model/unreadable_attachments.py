@@ -2,18 +2,26 @@
 
 import asyncio
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from perdure.core.events import Custom
 from perdure.core.messages import DataBlock, Msg
 from perdure.core.text import clip
 from perdure.models.base import Model
+from perdure.plumbing.large_work import are_large
+
+# A new file is first read here. In the loop's own few threads, some slow workbooks would hold up
+# the work of every other session.
+_readers = ThreadPoolExecutor(8, "perdure-attachments")
 
 
 async def unreadable_attachments(model: Model, messages: Sequence[Msg]) -> list[Custom]:
     """The events to commit with this turn, which makes each appear once, whatever is retried."""
     if not (new := _since_the_last_turn(messages)):
         return []
-    causes = await asyncio.to_thread(lambda: [model.why_unreadable(block) for block in new])
+    causes = await asyncio.get_running_loop().run_in_executor(
+        _readers if are_large(new) else None, lambda: [model.why_unreadable(one) for one in new]
+    )
     return [_event(block, cause) for block, cause in zip(new, causes, strict=True) if cause]
 
 

@@ -1,8 +1,10 @@
 """Reading the file of a batch. All of it is checked before anything starts."""
 
+import gc
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -58,6 +60,19 @@ class BatchFile:
     """What was taken for granted in reading it."""
 
 
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Rows make no cycles, and each full collection would walk all that have been read so far."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_no_collections()
 def read(path: str, options: FileOptions | None = None) -> BatchFile:
     name, options = "stdin" if path == "-" else path, options or FileOptions()
     try:
