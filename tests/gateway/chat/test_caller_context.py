@@ -1,12 +1,15 @@
 """What an AG-UI page says of itself reaches the agent's code, apart from `metadata`."""
 
+import json
+
 from perdure import ToolContext, tool
 from perdure.gateway.chat.ag_ui.input import AgUiRequest, read
 from perdure.testing import call
 from tests.support.common import agent
 
 CONTEXT = [{"description": "Page", "value": "/orders/41"}, {"description": "Cart", "value": [1]}]
-PAIRS = [("Page", "/orders/41"), ("Cart", "[1]")]
+CONTEXT += [{"description": "Cut", "value": "\ud83d\0"}]
+PAIRS = [("Page", "/orders/41"), ("Cart", "[1]"), ("Cut", "\ud83d\0")]
 
 
 async def test_context_reaches_configure_and_a_sub_agents_tool_but_not_the_model(gateway, world):
@@ -29,7 +32,8 @@ async def test_context_reaches_configure_and_a_sub_agents_tool_but_not_the_model
         for id, context in (("m1", CONTEXT), ("m2", None)):
             said = {"id": id, "role": "user", "content": "Hi"}
             body = {"threadId": world.session, "runId": id, "messages": [said], "context": context}
-            assert "RUN_FINISHED" in (await alice.post("/v1/agents/helper/ag-ui", json=body)).text
+            sent = {"content": json.dumps(body), "headers": {"content-type": "application/json"}}
+            assert "RUN_FINISHED" in (await alice.post("/v1/agents/helper/ag-ui", **sent)).text
     assert seen == [(PAIRS, {}), (PAIRS, {}), ([], {})]
     assert "orders/41" not in repr([(r.system_prompt, r.messages) for r in helper.model.requests])
 
