@@ -66,7 +66,7 @@ class ModelCallEnd(_Event):
     cost: float | None = None
     """In USD, of all that has a known price."""
     unpriced_calls: int = 0
-    """How many requests, or uses of a provider's tools, `cost` leaves out."""
+    """How many requests `cost` leaves out. A provider's tool counts once for each request."""
 
 
 class BlockStart(_Event):

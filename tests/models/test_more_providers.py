@@ -549,3 +549,9 @@ async def test_a_reply_goes_on_as_each_provider_requires_after_its_worker_is_kil
                 assert sent(sky.requests[-1])[1] == turns[cloud]
                 assert "paid 5" in json.dumps(sent(sky.requests[-1])[2])
                 assert bool(await cost_of(client, reply.session)) == (cloud == "google")
+
+
+def test_an_attachment_by_url_is_reported_as_unreadable():
+    model = PydanticAIModel("google:any")
+    assert model.why_unreadable(DataBlock.from_url("https://a.example/a.png", "image/png"))
+    assert model.why_unreadable(DataBlock.from_bytes(b"a", "image/png")) is None

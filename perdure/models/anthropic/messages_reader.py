@@ -208,6 +208,7 @@ class MessagesReader(Reader):
             name=kind,
             output=readable(details.get("content") or details),
             state=ResultState.SUCCESS,
+            fee=0.0,
             extras=self._origin.pack(**sealed),
         )
 

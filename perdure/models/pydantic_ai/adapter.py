@@ -10,9 +10,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from perdure.core.errors import ConfigurationError, ModelError
+from perdure.core.messages import DataBlock
 from perdure.core.records.rate_limits import RateLimit, adopt
 from perdure.core.turns.chunks import ModelChunk
 from perdure.models.base import Model, ModelRequest
+from perdure.models.formatting.attachments import AT_A_URL, part_of
 from perdure.models.http.errors import Rejection
 from perdure.models.http.parameters import check_arguments, checked_timeout, refuse
 from perdure.models.prices import Prices, Tariff
@@ -88,6 +90,11 @@ class PydanticAIModel(Model):
     def context_size(self) -> int:  # type: ignore[override]
         window = Tariff(self.name, provider=self._seller or self.provider).window()
         return min(window or Model.context_size, Model.context_size)
+
+    def why_unreadable(self, attachment: DataBlock) -> str | None:
+        part = part_of(attachment)
+        is_remote = not isinstance(part, str) and part.url
+        return AT_A_URL if is_remote else super().why_unreadable(attachment)
 
     def check(self) -> None:
         self._set_up()
