@@ -203,7 +203,11 @@ class Steps:
         with self._store.changes.watch(changes.INTERRUPTS) as change:
             while True:
                 await change.wait_at_most(interval)
-                if reply_ids := {step.reply_id for step in self._running}:
+                # A hook is entered even if its reply is stopping, so it waits for the next look.
+                steps = [
+                    r.step for r in self._running.values() if r.has_begun or not r.step.is_hook
+                ]
+                if reply_ids := {step.id.reply_id for step in steps}:
                     with suppress(StoreError):
                         await self.stop_as_told(reply_ids)
 

@@ -7,7 +7,8 @@ import pytest
 from temporalio.exceptions import ApplicationError
 
 from perdure import Middleware, StoreError, ToolContext, Worker, tool
-from perdure.store import schema
+from perdure.runtime.running_steps import Steps
+from perdure.store import changes, schema
 from perdure.store.replies import interrupts
 from perdure.testing import ScriptedModel, call
 from tests.support.common import (
@@ -115,8 +116,17 @@ async def test_an_interrupt_does_not_wait_for_a_hook(world, place, ending):
     assert endless.is_stopped
 
 
-async def test_a_reply_that_is_interrupted_before_it_opens_enters_its_hook_and_stops_it(world):
-    endless = Endless()
+async def test_a_reply_that_is_interrupted_before_it_opens_enters_its_hook_and_stops_it(
+    world, monkeypatch
+):
+    endless, slot_for = Endless(), Steps._slot_for
+
+    async def slowly(steps, step):
+        steps._store.changes.wake([changes.INTERRUPTS])  # word of the interrupt comes just now
+        await asyncio.sleep(0.2)
+        return await slot_for(steps, step)
+
+    monkeypatch.setattr(Steps, "_slot_for", slowly)
     async with world.connect() as client:
         reply = await client.start("helper", "go", session=world.session)
         await client.temporal.get_workflow_handle(world.session).signal("interrupt")

@@ -78,12 +78,14 @@ async def test_a_recorded_store_opens_whole_and_its_parked_reply_goes_on(world, 
 @pytest.mark.parametrize("path", STORES, ids=lambda path: path.parent.name)
 async def test_a_recorded_session_can_be_found_and_forked_without_paying_twice(world, path):
     shutil.copyfile(path, world.store.removeprefix("sqlite:///"))
-    async with world.serve(agent(call("pay"), tools=[recorder(permission="allow")])) as client:
+    # A worker would end the parked reply, whose run stayed behind on the recording's server.
+    async with world.connect() as client:
         [info] = await client.sessions(agent="delegating")
         assert (info.owner, info.labels) == (None, {})
         [waiting] = await client.pending(agent="parked", answered_by=["approver"])
         assert waiting.answered_by == "approver"
 
+    async with world.serve(agent(call("pay"), tools=[recorder(permission="allow")])) as client:
         fork = await client.fork(info.id, before=info.reply_id)  # its sub-agent has paid
         status = await (await client.resume(fork.id, agent="helper")).wait()
 
