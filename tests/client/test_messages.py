@@ -311,3 +311,21 @@ async def test_each_message_starts_on_the_task_queue_of_its_sender(world, on_bus
         await reply.confirm("call_1")
         await settled(one, world.session, 3 if on_busy == "queue" else 2)
         assert (await texts(one, world.session))[-2:] == ["for b", "From b."]
+
+
+async def test_a_session_whose_reply_has_ended_is_not_busy_though_its_run_is_slow_to_close(
+    world, monkeypatch
+):
+    monkeypatch.setattr("perdure.temporal.api._PROMPT_CLOSE", 0.05)
+    monkeypatch.setattr("perdure.temporal.api._CLOSING_TIME", 0.05)
+    closing = Gate(lambda result: "finished_reason" in result)
+    async with world.serve(agent(model=ScriptedModel(echo)), interceptors=[closing]) as client:
+        await client.start("helper", "one", session=world.session)
+        await closing.reached.wait()
+
+        second = await client.start("helper", "two", session=world.session)
+        with pytest.raises(SessionBusy, match="queued"):
+            await client.start("helper", "three", session=world.session)
+
+        closing.release.set()
+        assert (await second.result()).text == "re two"

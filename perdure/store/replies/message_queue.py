@@ -127,7 +127,9 @@ def submit(tx: Transaction, submission: Submission, running: str | None) -> str:
             f"This is a sub-agent. Send to session {latest.root_session!r}.", code="sub_agent"
         )
     first_queued = next_queued(tx, session)
-    if on_busy == "refuse":
+    # A run may outlast its reply, as when its worker is lost. The message then waits for it.
+    has_ended = latest and latest.id == running and latest.ended_at is not None
+    if on_busy == "refuse" and (not has_ended or first_queued or _steering(tx, session)):
         raise SessionBusy(
             f"Session {session!r} is busy with {'queued messages' if first_queued else 'a reply'}. "
             "Answer its pending calls, wait for it or interrupt it; or send with on_busy set to "
