@@ -1,4 +1,7 @@
-"""The agents and the sender of test_outbox.py. A file named after a point kills at that point."""
+"""The agents and the sender of test_outbox.py.
+
+A file named after a point kills the worker at that point, and the variable DIES kills a sender.
+"""
 
 import asyncio
 import os
@@ -18,7 +21,10 @@ def reach(point):
     folder = Path(os.environ["FOLDER"])
     with (folder / "reached").open("a") as reached:
         print(point, file=reached)
-    if (trap := folder / point).exists():
+    if "DIES" in os.environ:
+        if point == os.environ["DIES"]:
+            os.kill(os.getpid(), signal.SIGKILL)
+    elif (trap := folder / point).exists():
         trap.unlink()
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -30,8 +30,8 @@ class Stage:
         return [line.removeprefix(prefix).strip() for line in lines if line.startswith(prefix)]
 
     async def die_sending(self, act, point):
-        self.trap(point)
-        command, env = ["-m", APP, act, self.session], os.environ | self.env
+        # The worker passes the same points, so this trap is not among the files that it sees.
+        command, env = ["-m", APP, act, self.session], os.environ | self.env | {"DIES": point}
         done = await asyncio.to_thread(run_forked, command, env=env, cwd=ROOT)
         assert done.returncode == -9, done
 
