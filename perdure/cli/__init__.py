@@ -1,6 +1,7 @@
 """The command line.
 
-`arguments` declares it, and imports the rest only once a command runs, so `--help` is quick.
+`arguments` has each command's options, and the whole of a short command. It imports `commands` and
+`terminal` only once a command runs, so `--help` is quick.
 """
 
 from perdure.cli.process.exit_codes import reporting_errors

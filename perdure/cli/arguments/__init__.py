@@ -1,4 +1,4 @@
-"""The commands' names, options and help. Nothing slow is imported until one of them runs."""
+"""The commands, with their options and help. Nothing slow is imported until one of them runs."""
 
 from typing import Annotated
 

@@ -1,31 +1,21 @@
 """Commands that answer a reply, or say what became of a call."""
 
+import asyncio
+from contextlib import suppress
 from typing import Annotated, Literal
 
 from typer import Argument, BadParameter, Option, Typer
 
-from perdure.cli import commands
+import perdure
+from perdure.cli import terminal
 from perdure.cli.arguments import values
-from perdure.cli.arguments.shared import (
-    AsJson,
-    By,
-    OfAgent,
-    Offset,
-    OfOwner,
-    Session,
-    WithLabels,
-    execute,
-)
+from perdure.cli.arguments.shared import AsJson, By, Session, async_command, execute
+from perdure.cli.process.clients import find_reply, reading, signalling
+from perdure.cli.process.exit_codes import Exit
 
 group = Typer()
 
 CallId = Annotated[str, Argument(metavar="CALL_ID", help="As `perdure pending` lists it.")]
-InSession = Annotated[str | None, Argument(metavar="SESSION", help="Default: all sessions.")]
-ForRoles = Annotated[
-    list[str] | None,
-    Option("--role", metavar="NAME", help="Only those that ask for this role. May be repeated."),
-]
-AnyLimit = Annotated[int | None, Option(min=1, metavar="N", help="How many to list. Default: all.")]
 Version = Annotated[
     int | None,
     Option(min=0, metavar="N", help="Only if it is still as you saw it. `pending` gives N."),
@@ -35,26 +25,17 @@ EarlierHappened = Annotated[
     bool | None,
     Option(_HAPPENED, show_default=False, help="Also settle the earlier call, which is in doubt."),
 ]
+_INTERRUPT_WORDS = {
+    "idle": "The session has no open reply.",
+    "queued": "The interrupt is queued. It takes effect when a worker runs.",
+    "accepted": "Interrupted.",
+}
+# An approved call may wait long for a rate limit or a host, and `approve` does not stay for that.
+_START_SECONDS = 10
 
 
-@group.command()
-def pending(
-    session: InSession = None,
-    owner: OfOwner = None,
-    label: WithLabels = None,
-    agent: OfAgent = None,
-    role: ForRoles = None,
-    limit: AnyLimit = None,
-    offset: Offset = "0",
-    as_json: AsJson = False,
-) -> None:
-    """List the calls that wait for someone, oldest first."""
-    query = values.filters(owner, label, agent=agent, answered_by=role or None)
-    execute(commands.lists.pending(session, query | {"limit": limit, "offset": offset}, as_json))
-
-
-@group.command()
-def approve(
+@async_command(group)
+async def approve(
     session: Session,
     call_id: CallId,
     input: Annotated[
@@ -71,19 +52,45 @@ def approve(
     happened: EarlierHappened = None,
     by: By = None,
     as_json: AsJson = False,
-) -> None:
+) -> Exit:
     """Let a waiting call run.
 
     A call that is held, or has unread messages, needs --version. Without it, the call is shown and
     not approved.
     """
     edit = None if input is None else values.json_object(input, "--input")
-    terms = {"input": edit, "remember": remember, "rerun": rerun, "happened": happened}
-    execute(commands.answers.approve(session, call_id, terms, version, by, as_json))
+    async with signalling() as client:
+        reply = await client.reply(session)
+        status = await reply.status()
+        if (call := _find(status, call_id)) and version is None:
+            if call.held_by or call.unread:
+                raise _look_first(call, "has more to it than its input", "version_needed")
+            version = call.version
+        try:
+            await reply.confirm(
+                call_id,
+                input=edit,
+                remember=remember,
+                rerun=rerun,
+                version=version,
+                happened=happened,
+                by=terminal.signature(by),
+            )
+        except perdure.InputRefused as refusal:
+            if refusal.code == "call_changed" and (call := _find(await reply.status(), call_id)):
+                raise _look_first(call, "has changed since you saw it", refusal.code) from None
+            raise
+        await _until_started(reply, call_id, status.offset or 0)
+        calls = await client.calls(session)
+    overruled = next((call.overruled for call in calls if call.id == call_id), None)
+    denied = f"Approved {call_id}, but it was denied and did not run. {overruled}"
+    words = denied if overruled else f"Approved {call_id}."
+    terminal.report(as_json, _receipt(reply, call_id) | {"overruled": overruled}, words)
+    return Exit.REFUSED if overruled else Exit.OK
 
 
-@group.command()
-def deny(
+@async_command(group)
+async def deny(
     session: Session,
     call_id: CallId,
     reason: Annotated[str | None, Option(metavar="TEXT", help="What the model is told.")] = None,
@@ -93,8 +100,12 @@ def deny(
     as_json: AsJson = False,
 ) -> None:
     """Refuse a waiting call."""
-    terms = {"reason": reason, "version": version, "happened": happened}
-    execute(commands.answers.deny(session, call_id, terms, by, as_json))
+    async with signalling() as client:
+        reply = await client.reply(session)
+        by = terminal.signature(by)
+        await reply.deny(call_id, reason=reason, version=version, happened=happened, by=by)
+        terminal.report(as_json, _receipt(reply, call_id), f"Denied {call_id}.")
+        terminal.call_display.warn_of_doubts(await client.unsettled(session, is_waiting=False))
 
 
 @group.command()
@@ -120,30 +131,24 @@ def submit(
     """
     if (output is None) == (file is None):
         raise BadParameter("Give one of OUTPUT, - and --file.")
-    from perdure.cli.terminal.user_input import read_text
+    # Outside the event loop, where Ctrl-C would not end a read of stdin.
+    text = terminal.read_text(file or "-") if output is None or output == "-" else output
+    execute(_submit(session, call_id, text, state, by, as_json))
 
-    text = read_text(file or "-") if output is None or output == "-" else output
-    execute(commands.answers.submit(session, call_id, text, state, by, as_json))
 
-
-@group.command()
-def unsettled(
-    session: InSession = None,
-    owner: OfOwner = None,
-    label: WithLabels = None,
-    agent: OfAgent = None,
-    role: ForRoles = None,
-    limit: AnyLimit = None,
-    offset: Offset = "0",
-    as_json: AsJson = False,
+async def _submit(
+    session: str, call_id: str, output: str, state: str, by: str | None, as_json: bool
 ) -> None:
-    """List the calls that may have happened, oldest first."""
-    query = values.filters(owner, label, agent=agent, answered_by=role or None)
-    execute(commands.lists.unsettled(session, query | {"limit": limit, "offset": offset}, as_json))
+    async with signalling() as client:
+        reply = await client.reply(session)
+        if (call := _find(await reply.status(), call_id)) and call.is_question:
+            output = terminal.call_display.chosen(call, output)
+        await reply.submit(call_id, output, state=state, by=terminal.signature(by))
+    terminal.report(as_json, _receipt(reply, call_id), f"Submitted the result of {call_id}.")
 
 
-@group.command()
-def settle(
+@async_command(group)
+async def settle(
     session: Session,
     call_id: Annotated[str, Argument(metavar="CALL_ID", help="As `perdure unsettled` lists it.")],
     happened: Annotated[
@@ -162,11 +167,16 @@ def settle(
     """
     if happened is None:
         raise BadParameter("Give --happened or --did-not-happen.")
-    execute(commands.answers.settle(session, call_id, happened, output, by, as_json))
+    async with reading() as client:
+        call = await client.settle(
+            session, call_id, happened=happened, output=output, by=terminal.signature(by)
+        )
+    words = f"Settled: {call.name} {call.id} {terminal.call_display.happening(happened)}."
+    terminal.report(as_json, {"session": session} | call.model_dump(), words)
 
 
-@group.command()
-def interrupt(
+@async_command(group)
+async def interrupt(
     session: Session,
     everything: Annotated[
         bool,
@@ -175,4 +185,52 @@ def interrupt(
     as_json: AsJson = False,
 ) -> None:
     """Stop a session's open reply, if it has one."""
-    execute(commands.answers.interrupt(session, everything, as_json))
+    async with signalling() as client:
+        reply, receipt = await find_reply(client, session), "idle"
+        was_open = reply is not None and await reply.status() != "ended"
+        withdrawn = await client.stop(session) if everything else []
+        if reply and was_open:
+            if not everything:
+                await reply.interrupt()
+            receipt = "accepted" if await reply.status() == "ended" else "queued"
+        unsettled = await client.unsettled(session, is_waiting=False)
+    if as_json:
+        terminal.out.json(
+            {"session": session, "reply_id": reply.id if reply else "", "receipt": receipt}
+            | {"withdrawn": [message.dump() for message in withdrawn]}
+            | {"unsettled": [call.model_dump() for call in unsettled]}
+        )
+    else:
+        terminal.out.say(_INTERRUPT_WORDS[receipt])
+        terminal.call_display.show_withdrawn(terminal.out, withdrawn)
+        terminal.call_display.warn_of_doubts(unsettled)
+
+
+def _find(status: "perdure.Status", call_id: str) -> "perdure.PendingCall | None":
+    return next((call for call in status.pending if call.id == call_id), None)
+
+
+def _look_first(call: "perdure.PendingCall", why: str, code: str) -> perdure.InputRefused:
+    """Show the call as it is now, and return the refusal to approve it unseen."""
+    terminal.call_display.show_waiting(terminal.err, call)
+    terminal.call_display.show_answers(terminal.err, call)
+    return perdure.InputRefused(
+        f"Call {call.id!r} {why}, so it is not approved. Read it above. "
+        f"If it should still run, approve it with --version {call.version}.",
+        code=code,
+    )
+
+
+async def _until_started(reply: "perdure.Reply", call_id: str, offset: int) -> None:
+    """Deny rules are judged again just before a call starts, so only then is an approval final."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_START_SECONDS):
+            async for event in reply.events(offset, until="parked"):
+                if event.type == "TOOL_RESULT_START" and event.tool_call_id == call_id:
+                    return
+
+
+def _receipt(reply: "perdure.Reply", call_id: str) -> dict[str, str]:
+    """Only an answer that names roles can be queued, and these commands name none."""
+    ids = {"session": reply.session, "reply_id": reply.id, "call_id": call_id}
+    return ids | {"receipt": "accepted"}

@@ -4,10 +4,12 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from perdure.cli import commands
+import perdure
+from perdure.cli import commands, terminal
 from perdure.cli.arguments import values
 from perdure.cli.arguments.run_agents import GATEWAY_PORT, LOOPBACK, Grace, LogLevel, Origins
-from perdure.cli.arguments.shared import AsJson, OptionalApp, execute
+from perdure.cli.arguments.shared import AsJson, OptionalApp, async_command, execute
+from perdure.cli.process.clients import reading
 from perdure.cli.process.listening import listen
 
 group = Typer()
@@ -62,8 +64,8 @@ def serve(
     execute(serve.serve(loaded, listener, jwts, agents, origins or [], grace), log_level)
 
 
-@token.command()
-def create(
+@async_command(token)
+async def create(
     name: Annotated[str, Argument(metavar="NAME", help="Whom it stands for.")],
     roles: Annotated[
         list[str],
@@ -83,21 +85,26 @@ def create(
 ) -> None:
     """Print a new token. Only its hash is stored, so keep it now."""
     life = None if expires_in is None else values.duration(expires_in, "--expires-in")
-    execute(commands.tokens.create(name, roles, values.labels(labels), life))
+    wanted = values.labels(labels)
+    async with await perdure.Client.connect(lazy=True) as client:
+        print(await client.create_token(name, roles=roles, labels=wanted, expires_in=life))
 
 
 @token.command("list")
 def list_tokens(as_json: AsJson = False) -> None:
     """List the tokens that have not been revoked."""
-    execute(commands.tokens.show(as_json))
+    execute(commands.lists.tokens(as_json))
 
 
-@token.command()
-def revoke(
+@async_command(token)
+async def revoke(
     which: Annotated[
         str, Argument(metavar="ID|NAME", help="One token's id, or a name for all of its tokens.")
     ],
     as_json: AsJson = False,
 ) -> None:
     """Revoke a token, which also ends its open streams."""
-    execute(commands.tokens.revoke(which, as_json))
+    async with reading() as client:
+        revoked = await client.revoke_token(which)
+    words = f"Revoked {terminal.count(len(revoked), 'token')} of {revoked[0].name}."
+    terminal.report(as_json, {"revoked": [token.id for token in revoked]}, words)

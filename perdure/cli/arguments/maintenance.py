@@ -4,15 +4,19 @@ from typing import Annotated
 
 from typer import BadParameter, Option, Typer
 
-from perdure.cli import commands
+from perdure import ConfigurationError, SessionBusy
+from perdure.cli import commands, terminal
 from perdure.cli.arguments import values
-from perdure.cli.arguments.shared import AsJson, OptionalApp, Session, execute
+from perdure.cli.arguments.shared import AsJson, OptionalApp, Session, async_command, execute
+from perdure.cli.process.clients import reading, signalling
+from perdure.cli.process.exit_codes import Exit
+from perdure.core.text import clip
 
 group = Typer()
 
 
-@group.command()
-def fork(
+@async_command(group)
+async def fork(
     session: Session,
     before: Annotated[
         str | None,
@@ -26,37 +30,89 @@ def fork(
     as_json: AsJson = False,
 ) -> None:
     """Copy a session, or the start of it, and print the new one's id."""
-    execute(commands.maintenance.fork(session, before, to, owner, as_json))
+    async with signalling() as client:
+        source, title = await client.session(session), None
+        if source.owner is not None and owner is None:
+            # Otherwise what the operator writes next would show in the owner's chats, as theirs.
+            # The prefix keeps the fork from a user of the gateway who has the operator's name.
+            owner = f"cli:{terminal.signature(None) or 'operator'}"
+            title = f"Fork of {source.owner}'s chat: {source.title or source.id}"
+            title = clip(title, client.limits.title_bytes - len("…".encode()))
+        new = await client.fork(session, before=before, to=to, owner=owner, title=title)
+        dropped = (await client.snapshot(new.id)).dropped
+    if as_json:
+        terminal.out.json(new.model_dump())
+        return
+    terminal.out.say(new.id)
+    terminal.call_display.show_earlier(terminal.err, dropped, new.id)
+    chat = terminal.command("chat", "APP", options=["-s", new.id])
+    resume = terminal.command("resume", "APP", new.id)
+    terminal.err.say(f"To go on: {chat}, or {resume}", style="dim")
 
 
-@group.command()
-def release(session: Session, as_json: AsJson = False) -> None:
+@async_command(group)
+async def release(session: Session, as_json: AsJson = False) -> None:
     """Free a session from the host that runs its tools."""
-    execute(commands.maintenance.release(session, as_json))
+    async with signalling() as client:
+        host = (await client.session(session)).host
+        await client.release(session)
+    released = f"Released from {host}. Its next tool call runs on any host, without those files."
+    words = released if host else "The session is bound to no host."
+    terminal.report(as_json, {"session": session, "released_from": host}, words, terminal.err)
 
 
-@group.command()
-def delete(
+@async_command(group)
+async def delete(
     session: Session,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
     stop: Annotated[
         bool, Option("--stop", help="First stop its open reply and its queued messages.")
     ] = False,
     as_json: AsJson = False,
-) -> None:
+) -> Exit:
     """Erase a session, in the store and Temporal."""
-    execute(commands.maintenance.delete(session, yes, stop, as_json))
+    async with signalling() as client:
+        await client.session(session)
+        for call in await client.unsettled(session):  # nothing will list it afterwards
+            terminal.call_display.show_unsettled(terminal.err, call)
+        if not (yes or await _is_sure(session)):
+            terminal.err.say("Nothing was deleted.")
+            return Exit.FAILED
+        try:
+            await client.delete(session, stop=stop)
+        except SessionBusy:
+            if stop:
+                raise
+            raise SessionBusy(
+                f"Session {session!r} has an open or queued reply. Add --stop to end that first."
+            ) from None
+    terminal.report(as_json, {"deleted": session}, f"Deleted {session}.")
+    return Exit.OK
 
 
-@group.command()
-def prune(
+async def _is_sure(session: str) -> bool:
+    if not terminal.prompts.can_ask():
+        raise ConfigurationError("There is no terminal to ask at. Add --yes to delete the session.")
+    choices = {"yes": "Erase its transcript, events and Temporal history.", "no": "Keep it."}
+    try:
+        return await terminal.prompts.choose(f"Erase {session} for good?", choices) == "yes"
+    except (terminal.prompts.CtrlC, EOFError):
+        return False
+
+
+@async_command(group)
+async def prune(
     older_than: Annotated[
         str, Option(metavar="AGE", help="A number and one of s, m, h, d and w.")
     ] = "30d",
     as_json: AsJson = False,
 ) -> None:
     """Drop old replies' events, and keep transcripts."""
-    execute(commands.maintenance.prune(values.duration(older_than, "--older-than"), as_json))
+    age = values.duration(older_than, "--older-than")
+    async with reading() as client:
+        pruned = await client.prune(age)
+    words = f"Dropped the events of {terminal.count(pruned, 'reply', 'replies')}. Transcripts stay."
+    terminal.report(as_json, {"pruned": pruned}, words)
 
 
 @group.command()

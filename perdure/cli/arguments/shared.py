@@ -1,10 +1,11 @@
 """What several commands take, and how each of them is run."""
 
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import closing
+from functools import wraps
 from typing import Annotated, Any, NoReturn
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 
 from perdure.cli.process.exit_codes import Exit, reporting_errors
 
@@ -42,3 +43,8 @@ def execute(
     with reporting_errors(), closing(work):
         log_setup.configure(log_level, metrics)
         raise SystemExit(asyncio.run(work) or Exit.OK)
+
+
+def async_command(group: Typer, name: str | None = None) -> Callable[[Callable[..., Any]], object]:
+    """Like `group.command`, for an async function that is the whole of its command."""
+    return lambda work: group.command(name)(wraps(work)(lambda **given: execute(work(**given))))

@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from perdure.core.errors import ConfigurationError
+from perdure import ConfigurationError, settings
+from perdure.cli import terminal
 
 if TYPE_CHECKING:
     from perdure.cli.process.app_loading import App
@@ -71,16 +72,13 @@ def filters(owner: str | None, pairs: list[str] | None, **others: Any) -> dict[s
 
 
 def details(owner: str | None, pairs: list[str] | None, title: str | None) -> "SessionDetails":
-    from perdure import settings
     from perdure.core.records.session_details import read_details
 
     return read_details(settings.limits(), owner, labels(pairs), title)
 
 
 def text_or_stdin(text: str) -> str:
-    from perdure.cli.terminal.user_input import read_text
-
-    return read_text("-") if text == "-" else text
+    return terminal.read_text("-") if text == "-" else text
 
 
 def app(name: str) -> "App":

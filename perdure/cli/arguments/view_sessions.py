@@ -1,8 +1,8 @@
-"""Commands that tell what happened. They need no server."""
+"""Commands that tell what has happened, and what waits. They need no server."""
 
 from typing import Annotated, Literal
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
 from perdure.cli import commands
 from perdure.cli.arguments import values
@@ -18,6 +18,45 @@ from perdure.cli.arguments.shared import (
 )
 
 group = Typer()
+
+InSession = Annotated[str | None, Argument(metavar="SESSION", help="Default: all sessions.")]
+ForRoles = Annotated[
+    list[str] | None,
+    Option("--role", metavar="NAME", help="Only those that ask for this role. May be repeated."),
+]
+AnyLimit = Annotated[int | None, Option(min=1, metavar="N", help="How many to list. Default: all.")]
+
+
+@group.command()
+def pending(
+    session: InSession = None,
+    owner: OfOwner = None,
+    label: WithLabels = None,
+    agent: OfAgent = None,
+    role: ForRoles = None,
+    limit: AnyLimit = None,
+    offset: Offset = "0",
+    as_json: AsJson = False,
+) -> None:
+    """List the calls that wait for someone, oldest first."""
+    query = values.filters(owner, label, agent=agent, answered_by=role or None)
+    execute(commands.lists.pending(session, query | {"limit": limit, "offset": offset}, as_json))
+
+
+@group.command()
+def unsettled(
+    session: InSession = None,
+    owner: OfOwner = None,
+    label: WithLabels = None,
+    agent: OfAgent = None,
+    role: ForRoles = None,
+    limit: AnyLimit = None,
+    offset: Offset = "0",
+    as_json: AsJson = False,
+) -> None:
+    """List the calls that may have happened, oldest first."""
+    query = values.filters(owner, label, agent=agent, answered_by=role or None)
+    execute(commands.lists.unsettled(session, query | {"limit": limit, "offset": offset}, as_json))
 
 
 @group.command()

@@ -1,4 +1,4 @@
-"""What each command does. `arguments` declares them."""
+"""The commands whose work is long, or slow to import. `arguments` declares them."""
 
 import lazy_loader
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from perdure.cli.commands.paging import fetch, is_narrowed, show_page, show_table
+from perdure.cli.commands.lists import fetch, show_page, show_rows, such
 from perdure.cli.process.clients import signalling
 from perdure.cli.terminal.screen import dollars, err, local_time, out, report
 from perdure.core.base_record import Json
@@ -29,7 +29,7 @@ async def schedule(id: str, agent: str, text: str, options: Json, as_json: bool)
 
 
 async def schedules(query: Json, as_json: bool) -> None:
-    if_empty = f"There are no {'such ' * is_narrowed(query)}schedules."
+    if_empty = f"There are no {such(query, 'schedules')}."
     found = await fetch(lambda client: client.schedules(**query), if_empty, signalling)
     show_page(found, as_json, _show_schedules)
 
@@ -41,9 +41,8 @@ async def unschedule(id: str, as_json: bool) -> None:
 
 
 async def batches(query: Json, as_json: bool) -> None:
-    if_empty = f"There are no {'such ' * is_narrowed(query)}batches."
-    found = await fetch(lambda client: client.batches(**query), if_empty)
-    show_page(found, as_json, lambda page: show_table([*map(_batch_row, page)]))
+    if_empty = f"There are no {such(query, 'batches')}."
+    show_rows(await fetch(lambda client: client.batches(**query), if_empty), as_json, _batch_row)
 
 
 async def cancel_batch(id: str, as_json: bool) -> None:
@@ -69,7 +68,7 @@ def _schedule_row(info: ScheduleInfo) -> dict[str, str]:
 
 
 def _show_schedules(found: Sequence[ScheduleInfo]) -> None:
-    show_table([_schedule_row(one) for one in found])
+    out.table([_schedule_row(one) for one in found])
     for one in found:
         if at := one.last_skipped_at:
             err.say(f"{one.id} last skipped {local_time(at)}: {one.last_skip_reason}", style="dim")

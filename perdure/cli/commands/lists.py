@@ -1,25 +1,62 @@
-"""`pending`, `unsettled`, `sessions`, `usage` and `events`."""
+"""`pending`, `unsettled`, `sessions`, `usage`, `events` and `token list`, and what lists share."""
 
 import json
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from perdure.cli.commands.paging import fetch, is_narrowed, show_page, show_table
-from perdure.cli.process.clients import cost_of, find_reply, reading
-from perdure.cli.terminal import call_display, doubt_display
+from perdure.cli.process.clients import NoStore, cost_of, find_reply, reading
+from perdure.cli.terminal import call_display
 from perdure.cli.terminal.screen import command, count, dollars, err, exact, local_time, out
 from perdure.client import Client, Reply
 from perdure.contracts.public import PendingCall
-from perdure.core.base_record import Json
+from perdure.core.base_record import Json, Record
 from perdure.core.events import Event
-from perdure.core.records.session_records import SessionInfo, UnsettledCall, UsageRow
+from perdure.core.records.bearer_tokens import TokenInfo
+from perdure.core.records.lists import Page
+from perdure.core.records.session_records import SessionInfo, UsageRow
 
-T = TypeVar("T", PendingCall, UnsettledCall)
+R = TypeVar("R", bound=Record)
 
 
 class _CostedSession(SessionInfo):
     cost: float | None
+
+
+def such(query: Json, noun: str) -> str:
+    """The noun of an empty list, which says whether filters have narrowed the list."""
+    given = (value for name, value in query.items() if name != "limit")
+    return f"such {noun}" if any(value not in (None, {}, "0") for value in given) else noun
+
+
+def show_page(found: list[R], as_json: bool, show: Callable[[list[R]], None]) -> None:
+    if as_json:
+        out.json([one.model_dump() for one in found])
+    else:
+        show(found)
+    if isinstance(found, Page) and found.next:
+        err.say(f"There are more: add --offset {found.next}", style="dim")
+
+
+def show_rows(found: list[R], as_json: bool, row: Callable[[R], dict[str, str]]) -> None:
+    show_page(found, as_json, lambda page: out.table([*map(row, page)]))
+
+
+async def fetch(
+    read: Callable[[Client], Awaitable[list[R]]],
+    if_empty: str,
+    connect: Callable[[], AbstractAsyncContextManager[Client]] = reading,
+) -> list[R]:
+    """Where there is no store, there is nothing to list, and that is no error."""
+    try:
+        async with connect() as client:
+            if items := await read(client):
+                return items
+        err.say(if_empty)
+    except NoStore as absence:
+        err.say(str(absence))
+    return []
 
 
 async def pending(session: str | None, query: Json, as_json: bool) -> None:
@@ -42,25 +79,24 @@ async def pending(session: str | None, query: Json, as_json: bool) -> None:
 
 async def unsettled(session: str | None, query: Json, as_json: bool) -> None:
     calls = await _fetch_calls(lambda c: c.unsettled(session, **query), session, query, "in doubt")
-    show = partial(_show_calls, doubt_display.show_unsettled, doubt_display.show_settlements)
+    show = partial(_show_calls, call_display.show_unsettled, call_display.show_settlements)
     show_page(calls, as_json, show)
 
 
 async def _fetch_calls(
-    read: Callable[[Client], Awaitable[list[T]]], session: str | None, query: Json, state: str
-) -> list[T]:
-    such = "such call" if is_narrowed(query) else "call"
+    read: Callable[[Client], Awaitable[list[R]]], session: str | None, query: Json, state: str
+) -> list[R]:
     if session is None:
-        return await fetch(read, f"No {such} is {state}.")
+        return await fetch(read, f"No {such(query, 'call')} is {state}.")
     async with reading() as client:
         await client.session(session)
         if not (calls := await read(client)):
-            err.say(f"No {such} of that session is {state}.")
+            err.say(f"No {such(query, 'call')} of that session is {state}.")
     return calls
 
 
 def _show_calls(
-    head: Callable[..., object], answers: Callable[..., object], calls: list[T]
+    head: Callable[..., object], answers: Callable[..., object], calls: list[Any]
 ) -> None:
     for number, call in enumerate(calls):
         if number:
@@ -75,8 +111,8 @@ async def sessions(query: Json, as_json: bool) -> None:
         rows = [_CostedSession(**dict(one), cost=await cost_of(client, one.id)) for one in page]
         return page.holding(rows)
 
-    found = await fetch(with_costs, f"There are no {'such ' * is_narrowed(query)}sessions.")
-    show_page(found, as_json, lambda page: show_table([*map(_session_row, page)]))
+    found = await fetch(with_costs, f"There are no {such(query, 'sessions')}.")
+    show_rows(found, as_json, _session_row)
 
 
 def _session_row(session: _CostedSession) -> dict[str, str]:
@@ -99,7 +135,7 @@ async def usage(groups: list[str], filters: Json, as_json: bool) -> None:
         out.json([row.model_dump() for row in rows])
         return
     table = [_usage_row(row, groups) for row in rows]
-    show_table(sorted(table, key=lambda cells: list(cells.values())))
+    out.table(sorted(table, key=lambda cells: list(cells.values())))
     if unpriced := sum(row.unpriced_tokens for row in rows):
         err.say(
             f"The cost leaves out {count(unpriced, 'token')} of models with no known price. "
@@ -156,3 +192,19 @@ def _show_event(event: Event) -> None:
     details = "".join(f" {k}={json.dumps(v, ensure_ascii=False)}" for k, v in fields.items())
     time = event.created_at.astimezone().time().isoformat("milliseconds")
     out.say((f"{event.offset:>4} {time} ", "dim"), (event.type, "bold"), exact(details))
+
+
+async def tokens(as_json: bool) -> None:
+    if_empty = "There are no tokens. `perdure token create` makes one."
+    show_rows(await fetch(Client.tokens, if_empty), as_json, _token_row)
+
+
+def _token_row(token: TokenInfo) -> dict[str, str]:
+    return {
+        "ID": token.id,
+        "NAME": token.name,
+        "ROLES": ", ".join(token.roles),
+        "LABELS": ", ".join(map("=".join, token.labels.items())) or "(every tenant)",
+        "MADE": local_time(token.created_at),
+        "EXPIRES": local_time(token.expires_at) if token.expires_at else "never",
+    }

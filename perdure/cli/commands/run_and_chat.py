@@ -1,8 +1,8 @@
 """`run`, `resume` and `chat`."""
 
 import sys
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager, redirect_stdout, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -15,7 +15,7 @@ from perdure.cli.commands.worker import with_worker
 from perdure.cli.process.app_loading import App
 from perdure.cli.process.clients import find_session, require_store
 from perdure.cli.process.exit_codes import Exit, complain
-from perdure.cli.terminal import call_display, doubt_display, prompts, user_input
+from perdure.cli.terminal import call_display, prompts, user_input
 from perdure.cli.terminal.approval_prompts import Decider
 from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.follow_reply import Follower
@@ -50,20 +50,18 @@ class RunOptions:
 async def run(app: App, text: str | None, options: RunOptions) -> Exit:
     if text is None and options.session is None:
         raise ConfigurationError("There is nothing to run. Give TEXT, or a --session to resume.")
-    async with _conversation(app, options) as conversation:
-        return await with_worker(conversation.client, app, lambda: conversation.turn(text))
+    return await _converse(app, options, lambda conversation: conversation.turn(text))
 
 
 async def resume(app: App, options: RunOptions) -> Exit:
     require_store()
-    async with _conversation(app, options) as conversation:
-        return await with_worker(conversation.client, app, conversation.carry_on)
+    return await _converse(app, options, Conversation.carry_on)
 
 
 async def chat(app: App, options: RunOptions) -> Exit:
-    async with _conversation(app, options, reads_pipe=not prompts.can_ask()) as conversation:
-        talk = _chat_at_terminal if prompts.can_ask() else _chat_from_pipe
-        return await with_worker(conversation.client, app, lambda: talk(conversation))
+    return await _converse(
+        app, options, _chat_at_terminal if prompts.can_ask() else _chat_from_pipe
+    )
 
 
 @dataclass
@@ -73,8 +71,7 @@ class Conversation:
     agent: str
     session: str
     decider: Decider
-    as_json: bool
-    details: SessionDetails
+    options: RunOptions
     withdrawn: list[Msg] = field(default_factory=list)
     """The unread messages that Ctrl-C took back in the latest turn."""
     _told: set[str] = field(default_factory=set)
@@ -90,20 +87,20 @@ class Conversation:
         return await self._follow(self.client.resume(self.session, agent=self.agent))
 
     async def _follow(self, opening: Awaitable[Reply]) -> Exit:
-        screen = out if out.is_terminal and not self.as_json else err
-        view = View(screen, None if self.as_json else out)
-        follower = Follower(self.client, view, self.decider.decide, self.decider.wait_out)
+        screen = out if out.is_terminal and not self.options.as_json else err
+        view = View(screen, None if self.options.as_json else out)
+        follower = Follower(self.client, view, self.decider)
         outcome = await follower.follow(opening)
         self.withdrawn = follower.withdrawn
         unsettled = await self.client.unsettled(self.session, is_waiting=False)
-        if self.as_json:
+        if self.options.as_json:
             out.json(self._as_json(outcome, unsettled))
         await self._tell_fates(view.doubted - {call.id for call in unsettled})
         code = self._parked(outcome) if isinstance(outcome, Status) else self._ended(outcome)
         call_display.show_withdrawn(err, self.withdrawn)
         if isinstance(outcome, Status):  # the answer to a held call settles those beside it
             self._told |= {one.id for call in outcome.pending for one in call.held_by}
-        doubt_display.warn_of(err, [call for call in unsettled if call.id not in self._told])
+        call_display.warn_of_doubts([call for call in unsettled if call.id not in self._told])
         self._told |= {call.id for call in unsettled}
         return Exit.CTRL_C if follower.interrupted else code
 
@@ -123,7 +120,7 @@ class Conversation:
             wants_message = bool(known.wakes_at) or any(call.is_question for call in waiting)
         # The replies of messages that were taken back may still be ending.
         on_busy: OnBusy = "steer" if wants_message else "queue" if self.withdrawn else "refuse"
-        details = dict(self.details)
+        details = dict(self.options.details)
         return await self.client.start(
             agent, text, session=self.session, on_busy=on_busy, **details
         )
@@ -174,15 +171,14 @@ class Conversation:
         if result.stop_reason:
             err.say(_NOT_WHOLE[result.stop_reason], style="yellow")
             return Exit.UNFINISHED
-        if result.output is not None and not self.as_json:
+        if result.output is not None and not self.options.as_json:
             out.json(result.output)
         return Exit.OK
 
 
-@asynccontextmanager
-async def _conversation(
-    app: App, options: RunOptions, *, reads_pipe: bool = False
-) -> AsyncIterator[Conversation]:
+async def _converse(
+    app: App, options: RunOptions, talk: Callable[[Conversation], Awaitable[Exit]]
+) -> Exit:
     agent, details = options.agent, options.details
     if agent is not None or options.session is None:
         agent = app.choose(agent).name  # before anything slow
@@ -194,8 +190,10 @@ async def _conversation(
                 await _check_details(client, known, details)
             agent = agent or app.choose((known and known.agent) or None).name
             steer = partial(client.start, agent, session=session, on_busy="steer")
-            decider = Decider(options.yes, user_input.signature(options.by), steer, reads_pipe)
-            yield Conversation(client, app, agent, session, decider, options.as_json, details)
+            by, reads_pipe = user_input.signature(options.by), talk is _chat_from_pipe
+            decider = Decider(options.yes, by, steer, reads_pipe)
+            conversation = Conversation(client, app, agent, session, decider, options)
+            return await with_worker(client, app, partial(talk, conversation))
 
 
 async def _check_details(client: Client, session: SessionInfo, given: SessionDetails) -> None:

@@ -1,17 +1,15 @@
-"""Clients for commands that run no agent. None of them creates a store."""
+"""Clients for commands that run no agent. None of them creates a store.
+
+`--help` imports this module, so what is slow to import is named through `perdure`, which is lazy.
+"""
 
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from sqlalchemy import make_url
-from sqlalchemy.exc import ArgumentError
-
-from perdure import settings
-from perdure.client import Client, Reply
-from perdure.core.errors import NotFound
-from perdure.core.records.session_records import SessionInfo
+import perdure
+from perdure import NotFound, settings
 from perdure.embedded.server_record import read_record
 
 
@@ -33,22 +31,24 @@ def require_store() -> None:
 
 
 def _sqlite_file(address: str) -> str | None:
-    with suppress(ArgumentError, ValueError):  # opening the store explains it
+    from sqlalchemy import exc, make_url
+
+    with suppress(exc.ArgumentError, ValueError):  # opening the store explains it
         if (url := make_url(address)).get_backend_name() == "sqlite":
             return url.database
     return None
 
 
 @asynccontextmanager
-async def reading() -> AsyncIterator[Client]:
+async def reading() -> AsyncIterator["perdure.Client"]:
     """A client that works with no server up."""
     require_store()
-    async with await Client.connect(lazy=True) as client:
+    async with await perdure.Client.connect(lazy=True) as client:
         yield client
 
 
 @asynccontextmanager
-async def signalling() -> AsyncIterator[Client]:
+async def signalling() -> AsyncIterator["perdure.Client"]:
     """A client that reaches Temporal. If that is this home's server, it is woken for the while."""
     require_store()
     if read_record(settings.home()):
@@ -57,11 +57,11 @@ async def signalling() -> AsyncIterator[Client]:
         async with connected() as client:
             yield client
     else:
-        async with await Client.connect() as client:
+        async with await perdure.Client.connect() as client:
             yield client
 
 
-async def cost_of(client: Client, session: str) -> float | None:
+async def cost_of(client: "perdure.Client", session: str) -> float | None:
     """What the replies that a session holds have cost, of those whose price is known."""
     costs: list[float] = []
     with suppress(NotFound):  # it was deleted a moment ago
@@ -69,7 +69,7 @@ async def cost_of(client: Client, session: str) -> float | None:
     return sum(costs) if costs else None
 
 
-async def find_reply(client: Client, session: str) -> Reply | None:
+async def find_reply(client: "perdure.Client", session: str) -> "perdure.Reply | None":
     """None if the session has had no reply yet, as a fork or an import has not."""
     try:
         return await client.reply(session)
@@ -78,7 +78,7 @@ async def find_reply(client: Client, session: str) -> Reply | None:
         return None
 
 
-async def find_session(client: Client, session: str) -> SessionInfo | None:
+async def find_session(client: "perdure.Client", session: str) -> "perdure.SessionInfo | None":
     with suppress(NotFound):
         return await client.session(session)
     return None

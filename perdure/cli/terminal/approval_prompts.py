@@ -41,7 +41,7 @@ async def find_waiting(reply: Reply, request: ToolCallBlock) -> PendingCall | No
     return None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Decider:
     yes: bool
     """Whether to approve routine calls without asking."""

@@ -1,4 +1,4 @@
-"""How tool calls, their results and the decisions about them are shown."""
+"""How tool calls, their results, and the decisions and doubts about them are shown."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from perdure.cli.terminal.screen import Screen, command, count, exact, label_list, local_time
+from perdure.cli.terminal.screen import Screen, command, count, err, exact, label_list, local_time
 from perdure.contracts.public import PendingCall, Status
 from perdure.core.errors import InputRefused
 from perdure.core.messages import (
@@ -204,3 +204,28 @@ def until(waiter: Status | SessionInfo) -> str:
 
 def verdict(what: str, by: str | None, reason: str | None = None) -> str:
     return what + (f" by {by}" if by else "") + (f": {reason}" if reason else "")
+
+
+def show_unsettled(screen: Screen, call: UnsettledCall) -> None:
+    show_head(screen, call.name, call.id, f"  {MAY_HAVE_HAPPENED}")
+    screen.quote(input_lines(call.input))
+    facts = {"Cause": call.cause, "Since": local_time(call.since), "Role": call.answered_by}
+    show_facts(screen, facts)
+    show_late_result(screen, call.late_result)
+
+
+def show_settlements(screen: Screen, call: UnsettledCall) -> None:
+    """The commands that settle a call."""
+    for option in ("--happened", "--did-not-happen"):
+        screen.say(f"  {command('settle', call.session, call.id, options=[option])}", style="cyan")
+
+
+def warn_of_doubts(calls: Sequence[UnsettledCall]) -> None:
+    """Warn, at the end of a command, of the calls that it has left in doubt."""
+    if calls:
+        many = count(len(calls), "call")
+        err.say(f"{many} {MAY_HAVE_HAPPENED}. Find out, and then say so:", style="bold yellow")
+    for call in calls:
+        show_head(err, call.name, call.id)
+        show_preview(err, "\n".join(input_lines(call.input)))
+        show_settlements(err, call)

@@ -2,11 +2,12 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from datetime import timedelta
 from typing import NoReturn
 
 from perdure.cli.process.signals import catching
+from perdure.cli.terminal.approval_prompts import Decider
 from perdure.cli.terminal.event_display import View
 from perdure.cli.terminal.prompts import CtrlC
 from perdure.client import Client, Reply
@@ -18,9 +19,6 @@ from perdure.core.records.results import ReplyCancelled, ReplyFailed, Result
 from perdure.plumbing.background import first_of
 from perdure.tools.outputs import as_json_data
 
-# Each says whether it has left the reply waiting: on a call, or for a time or a host.
-Decide = Callable[[Reply, ToolCallBlock, View], Awaitable[bool]]
-WaitOut = Callable[[Reply, Status, View], Awaitable[bool]]
 # A reply that sleeps for less than this is followed through its sleep.
 _LONG_WAIT = timedelta(minutes=1)
 
@@ -33,10 +31,10 @@ def is_long_wait(status: Status) -> bool:
 class Follower:
     """Later events wait in the store while a question is open, so nothing prints over it."""
 
-    def __init__(self, client: Client, view: View, decide: Decide, wait_out: WaitOut) -> None:
+    def __init__(self, client: Client, view: View, decider: Decider) -> None:
         self.withdrawn: list[Msg] = []
         """The unread messages that Ctrl-C took back."""
-        self._client, self._view, self._decide, self._wait_out = client, view, decide, wait_out
+        self._client, self._view, self._decider = client, view, decider
         self._stopping: asyncio.Task[list[Msg]] | None = None
         self._handled = 0
         self._has_left_a_call = asyncio.Event()
@@ -73,7 +71,8 @@ class Follower:
         return result.but(output=as_json_data(result.output))
 
     async def _handle(self, reply: Reply, request: ToolCallBlock) -> None:
-        if not self._ctrl_c.is_set() and await self._ask(self._decide(reply, request, self._view)):
+        decide = self._decider.decide
+        if not self._ctrl_c.is_set() and await self._ask(decide(reply, request, self._view)):
             self._has_left_a_call.set()
 
     async def _ask(self, question: Awaitable[bool]) -> bool:
@@ -95,7 +94,7 @@ class Follower:
                 if (status := await self._status_if_stuck(reply)) and status.pending:
                     return status
             elif is_long_wait(status):
-                is_left = await self._ask(self._wait_out(reply, status, self._view))
+                is_left = await self._ask(self._decider.wait_out(reply, status, self._view))
                 if is_left:
                     return status
 

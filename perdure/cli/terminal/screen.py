@@ -97,8 +97,12 @@ class Screen(Console):
         self.print(SegmentLines(quoted, new_lines=True), crop=False)
         return len(rows)
 
-    def table(self, heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-        cells = [heads, *([exact(cell) for cell in row] for row in rows)]
+    def table(self, rows: Sequence[Mapping[str, str]]) -> None:
+        """Rows of cells by their heads. A column with nothing in it is left out."""
+        if not rows:
+            return
+        heads = [head for head in rows[0] if any(row[head] for row in rows)]
+        cells = [heads, *([exact(row[head]) or "-" for head in heads] for row in rows)]
         widths = [min(max(map(cell_len, column)), 40) for column in zip(*cells, strict=True)]
         for row in cells:
             padded = (c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True))

@@ -4,14 +4,13 @@ import asyncio
 import getpass
 import re
 import sys
-import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
 
 from perdure.core.errors import ConfigurationError
 from perdure.plumbing.text_decoding import NotText, decode, is_flawed, open_text
+from perdure.tools.running import ToolThread
 
 
 def signature(by: str | None) -> str | None:
@@ -36,17 +35,8 @@ def read_text(path: str) -> str:
 
 async def read_message() -> str | None:
     """The next line of stdin that is not blank, or None at its end."""
-    line: Future[str | None] = Future()
-    line.set_running_or_notify_cancel()
-
-    def read() -> None:
-        try:
-            line.set_result(next(filter(str.strip, _stdin_lines()), None))
-        except ConfigurationError as error:
-            line.set_exception(error)
-
-    # A daemon, so that the program can exit while it waits.
-    threading.Thread(target=read, daemon=True).start()
+    # On a daemon thread, so that the program can exit while it waits.
+    line = ToolThread().submit(lambda: next(filter(str.strip, _stdin_lines()), None), last=True)
     return await asyncio.wrap_future(line)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import shlex
 from asyncio.subprocess import Process
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -48,23 +48,22 @@ async def tell(model: str | None, yes: bool) -> Exit:
     # A queue and a session of its own keep the demo apart from whatever else uses the server.
     name = f"demo-{new_id()[:8]}"
     async with connected(task_queue=name) as client:
-        with TemporaryDirectory() as folder:
-            story = Story(client, name, model, Path(folder, "ledger"), asks)
-            try:
-                code = await story.play()
-            finally:
-                await story.tidy_up()
+        async with AsyncExitStack() as stack:
+            code = await Story(client, name, model, asks, stack).play()
         if code != Exit.CTRL_C:
             await _point_to_ui(client, name, linger=asks)
     return code
 
 
-class Story:
+class Story(Decider):
+    """Answers as `perdure run` does, but kills the worker before it answers the first call."""
+
     def __init__(
-        self, client: Client, session: str, model: str | None, ledger: Path, asks: bool
+        self, client: Client, session: str, model: str | None, asks: bool, stack: AsyncExitStack
     ) -> None:
-        self._client, self._session, self._model, self._ledger = client, session, model, ledger
-        self._decider = Decider(yes=not asks, by=signature(None))
+        super().__init__(yes=not asks, by=signature(None))
+        self._client, self._session, self._model, self._stack = client, session, model, stack
+        self._ledger = Path(stack.enter_context(TemporaryDirectory()), "ledger")
         self._workers: list[Process] = []
         self._steps = 0
 
@@ -73,10 +72,12 @@ class Story:
         await self._start_worker("Start a worker")
         self._step("Ask for a refund")
         out.say(("> ", "bold"), _REQUEST)
-        follower = Follower(self._client, View(out), self._decide, self._decider.wait_out)
-        outcome = await follower.follow(
-            self._client.start("support", _REQUEST, session=self._session)
-        )
+        follower = Follower(self._client, View(out), self)
+        try:
+            opening = self._client.start("support", _REQUEST, session=self._session)
+            outcome = await follower.follow(opening)
+        finally:
+            await self._end_reply()
         if follower.interrupted:
             return Exit.CTRL_C
         if not isinstance(outcome, Result):
@@ -89,7 +90,7 @@ class Story:
         self._read_ledger()
         return Exit.OK
 
-    async def tidy_up(self) -> None:
+    async def _end_reply(self) -> None:
         """No worker will serve this queue again, so leave no reply open on it."""
         with suppress(PerdureError, RPCError, TimeoutError):
             async with asyncio.timeout(10):
@@ -97,10 +98,8 @@ class Story:
                 if await reply.status() != "ended":
                     await self._client.temporal.get_workflow_handle(self._session).terminate()
                     await reply.result()
-        for worker in self._workers:
-            await worker_process.stop(worker)
 
-    async def _decide(self, reply: Reply, request: ToolCallBlock, view: View) -> bool:
+    async def decide(self, reply: Reply, request: ToolCallBlock, view: View) -> bool:
         if len(self._workers) == 1:
             await reply.wait()
             view.pause()
@@ -108,13 +107,12 @@ class Story:
             await self._kill_worker(reply)
             await self._start_worker("Start another worker")
             self._step("Answer the call that the dead worker left")
-        return await self._decider.decide(reply, request, view)
+        return await super().decide(reply, request, view)
 
     async def _start_worker(self, title: str) -> None:
         self._step(title)
-        arguments = [str(self._ledger), *([self._model] if self._model else [])]
-        worker = await worker_process.start(self._client, "agent", *arguments)
-        self._workers.append(worker)
+        running = worker_process.running(self._client, "agent", str(self._ledger), self._model)
+        self._workers.append(worker := await self._stack.enter_async_context(running))
         out.say(f"Process {worker.pid} is serving the agent.")
 
     async def _kill_worker(self, reply: Reply) -> None:

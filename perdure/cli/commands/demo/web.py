@@ -4,12 +4,10 @@ import asyncio
 import os
 import signal
 import webbrowser
-from asyncio.subprocess import Process
 from contextlib import suppress
 from tempfile import TemporaryDirectory
 from typing import NoReturn
 
-from fastapi import APIRouter
 from temporalio.service import RPCError
 
 from perdure.cli.commands.demo import bank, worker_process
@@ -59,8 +57,9 @@ async def _show(client: Client, worker: "_Worker") -> None:
     await worker.is_up.wait()
     await asyncio.gather(*(_play(client, *story) for story in _HISTORY))
 
-    app = create_app(client)
-    app.include_router(_kill_switch(worker))
+    app, router = create_app(client), console_router()
+    router.post("/kill-worker")(worker.kill)
+    app.include_router(router)
     app.state.extra = Extra("Kill the worker", action="kill-worker")
     with listen_near("127.0.0.1", _PORT) as listener:
         link = sign_in_link(url_of(listener), await client.create_token("you", roles=["admin"]))
@@ -98,36 +97,22 @@ class _Worker:
 
     def __init__(self, client: Client, model: str | None) -> None:
         self.is_up = asyncio.Event()
-        self._client, self._arguments = client, [model] if model else []
-        self._process: Process | None = None
+        self._client, self._model = client, model
 
     async def keep_running(self) -> NoReturn:
         while True:
-            self._process = await worker_process.start(self._client, "shop", *self._arguments)
-            self.is_up.set()
-            try:
+            async with worker_process.running(self._client, "shop", self._model) as self._process:
+                self.is_up.set()
                 await self._process.wait()
-            finally:
                 self.is_up.clear()
-                await worker_process.stop(self._process)
 
-    async def kill(self) -> str:
-        if not (self._process and self.is_up.is_set()):
-            return "The next worker is still starting. Try again in a moment."
-        self._process.kill()
-        await self._process.wait()
-        return f"Process {self._process.pid} got SIGKILL. Another worker is starting."
-
-
-def _kill_switch(worker: _Worker) -> APIRouter:
-    router = console_router()
-
-    @router.post("/kill-worker")
-    async def kill_worker(access: Visitor) -> Done:
+    async def kill(self, access: Visitor) -> Done:
         access.require_page("overview")
-        return Done(say=await worker.kill())
-
-    return router
+        if not self.is_up.is_set():
+            return Done(say="The next worker is still starting. Try again in a moment.")
+        (process := self._process).kill()
+        await process.wait()
+        return Done(say=f"Process {process.pid} got SIGKILL. Another worker is starting.")
 
 
 async def _end_open_replies(client: Client) -> None:

@@ -1,0 +1,9 @@
+from . import call_display as call_display
+from . import prompts as prompts
+from .screen import command as command
+from .screen import count as count
+from .screen import err as err
+from .screen import out as out
+from .screen import report as report
+from .user_input import read_text as read_text
+from .user_input import signature as signature
