@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Body, Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
@@ -54,6 +54,8 @@ async def _visitor(request: Request, caller: Caller) -> ConsoleAccess:
 
 
 Visitor = Annotated[ConsoleAccess, Depends(_visitor)]
+Posted = Annotated[str, Body(embed=True)]
+"""The type of a route's parameter that is a field of the form."""
 
 
 class _PublicRoute(APIRoute):

@@ -29,7 +29,7 @@ from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.formats import element_id
 from perdure.gateway.console.live import batches, live_page, on_news
 from perdure.gateway.console.rendering import Values, link, render
-from perdure.gateway.console.routing import Done, Visitor, console_router
+from perdure.gateway.console.routing import Done, Posted, Visitor, console_router
 from perdure.gateway.console.views.transcript import PICTURES, doubts_beside, files_of, parts_of
 from perdure.gateway.service import service_of
 
@@ -48,41 +48,21 @@ _BEYOND_A_DRAFT = (
 )
 
 
-class OfSession(Record):
-    session: str
-
-
-class Again(OfSession):
-    key: str
-
-
 class File(Record):
     name: str
     media_type: str
     data: str
 
 
-class MessageForm(Again):
+class MessageForm(Record):
     """With no `session`, the message starts a conversation."""
 
+    session: str
+    key: str
     agent: str
     text: str
     files: tuple[File, ...] = ()
     on_busy: Literal["steer", "queue"] = "steer"
-
-
-class RewindForm(Again):
-    accepted: str = ""
-    """The mark of the warning that the person has accepted."""
-
-
-class Rewording(RewindForm):
-    message: str
-    text: str
-
-
-class Title(OfSession):
-    title: str
 
 
 class Unread(Record):
@@ -229,68 +209,81 @@ async def send(access: Visitor, form: MessageForm) -> Done:
 
 
 @router.post("/reword")
-async def reword(request: Request, access: Visitor, form: Rewording) -> Done:
+async def reword(
+    request: Request,
+    access: Visitor,
+    session: Posted,
+    key: Posted,
+    message: Posted,
+    text: Posted,
+    accepted: Posted = "",
+) -> Done:
     """Go back to before a message, and send it again with another text."""
-    snapshot = await access.snapshot(form.session)
+    snapshot = await access.snapshot(session)
     # The message is gone already if an earlier try got as far as the rewind.
-    old = next((one for one in snapshot.history if one.id == form.message), None)
+    old = next((one for one in snapshot.history if one.id == message), None)
     files = [block for block in old.content if block.type == "data"] if old else []
-    input = _input(form.text, files)
+    input = _input(text, files)
     await access.agents.check(snapshot.session.agent, snapshot.session)
     if old:
-        if warning := await _warning(request, access, form, "Send again", before=old.id):
+        if warning := await _warning(
+            request, access, session, accepted, "Send again", before=old.id
+        ):
             return warning
-        await access.rewind(form.session, before=old.id)
-    agent = (await access.session(form.session)).agent  # the rewind may have undone a handoff
-    await access.start(agent, input, session=form.session, key=form.key)
+        await access.rewind(session, before=old.id)
+    agent = (await access.session(session)).agent  # the rewind may have undone a handoff
+    await access.start(agent, input, session=session, key=key)
     return Done()
 
 
 @router.post("/stop")
-async def stop(access: Visitor, form: OfSession) -> StoppedChat:
-    return StoppedChat(unread=[_as_draft(message) for message in await access.stop(form.session)])
+async def stop(access: Visitor, session: Posted) -> StoppedChat:
+    return StoppedChat(unread=[_as_draft(message) for message in await access.stop(session)])
 
 
 @router.post("/regenerate")
-async def regenerate(request: Request, access: Visitor, form: RewindForm) -> Done:
-    if warning := await _warning(request, access, form, "Regenerate"):
+async def regenerate(
+    request: Request, access: Visitor, session: Posted, key: Posted, accepted: Posted = ""
+) -> Done:
+    if warning := await _warning(request, access, session, accepted, "Regenerate"):
         return warning
-    await access.regenerate(form.session, key=form.key)
+    await access.regenerate(session, key=key)
     return Done()
 
 
 @router.post("/resume")
-async def resume(access: Visitor, form: Again) -> Done:
-    await access.resume(form.session, key=form.key)
+async def resume(access: Visitor, session: Posted, key: Posted) -> Done:
+    await access.resume(session, key=key)
     return Done()
 
 
 @router.post("/rename")
-async def rename(access: Visitor, form: Title) -> Done:
-    await access.update(form.session, title=form.title.strip())
+async def rename(access: Visitor, session: Posted, title: Posted) -> Done:
+    await access.update(session, title=title.strip())
     return Done()
 
 
 @router.post("/delete")
-async def delete(access: Visitor, form: OfSession) -> Done:
-    await access.delete(form.session, stop=True)
+async def delete(access: Visitor, session: Posted) -> Done:
+    await access.delete(session, stop=True)
     return Done(go="chat")
 
 
 async def _warning(
     request: Request,
     access: ConsoleAccess,
-    form: RewindForm,
+    session: str,
+    accepted: str,
     action: str,
     before: str | None = None,
 ) -> Done | None:
-    """What to ask first, unless the person has accepted the loss of just these calls."""
-    info = await access.session(form.session)
+    """What to ask first, unless `accepted` is the mark of a warning about just these calls."""
+    info = await access.session(session)
     if info.status != "ended" or not access.may(Act.DRIVE, info):
         return None  # the act itself is refused, with the reason
-    calls = await access.would_drop(form.session, before)
+    calls = await access.would_drop(session, before)
     mark = element_id(*(call.ref for call in calls))
-    if not calls or form.accepted == mark:
+    if not calls or accepted == mark:
         return None
     html = render(request, "parts/dropping.html", {"calls": calls, "action": action})
     return Done(warning=html, accepted=mark)

@@ -5,18 +5,13 @@ from typing import Literal
 from fastapi import Request, Response
 
 from perdure import ItemStatus
-from perdure.core.base_record import Record
 from perdure.gateway.console.live import live_page, on_news
 from perdure.gateway.console.rendering import Values
-from perdure.gateway.console.routing import Done, Visitor, console_router
+from perdure.gateway.console.routing import Done, Posted, Visitor, console_router
 
 router = console_router()
 
 _JOBS, _ITEMS = 20, 50
-
-
-class OfJob(Record):
-    id: str
 
 
 @router.get("/jobs")
@@ -53,18 +48,18 @@ async def one_batch(
 
 
 @router.post("/retry-batch")
-async def retry_batch(access: Visitor, form: OfJob) -> Done:
-    await (await access.jobs.get_batch(form.id)).retry_failed()
+async def retry_batch(access: Visitor, id: Posted) -> Done:
+    await (await access.jobs.get_batch(id)).retry_failed()
     return Done()
 
 
 @router.post("/cancel-batch")
-async def cancel_batch(access: Visitor, form: OfJob) -> Done:
-    await (await access.jobs.get_batch(form.id)).cancel()
+async def cancel_batch(access: Visitor, id: Posted) -> Done:
+    await (await access.jobs.get_batch(id)).cancel()
     return Done()
 
 
 @router.post("/unschedule")
-async def unschedule(access: Visitor, form: OfJob) -> Done:
-    await access.jobs.unschedule(form.id)
+async def unschedule(access: Visitor, id: Posted) -> Done:
+    await access.jobs.unschedule(id)
     return Done(say="The schedule is removed.")

@@ -11,9 +11,8 @@ from perdure.gateway.auth.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import QUIET_SECONDS, live_page, on_news
 from perdure.gateway.console.rendering import Values, link
-from perdure.gateway.console.routes.chat import OfSession
 from perdure.gateway.console.routes.filters import FormFilters
-from perdure.gateway.console.routing import Done, Visitor, console_router
+from perdure.gateway.console.routing import Done, Posted, Visitor, console_router
 from perdure.gateway.console.views.timeline import (
     TimelineStep,
     from_first_turn,
@@ -27,10 +26,6 @@ router = console_router()
 _SESSIONS, _REPLIES, _SUB_AGENTS = 50, 10, 20
 # A reply shows its latest turns, as many as fit in this many events, and links to those before.
 _EVENTS = 500
-
-
-class ForkForm(OfSession):
-    before: str = ""
 
 
 @dataclass(frozen=True)
@@ -107,14 +102,14 @@ async def one_session(
 
 
 @router.post("/fork")
-async def fork(access: Visitor, form: ForkForm) -> Done:
-    forked = await access.fork(form.session, before=form.before or None)
+async def fork(access: Visitor, session: Posted, before: Posted = "") -> Done:
+    forked = await access.fork(session, before=before or None)
     return Done(go=link("chat", session=forked.id))
 
 
 @router.post("/release")
-async def release(access: Visitor, form: OfSession) -> Done:
-    await access.release(form.session)
+async def release(access: Visitor, session: Posted) -> Done:
+    await access.release(session)
     return Done(say="The session's next tool call runs on any host.")
 
 
