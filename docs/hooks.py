@@ -10,7 +10,14 @@ from mkdocs.structure.files import File, Files
 from mkdocs.structure.pages import Page
 
 _ROOT = Path(__file__).parents[1]
-_PUBLIC = ("perdure", "perdure.models", "perdure.events", "perdure.gateway", "perdure.testing")
+_PUBLIC = (
+    "perdure",
+    "perdure.models",
+    "perdure.events",
+    "perdure.gateway",
+    "perdure.extending",
+    "perdure.testing",
+)
 _LINK = re.compile(r"(?<=\]\()(?!https?:|#)[^)]+")
 
 

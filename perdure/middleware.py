@@ -52,8 +52,8 @@ class Middleware:
         It runs beside the reply, which it neither delays nor fails. If it raises, it is retried.
         """
 
-    async def _after_reply_end(self, ctx: ReplyContext, result: Result) -> None:
-        """Delivered as `on_waiting` is, to middleware that has that hook. `Webhook` needs both."""
+    async def after_reply_end(self, ctx: ReplyContext, result: Result) -> None:
+        """Runs at least once for each ended reply, even a terminated one, as `on_waiting` runs."""
 
     async def on_system_prompt(self, ctx: ReplyContext, prompt: str) -> str:
         """Returns the system prompt that the model is to see."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cache
 from http import HTTPStatus
 from typing import Any
@@ -22,10 +22,7 @@ from perdure import (
     ReplyContext,
     Result,
 )
-from perdure.core.base_record import now
-from perdure.models.http.errors import requested_delay
-from perdure.observability.log import log
-from perdure.observability.redaction import describe, keep_secret
+from perdure.extending import describe, keep_secret, log, requested_delay
 
 _TIMEOUT_SECONDS = 15
 # A mistaken `Retry-After` must neither spin the worker nor hold a notification for years.
@@ -66,7 +63,7 @@ class Webhook(Middleware):
         occasion = [call.reply_id, call.id, call.state, call.rerun]
         await self._post("call.waiting", occasion, call.since, call.dump())
 
-    async def _after_reply_end(self, ctx: ReplyContext, result: Result) -> None:
+    async def after_reply_end(self, ctx: ReplyContext, result: Result) -> None:
         about = {"session": ctx.session, "agent": ctx.agent, "owner": ctx.owner}
         data = result.dump() | about | {"labels": ctx.labels}
         await self._post("reply.ended", [result.reply_id], result.ended_at, data)
@@ -77,7 +74,8 @@ class Webhook(Middleware):
         if not self._is_gone:
             digest = hashlib.sha256(json.dumps([type, *occasion]).encode()).hexdigest()
             # A result that an earlier release stored does not say when its reply ended.
-            payload = {"type": type, "timestamp": (happened_at or now()).isoformat(), "data": data}
+            timestamp = (happened_at or datetime.now(UTC)).isoformat()
+            payload = {"type": type, "timestamp": timestamp, "data": data}
             await self._deliver(type, f"msg_{digest[:32]}", json.dumps(payload))
         if self._is_gone:
             log().warning(
@@ -100,7 +98,7 @@ class Webhook(Middleware):
             raise refusal
 
     async def _send(self, id: str, body: str) -> httpx2.Response:
-        sent_at = now()
+        sent_at = datetime.now(UTC)
         headers = {
             "content-type": "application/json",
             "webhook-id": id,

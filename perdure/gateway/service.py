@@ -1,11 +1,15 @@
 """What all requests to one gateway share."""
 
 import asyncio
+import os
 from collections.abc import Collection, Sequence
+from urllib.parse import quote
 
 from fastapi import Request
 
+from perdure import settings
 from perdure.client import Client
+from perdure.embedded.server_record import read_record
 from perdure.gateway.access.offered_agents import OfferedAgents
 from perdure.gateway.auth.authentication import Authenticate
 from perdure.gateway.auth.quotas import Quotas
@@ -26,6 +30,15 @@ class Service:
         self.outages = Outages(client)
         self.stopping = asyncio.Event()
         """Set to end every stream and wait, which would otherwise hold up a shutdown."""
+
+    def temporal_ui(self) -> str | None:
+        """The namespace's page in `PERDURE_TEMPORAL_UI`, or in the embedded server's web UI."""
+        temporal, embedded = self.client.temporal, read_record(settings.home())
+        ui = os.environ.get("PERDURE_TEMPORAL_UI")
+        if not ui and embedded and embedded.address == temporal.service_client.config.target_host:
+            ui = embedded.ui
+        namespace = quote(temporal.namespace, safe="")
+        return f"{ui.rstrip('/')}/namespaces/{namespace}/workflows" if ui else None
 
 
 def service_of(request: Request) -> Service:

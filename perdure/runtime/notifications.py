@@ -69,7 +69,7 @@ async def _hooks(rt: Runtime, notification: Notification) -> dict[str, Hook] | N
         hooks = [partial(layer.on_waiting, ctx, call) for layer in layers]
     elif result and (own_layers := listeners(agents[-1:])):
         layers, ctx = own_layers, context_of(own, details)
-        hooks = [partial(layer._after_reply_end, ctx, result) for layer in layers]
+        hooks = [partial(layer.after_reply_end, ctx, result) for layer in layers]
     else:  # a sub-agent's end is nothing to its ancestors' middleware
         return None if layers else {}
     names = (f"{position}:{type(layer).__name__}" for position, layer in enumerate(layers))

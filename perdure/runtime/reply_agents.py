@@ -189,6 +189,7 @@ def listeners(agents: Iterable[Agent]) -> list[Middleware]:
         layer
         for layer in layers.values()
         if getattr(layer.on_waiting, "__func__", None) is not Middleware.on_waiting
+        or getattr(layer.after_reply_end, "__func__", None) is not Middleware.after_reply_end
     ]
 
 

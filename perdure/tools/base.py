@@ -93,12 +93,12 @@ class StepKind(Enum):
 class Tool:
     """A tool with a raw JSON Schema. Subclass it, and override `run` and any of the checks."""
 
+    may_fail_halfway = False
+    """Whether a call that ends with an error may have had its effect all the same."""
     _reads_exact_numbers = False
     """Whether its input may hold `19.90` as written, which takes a subclass of float."""
     _leads_to_effects = False
     """Whether a call may have effects through other calls, even if it is read-only itself."""
-    _may_fail_halfway = False
-    """Whether a call that ends with an error may have had its effect all the same."""
 
     def __init__(
         self, name: str, description: str, input_schema: Json, **options: Unpack[ToolOptions]
@@ -218,6 +218,7 @@ class Toolset(ABC):  # noqa: B024 (a subclass may mark abstract methods of its o
 
 
 def seconds(duration: timedelta | float | None, name: str) -> float | None:
+    """A setting's duration in seconds. Raises `ConfigurationError` unless it is positive."""
     value = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if value is not None and not (isinstance(value, int | float) and 0 < value < 3e9):
         raise ConfigurationError(f"{name} is {duration!r}. Give a positive timedelta, or None.")

@@ -9,6 +9,7 @@ import re
 import typing
 from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 
 import typer
 
@@ -16,6 +17,8 @@ import perdure
 from perdure.cli.arguments import program
 
 _MODULES = ("perdure", "perdure.events", "perdure.gateway", "perdure.models", "perdure.testing")
+# Release 0.1 lacks this module.
+_MODULES += tuple(filter(find_spec, ["perdure.extending"]))
 # Users get these objects from Perdure, so their constructors are free to change.
 _NOT_CONSTRUCTED = {"Access", "Batch", "Client", "Reply", "SyncBatch", "SyncClient", "SyncReply"}
 

@@ -8,11 +8,19 @@ from pathlib import Path
 
 import perdure
 import perdure.events
+import perdure.extending
 import perdure.gateway
 import perdure.models
 import perdure.testing
 
-MODULES = (perdure, perdure.events, perdure.gateway, perdure.models, perdure.testing)
+MODULES = (
+    perdure,
+    perdure.events,
+    perdure.extending,
+    perdure.gateway,
+    perdure.models,
+    perdure.testing,
+)
 ROOT = Path(__file__).parents[2]
 # Users get these objects from Perdure, and never make them.
 MADE_BY_PERDURE = {

@@ -69,7 +69,7 @@ class Listener(Middleware):
     async def on_waiting(self, ctx, call):
         reach(f"told {call.name}")
 
-    async def _after_reply_end(self, ctx, result):
+    async def after_reply_end(self, ctx, result):
         reach(f"told {result.text}")
 
 

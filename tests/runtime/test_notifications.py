@@ -43,6 +43,21 @@ async def test_a_sub_agents_call_reaches_its_own_middleware_and_its_ancestors(wo
         assert (ctx.session, ctx.owner, told) == (reply.session, "al", waiting)
 
 
+async def test_middleware_may_listen_only_for_the_end_and_is_retried(world):
+    class Archive(Middleware):
+        async def after_reply_end(self, ctx, result):
+            told.append(result.text)
+            if len(told) == 1:
+                raise OSError("down")
+
+    told = []
+    async with world.serve(agent("Done.", middleware=[Archive()])) as client:
+        assert (await (await client.start("helper", "go")).result()).text == "Done."
+        await all_delivered(client)
+
+    assert told == ["Done.", "Done."]
+
+
 async def test_only_the_one_that_raised_is_retried_and_one_that_hangs_delays_nothing(world):
     class Hangs(Middleware):
         async def on_waiting(self, ctx, call):

@@ -33,7 +33,7 @@ async def admit(attempt: CallAttempt, tool: Tool, input: Json) -> Change | None:
         call = call.but(
             input_keys=tuple(dict.fromkeys([*call.input_keys, key])),
             subject=proposal.subject,
-            may_fail_halfway=tool._may_fail_halfway,
+            may_fail_halfway=tool.may_fail_halfway,
         )
         holders = holding(proposal, grounds.earlier)
     if call.was_approved and {holder.ref for holder in holders} <= {*call.holders}:

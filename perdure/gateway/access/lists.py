@@ -4,7 +4,7 @@ The caller's rights become filters of the client's own query, so that a page is 
 of the store is the caller's.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from typing import Any, TypeVar, Unpack
 
@@ -44,7 +44,7 @@ class Lists:
         return await self.page(self._client.unsettled, query, any_of=self._calls(answerable))
 
     async def page(
-        self, read: Callable[..., Awaitable[Page[T]]], query: Query, **rights: Any
+        self, read: Callable[..., Awaitable[Page[T]]], query: Mapping[str, Any], **rights: Any
     ) -> Page[T]:
         """A page of one of the client's lists, within the caller's labels."""
         labels = self.within(query.get("labels"))

@@ -1,9 +1,7 @@
 """What the console reads beyond the API. The gateway's one authorisation decides here too."""
 
-import os
 from contextlib import suppress
-from typing import Unpack
-from urllib.parse import quote
+from typing import Any
 
 from perdure import (
     AnsweredCall,
@@ -16,10 +14,7 @@ from perdure import (
     Page,
     PendingCall,
     WorkerInfo,
-    settings,
 )
-from perdure.core.records.lists import Query
-from perdure.embedded.server_record import read_record
 from perdure.gateway.access.access import Access
 from perdure.gateway.access.jobs import Jobs
 from perdure.gateway.auth.authorisation import ADMIN, Act, answers_for, authorise
@@ -59,11 +54,11 @@ class ConsoleAccess(Access):
     def may_amend(self, call: Task) -> bool:
         return self.may(Act.AMEND, call, call)
 
-    async def tasks(self, **query: Unpack[Query]) -> Page[Task]:
+    async def tasks(self, **query: Any) -> Page[Task]:
         """A page of the caller's inbox."""
         return await self.lists.page(self._client.inbox, query, any_of=self.lists.answerable)
 
-    async def count_tasks(self, **query: Unpack[Query]) -> int:
+    async def count_tasks(self, **query: Any) -> int:
         """How many tasks the caller's inbox holds."""
         if (labels := self.lists.within(query.get("labels"))) is None:
             return 0
@@ -91,7 +86,7 @@ class ConsoleAccess(Access):
         ]
         return Card(task, self.may_answer(task), self.may_amend(task), holders)
 
-    async def answered(self, **query: Unpack[Query]) -> Page[AnsweredCall]:
+    async def answered(self, **query: Any) -> Page[AnsweredCall]:
         """The calls that have left the caller's inbox."""
         return await self.lists.page(self._client.answered, query, any_of=self.lists.answerable)
 
@@ -130,14 +125,3 @@ class ConsoleAccess(Access):
         """Workers serve every tenant, so only an admin of all tenants is shown them."""
         sees_all = self.is_admin and not self.principal.labels
         return await self._client.workers() if sees_all else None
-
-    def temporal_ui(self) -> str | None:
-        """For an admin, the namespace's page in `PERDURE_TEMPORAL_UI` or the embedded server."""
-        if not self.is_admin:
-            return None
-        temporal, embedded = self._client.temporal, read_record(settings.home())
-        ui = os.environ.get("PERDURE_TEMPORAL_UI")
-        if not ui and embedded and embedded.address == temporal.service_client.config.target_host:
-            ui = embedded.ui
-        namespace = quote(temporal.namespace, safe="")
-        return f"{ui.rstrip('/')}/namespaces/{namespace}/workflows" if ui else None

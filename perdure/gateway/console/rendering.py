@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 from fastapi import Request
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from perdure.core.text import scrub
+from perdure.extending import scrub
 from perdure.gateway.console import formats, text, viewer
 from perdure.gateway.console.views import inputs, status
 from perdure.gateway.console.views.transcript import PICTURES

@@ -7,9 +7,9 @@ from fastapi import APIRouter, Body, Depends, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
+from pydantic import BaseModel
 
 from perdure import PerdureError
-from perdure.core.base_record import Record
 from perdure.gateway.console import cookie
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import wants_changes
@@ -32,7 +32,7 @@ _HEADERS = {
 }
 
 
-class Done(Record):
+class Done(BaseModel):
     """The answer to an act, for `static/forms.js`."""
 
     go: str | None = None

@@ -6,13 +6,14 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
+import regex
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
 from markupsafe import Markup, escape
 
-from perdure.core.text import BLANK
-
+# Python calls some of these printable, but they leave no mark.
+_BLANK = regex.compile(r"[\p{Default_Ignorable_Code_Point}\N{BRAILLE PATTERN BLANK}]")
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 # A streaming text is parsed again as it grows, which beyond this would hold up the gateway.
 _LONGEST_MARKDOWN = 50_000
@@ -20,7 +21,7 @@ _LONGEST_MARKDOWN = 50_000
 
 def has_unseen(text: str) -> bool:
     """Whether the text holds a character that is invisible, or that changes the order of others."""
-    return not text.replace("\n", "").replace("\t", "").isprintable() or bool(BLANK.search(text))
+    return not text.replace("\n", "").replace("\t", "").isprintable() or bool(_BLANK.search(text))
 
 
 def spelled(text: str) -> Markup:

@@ -10,9 +10,9 @@ from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError, InputRefused
 from perdure.core.records.limits import Limits
 from perdure.core.text import clip
-from perdure.tools.validation.repairs import Edit, repair_for
+from perdure.tools.validation.repairs import Edit, Location, repair_for
 from perdure.tools.validation.schema_keywords import NullForDefault, check_schema, compile_schema
-from perdure.tools.validation.time_limit import checkpoint
+from perdure.tools.validation.time_limit import checkpoint, run_check
 
 _Excuse = Callable[[ValidationError], object]
 
@@ -69,6 +69,12 @@ class JsonSchema:
             excuse: Says which violations do not count against a member of a union.
         """
         return _specific(self._errors(value), excuse)
+
+
+async def schema_errors(schema: Json, value: Any, limits: Limits) -> list[tuple[Location, str]]:
+    """Each place where a value breaks a tool's schema, and how. It is checked as a call is."""
+    found = await run_check(lambda: list(JsonSchema(schema).violations(value)), limits)
+    return [(tuple(error.absolute_path), error.message) for error in found]
 
 
 def _specific(errors: Iterable[ValidationError], excuse: _Excuse) -> Iterator[ValidationError]:

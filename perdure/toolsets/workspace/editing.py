@@ -10,9 +10,8 @@ from typing import Annotated
 from pydantic import Field
 
 from perdure import InputRefused, ToolContext
-from perdure.core.records.limits import MB
-from perdure.core.text import scrub
-from perdure.plumbing.text_decoding import NotText, encoding_of
+from perdure.extending import NotText, encoding_of, scrub
+from perdure.toolsets import MB
 from perdure.toolsets.workspace.paths import Workspace
 from perdure.toolsets.workspace.saving import save
 from perdure.toolsets.workspace.text_files import HEAD_BYTES, expecting_text, open_regular

@@ -14,8 +14,7 @@ from perdure import (
     PermissionRule,
     ToolContext,
 )
-from perdure.core.text import scrub
-from perdure.observability.log import log
+from perdure.extending import log, scrub
 from perdure.toolsets.workspace import command_rules, path_rules
 from perdure.toolsets.workspace.globs import Glob, escape
 from perdure.toolsets.workspace.path_rules import Covers
@@ -123,7 +122,7 @@ class SearchTool(FileTool):
 
 
 class ShellTool(WorkspaceTool):
-    _may_fail_halfway = True
+    may_fail_halfway = True
 
     def validate(self, input: Json) -> None:
         super().validate(input)

@@ -7,9 +7,8 @@ from typing import Annotated
 from pydantic import Field
 
 from perdure import DataBlock, InputRefused, ToolContext
-from perdure.core.records.limits import MB
-from perdure.core.text import scrub
-from perdure.plumbing.text_decoding import is_flawed
+from perdure.extending import is_flawed, scrub
+from perdure.toolsets import MB
 from perdure.toolsets.workspace.paths import Workspace
 from perdure.toolsets.workspace.text_files import HEAD_BYTES, lines_of, open_regular
 

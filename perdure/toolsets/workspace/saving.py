@@ -13,9 +13,9 @@ import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
+from uuid import uuid4
 
 from perdure import InputRefused, OutcomeUnknown
-from perdure.core.base_record import new_id
 from perdure.toolsets.workspace.text_files import require_regular
 
 _FS_IOC_GETFLAGS = 0x80086601  # Linux's request for the flags that `chattr` sets
@@ -28,7 +28,7 @@ def save(path: Path, data: bytes) -> None:
     if old and not os.access(path.parent, os.W_OK):
         _overwrite(path, data)
         return
-    draft = path.with_name(f".perdure-{new_id()}.tmp")
+    draft = path.with_name(f".perdure-{uuid4().hex}.tmp")
     try:
         _create(draft, data, 0o600 if old else 0o666)
         if not old:

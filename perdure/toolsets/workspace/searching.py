@@ -16,7 +16,7 @@ import webencodings
 
 import perdure
 from perdure import InputRefused, Json, PerdureError, ToolContext, ToolError
-from perdure.core.text import scrub
+from perdure.extending import scrub
 from perdure.toolsets.workspace import text_files
 from perdure.toolsets.workspace.child_environment import child_environment
 from perdure.toolsets.workspace.globs import Glob, expand

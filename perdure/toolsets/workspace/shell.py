@@ -15,8 +15,7 @@ from typing import Annotated
 from pydantic import Field
 
 from perdure import OutcomeUnknown, ToolChunk, ToolContext
-from perdure.core.text import scrub
-from perdure.plumbing.text_decoding import FLAG_UNDECODABLE, is_flawed
+from perdure.extending import FLAG_UNDECODABLE, is_flawed, scrub
 from perdure.toolsets.workspace.child_environment import (
     Variables,
     check_variables,

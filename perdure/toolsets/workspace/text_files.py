@@ -17,7 +17,7 @@ from enum import StrEnum
 from pathlib import Path
 from unicodedata import is_normalized, normalize
 
-from perdure.plumbing.text_decoding import NotText, is_flawed, open_text
+from perdure.extending import NotText, is_flawed, open_text
 
 HEAD_BYTES = 8192
 BAD_PATTERN = 3

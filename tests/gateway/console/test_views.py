@@ -70,14 +70,14 @@ def test_two_inputs_differ_in_their_values_and_not_in_how_they_are_written():
     assert compared(earlier[:20], later) == []
 
 
-def test_a_form_has_the_schemas_fields_and_keeps_what_was_not_changed():
+async def test_a_form_has_the_schemas_fields_and_keeps_what_was_not_changed():
     fields = fields_of(SCHEMA, parsed(RAW))
     assert [one.kind for one in fields] == ["json", "number", "choice", "choice", "json", "text"]
     typed = {one.name: one.text for one in fields}
-    edited, errors = read_form(SCHEMA, parsed(RAW), typed, Limits())
+    edited, errors = await read_form(SCHEMA, parsed(RAW), typed, Limits())
     assert (dump_json(edited), errors) == (RAW, {})
     typed |= {"field2": '"fast"', "field3": "false", "field4": ""}
-    edited, errors = read_form(SCHEMA, parsed(RAW), typed, Limits())
+    edited, errors = await read_form(SCHEMA, parsed(RAW), typed, Limits())
     assert edited == {"note": "a\r\nb", "cents": 5, "more": "", "speed": "fast", "is_gift": False}
 
 
@@ -92,8 +92,8 @@ def test_a_form_has_the_schemas_fields_and_keeps_what_was_not_changed():
         ("field4", '[1, "2"]', "At 1: "),
     ],
 )
-def test_an_error_goes_beside_its_field(name, text, error):
-    _, errors = read_form(SCHEMA, parsed(RAW), {name: text}, Limits())
+async def test_an_error_goes_beside_its_field(name, text, error):
+    _, errors = await read_form(SCHEMA, parsed(RAW), {name: text}, Limits())
     assert list(errors) == [name] and error in errors[name]
 
 

@@ -5,17 +5,15 @@ from functools import partial
 from typing import Literal
 
 from fastapi import Request, Response
-from pydantic import ConfigDict
+from pydantic import BaseModel, ConfigDict
 
 from perdure import InputRefused, PendingCall, Receipt
-from perdure.core.base_record import Record
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.routing import Done, Visitor, console_router
 from perdure.gateway.console.views.input_form import read_form
 from perdure.gateway.console.views.inputs import parsed
 from perdure.gateway.http.json_response import JsonResponse
 from perdure.gateway.service import service_of
-from perdure.tools.validation.time_limit import run_check
 
 router = console_router()
 
@@ -27,7 +25,7 @@ _UNREAD = (
 _CHANGED = "Nothing was done, because this request has changed. Look at it again."
 
 
-class OfCall(Record):
+class OfCall(BaseModel):
     session: str
     call: str
     version: int = 0
@@ -99,8 +97,7 @@ async def approve_edited(request: Request, access: Visitor, form: EditForm) -> R
     # Whatever else is wrong, `confirm` refuses below with the reason.
     if isinstance(call, PendingCall) and access.may_amend(call) and call.version == form.version:
         input, typed = parsed(call.input) or {}, form.model_extra or {}
-        check = partial(read_form, call.input_schema or {}, input, typed, limits)
-        edited, errors = await run_check(check, limits, size=sum(map(len, typed.values())))
+        edited, errors = await read_form(call.input_schema or {}, input, typed, limits)
         if errors:
             detail = errors.pop("", "Nothing has been approved yet. Correct the marked fields.")
             return JsonResponse({"detail": detail, "errors": errors}, 422)

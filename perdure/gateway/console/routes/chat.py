@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import Query, Request, Response
+from pydantic import BaseModel
 
 from perdure import (
     DataBlock,
@@ -21,8 +22,7 @@ from perdure import (
     TextBlock,
 )
 from perdure import events as ev
-from perdure.core.base_record import Record
-from perdure.core.text import clip, scrub
+from perdure.extending import clip, scrub
 from perdure.gateway.access.inputs import digest, unsigned
 from perdure.gateway.auth.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
@@ -48,13 +48,13 @@ _BEYOND_A_DRAFT = (
 )
 
 
-class File(Record):
+class File(BaseModel):
     name: str
     media_type: str
     data: str
 
 
-class MessageForm(Record):
+class MessageForm(BaseModel):
     """With no `session`, the message starts a conversation."""
 
     session: str
@@ -65,7 +65,7 @@ class MessageForm(Record):
     on_busy: Literal["steer", "queue"] = "steer"
 
 
-class Unread(Record):
+class Unread(BaseModel):
     text: str
     files: list[File]
 

@@ -1,11 +1,10 @@
 """What runs, waits and has failed, and what it costs."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from perdure.core.base_record import now
 from perdure.gateway.console.live import live_page, on_news
 from perdure.gateway.console.rendering import Values
 from perdure.gateway.console.routing import Visitor, console_router
@@ -24,7 +23,7 @@ async def overview(
     access.require_page("overview")
 
     async def read() -> Values:
-        lists, first = access.lists, now().date() - timedelta(days - 1)
+        lists, first = access.lists, datetime.now(UTC).date() - timedelta(days - 1)
         latest = await lists.sessions(limit=_MOST_SESSIONS)
         daily = await lists.usage(by=["day"], since=first)
         return {

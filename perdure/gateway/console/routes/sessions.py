@@ -20,6 +20,7 @@ from perdure.gateway.console.views.timeline import (
     steps_of,
 )
 from perdure.gateway.console.views.transcript import doubts_beside
+from perdure.gateway.service import service_of
 
 router = console_router()
 
@@ -92,7 +93,7 @@ async def one_session(
             "size": _REPLIES,
             "may_fork": access.may(Act.DRIVE, info) and not info.root,
             "may_release": access.may(Act.RELEASE, info),
-            "temporal_ui": access.temporal_ui(),
+            "temporal_ui": service_of(request).temporal_ui() if access.is_admin else None,
         }
 
     # A step makes no news, so an open reply is looked at more often.

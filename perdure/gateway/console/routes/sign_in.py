@@ -7,9 +7,9 @@ from pathlib import Path
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.staticfiles import StaticFiles
+from pydantic import BaseModel, ValidationError
 
-from perdure.core.base_record import Record
-from perdure.core.inputs import read
+from perdure import InputRefused
 from perdure.gateway.auth.authentication import identify, unauthenticated
 from perdure.gateway.console import cookie
 from perdure.gateway.console.rendering import render
@@ -26,7 +26,7 @@ _OWN_PAGE = re.compile(r"[a-z]+(\?\S*)?")
 _MOST_BYTES = 64 * 1024
 
 
-class SignIn(Record):
+class SignIn(BaseModel):
     token: str
     next: str = ""
 
@@ -47,7 +47,7 @@ async def sign_in_page(request: Request) -> Response:
 
 @public.post("/sign-in")
 async def sign_in(request: Request) -> Response:
-    form = read(SignIn, await _small_json(request), "form")
+    form = await _small_form(request)
     token, service = form.token.strip(), service_of(request)
     if not token:
         raise unauthenticated("Paste your token first.")
@@ -71,13 +71,15 @@ async def static_file(request: Request, name: str) -> Response:
     return response
 
 
-async def _small_json(request: Request) -> object:
+async def _small_form(request: Request) -> SignIn:
     """Anyone may send this body, so only a little of it is read."""
     body = b""
     async for chunk in request.stream():
         if len(body := body + chunk) > _MOST_BYTES:
             raise HttpError(413, "limit_exceeded", "That is too long to be a token.")
     try:
-        return json.loads(body)
+        return SignIn.model_validate(json.loads(body))
+    except ValidationError:
+        raise InputRefused("The form is malformed. Send an object with a token.") from None
     except (ValueError, RecursionError):
         raise HttpError(400, "bad_request", "The body is not JSON.") from None

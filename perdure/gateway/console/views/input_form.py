@@ -1,16 +1,15 @@
 """A form for editing a call's input, made from its tool's schema, and reading that form back."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from perdure import InputRefused, Json, Limits
-from perdure.core.text import clip
-from perdure.core.turns.arguments import dump_json, parse_json
+from perdure.extending import clip, dump_json, parse_json, schema_errors
 from perdure.gateway.console.formats import words
 from perdure.gateway.console.text import has_unseen
-from perdure.tools.validation.json_schema import JsonSchema
 
 Kind = Literal["text", "number", "choice", "json"]
 Errors = dict[str, str]
@@ -55,7 +54,7 @@ def fields_of(schema: Json, input: Json) -> list[Field]:
     return fields
 
 
-def read_form(
+async def read_form(
     schema: Json, input: Json, typed: Mapping[str, str], limits: Limits
 ) -> tuple[Json, Errors]:
     """The edited input, and what is wrong with it. A field that was not changed keeps its value."""
@@ -67,16 +66,18 @@ def read_form(
             del edited[field.key]
         elif not text and field.kind != "text":
             errors[field.name] = "This is required."
+        elif field.kind == "text":
+            edited[field.key] = text
         else:
             try:
-                edited[field.key] = text if field.kind == "text" else parse_json(text, limits)
+                edited[field.key] = await asyncio.to_thread(parse_json, text, limits)
             except InputRefused as error:
                 errors[field.name] = "Enter a number." if field.kind == "number" else str(error)
     names = {field.key: field.name for field in fields}
-    for violation in JsonSchema(schema).violations(edited):
-        key, *inner = violation.absolute_path or [""]
+    for place, message in await schema_errors(schema, edited, limits):
+        key, *inner = place or [""]
         where = f"At {'.'.join(map(str, inner))}: " if inner else ""
-        errors.setdefault(names.get(str(key), ""), clip(f"{where}{violation.message}.", 500))
+        errors.setdefault(names.get(str(key), ""), clip(f"{where}{message}.", 500))
     return edited, errors
 
 

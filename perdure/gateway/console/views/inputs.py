@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from perdure import InputRefused, Json, Limits
-from perdure.core.turns.arguments import dump_json, has_exact_numbers, parse_arguments
+from perdure.extending import dump_json, parse_arguments
 from perdure.gateway.console.formats import words
 
 _GIST_LENGTH = 120
@@ -73,6 +73,6 @@ def _is_same(one: Any, other: Any) -> bool:
 def _argument(label: str, value: Any) -> Argument:
     if isinstance(value, str) and value.strip():
         return Argument(label, value, is_json=False)
-    if has_exact_numbers(value):
-        return Argument(label, dump_json(value), is_json=True)
+    if (exact := dump_json(value)) != json.dumps(value, ensure_ascii=False):  # that loses digits
+        return Argument(label, exact, is_json=True)
     return Argument(label, json.dumps(value, ensure_ascii=False, indent=2), is_json=True)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from perdure import CallAudit, Decision, Msg, StopReason
 from perdure import events as ev
-from perdure.core.turns.arguments import dump_json
+from perdure.extending import dump_json
 
 Kind = Literal["model", "tool", "pause", "message", "compression", "handoff", "note", "error"]
 

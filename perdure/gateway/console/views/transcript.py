@@ -15,7 +15,6 @@ from perdure import (
     ToolResultBlock,
     UnsettledCall,
 )
-from perdure.core.messages import blocks_of
 from perdure.gateway.console.views.calls import Card
 from perdure.gateway.console.views.status import last_decision
 
@@ -74,8 +73,9 @@ def doubts_beside(snapshot: Snapshot, doubts: Sequence[UnsettledCall]) -> list[U
 def files_of(snapshot: Snapshot) -> Iterator[DataBlock]:
     for message in (*_messages_of(snapshot), *snapshot.unread):
         for block in message.content:
-            inner = blocks_of(block.output) if block.type == "tool_result" else [block]
-            yield from (one for one in inner if one.type == "data")
+            inner = block.output if block.type == "tool_result" else [block]
+            if not isinstance(inner, str):
+                yield from (one for one in inner if one.type == "data")
 
 
 def _messages_of(snapshot: Snapshot) -> list[Msg]:
