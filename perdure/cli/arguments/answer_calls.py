@@ -1,6 +1,5 @@
 """Commands that answer a reply, or say what became of a call."""
 
-import asyncio
 from contextlib import suppress
 from typing import Annotated, Literal
 
@@ -223,6 +222,8 @@ def _look_first(call: "perdure.PendingCall", why: str, code: str) -> perdure.Inp
 
 async def _until_started(reply: "perdure.Reply", call_id: str, offset: int) -> None:
     """Deny rules are judged again just before a call starts, so only then is an approval final."""
+    import asyncio  # too slow for `--help`
+
     with suppress(TimeoutError):
         async with asyncio.timeout(_START_SECONDS):
             async for event in reply.events(offset, until="parked"):
