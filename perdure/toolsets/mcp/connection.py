@@ -16,8 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import MCPError
 
 from perdure import Limits
-from perdure.core.text import clip
-from perdure.observability.redaction import describe
+from perdure.extending import clip, describe
 from perdure.toolsets.mcp.listing import drop_malformed
 
 Opener = Callable[[], Transport]

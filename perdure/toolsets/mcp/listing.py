@@ -10,8 +10,7 @@ from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
 from perdure import Json, PerdureError
-from perdure.core.base_record import explain
-from perdure.observability.log import log
+from perdure.extending import explain, log
 
 _MOST_PAGES = 1000
 

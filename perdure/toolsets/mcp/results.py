@@ -6,7 +6,7 @@ from typing import Any
 import mcp_types as wire
 
 from perdure import Content, DataBlock, DataSource, TextBlock, ToolChunk
-from perdure.observability.redaction import redact
+from perdure.extending import redact
 
 _Part = str | DataBlock
 _ATTACHED = "<attached>"

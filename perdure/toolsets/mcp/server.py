@@ -23,10 +23,7 @@ from perdure import (
     ToolOptions,
     Toolset,
 )
-from perdure.observability.log import log
-from perdure.observability.redaction import keep_secret
-from perdure.tools.base import PORTABLE_NAME, seconds
-from perdure.tools.functions.secret_masking import CREDENTIAL_NAME
+from perdure.extending import CREDENTIAL_NAME, PORTABLE_NAME, keep_secret, log, seconds
 from perdure.toolsets.mcp.connection import (
     Channel,
     Opener,

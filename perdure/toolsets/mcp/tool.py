@@ -11,8 +11,7 @@ from referencing import Registry, Resource
 from referencing.jsonschema import DRAFT202012
 
 from perdure import InputRefused, Json, Tool, ToolChunk, ToolContext, ToolOptions
-from perdure.core.text import scrub
-from perdure.tools.base import PORTABLE_NAME
+from perdure.extending import PORTABLE_NAME, scrub
 from perdure.toolsets.mcp.results import chunk_of
 
 Send = Callable[[str, Json, float | None], Awaitable[wire.CallToolResult]]

@@ -10,9 +10,8 @@ from typing import Any
 import yaml
 
 from perdure import InputRefused
-from perdure.core.records.limits import MB
-from perdure.core.text import clip, scrub
-from perdure.plumbing.text_decoding import NotText, decode
+from perdure.extending import NotText, clip, decode, scrub
+from perdure.toolsets import MB
 from perdure.toolsets.workspace.paths import SKIPPED, Workspace, resolve
 from perdure.toolsets.workspace.text_files import open_regular
 

@@ -20,8 +20,7 @@ from perdure import (
     ToolError,
     Toolset,
 )
-from perdure.core.text import clip, scrub
-from perdure.observability.log import log
+from perdure.extending import clip, log, scrub
 from perdure.toolsets.skills.skill_files import BrokenSkill, Skill, find_skill_files, read_skill
 from perdure.toolsets.workspace.globs import Glob
 from perdure.toolsets.workspace.paths import Workspace
