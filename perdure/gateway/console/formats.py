@@ -6,7 +6,7 @@ from datetime import UTC, date, datetime
 
 from markupsafe import Markup
 
-from perdure.core import costs
+from perdure import extending
 
 
 def time(moment: datetime | float, *, ago: bool = False) -> Markup:
@@ -36,8 +36,8 @@ def count(number: float, noun: str = "") -> str:
     return f"{digits} {noun}{'' if number == 1 else 's'}" if noun else digits
 
 
-def dollars(of: costs.HasCost) -> str:
-    return costs.dollars(of, rounds=True)
+def dollars(of: extending.HasCost) -> str:
+    return extending.dollars(of, rounds=True)
 
 
 def words(name: str) -> str:

@@ -7,8 +7,7 @@ from urllib.parse import urlencode
 from fastapi import Request
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from perdure.core import costs, passages
-from perdure.core.text import scrub
+from perdure import extending
 from perdure.gateway.console import formats, text, viewer
 from perdure.gateway.console.views import inputs, sources, status
 from perdure.gateway.console.views.transcript import PICTURES
@@ -27,7 +26,7 @@ class Extra:
 
 def link(page: str, /, **query: object) -> str:
     """A relative URL, without the parameters that are empty."""
-    given = {name: scrub(str(value)) for name, value in query.items() if value}
+    given = {name: extending.scrub(str(value)) for name, value in query.items() if value}
     return f"{page}?{urlencode(given)}" if given else page
 
 
@@ -43,7 +42,7 @@ def render(request: Request, template: str, values: Values) -> str:
         "here": here(request),
         "extra": getattr(request.app.state, "extra", None),
     }
-    return scrub(_TEMPLATES.get_template(template).render(common | values))
+    return extending.scrub(_TEMPLATES.get_template(template).render(common | values))
 
 
 _TEMPLATES = Environment(
@@ -62,7 +61,7 @@ _TEMPLATES.filters |= {
         *(formats.count, formats.dollars, formats.duration, formats.head, formats.time),
         *(formats.sentence, formats.weekday, formats.words, text.markdown, text.spelled),
         *(inputs.arguments, inputs.compared, inputs.gist),
-        *(costs.fee_of, passages.web_url, passages.with_marks, sources.sources),
+        *(extending.fee_of, extending.web_url, extending.with_marks, sources.sources),
         *(viewer.viewer_mark, viewer.writer_mark),
         *(status.badge, status.effect, status.last_decision, status.outcome, status.verdict),
     )

@@ -10,8 +10,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import httpx2
 
 from perdure import ConfigurationError
-from perdure.observability.redaction import describe, keep_renewed_secret, keep_secret
-from perdure.tools.functions.secret_masking import CREDENTIAL_NAME
+from perdure.extending import CREDENTIAL_NAME, describe, keep_renewed_secret, keep_secret
 
 Headers = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 

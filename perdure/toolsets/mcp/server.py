@@ -25,11 +25,7 @@ from perdure import (
     ToolOptions,
     Toolset,
 )
-from perdure.core.text import clip
-from perdure.observability.log import log
-from perdure.observability.redaction import keep_secret
-from perdure.tools.base import PORTABLE_NAME, seconds
-from perdure.tools.functions.secret_masking import CREDENTIAL_NAME
+from perdure.extending import CREDENTIAL_NAME, PORTABLE_NAME, clip, keep_secret, log, seconds
 from perdure.toolsets.mcp.connection import Channel, Opener, cause_of, http_transport
 from perdure.toolsets.mcp.credentials import Credentials, Headers
 from perdure.toolsets.mcp.delivery import Delivery, watching_delivery

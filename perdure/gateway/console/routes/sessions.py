@@ -11,9 +11,8 @@ from perdure.gateway.auth.authorisation import Act
 from perdure.gateway.console.access import ConsoleAccess
 from perdure.gateway.console.live import QUIET_SECONDS, live_page, on_news
 from perdure.gateway.console.rendering import Values, link
-from perdure.gateway.console.routes.chat import OfSession
 from perdure.gateway.console.routes.filters import FormFilters
-from perdure.gateway.console.routing import Done, Visitor, console_router
+from perdure.gateway.console.routing import Done, Posted, Visitor, console_router
 from perdure.gateway.console.views.timeline import (
     TimelineStep,
     from_first_turn,
@@ -21,16 +20,13 @@ from perdure.gateway.console.views.timeline import (
     steps_of,
 )
 from perdure.gateway.console.views.transcript import doubts_beside
+from perdure.gateway.service import service_of
 
 router = console_router()
 
 _SESSIONS, _REPLIES, _SUB_AGENTS = 50, 10, 20
 # A reply shows its latest turns, as many as fit in this many events, and links to those before.
 _EVENTS = 500
-
-
-class ForkForm(OfSession):
-    before: str = ""
 
 
 @dataclass(frozen=True)
@@ -97,7 +93,7 @@ async def one_session(
             "size": _REPLIES,
             "may_fork": access.may(Act.DRIVE, info) and not info.root,
             "may_release": access.may(Act.RELEASE, info),
-            "temporal_ui": access.temporal_ui(),
+            "temporal_ui": service_of(request).temporal_ui() if access.is_admin else None,
         }
 
     # A step makes no news, so an open reply is looked at more often.
@@ -107,14 +103,14 @@ async def one_session(
 
 
 @router.post("/fork")
-async def fork(access: Visitor, form: ForkForm) -> Done:
-    forked = await access.fork(form.session, before=form.before or None)
+async def fork(access: Visitor, session: Posted, before: Posted = "") -> Done:
+    forked = await access.fork(session, before=before or None)
     return Done(go=link("chat", session=forked.id))
 
 
 @router.post("/release")
-async def release(access: Visitor, form: OfSession) -> Done:
-    await access.release(form.session)
+async def release(access: Visitor, session: Posted) -> Done:
+    await access.release(session)
     return Done(say="The session's next tool call runs on any host.")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from perdure import CallState, EarlierCall, Msg, PendingCall, UnsettledCall
-from perdure.core.passages import joined
+from perdure.extending import joined
 from perdure.gateway.access.inputs import is_from_user
 from perdure.gateway.console.formats import element_id
 from perdure.gateway.console.views.input_form import Field, fields_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 
 from perdure import UsageRow
-from perdure.core.costs import total_cost
+from perdure.extending import total_cost
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from perdure import Citation
-from perdure.core.passages import name_of, sources_of, web_url
+from perdure.extending import name_of, sources_of, web_url
 
 
 class Source(NamedTuple):

@@ -8,8 +8,7 @@ from typing import Literal
 
 from perdure import CallAudit, Citation, DataBlock, Decision, Msg, ProviderToolBlock, StopReason
 from perdure import events as ev
-from perdure.core.costs import Cost
-from perdure.core.turns.arguments import dump_json
+from perdure.extending import Cost, dump_json
 
 Kind = Literal[
     "model", "tool", "provider_tool", "pause", "message", "compression", "handoff", "note", "error"
