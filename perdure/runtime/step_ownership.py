@@ -13,14 +13,7 @@ from perdure.observability.log import log
 from perdure.runtime.isolation import Isolation
 from perdure.store import Store
 from perdure.store.workers import attempts
-from perdure.store.workers.attempts import (
-    FATAL_DEATHS,
-    SUSPECT_DEATHS,
-    Attempt,
-    HeldBy,
-    StepId,
-    Taken,
-)
+from perdure.store.workers.attempts import FATAL_DEATHS, SUSPECT_DEATHS, Attempt, HeldBy, StepId
 
 BlockedTimeout = Callable[[], Awaitable[float]]
 """Gives the seconds for which to wait for a worker that is alive, but whose loop is blocked."""
@@ -58,7 +51,7 @@ class StepOwnership:
         step = attempt.step
         try:
             await self._isolation.until_open()
-            deaths = (await self._take(attempt, blocked_timeout)).deaths
+            deaths = await self._take(attempt, blocked_timeout)
             self._owned[step] = attempt, deaths
             if not SUSPECT_DEATHS <= deaths < FATAL_DEATHS:
                 with self._isolation.shared():
@@ -86,7 +79,7 @@ class StepOwnership:
         if self._releasing:
             self._releasing.cancel()
 
-    async def _take(self, attempt: Attempt, blocked_timeout: BlockedTimeout | None) -> Taken:
+    async def _take(self, attempt: Attempt, blocked_timeout: BlockedTimeout | None) -> int:
         """Temporal also retries a step whose worker is only slow, or out of its reach.
 
         Going ahead would then call a model twice, or make a healthy call's outcome unknown. So the
@@ -108,7 +101,7 @@ class StepOwnership:
                 is_logged = True
             await asyncio.sleep(next(delays))
 
-    async def _try_to_take(self, attempt: Attempt, force: bool) -> Taken | HeldBy:
+    async def _try_to_take(self, attempt: Attempt, force: bool) -> int | HeldBy:
         finished, self._finished = self._finished, set()
         taking = asyncio.create_task(self._store.write(attempts.take, attempt, finished, force))
         try:

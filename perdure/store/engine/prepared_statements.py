@@ -27,6 +27,8 @@ class Prepared:
 
     def run(self, connection: Connection, rows: Sequence[Parameters]) -> int:
         """Returns how many rows it changed."""
+        if not rows:
+            return 0
         sql, bind = self._for(connection.dialect, rows[0])
         cursor = driver_of(connection).cursor()
         if len(rows) == 1:

@@ -22,14 +22,13 @@ _READ = (
 
 
 def add(connection: Connection, items: Sequence[News], now: float) -> None:
-    if items:
-        rows = [
-            {"at": one.at.timestamp(), "session_id": one.session, "body": encode(one.dump())}
-            for one in items
-        ]
-        _ADD.run(connection, rows)
-        if random.random() < _SHARE_THAT_CLEANS:
-            _expire(connection, now)
+    rows = [
+        {"at": one.at.timestamp(), "session_id": one.session, "body": encode(one.dump())}
+        for one in items
+    ]
+    _ADD.run(connection, rows)
+    if random.random() < _SHARE_THAT_CLEANS:
+        _expire(connection, now)
 
 
 def last_before(connection: Connection, at: float) -> int:

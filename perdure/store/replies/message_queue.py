@@ -265,8 +265,7 @@ def _add(
 
 
 def _change(tx: Transaction, messages: list[PendingMessage], **columns: str) -> None:
-    if messages:
-        _CHANGE.run(tx.connection, [{"row": message.position, **columns} for message in messages])
+    _CHANGE.run(tx.connection, [{"row": message.position, **columns} for message in messages])
 
 
 def _destination(tx: Transaction, submission: Submission) -> str | None:

@@ -3,11 +3,8 @@
 A steering message ends sleeps, and answers a question. Any message outdates the cards of approvers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Any
-
-from sqlalchemy import ColumnElement, select
 
 from perdure.core import answers, suspensions
 from perdure.core import calls as life
@@ -27,11 +24,11 @@ _ANSWER_BYTES = 50_000
 def apply(tx: Transaction, root: StoredReply, messages: Sequence[Msg]) -> None:
     """In a reply and its sub-agents. Of several questions, the oldest is answered."""
     changed: list[StoredReply] = []
-    for reply, call in _calls(tx, root, IS_SUSPENDED, calls.c.wakes_at):
+    for reply, call in tx.calls(root.has_call, IS_SUSPENDED, order=calls.c.wakes_at):
         if suspensions.is_sleep(call) and call.wakes_at:
             reply.apply(suspensions.wake_early(call, tx.now, call.wakes_at))
             changed.append(reply)
-    for reply, call in _calls(tx, root, IS_WAITING, calls.c.waiting_since):
+    for reply, call in tx.calls(root.has_call, IS_WAITING, order=calls.c.waiting_since):
         if call.wait and call.wait.kind is WaitKind.QUESTION:
             change = _answer(call, messages, tx.moment)
             root.emit(ExternalExecutionResult(execution_results=[change.result]))
@@ -45,7 +42,7 @@ def apply(tx: Transaction, root: StoredReply, messages: Sequence[Msg]) -> None:
 
 def outdate_cards(tx: Transaction, root: StoredReply) -> None:
     """The workflow need not hear of the new versions. It learns of them with the next change."""
-    for reply, call in _calls(tx, root, IS_WAITING, calls.c.waiting_since):
+    for reply, call in tx.calls(root.has_call, IS_WAITING, order=calls.c.waiting_since):
         if call.state == CallState.ASKING:
             reply.save(answers.note_message(call))
             reply.announce(type="call.changed", call_id=call.id, answered_by=call.answered_by)
@@ -62,16 +59,6 @@ def has_come_early(tx: Transaction, reply: StoredReply) -> bool:
         return is_unread
     is_new, root.acted_on = root.acted_on < root.received, root.received
     return is_unread and is_new
-
-
-def _calls(
-    tx: Transaction, root: StoredReply, condition: ColumnElement[bool], order: ColumnElement[Any]
-) -> Iterator[tuple[StoredReply, CallRecord]]:
-    these = select(calls.c.reply_id, calls.c.id).where(
-        calls.c.root_session == root.session, calls.c.root_reply == root.id, condition
-    )
-    for reply_id, call_id in tx.execute(these.order_by(order)).all():
-        yield (reply := tx.reply(reply_id)), reply.call(call_id)
 
 
 def _answer(call: CallRecord, messages: Sequence[Msg], at: datetime) -> Change:

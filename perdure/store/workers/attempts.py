@@ -2,14 +2,19 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from sqlalchemy import bindparam, delete, exists, func, select, update
 
 from perdure.core.base_record import new_id
+from perdure.core.events import Event
 from perdure.core.waits import WaitKind
+from perdure.store.documents import EventBatch, Superseded
 from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.schema import FOR_A_WORKER, attempts, calls, replies, workers
-from perdure.store.transaction import Transaction
+
+if TYPE_CHECKING:
+    from perdure.store.transaction import Transaction
 
 # After this many deaths a step runs apart from others, and after this many it is failed.
 SUSPECT_DEATHS, FATAL_DEATHS = 3, 5
@@ -18,6 +23,8 @@ _SETTLED_SECONDS = 30
 
 _IS_STEP = (attempts.c.reply_id == bindparam("reply")) & (attempts.c.step == bindparam("name"))
 _IS_ATTEMPT = _IS_STEP & (attempts.c.token == bindparam("own_token"))
+_WRITTEN = Prepared(select(attempts.c.written).where(_IS_ATTEMPT))
+_NOTE_WRITTEN = Prepared(update(attempts).where(_IS_ATTEMPT))
 _RELEASE = Prepared(delete(attempts).where(_IS_ATTEMPT))
 _IS_LIVE = (workers.c.id == attempts.c.worker_id) & workers.c.lost_at.is_(None)
 
@@ -44,11 +51,6 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Taken:
-    deaths: int = 0
-
-
-@dataclass(frozen=True)
 class HeldBy:
     """The live worker that is running a step."""
 
@@ -57,12 +59,12 @@ class HeldBy:
 
 
 def take(
-    tx: Transaction, attempt: Attempt, finished: Collection[Attempt], force: bool
-) -> Taken | HeldBy:
+    tx: "Transaction", attempt: Attempt, finished: Collection[Attempt], force: bool
+) -> int | HeldBy:
     """Give a step to an attempt, unless another live worker has it. First release the `finished`.
 
-    A worker that dies cannot count its own death. So a run is counted as it begins, and the count
-    is deleted when a run ends in any other way.
+    Returns how many workers have died on the step. One that dies cannot count its own death, so a
+    run is counted as it begins, and the count is deleted when a run ends in any other way.
     """
     release(tx, finished)
     step, owner = attempt.step, {"worker_id": attempt.worker_id, "token": attempt.token}
@@ -75,28 +77,41 @@ def take(
         holder = tx.execute(other, attempt.key).first()
         if holder and not (is_own or force):
             return HeldBy(*holder)
-        deaths = earlier.runs - 1 if holder or is_own else earlier.runs
+        deaths: int = earlier.runs - 1 if holder or is_own else earlier.runs
         # A suspect has still to wait its turn, and a death meanwhile is not its doing.
         runs = deaths + (deaths < SUSPECT_DEATHS)
         tx.execute(
             update(attempts).where(_IS_STEP),
             {"reply": step.reply_id, "name": step.name, "runs": runs, "written": 0} | owner,
         )
-        return Taken(deaths)
-    return Taken()
+        return deaths
+    return 0
 
 
-def count_run(tx: Transaction, attempt: Attempt, runs: int) -> None:
+def note_written(tx: "Transaction", batch: EventBatch, is_last: bool) -> list[Event]:
+    """Return a batch's new events. Raises `Superseded` unless its attempt still has the step."""
+    key = {"reply": batch.reply_id, "name": batch.step, "own_token": batch.token}
+    if (written := _WRITTEN.value(tx.connection, **key)) is None:
+        raise Superseded(batch.step)
+    new = batch.events[written - batch.first :]
+    if is_last or new:
+        change = _RELEASE if is_last else _NOTE_WRITTEN
+        row = key if is_last else key | {"written": written + len(new)}
+        if not change.run(tx.connection, [row]):  # another has taken the step just now
+            raise Superseded(batch.step)
+    return new
+
+
+def count_run(tx: "Transaction", attempt: Attempt, runs: int) -> None:
     """A suspect's turn has come, or a run begins or ceases to wait for a rate limit."""
     tx.execute(update(attempts).where(_IS_ATTEMPT), attempt.key | {"runs": runs})
 
 
-def release(tx: Transaction, finished: Collection[Attempt]) -> None:
-    if finished:
-        _RELEASE.run(tx.connection, [attempt.key for attempt in finished])
+def release(tx: "Transaction", finished: Collection[Attempt]) -> None:
+    _RELEASE.run(tx.connection, [attempt.key for attempt in finished])
 
 
-def sessions_at_risk(tx: Transaction, is_thorough: bool) -> list[str]:
+def sessions_at_risk(tx: "Transaction", is_thorough: bool) -> list[str]:
     """The sessions in which a lost worker may hold a task, those where it surely does first.
 
     Unless `is_thorough`, that leaves out any reply of which a live worker is running a step.

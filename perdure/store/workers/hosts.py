@@ -6,7 +6,7 @@ from perdure.core import suspensions
 from perdure.core.calls import CallRecord
 from perdure.store.reads.filters import IS_SUSPENDED
 from perdure.store.schema import calls, sessions
-from perdure.store.transaction import Transaction
+from perdure.store.transaction import StoredReply, Transaction
 from perdure.store.workers import workers
 from perdure.store.workers.worker_locks import WorkerLocks
 from perdure.store.workers.workers import Registration
@@ -49,14 +49,14 @@ def is_awaited(tx: Transaction, worker: Registration) -> bool:
 
 def resume_some(tx: Transaction, worker: Registration) -> None:
     """Let some of the calls that await a worker's host go on."""
-    _resume(tx, _awaiting(worker), _AT_ONCE)
+    _resume(tx.calls(_awaiting(worker), most=_AT_ONCE))
 
 
 def release(tx: Transaction, session: str) -> None:
     """The session's next call binds it anew."""
     tx.lock_session(session)
-    awaiting = (calls.c.root_session == session) & IS_SUSPENDED & calls.c.awaits_host.is_not(None)
-    _resume(tx, awaiting, None)
+    awaits_host = IS_SUSPENDED & calls.c.awaits_host.is_not(None)
+    _resume(tx.calls(calls.c.root_session == session, awaits_host))
     tx.execute(update(sessions).where(sessions.c.id == session).values(host=None))
 
 
@@ -66,10 +66,8 @@ def _awaiting(worker: Registration) -> ColumnElement[bool]:
     return (calls.c.awaits_host == worker.host) & session_agent.scalar_subquery().in_(worker.tools)
 
 
-def _resume(tx: Transaction, condition: ColumnElement[bool], most: int | None) -> None:
-    found = tx.execute(select(calls.c.reply_id, calls.c.id).where(condition).limit(most)).all()
-    stored = tx.replies(reply_id for reply_id, _ in found)
-    for reply_id, call_id in found:
-        if (call := stored[reply_id].call(call_id)).awaits_host:
-            stored[reply_id].apply(suspensions.resume(call))
-            stored[reply_id].wake()
+def _resume(found: list[tuple[StoredReply, CallRecord]]) -> None:
+    for reply, call in found:
+        if call.awaits_host:
+            reply.apply(suspensions.resume(call))
+            reply.wake()

@@ -98,9 +98,8 @@ def exchange(tx: Transaction, locks: WorkerLocks, ask: PermitExchange) -> Grant:
     others = (Request(*row) for row in _REQUESTS.rows(connection, limit=limit.name))
     granted = [id for id, _ in ask.waiting[: share_of(own, others, room)]]
     row = {"name": limit.name, "worker_id": ask.worker_id}
-    if granted:
-        until = now + _TIME_TO_ARRIVE + _MINUTE if limit.per_minute else now
-        _ADD.run(connection, [row | {"id": id, "counts_until": until} for id in granted])
+    until = now + _TIME_TO_ARRIVE + _MINUTE if limit.per_minute else now
+    _ADD.run(connection, [row | {"id": id, "counts_until": until} for id in granted])
     if left := ask.waiting[len(granted) :]:
         request = {"wanted": len(left), "since": now - left[0][1], "renewed_at": now}
         _REQUEST.run(connection, [row | request])

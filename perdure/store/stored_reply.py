@@ -1,0 +1,250 @@
+"""A reply as a transaction has read it, and all that changes together with it."""
+
+import weakref
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import (
+    ColumnElement,
+    bindparam,
+    delete,
+    select,
+    update,
+)
+
+from perdure.contracts.public import PendingCall, Signal
+from perdure.core.base_record import Json
+from perdure.core.calls import CallRecord, Change, result_start
+from perdure.core.errors import InputRefused
+from perdure.core.events import Event, RequireExternalExecution, RequireUserConfirm
+from perdure.core.messages import Block, CallState, Msg
+from perdure.core.records.session_records import News
+from perdure.store import outbox
+from perdure.store.documents import (
+    Ancestor,
+    Entry,
+    EventBatch,
+    Notification,
+    ReplyDetails,
+    ReplyProgress,
+    RunSignal,
+    Superseded,
+    lost,
+)
+from perdure.store.engine.prepared_statements import Prepared
+from perdure.store.outbox import Destination
+from perdure.store.replies import usage
+from perdure.store.schema import (
+    FOR_A_WORKER,
+    calls,
+    decode,
+    encode,
+    holds,
+    replies,
+    sessions,
+)
+from perdure.store.workers import attempts
+
+if TYPE_CHECKING:
+    from perdure.store.transaction import Transaction
+
+_IS_CALL = (calls.c.root_session == bindparam("root")) & (calls.c.id == bindparam("call"))
+_CALL = Prepared(select(calls.c.record).where(_IS_CALL, calls.c.reply_id == bindparam("reply")))
+_SAVE_CALL = Prepared(update(calls).where(_IS_CALL))
+_END_HOLDS = Prepared(
+    delete(holds).where(holds.c.session == bindparam("root"), holds.c.id == bindparam("call"))
+)
+_TURN = Prepared(
+    select(calls.c.record)
+    .where(calls.c.reply_id == bindparam("reply"), calls.c.turn == bindparam("turn"))
+    .order_by(calls.c.position)
+)
+_DETAILS = Prepared(
+    select(replies.c.metadata, *sessions.c["owner", "labels", "dropped_calls"])
+    .join_from(replies, sessions, sessions.c.id == bindparam("session"))
+    .where(replies.c.id == bindparam("reply"))
+)
+
+
+class StoredReply:
+    """One reply. Its state, its transcript and its events change together or not at all."""
+
+    def __init__(self, tx: "Transaction", row: Sequence[Any]) -> None:
+        # Weak, since a cycle for each transaction makes the collector stall every stream.
+        self._tx: Transaction = weakref.proxy(tx)
+        self.id: str = row[0]
+        self.session: str = row[1]
+        self.agent: str = row[2]
+        self.run_id: str = row[3]
+        self.created_at: float = row[4]
+        self.ended_at: float | None = row[5]
+        self.last_offset: int = row[6]
+        self.progress = ReplyProgress.model_validate(decode(row[7]))
+        ancestors = self.progress.ancestors
+        self.root_reply = ancestors[0].reply_id if ancestors else self.id
+        self.root_session = ancestors[0].session if ancestors else self.session
+        self.new_events: list[Json] = []
+
+    @property
+    def agents(self) -> list[str]:
+        """The names of those that govern it: its ancestors', and its own."""
+        return [*(ancestor.agent for ancestor in self.progress.ancestors), self.agent]
+
+    @property
+    def has_call(self) -> ColumnElement[bool]:
+        """For `Transaction.calls`: a call is this root reply's, or one of its sub-agents'."""
+        return (calls.c.root_session == self.session) & (calls.c.root_reply == self.id)
+
+    def as_ancestor(self) -> Ancestor:
+        return Ancestor(reply_id=self.id, session=self.session, agent=self.agent)
+
+    def row(self) -> Json:
+        return {
+            "reply": self.id,
+            "run_id": self.run_id,
+            "ended_at": self.ended_at,
+            "last_offset": self.last_offset,
+            "books": encode(self.progress.model_dump(exclude_defaults=True)),
+        }
+
+    def check_session(self, session: str) -> None:
+        if self.session != session:
+            raise InputRefused(
+                f"The reply_id {self.id!r} is taken by session {self.session!r}. Choose another.",
+                code="reply_id_taken",
+            )
+
+    def details(self) -> ReplyDetails:
+        rows = _DETAILS.rows(self._tx.connection, reply=self.id, session=self.root_session)
+        if not rows:
+            raise lost(f"session {self.root_session!r}")
+        metadata, owner, labels, dropped = rows[0]
+        return ReplyDetails(
+            decode(metadata), owner, decode(labels or "{}"), dropped and decode(dropped)
+        )
+
+    def announce(self, **fields: Any) -> None:
+        """Tell those who watch. To them, a sub-agent's call is its root's."""
+        ids = {"session": self.root_session, "reply_id": self.root_reply, "agent": self.agent}
+        self._tx.news.append(News(at=self._tx.moment, **ids, **fields))
+
+    def notify(self, call: PendingCall | None) -> None:
+        """Have middleware told that a call waits, or with None that the reply has ended."""
+        if task_queue := self.progress.notifies:
+            body = Notification(reply_id=self.id, call=call).dump()
+            outbox.add(self._tx, Destination.MIDDLEWARE, self.root_session, body, task_queue)
+
+    def signal(self, signal: Signal, payload: Any = None) -> outbox.OutboxEntry:
+        sent = RunSignal(signal=signal, payload=payload, reply_id=self.id, run_id=self.run_id)
+        return self._tx.signal(self.session, sent)
+
+    def wake(self) -> None:
+        """Tell the reply's run that the store has moved a call on, which it would never notice."""
+        if self.session not in self._tx.signals:
+            self.signal(Signal.WAKE)
+
+    def lineage(self) -> list["StoredReply"]:
+        """This reply's ancestors, and itself."""
+        return [*self._tx.replies(a.reply_id for a in self.progress.ancestors).values(), self]
+
+    def emit(self, *events: Event) -> None:
+        if self.ended_at is not None:
+            return
+        stamp = {"reply_id": self.id, "created_at": self._tx.moment.isoformat()}
+        for event in events:
+            self.last_offset += 1
+            self.new_events.append(event.dump() | stamp | {"offset": self.last_offset})
+
+    def write(self, batch: EventBatch, *, is_last: bool = False) -> None:
+        """Emit those of an attempt's events that are new, if it still has its step.
+
+        An attempt that is presumed dead may still be running. If it wrote beside its successor,
+        subscribers would get both outputs mixed. So only the attempt on record may write.
+
+        Args:
+            is_last: The step is over, so the attempt is released with this.
+        """
+        if self.ended_at:
+            raise Superseded(batch.step)
+        self.emit(*attempts.note_written(self._tx, batch, is_last))
+        usage.record(self._tx.connection, batch.spent)
+
+    def retract_output(self, change: Change, token: str | None = None) -> None:
+        """Have subscribers drop what another attempt may have streamed.
+
+        A lost attempt may have sent deltas that this result does not hold. Subscribers would show
+        more than the transcript has, so the call's start is sent again, which clears them.
+        """
+        claim, start = change.call.claim, result_start(change.call)
+        is_abandoned = claim is not None and claim.token != token
+        if change.result and is_abandoned and start not in change.events:
+            self.emit(start)
+
+    def add_blocks(self, blocks: Sequence[Block]) -> None:
+        """Extend the reply's own message."""
+        created_at = datetime.fromtimestamp(self.created_at, UTC)
+        head = Msg(id=self.id, name=self.agent, role="assistant", content=[], created_at=created_at)
+        for block in blocks:
+            # By the time a model sees a call it is finished. Until then, readers ask `calls`.
+            settled = block.but(state=CallState.FINISHED) if block.type == "tool_call" else block
+            self._tx.add_entry(self.session, Entry(head=head, block=settled).dump())
+
+    def call(self, call_id: str) -> CallRecord:
+        keys = {"root": self.root_session, "call": call_id, "reply": self.id}
+        if (record := _CALL.value(self._tx.connection, **keys)) is None:
+            raise lost(f"call {call_id!r} of reply {self.id!r}")
+        return CallRecord.model_validate(decode(record))
+
+    def calls(self, turn: int | None = None) -> list[CallRecord]:
+        """The calls of a turn; by default the latest."""
+        keys = {"reply": self.id, "turn": self.progress.turns - 1 if turn is None else turn}
+        rows = _TURN.rows(self._tx.connection, **keys)
+        return [CallRecord.model_validate(decode(record)) for (record,) in rows]
+
+    def save(self, call: CallRecord, **columns: Any) -> None:
+        row = {"root": self.root_session, "call": call.id, "record": encode(call.compact())}
+        _SAVE_CALL.run(self._tx.connection, [row | columns])
+
+    def apply(self, change: Change) -> None:
+        call, now = change.call, self._tx.now
+        row: Json = {
+            "waits_for": _waits_for(call),
+            "waiting_since": now if call.is_open else None,
+            "in_doubt_since": now if call.in_doubt else None,
+            "wakes_at": call.wakes_at,
+            "awaits_host": call.awaits_host,
+        }
+        if call.is_open or call.in_doubt:
+            row["answered_by"] = call.answered_by
+        if change.ends_wait:
+            row["answered_at"] = now
+            _END_HOLDS.run(self._tx.connection, [{"root": self.root_session, "call": call.id}])
+        self.save(call, **row)
+        self.emit(*change.events)
+        if change.result:
+            self.add_blocks([change.result])
+        if change.ends_wait:
+            self.announce(type="call.answered", call_id=call.id, answered_by=call.answered_by)
+        if call.in_doubt and change.result:
+            self.announce(type="call.in_doubt", call_id=call.id, answered_by=call.answered_by)
+        if call.is_open:
+            self._begin_wait(change, datetime.fromtimestamp(now, UTC))
+
+    def _begin_wait(self, change: Change, since: datetime) -> None:
+        call, root = change.call, self._tx.reply(self.root_reply)
+        if root is not self:
+            requests = (RequireUserConfirm, RequireExternalExecution)
+            root.emit(*(event for event in change.events if isinstance(event, requests)))
+        for by in call.hold.shown if call.hold else ():
+            holder = {"by_session": by.session, "by_id": by.id}
+            self._tx.insert_if_new(holds, session=root.session, id=call.id, **holder)
+        self.announce(type="call.waiting", call_id=call.id, answered_by=call.answered_by)
+        pending = PendingCall.of(call, root.session, root.id, agent=self.agent, since=since)
+        self.notify(pending)
+
+
+def _waits_for(call: CallRecord) -> str | None:
+    if call.wait and not call.taken_answer:
+        return call.wait.kind.value
+    return FOR_A_WORKER if call.wait or call.state == CallState.ALLOWED else None
