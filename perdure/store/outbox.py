@@ -5,6 +5,8 @@ duty to tell is committed with the change, as an entry, and is deleted once it i
 sweep up the entries that are due. Each may therefore be delivered more than once.
 
 Entries for one destination and one session form a line, of which only the first is delivered.
+Later entries pass one that has been set aside, and one that keeps failing unless its destination
+`keeps_order`.
 """
 
 import random
@@ -13,17 +15,16 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Integer, bindparam, delete, exists, insert, select, update
+from sqlalchemy import Boolean, Integer, bindparam, delete, exists, insert, or_, select, update
 
 from perdure.core.base_record import Json
+from perdure.store import changes
 from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.schema import decode, encode, outbox, workers
 
 if TYPE_CHECKING:
     from perdure.store.transaction import Transaction
 
-# A signal's sender delivers it at once. Workers leave it that long before they send it themselves.
-_SENDERS_TURN = 2.0
 # After this many unfinished runs, an entry is not taken over at once from a lost worker.
 _SUSPECT_RUNS = 3
 # A listener may reject one notification for ever. After this many tries, later ones pass it.
@@ -41,6 +42,21 @@ class Destination(StrEnum):
     """A batch that has not ended. Its id stands in for the session."""
     MIDDLEWARE = "middleware"
     """A notification. A worker splits it into one for `middleware:NAME` for each listener."""
+
+    @property
+    def head_start(self) -> float:
+        """For how many seconds workers leave an entry to its sender, or to the run."""
+        return 2.0 if self in (Destination.RUN, Destination.RESULT) else 0
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether an entry holds up its line however often it fails."""
+        return self is Destination.RUN
+
+    @property
+    def may_be_slow(self) -> bool:
+        """Whether a delivery runs the user's code."""
+        return self is Destination.MIDDLEWARE
 
 
 @dataclass(eq=False)
@@ -61,19 +77,6 @@ class OutboxEntry:
         return body
 
 
-@dataclass(frozen=True)
-class Wanted:
-    """The entries that a worker would take."""
-
-    task_queue: str
-    takes_notifications: bool
-
-    @property
-    def values(self) -> Json:
-        left_out = "" if self.takes_notifications else f"{Destination.MIDDLEWARE}%"
-        return {"queue": self.task_queue, "left_out": left_out}
-
-
 _ENTRY = outbox.c["id", "destination", "session_id", "body", "failures", "unfinished_runs"]
 _IS_ENTRY = outbox.c.id == bindparam("entry")
 _IN_LINE = (outbox.c.destination == bindparam("to")) & (outbox.c.session_id == bindparam("session"))
@@ -86,16 +89,18 @@ _DELETE = Prepared(delete(outbox).where(_IS_ENTRY))
 _CHANGE = Prepared(update(outbox).where(_IS_ENTRY))
 
 _ahead = outbox.alias()
+_MAY_BE_SLOW = or_(*(outbox.c.destination.like(f"{to}%") for to in Destination if to.may_be_slow))
+_KEEPS_ORDER = or_(*(_ahead.c.destination == to.value for to in Destination if to.keeps_order))
 _FIRST_IN_LINE = select(*_ENTRY).where(
     outbox.c.task_queue.is_(None) | (outbox.c.task_queue == bindparam("queue")),
-    ~outbox.c.destination.like(bindparam("left_out")),
+    bindparam("takes_slow", type_=Boolean) | ~_MAY_BE_SLOW,
     ~exists().where(
         _ahead.c.destination == outbox.c.destination,
         _ahead.c.session_id == outbox.c.session_id,
         _ahead.c.id < outbox.c.id,
         _ahead.c.due_at.is_not(None),
         _ahead.c.task_queue.is_(None) | (_ahead.c.task_queue == bindparam("queue")),
-        (_ahead.c.destination == Destination.RUN.value) | (_ahead.c.failures < _TRIES_IN_LINE),
+        _KEEPS_ORDER | (_ahead.c.failures < _TRIES_IN_LINE),
     ),
 )
 _HAS_LIVE_WORKER = exists().where(workers.c.id == outbox.c.worker_id, workers.c.lost_at.is_(None))
@@ -115,12 +120,11 @@ def add(
     tx: "Transaction", destination: str, session: str, body: Json, task_queue: str | None = None
 ) -> None:
     """With a task queue, only its workers deliver the entry."""
-    is_signal = destination == Destination.RUN
+    head_start = Destination(destination.partition(":")[0]).head_start
     row = {"destination": str(destination), "session_id": session, "task_queue": task_queue}
-    due = {"due_at": tx.now + (_SENDERS_TURN if is_signal else 0), "body": encode(body)}
-    _ADD.run(tx.connection, [row | due])
-    if not is_signal:
-        tx.changed("outbox")
+    _ADD.run(tx.connection, [row | {"due_at": tx.now + head_start, "body": encode(body)}])
+    if not head_start:
+        tx.changed(changes.OUTBOX)
 
 
 def remind(
@@ -137,17 +141,19 @@ def line(tx: "Transaction", destination: Destination, session: str) -> list[Outb
     ]
 
 
-def any_due(tx: "Transaction", wanted: Wanted) -> bool:
-    return any(due.rows(tx.connection, **wanted.values, now=tx.now, most=1) for due in _LOOK)
+def any_due(tx: "Transaction", task_queue: str, takes_slow: bool) -> bool:
+    wanted = {"queue": task_queue, "takes_slow": takes_slow, "now": tx.now}
+    return any(due.rows(tx.connection, **wanted, most=1) for due in _LOOK)
 
 
 def take(
-    tx: "Transaction", wanted: Wanted, worker_id: str, most: int, lease: float
+    tx: "Transaction", task_queue: str, takes_slow: bool, worker_id: str, most: int, lease: float
 ) -> list[OutboxEntry]:
     """Give a worker some entries that are due, for `lease` seconds or until it is lost."""
+    wanted = {"queue": task_queue, "takes_slow": takes_slow, "now": tx.now}
     taken: list[OutboxEntry] = []
     for due in _TAKE:
-        for row in due.rows(tx.connection, **wanted.values, now=tx.now, most=most - len(taken)):
+        for row in due.rows(tx.connection, **wanted, most=most - len(taken)):
             taken.append(entry := OutboxEntry(*row))
             entry.unfinished_runs += 1
             if entry.unfinished_runs < _SUSPECT_RUNS:
