@@ -1,9 +1,10 @@
 """Which earlier calls make a new one wait for a person.
 
 A call runs at most once, but the model can make another. It does so whenever it does not know that
-the first took effect: because that call is in doubt, or because a rewind has dropped it. It may
-word the second differently, so comparing inputs is not enough. An earlier call therefore holds
-every later call of its tool, unless the tool says that the two are about different things.
+the first took effect: because that call is in doubt, because a rewind has dropped it, or because a
+sub-agent made it and never answered. It may word the second differently, so comparing inputs is not
+enough. An earlier call therefore holds every later call of its tool, unless the tool says that the
+two are about different things.
 
 `permissions.decide` says what a hold does in each mode.
 """
@@ -36,7 +37,7 @@ class EarlierCall(Record):
     """The start of its input. A fork gets none of a call that its source has made since."""
     status: EffectStatus
     is_dropped: bool = False
-    """Whether a rewind or a fork has left it out of the conversation."""
+    """Whether a rewind or a fork has left it out, or its sub-agent ended without an answer."""
     cause: str | None = None
     """Why its outcome is unknown. This may quote an exception."""
     answered_by: str = APPROVER

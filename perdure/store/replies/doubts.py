@@ -1,9 +1,6 @@
 """Settling a call that is in doubt, and all that follows in its session and that one's forks."""
 
 from collections.abc import Collection
-from functools import partial
-
-from sqlalchemy import select
 
 from perdure.core.calls import CallRecord, Decision
 from perdure.core.safety import doubts
@@ -55,9 +52,8 @@ def after_settling(tx: Transaction, reply: StoredReply, call: CallRecord, *, is_
         effect = effect.but(is_settled=is_news, output=settlement.output)
     for member in [session, *effects.forks(tx, session)]:
         if effect:
-            new = effect if member == session else effect.without_text()
-            effects.revise(tx, member, effect.ref, partial(_settled, effect, new))
-        for held_in, held in _waiting_calls(tx, member):
+            _note_settled(tx, member, effect)
+        for held_in, held in tx.calls(calls.c.root_session == member, IS_WAITING):
             if held.hold and (session, call.id) in held.hold.holders:
                 held_in.apply(doubts.end_hold(held, settlement))
                 held_in.wake()
@@ -66,42 +62,31 @@ def after_settling(tx: Transaction, reply: StoredReply, call: CallRecord, *, is_
 def leave_to_forks(tx: Transaction, session: str) -> None:
     """A session is being erased, so nobody can settle its doubts. Its forks keep the holds."""
 
-    def kept(doubt: Effect, known: Effect | None) -> Effect:
-        return (known or doubt.without_text()).but(is_dropped=True)
-
     def left(earlier: EarlierCall) -> EarlierCall:
         is_lost = earlier.session == session and earlier.status == "in_doubt"
         return earlier.but(status="may_have_happened", is_dropped=True) if is_lost else earlier
 
     lost = list(effects.doubts(tx, [session]))
     for fork in effects.forks(tx, session) if lost else ():
-        for doubt in lost:
-            effects.revise(tx, fork, doubt.ref, partial(kept, doubt))
-        for reply, held in _waiting_calls(tx, fork):
+        with effects.revise(tx, fork) as known:
+            for doubt in lost:
+                known[doubt.ref] = known.get(doubt.ref, doubt.without_text()).but(is_dropped=True)
+        for reply, held in tx.calls(calls.c.root_session == fork, IS_WAITING):
             if (wait := held.wait) and wait.hold:
                 hold = wait.hold.but(shown=tuple(map(left, wait.hold.shown)))
                 reply.save(held.but(wait=wait.but(hold=hold)))
 
 
-def _settled(effect: Effect, new: Effect, known: Effect | None) -> Effect | None:
-    if known is None:
-        return new if effect.is_settled else None
-    return known.but(status=effect.status, output=effect.output, is_settled=effect.is_settled)
+def _note_settled(tx: Transaction, session: str, effect: Effect) -> None:
+    with effects.revise(tx, session) as known:
+        if old := known.get(effect.ref):
+            said = effect.model_dump(include={"status", "output", "is_settled"})
+            known[effect.ref] = old.but(**said)
+        elif effect.is_settled:
+            known[effect.ref] = effect if session == effect.session else effect.without_text()
 
 
 def _find(tx: Transaction, ref: CallRef) -> tuple[StoredReply, CallRecord] | None:
-    session, call_id = ref
-    if not is_usable_id(call_id):
-        return None
-    this = select(calls.c.root_reply, calls.c.reply_id)
-    row = tx.execute(this.where(calls.c.root_session == session, calls.c.id == call_id)).first()
-    if row is None:
-        return None
-    reply = tx.replies(row)[row.reply_id]
-    return reply, reply.call(call_id)
-
-
-def _waiting_calls(tx: Transaction, session: str) -> list[tuple[StoredReply, CallRecord]]:
-    these = select(calls.c.id).where(calls.c.root_session == session, IS_WAITING)
-    found = (_find(tx, (session, id)) for id in tx.execute(these).scalars().all())
-    return [one for one in found if one and one[1].is_waiting]
+    session, id = ref
+    found = tx.calls(calls.c.root_session == session, calls.c.id == id) if is_usable_id(id) else []
+    return found[0] if found else None

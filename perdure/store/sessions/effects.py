@@ -4,12 +4,13 @@ A call in doubt is read from its own row, so that settling it once ends it for e
 `effects` has the rest: the calls that came from a fork or an import, were dropped or were settled.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 
 from sqlalchemy import bindparam, delete, insert, select, update
 
+from perdure.core.base_record import Json
 from perdure.core.calls import CallRecord
 from perdure.core.safety.effects import effect_of, notice_of
 from perdure.core.safety.holds import CallRef, EarlierCall, Effect
@@ -24,6 +25,7 @@ _DOUBTS = Prepared(
     .where(calls.c.root_session == bindparam("session"), IS_IN_DOUBT)
     .order_by(calls.c.in_doubt_since)
 )
+_ADD = Prepared(insert(effects).inline())
 _OF_SESSION = select(effects.c.id, effects.c.body).order_by(effects.c.id)
 _OF_SESSION = _OF_SESSION.where(effects.c.session_id == bindparam("session"))
 _TOLD = Prepared(_OF_SESSION.where(effects.c.is_told))
@@ -90,45 +92,41 @@ def read(tx: Transaction, session: str) -> list[Effect]:
 
 def replace(tx: Transaction, session: str, new: Sequence[Effect]) -> None:
     tx.execute(delete(effects).where(effects.c.session_id == session))
-    if rows := [{"tool": e.name, "is_told": e.is_told, "body": encode(e.compact())} for e in new]:
-        tx.execute(insert(effects).values(session_id=session), rows)
-    _tell_model(tx, session, [effect for effect in new if effect.is_told])
+    _ADD.run(tx.connection, [_row(session, effect) for effect in new])
+    _tell_model(tx, session, new)
 
 
-def revise(
-    tx: Transaction, session: str, ref: CallRef, revised: Callable[[Effect | None], Effect | None]
-) -> None:
-    """Change what a session keeps about one call, or begin to keep something."""
-    rows = ((id, _effect(body)) for id, body in tx.execute(_OF_SESSION, {"session": session}).all())
-    id, old = next(((id, effect) for id, effect in rows if effect.ref == ref), (None, None))
-    if (new := revised(old)) is None or new == old:
-        return
-    row = {"tool": new.name, "is_told": new.is_told, "body": encode(new.compact())}
-    if old:
-        tx.execute(update(effects).where(effects.c.id == id).values(row))
-    else:
-        tx.execute(insert(effects).values(session_id=session, **row))
-    _tell_model(tx, session, told(tx, session))
+@contextmanager
+def revise(tx: Transaction, session: str) -> Iterator[dict[CallRef, Effect]]:
+    """Yield what a session keeps about each call, and then save what the block has set."""
+    rows = {id: _effect(body) for id, body in tx.execute(_OF_SESSION, {"session": session})}
+    ids = {effect.ref: id for id, effect in rows.items()}
+    yield (known := {effect.ref: effect for effect in rows.values()})
+    changed = [effect for ref, effect in known.items() if effect != rows.get(ids.get(ref))]
+    for effect in changed:
+        if id := ids.get(effect.ref):
+            tx.execute(update(effects).where(effects.c.id == id), _row(session, effect))
+        else:
+            _ADD.run(tx.connection, [_row(session, effect)])
+    if changed:
+        _tell_model(tx, session, told(tx, session))
 
 
 def clear(tx: Transaction, session: str, refs: Collection[CallRef]) -> None:
     """A person has approved a call in the place of these."""
-    for ref in refs:
-        revise(tx, session, ref, lambda effect: effect and effect.but(is_cleared=True))
+    with revise(tx, session) as known:
+        known |= {ref: known[ref].but(is_cleared=True) for ref in refs if ref in known}
 
 
 def drop_with_sub_agent(tx: Transaction, sub_agent: StoredReply) -> None:
     """A sub-agent has ended with no answer, so its parent will never hear what it has done."""
     session, below = sub_agent.root_session, [sub_agent]
-    for reply in below:
-        for call in chain.from_iterable(map(reply.calls, range(reply.progress.turns))):
-            below += tx.peek_replies([call.child.id]) if call.child else ()
-            if (effect := effect_of(call, session)) and effect.status == "happened":
-                revise(tx, session, effect.ref, partial(_dropped, effect))
-
-
-def _dropped(effect: Effect, known: Effect | None) -> Effect:
-    return (known or effect).but(is_dropped=True, under=None)
+    with revise(tx, session) as known:
+        for reply in below:
+            for call in chain.from_iterable(map(reply.calls, range(reply.progress.turns))):
+                below += tx.peek_replies([call.child.id]) if call.child else ()
+                if (done := effect_of(call, session)) and done.status == "happened":
+                    known[done.ref] = known.get(done.ref, done).but(is_dropped=True, under=None)
 
 
 def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]:
@@ -148,10 +146,15 @@ def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]
         yield call, under
 
 
-def _tell_model(tx: Transaction, session: str, some: Sequence[Effect]) -> None:
-    notice = notice_of(some)
+def _tell_model(tx: Transaction, session: str, kept: Sequence[Effect]) -> None:
+    some = [effect for effect in kept if effect.is_told]
     this = update(sessions).where(sessions.c.id == session)
-    tx.execute(this.values(dropped_calls=encode(notice or "") if some else None))
+    tx.execute(this.values(dropped_calls=encode(notice_of(some) or "") if some else None))
+
+
+def _row(session: str, effect: Effect) -> Json:
+    body = encode(effect.compact())
+    return {"session_id": session, "tool": effect.name, "is_told": effect.is_told, "body": body}
 
 
 def _effect(body: str) -> Effect:
