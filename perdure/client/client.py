@@ -34,7 +34,7 @@ from perdure.store import Store
 from perdure.store.documents import Origin
 from perdure.store.reads import queries
 from perdure.store.replies import doubts, message_queue
-from perdure.store.sessions import cleanup, forks, sessions
+from perdure.store.sessions import cleanup, forks, imports, sessions
 from perdure.store.sessions.sessions import busy
 from perdure.store.workers import hosts
 from perdure.temporal.api import TemporalApi
@@ -346,7 +346,7 @@ class Client:
         name = None if agent is None else self._starter.name_of(agent)
         known = await asyncio.to_thread(read_history, messages, format, self.limits)
         await self._starter.check_not_taken(session)
-        return await self._store.bulk.write(forks.import_history, session, known, details, name)
+        return await self._store.bulk.write(imports.import_history, session, known, details, name)
 
     async def delete(self, session: str, *, stop: bool = False) -> None:
         """Erase a session from the store and Temporal, with its sub-agents and what rewinds kept.

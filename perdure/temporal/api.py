@@ -2,16 +2,13 @@
 
 import asyncio
 import hashlib
-import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState, TaskQueueType
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState
 from temporalio.client import (
     Client,
     WorkflowExecutionStatus,
@@ -29,11 +26,7 @@ from temporalio.common import (
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure.contracts.internal import (
-    BATCH_WORKFLOW,
-    TASK_TIMEOUTS,
-    BatchRequest,
-)
+from perdure.contracts.internal import BATCH_WORKFLOW, TASK_TIMEOUTS, BatchRequest
 from perdure.contracts.public import (
     AGENT_ATTRIBUTE,
     REPLY_WORKFLOW,
@@ -435,21 +428,3 @@ class TemporalApi:
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND or is_about_namespace(error):
                 raise
-
-
-async def pollers(temporal: Client, task_queue: str, within: float) -> list[str]:
-    """The identities of the workers that have polled a queue in the last so many seconds."""
-    request = DescribeTaskQueueRequest(
-        namespace=temporal.namespace,
-        task_queue=TaskQueue(name=task_queue),
-        task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
-    )
-    try:
-        found = await temporal.workflow_service.describe_task_queue(
-            request, retry=True, timeout=RPC_TIMEOUT
-        )
-    except RPCError as error:
-        address = temporal.service_client.config.target_host
-        raise unreachable(address, temporal.namespace, error) from None
-    since = time.time() - within
-    return sorted(p.identity for p in found.pollers if p.last_access_time.seconds >= since)

@@ -6,7 +6,7 @@ import sys
 
 from temporalio.client import Client
 
-from perdure.temporal.api import pollers
+from perdure.temporal.pollers import pollers
 
 # An idle worker polls anew every minute, but Temporal lists it for five after its last poll.
 _SILENT_SECONDS = 75

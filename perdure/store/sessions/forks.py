@@ -1,10 +1,10 @@
-"""Making a session from part of another's transcript, or from none: fork, rewind and import."""
+"""Making a session from part of another's transcript: fork and rewind."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sqlalchemy import bindparam, delete, insert, select, update
+from sqlalchemy import bindparam, delete, select, update
 
 from perdure.core.base_record import Json, new_id
 from perdure.core.calls import CallRecord
@@ -16,13 +16,11 @@ from perdure.core.context.transcript_cuts import (
     reply_at,
 )
 from perdure.core.errors import InputRefused, NotFound, SessionBusy
-from perdure.core.messages import Msg, ResultState, ToolCallBlock, ToolResultBlock
 from perdure.core.records.results import FinishedReason
 from perdure.core.records.session_details import SessionDetails
 from perdure.core.records.session_records import SessionInfo
-from perdure.core.safety.effects import KEPT_INPUT_BYTES, effect_key, effect_of
+from perdure.core.safety.effects import effect_of
 from perdure.core.safety.holds import EarlierCall, Effect
-from perdure.core.text import clip
 from perdure.store.documents import Checkpoint, Cut, Origin, SessionState
 from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.reads import listings
@@ -35,7 +33,6 @@ from perdure.store.transaction import StoredReply, Transaction
 _KEPT_FOR = Prepared(
     select(session_rows.c.kept_for).where(session_rows.c.id == bindparam("session"))
 )
-_ADD_ENTRIES = Prepared(insert(entries).inline())
 
 
 @dataclass(frozen=True)
@@ -146,7 +143,10 @@ def drop_last_reply(tx: Transaction, session: str, successor: str | None) -> Non
     if (cut := _before_last_reply(source)) is None:
         return
     _drop(tx, source, cut)
-    _add_entries(tx, session, [body for body in source.bodies[cut:] if _is_steering(body["head"])])
+    for body in source.bodies[cut:]:
+        # Of the user's messages within a reply, all but Perdure's advice to the model are steering.
+        if body["head"]["role"] == "user" and body["head"]["name"] != "perdure":
+            tx.add_entry(session, body)
     state = tx.session_state(session)
     assert state.cut is not None
     tx.save_session_state(session, state.but(cut=state.cut.but(is_for_regenerate=True)))
@@ -160,37 +160,6 @@ def agent_to_regenerate(tx: Transaction, session: str) -> str:
     return what_to_start(tx, session)[0].agent
 
 
-def import_history(
-    tx: Transaction,
-    session: str,
-    messages: Sequence[Msg],
-    details: SessionDetails,
-    agent: str | None,
-) -> SessionInfo:
-    tx.lock_session(session)
-    _create(tx, session, details, agent=agent, memory=encode(SessionState(cut=Cut()).dump()))
-    tx.add_messages(session, messages)
-    tx.flush_entries()
-    # Nobody knows which of these calls were read-only, so each counts as an effect.
-    blocks = [block for message in messages for block in message.content]
-    states = {block.id: block.state for block in blocks if isinstance(block, ToolResultBlock)}
-    done = [
-        Effect(
-            session=session,
-            id=call.id,
-            name=call.name,
-            input=clip(call.input, KEPT_INPUT_BYTES),
-            status="happened" if states[call.id] == ResultState.SUCCESS else "may_have_happened",
-            input_keys=(effect_key(call.name, call.input),),
-            under=call.id,
-        )
-        for call in blocks
-        if isinstance(call, ToolCallBlock) and states[call.id] != ResultState.DENIED
-    ]
-    effects.replace(tx, session, done)
-    return listings.session(tx, session)
-
-
 def what_to_start(tx: Transaction, session: str) -> tuple[Origin, bool]:
     """What a session goes on with, and whether its transcript ends with a completed reply."""
     info = _root(tx, session)
@@ -198,11 +167,6 @@ def what_to_start(tx: Transaction, session: str) -> tuple[Origin, bool]:
         return cut.origin.but(agent=cut.origin.agent or info.agent), False
     origin = _origin_of(tx, session, info.reply_id) or Origin(agent=info.agent)
     return origin, info.finished_reason == FinishedReason.COMPLETED
-
-
-def _is_steering(head: Json) -> bool:
-    """Of the user's messages within a reply, the others are Perdure's advice to the model."""
-    return bool(head["role"] == "user" and head["name"] != "perdure")
 
 
 def _origin_of(tx: Transaction, session: str, reply_id: str) -> Origin | None:
@@ -308,7 +272,7 @@ def _check_idle(tx: Transaction, source: _Source) -> None:
         raise sessions.busy(session)
 
 
-def _create(tx: Transaction, session: str, details: SessionDetails, **columns: object) -> None:
+def create_new(tx: Transaction, session: str, details: SessionDetails, **columns: object) -> None:
     has_queue = message_queue.next_queued(tx, session) is not None
     if has_queue or not sessions.create(tx, session, details, **columns):
         raise InputRefused(
@@ -319,12 +283,12 @@ def _create(tx: Transaction, session: str, details: SessionDetails, **columns: o
 
 def _create_fork(tx: Transaction, info: SessionInfo, to: str, **columns: object) -> None:
     inherited = {"host": info.host, "handoffs": encode(info.handoffs) if info.handoffs else None}
-    _create(tx, to, info, agent=info.agent or None, forked_from=info.id, **inherited, **columns)
+    create_new(tx, to, info, agent=info.agent or None, forked_from=info.id, **inherited, **columns)
 
 
 def _fill(tx: Transaction, source: _Source, cut: int, to: str) -> None:
     """Give a session a copy of the first `cut` entries, and of all that goes with them."""
-    _add_entries(tx, to, _with_endings(tx, source, cut))
+    _copy_entries(tx, source, cut, to)
     new = select(entries.c.id).where(entries.c.session_id == to).order_by(entries.c.id)
     ids = dict(zip(source.ids, tx.execute(new).scalars(), strict=False))
     _keep(tx, source, cut, to, ids)
@@ -432,33 +396,14 @@ def _cut_at(tx: Transaction, source: _Source, cut: int) -> Cut:
     return Cut(turns=max(turns, 0), origin=origin or Origin())
 
 
-def _with_endings(tx: Transaction, source: _Source, cut: int) -> list[Json]:
+def _copy_entries(tx: Transaction, source: _Source, cut: int, to: str) -> None:
     """A reply's row stays with its own session, so a copy of its message says how it ended."""
     own = select(replies.c.id).where(replies.c.session_id == source.home)
-    endings = {
-        reply.id: {
-            "usage": reply.progress.usage.dump(),
-            "finished_at": datetime.fromtimestamp(reply.ended_at, UTC).isoformat(),
-        }
-        for reply in tx.peek_replies(tx.execute(own).scalars())
-        if reply.ended_at
-    }
-    return [
-        body | {"head": body["head"] | endings[entry.message_id]}
-        if entry.role == "assistant" and entry.message_id in endings
-        else body
-        for body, entry in zip(source.bodies[:cut], source.outlines, strict=False)
-    ]
-
-
-def _add_entries(tx: Transaction, session: str, bodies: Sequence[Json]) -> None:
-    rows = [
-        {
-            "session_id": session,
-            "call_id": body["block"]["id"] if body["block"]["type"] == "tool_call" else None,
-            "body": encode(body),
-        }
-        for body in bodies
-    ]
-    if rows:
-        _ADD_ENTRIES.run(tx.connection, rows)
+    stored = {reply.id: reply for reply in tx.peek_replies(tx.execute(own).scalars())}
+    for body, entry in zip(source.bodies[:cut], source.outlines, strict=False):
+        if entry.role == "assistant" and (reply := stored.get(entry.message_id)) and reply.ended_at:
+            finished_at = datetime.fromtimestamp(reply.ended_at, UTC).isoformat()
+            ending = {"usage": reply.progress.usage.dump(), "finished_at": finished_at}
+            body = body | {"head": body["head"] | ending}
+        tx.add_entry(to, body)
+    tx.flush_entries()
