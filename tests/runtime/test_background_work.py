@@ -244,7 +244,8 @@ async def test_a_sub_agents_approval_outlasts_a_reset_that_drops_the_roots_signa
     assert len(pay.runs) == 1
 
 
-async def test_answering_a_call_takes_three_transactions(world, monkeypatch):
+async def transactions_of(answer, world, monkeypatch, pay):
+    """The names of those that answering the first of two waiting calls takes, in any process."""
     made, transact = [], Store._transact
 
     async def counted(self, work, access):
@@ -252,23 +253,33 @@ async def test_answering_a_call_takes_three_transactions(world, monkeypatch):
         made.extend(c.cell_contents.__name__ for c in cells if callable(c.cell_contents))
         return await transact(self, work, access)
 
-    pay = recorder(concurrency_safe=True)
     async with world.serve(agent([call("pay"), call("pay")], tools=[pay])) as client:
         reply = await client.start("helper", "Go.", session=world.session)
         await reply.wait()
         monkeypatch.setattr(Store, "_transact", counted)
-        await reply.deny("call_1")
+        await answer(reply)
 
         async def has_heard():
             return len((await parked_status(client, world.session))["pending"]) == 1
 
         await until(has_heard)
+        monkeypatch.setattr(Store, "_transact", transact)
+        assert await entries(client) == []  # so the sweeper adds none later
     # The rest are the worker's own looks, and the release of the steps that asked.
-    assert sorted(name for name in made if name not in ("any_due", "release")) == [
-        "finish",
-        "look_up",
-        "send",
-    ]
+    return sorted(name for name in made if name not in ("any_due", "release"))
+
+
+async def test_answering_a_call_takes_three_transactions(world, monkeypatch):
+    pay = recorder(concurrency_safe=True)
+    made = await transactions_of(lambda reply: reply.deny("call_1"), world, monkeypatch, pay)
+    assert made == ["finish", "look_up", "send"]
+
+
+@pytest.mark.parametrize("output", ["receipt", "receipt " * 500], ids=["small", "large"])
+async def test_giving_a_result_takes_four_transactions(world, monkeypatch, output):
+    pay = recorder(concurrency_safe=True, external=True)
+    made = await transactions_of(lambda r: r.submit("call_1", output), world, monkeypatch, pay)
+    assert made == ["finish", "give_results", "look_up", "send"]
 
 
 @on_postgres

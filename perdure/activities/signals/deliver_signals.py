@@ -9,28 +9,34 @@ from typing import Any
 from temporalio import activity
 
 from perdure.activities.signals.judge_edits import judge_edit
+from perdure.activities.tool.act import attempt_at
 from perdure.contracts.internal import DeliverRequest, RawSignal, RefreshRequest, StoreUpdate
 from perdure.contracts.public import Message, Signal
 from perdure.core.base_record import new_id
-from perdure.core.calls import CallRecord
 from perdure.core.errors import InputRefused
-from perdure.core.inputs import Confirmation, ExternalResult, read, read_answers, read_messages
-from perdure.core.messages import Output, ResultState, ToolResultBlock
+from perdure.core.inputs import (
+    Answer,
+    Confirmation,
+    ExternalResult,
+    read,
+    read_answers,
+    read_messages,
+)
+from perdure.core.messages import Output, ResultState
+from perdure.core.records.limits import Limits
 from perdure.core.text import clip
 from perdure.core.turns.model_turn import is_usable_id
 from perdure.observability.log import log
-from perdure.runtime.offloading import truncate
 from perdure.runtime.runtime import Runtime
 from perdure.runtime.sweeper import NotOver
 from perdure.store.outbox import OutboxEntry
-from perdure.store.reads import queries
 from perdure.store.replies import judge_signals
-from perdure.store.replies.judge_signals import SignalOutcome
 from perdure.store.replies.message_queue import ReplyInput, Submission
+from perdure.store.replies.tool_calls import CallInputs, call_inputs
 from perdure.store.sessions import blobs
-from perdure.store.transaction import StoredReply
+from perdure.store.transaction import Transaction
 
-_LOOKS_BEFORE_SENDING_AGAIN = 3
+_LOOKS_BEFORE_SENDING_AGAIN = 2
 
 
 async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
@@ -39,21 +45,15 @@ async def deliver(rt: Runtime, request: DeliverRequest) -> StoreUpdate:
     # The same for this signal when a workflow task runs again, or a reset applies it again.
     key = answer_id or f"{raw.number}-{_digest([reply_id, raw.payload])}"
     judge = _submit_message if raw.signal == Signal.MESSAGE else _answer
-    if not isinstance(found := await store.read(judge_signals.look_up, reply_id, key), StoredReply):
-        return found
     try:
         if raw.problem:
             raise InputRefused(raw.problem)
-        outcome = await judge(rt, found, key, raw)
+        return await judge(rt, reply_id, key, raw)
     except InputRefused as error:
         reason = clip(str(error), 500)
         log().info("input refused", reason=reason)
-        outcome = await store.write(
-            judge_signals.refuse, reply_id, key, reason, error.code, answer_id
-        )
-    if outcome.call_ids:
-        await _wake_successor(rt)
-    return await store.read(judge_signals.update_after, reply_id, outcome)
+        refusal = (reply_id, key, reason, error.code, answer_id)
+        return await _waking_successor(rt, await store.write(judge_signals.refuse, *refusal))
 
 
 async def refresh(rt: Runtime, request: RefreshRequest) -> StoreUpdate:
@@ -70,48 +70,56 @@ async def see_to_result(rt: Runtime, entry: OutboxEntry) -> None:
         raise NotOver
 
 
-async def _wake_successor(rt: Runtime) -> None:
+async def _waking_successor(rt: Runtime, update: StoreUpdate) -> StoreUpdate:
     """Tell the run that a reset has put in this one's place, if there is one.
 
     That run may have caught up with the store just before this answer was stored. It would then
     stay parked on a call that no longer waits, so it is woken to catch up again.
     """
-    api = rt.api
-    run = await api.describe(_session(), activity.info().workflow_run_id)
+    run = update.calls and await rt.api.describe(_session(), activity.info().workflow_run_id)
     if run and not run.is_open:
-        await api.signal(_session(), Signal.WAKE, None)
+        await rt.api.signal(_session(), Signal.WAKE, None)
+    return update
 
 
-async def _answer(rt: Runtime, reply: StoredReply, key: str, raw: RawSignal) -> SignalOutcome:
-    store, payload, sent_at = rt.fail_fast_store, raw.payload, await _sent_at(rt, raw)
-    if blob_id := _id_in(payload, "parcel"):
-        payload = await _unpack(rt, blob_id)
+async def _answer(rt: Runtime, reply_id: str, key: str, raw: RawSignal) -> StoreUpdate:
+    store, sent_at = rt.fail_fast_store, await _sent_at(rt, raw)
+    found = await store.read(look_up, reply_id, key, raw, rt.limits, sent_at)
+    if isinstance(found, StoreUpdate):
+        return found
+    answers = [answer for answer, _ in found]
     if raw.signal == Signal.CONFIRM:
-        confirmations = read_answers(Confirmation, payload, rt.limits)
-        if edits := [answer for answer in confirmations if answer.needs_check]:
-            found = await store.read(judge_signals.check, reply.id, confirmations, sent_at)
-            for answer in edits:
-                await judge_edit(rt, *found[answer.call_id], answer)
-        return await store.write(judge_signals.confirm, reply.id, key, confirmations, sent_at)
-    results = read_answers(ExternalResult, payload, rt.limits)
-    found = await store.read(judge_signals.check, reply.id, results, sent_at)
-    truncated = {r.call_id: await _truncate(rt, *found[r.call_id], r) for r in results}
-    return await store.write(judge_signals.give_results, reply.id, key, results, sent_at, truncated)
+        for answer, inputs in found:
+            if answer.needs_check:
+                await judge_edit(rt, inputs, answer)
+        update = await store.write(judge_signals.confirm, reply_id, key, answers, sent_at)
+    else:
+        cut = {answer.call_id: await _truncate(rt, inputs, answer) for answer, inputs in found}
+        update = await store.write(judge_signals.give_results, reply_id, key, answers, sent_at, cut)
+    return await _waking_successor(rt, update)
 
 
-async def _truncate(
-    rt: Runtime, reply: StoredReply, call: CallRecord, sent: ExternalResult
-) -> Output:
-    _, details = await rt.fail_fast_store.read(queries.reply_and_details, reply.id)
-    *_, agent = await rt.agents_for(reply, details)
-    ctx, state = rt.context(reply, details, emit=lambda events: None), ResultState(sent.state)
-    result = ToolResultBlock(id=call.id, name=call.name, output=sent.output, state=state)
-    return await truncate(agent, rt.offloader(agent), ctx, result)
+def look_up(
+    tx: Transaction, reply_id: str, key: str, raw: RawSignal, limits: Limits, sent_at: datetime
+) -> StoreUpdate | list[tuple[Any, CallInputs]]:
+    """The outcome of answers that have been judged; otherwise each with all that judging needs."""
+    if known := judge_signals.judged(tx, reply_id, key):
+        return known
+    blob_id = _id_in(raw.payload, "parcel")
+    payload = _unpack(tx, tx.reply(reply_id).session, blob_id) if blob_id else raw.payload
+    kind: type[Answer] = Confirmation if raw.signal == Signal.CONFIRM else ExternalResult
+    answers = read_answers(kind, payload, limits)
+    found = judge_signals.check(tx, reply_id, answers, sent_at)
+    return [(one, call_inputs(tx, found[one.call_id][0].id, one.call_id, 0)) for one in answers]
 
 
-async def _submit_message(
-    rt: Runtime, reply: StoredReply, key: str, raw: RawSignal
-) -> SignalOutcome:
+async def _truncate(rt: Runtime, inputs: CallInputs, sent: ExternalResult) -> Output:
+    return await (await attempt_at(rt, inputs)).truncate(sent.output, ResultState(sent.state))
+
+
+async def _submit_message(rt: Runtime, reply_id: str, key: str, raw: RawSignal) -> StoreUpdate:
+    store = rt.fail_fast_store
+    reply = await store.read(Transaction.reply, reply_id)
     message = read(Message, raw.payload, "message")
     if message.reply_id not in (None, reply.id):
         raise InputRefused(f"The message is not for reply {reply.id!r}. Leave its reply_id out.")
@@ -120,7 +128,9 @@ async def _submit_message(
         rt.limits.check_id(message.agent, "agent name")
     rt.limits.check_json(message.metadata, "the metadata")
     if message.parcel:  # an open history of format 0001 may hold such a signal, unread
-        reply_input = ReplyInput.model_validate(await _unpack(rt, message.parcel))
+        reply_input = ReplyInput.model_validate(
+            await store.read(_unpack, reply.session, message.parcel)
+        )
     else:
         messages = read_messages(message.input, rt.limits)
         reply_input = ReplyInput(messages=messages, metadata=message.metadata or {})
@@ -135,7 +145,7 @@ async def _submit_message(
         agent=message.agent or reply.agent,
         task_queue=activity.info().task_queue,
     )
-    return await rt.fail_fast_store.write(judge_signals.submit_message, reply.id, key, submission)
+    return await store.write(judge_signals.submit_message, reply.id, key, submission)
 
 
 async def _sent_at(rt: Runtime, raw: RawSignal) -> datetime:
@@ -155,8 +165,8 @@ async def _sent_at(rt: Runtime, raw: RawSignal) -> datetime:
     return datetime.fromtimestamp(raw.received_at, UTC)
 
 
-async def _unpack(rt: Runtime, blob_id: str) -> Any:
-    if (value := await rt.fail_fast_store.read(blobs.find, _session(), blob_id)) is None:
+def _unpack(tx: Transaction, session: str, blob_id: str) -> Any:
+    if (value := blobs.find(tx, session, blob_id)) is None:
         raise InputRefused("The signal's content is not in the worker's store. Send it again.")
     return value
 

@@ -5,23 +5,18 @@ Otherwise someone who may approve small refunds could edit one into a large refu
 
 from perdure.activities.tool.act import attempt_at, find_tool, validate
 from perdure.activities.tool.permission_check import PermissionCheck
-from perdure.core.calls import CallRecord
 from perdure.core.errors import InputRefused
 from perdure.core.inputs import Confirmation
 from perdure.core.safety.permissions import EVERY_ROLE
 from perdure.observability.redaction import describe
 from perdure.runtime.cancellation_guards import as_ordinary_failures
 from perdure.runtime.runtime import Runtime
-from perdure.store.replies import tool_calls
-from perdure.store.transaction import StoredReply
+from perdure.store.replies.tool_calls import CallInputs
 
 
-async def judge_edit(
-    rt: Runtime, reply: StoredReply, call: CallRecord, answer: Confirmation
-) -> None:
+async def judge_edit(rt: Runtime, inputs: CallInputs, answer: Confirmation) -> None:
     """Raises `InputRefused`, which leaves the call waiting."""
     assert answer.roles is not None and answer.raw_input is not None
-    inputs = await rt.fail_fast_store.read(tool_calls.call_inputs, reply.id, call.id, call.version)
     attempt = await attempt_at(rt, inputs)
     tool, missing = await find_tool(attempt)
     if tool is None:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import insert, select, update
+from sqlalchemy import select, update
 
 from perdure.contracts.internal import RefreshRequest, StoreUpdate
 from perdure.contracts.public import REFUSALS_KEPT, Signal
@@ -44,24 +44,19 @@ def find_outcome(tx: Transaction, reply_id: str, key: str) -> SignalOutcome | No
     return SignalOutcome.model_validate(decode(body)) if body else None
 
 
-def look_up(tx: Transaction, reply_id: str, key: str) -> StoredReply | StoreUpdate:
-    """What a run must learn if its signal has been judged, and otherwise its reply."""
+def judged(tx: Transaction, reply_id: str, key: str) -> StoreUpdate | None:
+    """What a run must learn of a signal, if that has its outcome. This locks the reply first."""
+    root = tx.reply(reply_id)
     outcome = find_outcome(tx, reply_id, key)
-    return update_after(tx, reply_id, outcome) if outcome else tx.reply(reply_id)
+    return _update_after(tx, root, outcome) if outcome else None
 
 
 def find_calls(
     tx: Transaction, root: StoredReply, call_ids: Iterable[str]
 ) -> dict[str, tuple[StoredReply, CallRecord]]:
     """Calls of a reply or its sub-agents, each with the reply that made it."""
-    these = select(calls.c.id, calls.c.reply_id).where(
-        calls.c.root_session == root.session,
-        calls.c.id.in_([id for id in call_ids if is_usable_id(id)]),
-        calls.c.root_reply == root.id,
-    )
-    owners = dict(tx.execute(these).all())
-    stored = tx.replies(owners.values())
-    return {id: (stored[owner], stored[owner].call(id)) for id, owner in owners.items()}
+    is_named = calls.c.id.in_([id for id in call_ids if is_usable_id(id)])
+    return {call.id: (reply, call) for reply, call in tx.calls(root.has_call, is_named)}
 
 
 def check(
@@ -132,11 +127,9 @@ def send(tx: Transaction, reply_id: str, answer_id: str, answers: Sequence[Answe
     if results:
         _take_results(tx, reply_id, results, tx.moment)
     elif is_decided:
-        outcome = confirm(tx, reply_id, answer_id, confirmations, tx.moment)
         # The root passes the word down too, but a reset of its run can drop the signal first.
-        for made_by, _ in find_calls(tx, root, outcome.call_ids).values():
-            if made_by is not root:
-                made_by.wake()
+        for sub_agent in confirm(tx, reply_id, answer_id, confirmations, tx.moment).wake:
+            tx.reply(sub_agent).wake()
     else:
         check(tx, reply_id, answers, tx.moment)
     is_done = is_decided and not results
@@ -160,10 +153,10 @@ def is_unjudged(tx: Transaction, reply_id: str, answer_id: str) -> bool:
 
 def confirm(
     tx: Transaction, reply_id: str, key: str, answers: Sequence[Confirmation], sent_at: datetime
-) -> SignalOutcome:
+) -> StoreUpdate:
+    if known := judged(tx, reply_id, key):
+        return known
     root = tx.reply(reply_id)
-    if outcome := find_outcome(tx, reply_id, key):
-        return outcome
     found = check(tx, reply_id, answers, sent_at)
     # The roles and the version were only for judging the answer.
     shown = [answer.but(roles=None, version=None) for answer in answers]
@@ -178,7 +171,7 @@ def confirm(
     # A settlement moves other waiting calls on, so it comes once all of these have their answers.
     for answer in answers:
         _settle_by(tx, *found[answer.call_id], answer, sent_at)
-    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(found)))
+    return _record(tx, root, key, SignalOutcome(call_ids=tuple(found)))
 
 
 def _settle_by(
@@ -219,10 +212,10 @@ def give_results(
     answers: Sequence[ExternalResult],
     sent_at: datetime,
     truncated: Mapping[str, Output],
-) -> SignalOutcome:
+) -> StoreUpdate:
+    if known := judged(tx, reply_id, key):
+        return known
     root = tx.reply(reply_id)
-    if outcome := find_outcome(tx, reply_id, key):
-        return outcome
     made_by = _take_results(tx, reply_id, [a.but(answer_id=key) for a in answers], sent_at)
     changes = [
         answering.give_result(made_by[a.call_id].call(a.call_id), a, truncated[a.call_id])
@@ -232,22 +225,24 @@ def give_results(
     root.emit(ExternalExecutionResult(execution_results=results, answer_id=answers[0].answer_id))
     for change in changes:
         made_by[change.call.id].apply(change)
-    return record(tx, reply_id, key, SignalOutcome(call_ids=tuple(made_by)))
+    watched = outbox.line(tx, outbox.Destination.RESULT, root.session)
+    outbox.finish(tx, [entry for entry in watched if entry.body["answer_id"] == key])
+    return _record(tx, root, key, SignalOutcome(call_ids=tuple(made_by)))
 
 
 def refuse(
     tx: Transaction, reply_id: str, key: str, reason: str, code: str, answer_id: str | None
-) -> SignalOutcome:
+) -> StoreUpdate:
+    if known := judged(tx, reply_id, key):
+        return known
     reply = tx.reply(reply_id)
-    if outcome := find_outcome(tx, reply_id, key):
-        return outcome
     # A result that its sender saw accepted stands, though this worker has other limits or agents.
     if taken := _taken_results(tx, reply, key):
         cut = {one.call_id: answering.cut_roughly(one) for one in taken}
         return give_results(tx, reply_id, key, taken, tx.moment, cut)
     reply.emit(InputRefusedEvent(reason=reason, code=code, answer_id=answer_id))
     reply.progress.refusals = [*reply.progress.refusals, reason][-REFUSALS_KEPT:]
-    return record(tx, reply_id, key, SignalOutcome(refusal=reason))
+    return _record(tx, reply, key, SignalOutcome(refusal=reason))
 
 
 def _taken_results(tx: Transaction, root: StoredReply, answer_id: str) -> list[ExternalResult]:
@@ -258,14 +253,16 @@ def _taken_results(tx: Transaction, root: StoredReply, answer_id: str) -> list[E
     return [ExternalResult.model_validate(one) for one in sent] if is_taken else []
 
 
-def submit_message(tx: Transaction, reply_id: str, key: str, message: Submission) -> SignalOutcome:
+def submit_message(tx: Transaction, reply_id: str, key: str, message: Submission) -> StoreUpdate:
+    tx.lock_session(message.session)
+    if known := judged(tx, reply_id, key):
+        return known
     message_queue.submit(tx, message, running=reply_id)
-    outcome = SignalOutcome(interrupt=interrupts.is_requested(tx, tx.reply(reply_id)))
-    return find_outcome(tx, reply_id, key) or record(tx, reply_id, key, outcome)
+    reply = tx.reply(reply_id)
+    return _record(tx, reply, key, SignalOutcome(interrupt=interrupts.is_requested(tx, reply)))
 
 
-def update_after(tx: Transaction, reply_id: str, outcome: SignalOutcome) -> StoreUpdate:
-    root = tx.reply(reply_id)
+def _update_after(tx: Transaction, root: StoredReply, outcome: SignalOutcome) -> StoreUpdate:
     found = find_calls(tx, root, outcome.call_ids).values()
     return StoreUpdate(
         refusal=outcome.refusal,
@@ -310,12 +307,10 @@ def _answered_sub_agents(tx: Transaction, session: str) -> list[str]:
     return [one.session for one in stored if any(call.decisions for call in one.calls())]
 
 
-def record(tx: Transaction, reply_id: str, key: str, outcome: SignalOutcome) -> SignalOutcome:
-    blobs.discard(tx, tx.reply(reply_id).session, key)  # large answers came under their id
-    tx.execute(
-        insert(signal_outcomes), {"reply_id": reply_id, "key": key, "body": encode(outcome.dump())}
-    )
-    return outcome
+def _record(tx: Transaction, root: StoredReply, key: str, outcome: SignalOutcome) -> StoreUpdate:
+    blobs.discard(tx, root.session, key)  # large answers came under their id
+    tx.insert_if_new(signal_outcomes, reply_id=root.id, key=key, body=encode(outcome.dump()))
+    return _update_after(tx, root, outcome)
 
 
 def _remember(
