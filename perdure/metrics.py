@@ -35,8 +35,8 @@ def meter_of(temporal: Client) -> MetricMeter:
     return (temporal.service_client.config.runtime or Runtime.default()).metric_meter
 
 
-def worker_lost(meter: MetricMeter) -> None:
-    _count_lost(meter, 1)
+def worker_lost(meter: MetricMeter, count: int = 1) -> None:
+    meter.create_counter("perdure_workers_lost", "Other workers that were found gone").add(count)
 
 
 def reply_ended(agent: str, reason: str) -> None:
@@ -82,7 +82,7 @@ async def report_for_ever(meter: MetricMeter, store: Store, failures: Mapping[st
     """Keep the gauges up to date while a worker runs. `failures` are those of its loops."""
     if meter is MetricMeter.noop:
         return
-    _count_lost(meter, 0)  # Prometheus sees no increase in a series that begins at one
+    worker_lost(meter, 0)  # Prometheus sees no increase in a series that begins at one
     waiting = meter.create_gauge("perdure_calls_waiting", "Calls that wait for an answer")
     age = meter.create_gauge_float("perdure_oldest_wait_seconds", "How long the oldest has waited")
     failing = meter.create_gauge("perdure_loops_failing", "Background loops that lately failed")
@@ -93,10 +93,6 @@ async def report_for_ever(meter: MetricMeter, store: Store, failures: Mapping[st
             waiting.set(count)
             age.set(0.0 if since is None else max(store.now() - since, 0.0))
         await asyncio.sleep(_WAITING_POLL)
-
-
-def _count_lost(meter: MetricMeter, count: int) -> None:
-    meter.create_counter("perdure_workers_lost", "Other workers that were found gone").add(count)
 
 
 def _kind_of(error: Exception) -> str:

@@ -32,7 +32,7 @@ from perdure.core.records.session_records import AgentInfo
 from perdure.models.base import Model
 from perdure.observability.log import log
 from perdure.observability.redaction import keep_secrets_of
-from perdure.plumbing.background import in_background, keep_running
+from perdure.plumbing.background import first_of, in_background, keep_running
 from perdure.runtime.liveness.lease import Lease
 from perdure.runtime.liveness.recovery import Recovery
 from perdure.runtime.notifications import HOOK_SECONDS
@@ -144,7 +144,7 @@ class PerdurePlugin(SimplePlugin):
         async with AsyncExitStack() as stack:
             for resource in resources_of(self._agents.values()).values():
                 stack.push_async_callback(resource.aclose)
-            await stack.enter_async_context(self._among_peers())
+            await self._join_peers(stack)
             if self._runtime.agents.has_affinity:
                 await stack.enter_async_context(self._serving_host())
             if self._task_queue == self._client.task_queue:
@@ -163,8 +163,7 @@ class PerdurePlugin(SimplePlugin):
         )
         return self._host_worker
 
-    @asynccontextmanager
-    async def _among_peers(self) -> AsyncIterator[None]:
+    async def _join_peers(self, stack: AsyncExitStack) -> None:
         """Hold a lease for as long as any step runs, and recover the work of lost workers."""
         rt = self._runtime
         rt.worker = Registration(
@@ -191,14 +190,12 @@ class PerdurePlugin(SimplePlugin):
             "idle agents": partial(rt.agents.release_idle_for_ever, rt.steps.has_step_of),
             "metrics": partial(metrics.report_for_ever, self._meter, store, failures),
         }
-        async with AsyncExitStack() as stack:
-            await stack.enter_async_context(Lease(rt.store, rt.worker, recovery.on_lost).held())
-            stack.push_async_callback(rt.agents.release_all)
-            for name, loop in loops.items():
-                await stack.enter_async_context(in_background(keep_running(name, loop, failures)))
-            await stack.enter_async_context(rt.limiter.serving())
-            await stack.enter_async_context(rt.steps.serving(rt.grace))
-            yield
+        await stack.enter_async_context(Lease(rt.store, rt.worker, recovery.on_lost).held())
+        stack.push_async_callback(rt.agents.release_all)
+        for name, loop in loops.items():
+            await stack.enter_async_context(in_background(keep_running(name, loop, failures)))
+        stack.push_async_callback(rt.limiter.close)
+        await stack.enter_async_context(rt.steps.serving(rt.grace))
 
 
 class Worker:
@@ -285,13 +282,7 @@ class Worker:
 
     async def _until(self, event: asyncio.Event) -> None:
         """Wait for an event, and raise what ends the worker meanwhile."""
-        waiting = asyncio.create_task(event.wait())
-        try:
-            await asyncio.wait([waiting, self._running], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            waiting.cancel()
-        if self._running.done():
-            self._running.result()
+        await first_of(asyncio.shield(self._running), event.wait())
 
 
 async def has_search_attributes(temporal: temporalio.client.Client) -> bool:

@@ -1,10 +1,9 @@
 """What every attempt at an activity shares: heartbeats, shutdown, and which errors are retried."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, get_type_hints
 
 import structlog
 from temporalio import activity
@@ -29,7 +28,6 @@ from perdure.runtime.runtime import HandedBack, Runtime
 from perdure.runtime.step_ownership import WorkerStopping
 from perdure.store.documents import Interrupted, ReplyEnded, Superseded
 
-R = TypeVar("R", bound=Record)
 _MESSAGE_BYTES = 700
 # Past the workflow's threshold for local retries, so that the retry goes through the server.
 _HAND_OVER = timedelta(milliseconds=600)
@@ -37,21 +35,25 @@ _WAIT_ELSEWHERE = timedelta(seconds=4)
 _HAND_BACK = timedelta(milliseconds=20)
 
 
-def as_activity(
-    rt: Runtime,
-    name: Activity,
-    request_type: type[R],
-    work: Callable[[Runtime, R], Coroutine[Any, Any, Any]],
-) -> Callable[..., Any]:
+def as_activity(rt: Runtime, name: Activity, work: Callable[..., Any]) -> Callable[..., Any]:
+    """`work` takes the runtime and a request, as whose annotated type the payload is read."""
+    _, request_type, _ = get_type_hints(work).values()
+
     @activity.defn(name=name.value)
     async def run(payload: Any) -> Any:
         info = activity.info()
         ids: Json = {key: payload[key] for key in ("reply_id", "call_id") if key in payload}
         # Each activity is a task of its own, so this context needs no undoing.
         structlog.contextvars.bind_contextvars(session=info.workflow_id, **ids)
+        attendant = None
         try:
-            with within_grace(name, rt.grace) if info.is_local else heartbeats(rt):
-                result = await work(rt, request_type.model_validate(payload))
+            if not info.is_local:
+                attendant = asyncio.create_task(_send_heartbeats(rt.lease_seconds))
+            elif name in WORK:  # once the worker stops, no model or tool call begins
+                if activity.is_worker_shutdown():
+                    raise WorkerStopping
+                attendant = asyncio.create_task(_cancel_after_grace(asyncio.current_task(), rt))
+            result = await work(rt, request_type.model_validate(payload))
             return result.compact() if isinstance(result, Record) else result
         except asyncio.CancelledError:
             if (details := activity.cancellation_details()) and details.cancel_requested:
@@ -59,6 +61,9 @@ def as_activity(
             failure = _failure("The worker gave this attempt up.", "Abandoned", retry=True)
         except Exception as error:
             failure = _translate(error)
+        finally:
+            if attendant:
+                attendant.cancel()
         # Raised out here, so that no traceback or cause goes into the history.
         raise failure
 
@@ -119,43 +124,17 @@ def _failure(
     )
 
 
-@contextmanager
-def within_grace(name: Activity, grace: float) -> Iterator[None]:
-    """Once the worker stops, begin no model or tool call, and give a running one `grace`."""
-    if name not in WORK:
-        yield
-        return
-    if activity.is_worker_shutdown():
-        raise WorkerStopping
-    running = asyncio.current_task()
-    assert running is not None
-
-    async def cancel_when_over() -> None:
-        await activity.wait_for_worker_shutdown()
-        await asyncio.sleep(grace)
-        running.cancel()
-
-    watcher = asyncio.create_task(cancel_when_over())
-    try:
-        yield
-    finally:
-        watcher.cancel()
+async def _cancel_after_grace(running: Any, rt: Runtime) -> None:
+    await activity.wait_for_worker_shutdown()
+    await asyncio.sleep(rt.grace)
+    running.cancel()
 
 
-@contextmanager
-def heartbeats(rt: Runtime) -> Iterator[None]:
+async def _send_heartbeats(lease_seconds: float) -> None:
     """The backstop, for a worker that no peer has found lost, and for a run that is terminated."""
     # The timeout was set by whichever worker opened the reply, so it need not suit this one.
     timeout = activity.info().heartbeat_timeout or timedelta.max
-    interval = min(rt.lease_seconds, timeout.total_seconds() / LEASES_PER_HEARTBEAT_TIMEOUT)
-
-    async def beat() -> None:
-        while True:
-            await asyncio.sleep(interval)
-            activity.heartbeat()
-
-    beating = asyncio.create_task(beat())
-    try:
-        yield
-    finally:
-        beating.cancel()
+    interval = min(lease_seconds, timeout.total_seconds() / LEASES_PER_HEARTBEAT_TIMEOUT)
+    while True:
+        await asyncio.sleep(interval)
+        activity.heartbeat()

@@ -106,9 +106,10 @@ async def _prepare(
     except (ConfigurationError, UnknownAgent, StepKillsWorkers) as error:
         log().error(str(error))
         return _failure(str(error), error)
-    agent, settled = agents[-1], (agents[-1].token_budget, rt.notifying_queue(agents))
-    if progress.awaits_configure or settled != (progress.token_budget, progress.notifies):
-        await store.write(lifecycle.keep_configuration, reply.id, *settled)
+    agent = agents[-1]
+    settled = {"token_budget": agent.token_budget, "notifies": rt.notifying_queue(agents)}
+    if progress.awaits_configure or settled != progress.model_dump(include=set(settled)):
+        await store.write(lifecycle.note, reply.id, awaits_configure=False, **settled)
     if rt.worker.host and any(one.affinity for one in agents):
         await store.write(hosts.bind, reply.root_session, rt.worker.host)
 
@@ -217,7 +218,7 @@ async def _start_trace(rt: Runtime, reply: StoredReply, parent_id: str | None) -
     trace = tracing.start_trace(
         reply.agent, reply.session, reply.id, parent.progress.trace if parent else None
     )
-    await rt.fail_fast_store.write(lifecycle.keep_trace, reply.id, trace)
+    await rt.fail_fast_store.write(lifecycle.note, reply.id, trace=trace)
 
 
 async def _run_hooks(

@@ -47,9 +47,7 @@ async def take_steps(rt: Runtime, state: LoopState) -> StepsTaken:
                 raise
             # The workflow would charge this to the first step, which is the only one that it knows.
             failure = report_model_failure(error)
-            if isinstance(
-                action, ActOnCalls
-            ):  # a tool's middleware raised it, and that ends the reply
+            if isinstance(action, ActOnCalls):  # a tool's middleware raised it, which ends a reply
                 state = state.after_error(failure.message, MODEL_FAILURE)
             else:
                 state = state.after_failure(failure)

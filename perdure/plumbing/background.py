@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, MutableMapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, MutableMapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ T = TypeVar("T")
 _RESTARTS = Backoff(0.1, 30)
 # A loop that has run this long since it last failed counts as healthy again.
 _HEALTHY_SECONDS = 60.0
+_detached: set[asyncio.Future[Any]] = set()
 
 
 async def keep_running(
@@ -60,6 +61,18 @@ async def first_of(*jobs: Awaitable[T]) -> T:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return min(done, key=tasks.index).result()
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Iterable[asyncio.Future[Any] | None]) -> None:
+    """Cancel the tasks that there are, and wait for them to end."""
+    for task in (present := [task for task in tasks if task]):
+        task.cancel()
+    await asyncio.gather(*present, return_exceptions=True)
+
+
+def detach(work: Awaitable[T]) -> asyncio.Future[T]:
+    """Run a task that nobody awaits, to which the event loop itself would hold too weakly."""
+    _detached.add(task := asyncio.ensure_future(work))
+    task.add_done_callback(_detached.discard)
+    return task

@@ -12,8 +12,10 @@ from temporalio import activity
 from perdure.core.base_record import new_id
 from perdure.core.records.rate_limits import RateLimit
 from perdure.observability.log import log
+from perdure.plumbing.background import cancel_all, first_of
 from perdure.runtime.step_ownership import WorkerStopping
 from perdure.store import Store
+from perdure.store.changes import ChangeSignal
 from perdure.store.workers import permits
 from perdure.store.workers.permits import PermitExchange
 
@@ -57,7 +59,7 @@ class RateLimiter:
                 if self._places_to_wait.locked():
                     raise NoRoomToWait
                 async with self._places_to_wait, idling():
-                    await _wait_long(granted, limit)
+                    await first_of(_until_stopping(limit), asyncio.shield(granted))
             granted.result()
             yield permit
         finally:
@@ -72,16 +74,9 @@ class RateLimiter:
         await asyncio.wait([tool], timeout=_LONGEST_OUTLASTING)
         self._queue_for(limit).leave(id)
 
-    @asynccontextmanager
-    async def serving(self) -> AsyncIterator[None]:
+    async def close(self) -> None:
         """What a worker holds when it has left comes back as a dead one's does."""
-        try:
-            yield
-        finally:
-            tasks = [*self._late_releases, *(one.task for one in self._queues.values())]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all([*self._late_releases, *(one.task for one in self._queues.values())])
 
     def _queue_for(self, limit: RateLimit) -> "_Queue":
         if (key := (limit.name, limit.concurrent, limit.per_minute)) not in self._queues:
@@ -101,7 +96,7 @@ class _Queue:
         self._on_empty = on_empty
         self._waiting: dict[str, tuple[float, asyncio.Future[None]]] = {}
         self._finished: set[str] = set()
-        self._has_changed = asyncio.Event()
+        self._has_changed = ChangeSignal()
         self._reclaimed_at = 0.0
         self.task = asyncio.create_task(self._serve())
 
@@ -126,9 +121,7 @@ class _Queue:
                 await asyncio.sleep(_LONGEST_POLL)  # the permits to give back are tried again
                 continue
             if self._waiting:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
-                        await self._has_changed.wait()
+                await self._has_changed.wait_at_most(pause)
         self._on_empty()
 
     async def _exchange(self) -> float:
@@ -152,17 +145,10 @@ class _Queue:
         return min(max(grant.full_for, _POLL), _LONGEST_POLL)
 
 
-async def _wait_long(granted: asyncio.Future[None], limit: RateLimit) -> None:
+async def _until_stopping(limit: RateLimit) -> None:
     """A worker that is told to stop leaves the wait to a peer, since nothing has begun."""
-    stopping = asyncio.create_task(activity.wait_for_worker_shutdown())
-    try:
-        while not granted.done():
-            done, _ = await asyncio.wait(
-                [granted, stopping], timeout=_LONG_WAIT, return_when=asyncio.FIRST_COMPLETED
-            )
-            if stopping in done:
-                raise WorkerStopping
-            if not done:
-                log().warning("still waiting for a rate limit", limit=limit.name)
-    finally:
-        stopping.cancel()
+    while True:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(activity.wait_for_worker_shutdown(), _LONG_WAIT)
+            raise WorkerStopping
+        log().warning("still waiting for a rate limit", limit=limit.name)

@@ -18,6 +18,7 @@ from temporalio import activity
 from perdure.core.errors import PerdureError, StoreError
 from perdure.core.events import Event
 from perdure.core.records.results import Ending, FinishedReason
+from perdure.plumbing.background import cancel_all, detach
 from perdure.plumbing.fair_semaphore import FairSemaphore
 from perdure.runtime.cancellation_guards import as_ordinary_failures
 from perdure.runtime.step_ownership import (
@@ -32,6 +33,7 @@ from perdure.store.feeds.event_writer import EventBuffer, EventWriter
 from perdure.store.reads import queries
 from perdure.store.replies import interrupts, lifecycle
 from perdure.store.replies.interrupts import StopCause
+from perdure.store.workers import attempts
 from perdure.store.workers.attempts import FATAL_DEATHS, Attempt, StepId
 from perdure.temporal.api import TemporalApi
 
@@ -59,6 +61,7 @@ class _Running:
     attempt: Attempt
     buffer: EventBuffer
     task: asyncio.Task[Any] = field(init=False)
+    deaths: int = 0
     has_begun: bool = False
     stopped_by: StopCause | None = None
 
@@ -66,11 +69,11 @@ class _Running:
 class Steps:
     def __init__(self, api: TemporalApi, worker_id: str, max_concurrent: int | None) -> None:
         self._api, self._store = api, api.store
-        self._ownership = StepOwnership(patient := api.store.with_timeout(math.inf))
+        self._patient_store = patient = api.store.with_timeout(math.inf)
+        self._ownership = StepOwnership(patient)
         self._worker_id, self._writer = worker_id, EventWriter(patient)
         self._slots = FairSemaphore(max_concurrent) if max_concurrent else None
         self._running: dict[StepId, _Running] = {}
-        self._watchers: set[asyncio.Task[None]] = set()
 
     async def run(self, step: Step, work: Callable[[], Awaitable[T]]) -> T:
         """Raises `Interrupted` if the reply stopped it, once it has recorded how far it got."""
@@ -90,9 +93,13 @@ class Steps:
         result: T = running.task.result()
         return result
 
-    def idling(self) -> AbstractAsyncContextManager[None]:
-        """For the step that calls this, while it runs none of the user's code."""
-        return self._ownership.idling(_CURRENT.get().step.id)
+    @asynccontextmanager
+    async def idling(self) -> AsyncIterator[None]:
+        """While the calling step only waits, the loss of this worker does not count against it."""
+        running = _CURRENT.get()
+        await self._patient_store.write(attempts.count_run, running.attempt, running.deaths)
+        yield
+        await self._patient_store.write(attempts.count_run, running.attempt, running.deaths + 1)
 
     def buffer(self) -> EventBuffer:
         """The events of the step that calls this."""
@@ -127,16 +134,11 @@ class Steps:
         try:
             yield
             # Temporal's own grace period covers only the steps whose attempts it has not given up.
-            if tasks := self._tasks():
+            if tasks := [running.task for running in self._running.values()]:
                 await asyncio.wait(tasks, timeout=grace)
         finally:
-            for task in (tasks := [*self._watchers, *self._tasks()]):
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_all(running.task for running in self._running.values())
             self._ownership.close()
-
-    def _tasks(self) -> list[asyncio.Task[Any]]:
-        return [running.task for running in self._running.values()]
 
     async def _perform(self, running: _Running, work: Callable[[], Awaitable[T]]) -> T:
         _CURRENT.set(running)
@@ -154,7 +156,7 @@ class Steps:
             if deaths:  # it may kill this worker too, before the next check
                 await self.stop_as_told([step.id.reply_id])
                 await asyncio.sleep(0)  # where the cancellation, if any, arrives
-            running.has_begun = True
+            running.deaths, running.has_begun = deaths, True
             with as_ordinary_failures():
                 return await work()
 
@@ -181,7 +183,8 @@ class Steps:
             except StoreError:
                 must_stop |= bool(details and details.cancel_requested)
             if running.has_begun and not (must_stop or running.stopped_by):
-                self._watch(self._stop_when_run_is_gone(running))
+                watcher = detach(self._stop_when_run_is_gone(running))
+                running.task.add_done_callback(lambda _: watcher.cancel())
                 raise
             if not running.stopped_by:
                 running.task.cancel()
@@ -191,13 +194,12 @@ class Steps:
 
     async def _stop_when_run_is_gone(self, running: _Running) -> None:
         """A run that was terminated leaves no word in the store."""
-        info = activity.info()
-        while not running.task.done():
+        while True:
             with suppress(PerdureError):
-                if not await self._api.is_open(str(info.workflow_id)):
+                if not await self._api.is_open(str(activity.info().workflow_id)):
                     running.task.cancel()
                     return
-            await asyncio.wait([running.task], timeout=_RUN_CHECK_INTERVAL)
+            await asyncio.sleep(_RUN_CHECK_INTERVAL)
 
     async def stop_as_told_for_ever(self, interval: float) -> None:
         with self._store.changes.watch(changes.INTERRUPTS) as change:
@@ -206,10 +208,6 @@ class Steps:
                 if reply_ids := {step.reply_id for step in self._running}:
                     with suppress(StoreError):
                         await self.stop_as_told(reply_ids)
-
-    def _watch(self, watcher: Awaitable[None]) -> None:
-        self._watchers.add(task := asyncio.ensure_future(watcher))
-        task.add_done_callback(self._watchers.discard)
 
     def _forget(self, running: _Running) -> None:
         del self._running[running.step.id]

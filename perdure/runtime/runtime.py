@@ -97,7 +97,7 @@ class Runtime:
     async def start_notifying(self, reply: StoredReply, agents: Sequence[Agent]) -> None:
         """A deploy may have added middleware that listens since the reply opened."""
         if (queue := self.notifying_queue(agents)) and not reply.progress.notifies:
-            await self.fail_fast_store.write(lifecycle.start_notifying, reply.id, queue)
+            await self.fail_fast_store.write(lifecycle.note, reply.id, notifies=queue)
 
     async def hand_back_if_lacking(
         self, agents: Collection[str], tool: tuple[str, str] | None = None

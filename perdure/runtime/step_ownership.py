@@ -13,7 +13,7 @@ from perdure.observability.log import log
 from perdure.runtime.isolation import Isolation
 from perdure.store import Store
 from perdure.store.workers import attempts
-from perdure.store.workers.attempts import FATAL_DEATHS, SUSPECT_DEATHS, Attempt, HeldBy, StepId
+from perdure.store.workers.attempts import FATAL_DEATHS, SUSPECT_DEATHS, Attempt, HeldBy
 
 BlockedTimeout = Callable[[], Awaitable[float]]
 """Gives the seconds for which to wait for a worker that is alive, but whose loop is blocked."""
@@ -38,8 +38,6 @@ class StepOwnership:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._isolation = Isolation()
-        self._owned: dict[StepId, tuple[Attempt, int]] = {}
-        """Each step's attempt, and how many workers the step has lost."""
         self._finished: set[Attempt] = set()
         self._releasing: asyncio.Task[None] | None = None
 
@@ -48,31 +46,20 @@ class StepOwnership:
         self, attempt: Attempt, blocked_timeout: BlockedTimeout | None
     ) -> AsyncIterator[int]:
         """Yields how many workers were lost while they ran the step."""
-        step = attempt.step
         try:
             await self._isolation.until_open()
             deaths = await self._take(attempt, blocked_timeout)
-            self._owned[step] = attempt, deaths
             if not SUSPECT_DEATHS <= deaths < FATAL_DEATHS:
                 with self._isolation.shared():
                     yield deaths
                 return
-            log().warning("running a step apart from others", step=step.name, deaths=deaths)
+            log().warning("running a step apart from others", step=attempt.step.name, deaths=deaths)
             is_last_run = deaths + 1 == FATAL_DEATHS
             async with self._isolation.alone() if is_last_run else self._isolation.in_small_group():
                 await self._store.write(attempts.count_run, attempt, deaths + 1)
                 yield deaths
         finally:
-            self._owned.pop(step, None)
             self._release_soon(attempt)
-
-    @asynccontextmanager
-    async def idling(self, step: StepId) -> AsyncIterator[None]:
-        """While a step only waits, the loss of this worker does not count against it."""
-        attempt, deaths = self._owned[step]
-        await self._store.write(attempts.count_run, attempt, deaths)
-        yield
-        await self._store.write(attempts.count_run, attempt, deaths + 1)
 
     def close(self) -> None:
         """The worker releases all its steps as it leaves."""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from perdure.plumbing.background import keep_running
+from perdure.plumbing.background import cancel_all, keep_running
 from perdure.store.engine.database import Database
 
 NEWS, OUTBOX, INTERRUPTS, ITEMS = "news", "outbox", "interrupts", "items"
@@ -56,10 +56,7 @@ class Changes:
                 change.set()
 
     async def close(self) -> None:
-        if listening := self._listening:
-            self._listening = None
-            listening.cancel()
-            await asyncio.wait([listening])
+        await cancel_all([self._listening])
 
     def _hear(self, topic: str | None) -> None:
         self.wake(self._watchers if topic is None else [topic])

@@ -3,12 +3,12 @@
 import asyncio
 import copy
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import ArgumentError
@@ -33,10 +33,6 @@ _RETRIES = Backoff(0.01, 1)
 Work = Callable[Concatenate[Transaction, P], T]
 
 
-class Transact(Protocol):
-    def __call__(self, work: Callable[[Transaction], T], access: Access) -> T: ...
-
-
 @dataclass
 class Signaller:
     """Sends the signals that a transaction has put in the outbox, once it has committed.
@@ -54,6 +50,7 @@ class Store:
         self.name = database.name
         self.locks = database.locks
         self.now = database.clock.now
+        self.disconnect = database.disconnect
         self.signaller = Signaller()
         self._changes = changes = PerLoop(partial(Changes, database))
         self._feeds = PerLoop(lambda: Feed(database, changes.current()))
@@ -105,19 +102,14 @@ class Store:
         view._is_bulk = True
         return view
 
-    @contextmanager
-    def this_thread(self) -> Iterator[Transact]:
-        """For a thread with no event loop. Its transactions emit no events, and are not retried."""
+    def run_here(self, access: Access, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For a thread with no event loop, which must `disconnect` before it ends.
 
-        def transact(work: Callable[[Transaction], T], access: Access) -> T:
-            return self._database.run_here(
-                lambda c: work(Transaction(c, self.now, writes=False)), access
-            )
-
-        try:
-            yield transact
-        finally:
-            self._database.disconnect()
+        Its transactions emit no events, and are not retried.
+        """
+        return self._database.run_here(
+            lambda c: work(Transaction(c, self.now, writes=False), *args, **kwargs), access
+        )
 
     async def read(self, work: Work[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._transact(lambda tx: work(tx, *args, **kwargs), "read")

@@ -20,6 +20,7 @@ from perdure.middleware import ToolRequest
 from perdure.observability import tracing
 from perdure.observability.log import log
 from perdure.observability.redaction import describe, redact, traceback_of
+from perdure.plumbing.background import detach
 from perdure.runtime.cancellation_guards import uninterrupted
 from perdure.store.documents import Superseded
 from perdure.store.replies import tool_calls
@@ -30,7 +31,6 @@ from perdure.tools.waiting import Later
 _RETRIES = Backoff(0.2, 30)
 _LATE_RESULT_BYTES = 100_000
 _WITHOUT_FAULT = (ToolOutcome.RETURNED, ToolOutcome.POSTPONED)
-_late_writes: set[asyncio.Task[None]] = set()
 
 
 async def claim_and_run(attempt: CallAttempt, tool: Tool, input: Json) -> CallRecord:
@@ -186,9 +186,7 @@ def _timed_out(tool: Tool) -> str:
 def _keep_late_result(attempt: CallAttempt, output: Output) -> None:
     log().warning("tool returned after its call was given up on", tool=attempt.call.name)
     text, session = clip(text_of(output), _LATE_RESULT_BYTES), attempt.reply.root_session
-    write = attempt.rt.store.write(tool_calls.keep_late_result, session, attempt.call.id, text)
-    _late_writes.add(task := asyncio.create_task(write))
-    task.add_done_callback(_late_writes.discard)
+    detach(attempt.rt.store.write(tool_calls.keep_late_result, session, attempt.call.id, text))
 
 
 def _interruption_notice(call: CallRecord, execution: Execution) -> str:

@@ -20,6 +20,7 @@ from perdure.core.safety.lost_requests import may_have_taken_effect
 from perdure.core.text import utf8_size
 from perdure.core.turns.chunks import ToolChunk
 from perdure.middleware import Middleware, ToolRequest
+from perdure.plumbing.background import detach
 from perdure.store.documents import Superseded
 from perdure.store.feeds.event_writer import EventBuffer
 from perdure.tools.base import Tool, ToolContext
@@ -29,7 +30,6 @@ from perdure.tools.waiting import Later
 
 # How long a tool has to stop, once it is told to.
 _STOP_SECONDS = 1.0
-_still_running: set[asyncio.Task[None]] = set()
 
 
 class ToolOutcome(Enum):
@@ -102,9 +102,7 @@ class Execution:
             return ToolOutcome.RAISED if is_tools else ToolOutcome.MIDDLEWARE_RAISED
         self._ctx.cancellation.set()
         task.cancel()
-        _still_running.add(task)
-        task.add_done_callback(_still_running.discard)
-        await asyncio.wait([task], timeout=_STOP_SECONDS)
+        await asyncio.wait([detach(task)], timeout=_STOP_SECONDS)
         self.outlasting = None if task.done() else task
         return outcome
 

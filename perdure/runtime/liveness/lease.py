@@ -16,10 +16,8 @@ from perdure.core.errors import StoreError, StoreUnavailable
 from perdure.observability.log import log
 from perdure.runtime.liveness.failure_detector import Suspicion, suspect
 from perdure.store import Store
-from perdure.store.store import Transact
-from perdure.store.transaction import Transaction
 from perdure.store.workers import workers
-from perdure.store.workers.workers import Peer, Registration
+from perdure.store.workers.workers import Registration
 
 _LOOK_INTERVAL = 0.1
 _RENEWALS_PER_LEASE = 5
@@ -55,29 +53,29 @@ class Lease:
             await asyncio.to_thread(thread.join)
 
     def _keep(self, first_renewal: Future[None]) -> None:
-        with self._store.this_thread() as transact:
-            failures = 0
-            while not (self._is_over.is_set() or self._loop.is_closed()):
-                try:
-                    self._renew(transact)
-                    if not first_renewal.done():
-                        first_renewal.set_result(None)
-                    self._look(transact)
-                    failures = 0
-                except Exception as error:  # if this thread ended, a live worker would seem lost
-                    if not (first_renewal.done() or isinstance(error, StoreUnavailable)):
-                        first_renewal.set_exception(error)
-                    self._renewed_at, self._failed_at = -math.inf, time.monotonic()
-                    self._suspicions = []
-                    if (failures := failures + 1) == _FAILURES_BEFORE_WARNING:
-                        log().warning(f"This worker cannot renew its lease. {error}")
-                # A lost connection has taken the lock with it, so the first retry does not wait.
-                self._is_over.wait(0 if failures == 1 else _LOOK_INTERVAL)
-            with suppress(StoreError):  # its peers will find its lease run out
-                transact(partial(workers.leave, worker_id=self._worker.id), "write")
-            self._store.locks.discard(self._worker.id)
+        failures = 0
+        while not (self._is_over.is_set() or self._loop.is_closed()):
+            try:
+                self._renew()
+                if not first_renewal.done():
+                    first_renewal.set_result(None)
+                self._look()
+                failures = 0
+            except Exception as error:  # if this thread ended, a live worker would seem lost
+                if not (first_renewal.done() or isinstance(error, StoreUnavailable)):
+                    first_renewal.set_exception(error)
+                self._renewed_at, self._failed_at = -math.inf, time.monotonic()
+                self._suspicions = []
+                if (failures := failures + 1) == _FAILURES_BEFORE_WARNING:
+                    log().warning(f"This worker cannot renew its lease. {error}")
+            # A lost connection has taken the lock with it, so the first retry does not wait.
+            self._is_over.wait(0 if failures == 1 else _LOOK_INTERVAL)
+        with suppress(StoreError):  # its peers will find its lease run out
+            self._store.run_here("write", workers.leave, self._worker.id)
+        self._store.locks.discard(self._worker.id)
+        self._store.disconnect()
 
-    def _renew(self, transact: Transact) -> None:
+    def _renew(self) -> None:
         now, worker = time.monotonic(), self._worker
         if now - self._renewed_at < worker.lease_seconds / _RENEWALS_PER_LEASE:
             return
@@ -85,27 +83,22 @@ class Lease:
         if self._pinged_at == math.inf:
             self._pinged_at = now
             self._tell_loop(self._answer_ping)
-        transact(lambda tx: workers.renew(tx, self._store.locks, worker, is_blocked), "write")
+        self._store.run_here("write", workers.renew, self._store.locks, worker, is_blocked)
         self._renewed_at = now
 
     def _answer_ping(self) -> None:
         self._pinged_at = math.inf
 
-    def _look(self, transact: Transact) -> None:
+    def _look(self) -> None:
         locks = self._store.locks
-
-        def look(tx: Transaction) -> tuple[list[Peer], bool]:
-            return workers.peers_of(tx, locks, self._worker), locks.have_recovered(tx.connection)
-
-        peers, have_recovered = transact(look, "read")
+        peers, have_recovered = self._store.run_here("read", workers.peers_of, locks, self._worker)
         now = time.monotonic()
         after_outage = not have_recovered or now - self._failed_at < locks.recovery_seconds
         gap = now - self._looked_at
         self._suspicions = suspect(self._suspicions, peers, gap, after_outage=after_outage)
         self._looked_at = now
         for one in self._suspicions:
-            declare = partial(workers.declare_lost, locks=locks, peer=one.peer)
-            if one.is_lost and transact(declare, "write"):
+            if one.is_lost and self._store.run_here("write", workers.declare_lost, locks, one.peer):
                 self._tell_loop(partial(self._on_lost, one))
 
     def _tell_loop(self, callback: Callable[[], None]) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Container
-from contextlib import suppress
 from datetime import timedelta
 
 from temporalio.api.enums.v1 import PendingActivityState
@@ -20,6 +19,7 @@ from perdure.observability.log import log
 from perdure.runtime.liveness.failure_detector import Suspicion
 from perdure.runtime.liveness.workflow_tasks import WorkflowTasks
 from perdure.store import Store
+from perdure.store.changes import ChangeSignal
 from perdure.store.workers import attempts, workers
 
 _SWEEP_INTERVAL = 1.0
@@ -38,7 +38,7 @@ class Recovery:
         self._temporal, self._store, self._task_queue = temporal, store, task_queue
         self._meter = meter
         self._workflow_tasks = WorkflowTasks(temporal, _RPC_TIMEOUT)
-        self._has_news = asyncio.Event()
+        self._has_news = ChangeSignal()
         self._sweep_until = 0.0
         self._unswept: deque[str] = deque()
 
@@ -54,10 +54,7 @@ class Recovery:
         self._has_news.set()  # whoever found the last loss may have died before it had swept
         while True:
             is_due = self._unswept or time.monotonic() < self._sweep_until
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_news.wait(), _SWEEP_INTERVAL if is_due else None)
-            is_thorough = self._has_news.is_set()
-            self._has_news.clear()
+            is_thorough = await self._has_news.wait_at_most(_SWEEP_INTERVAL if is_due else None)
             try:
                 await self._sweep(is_thorough)
             except StoreError:

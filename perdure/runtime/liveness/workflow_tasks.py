@@ -28,13 +28,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure.contracts.public import Signal
 from perdure.observability.log import log
 from perdure.observability.redaction import describe
+from perdure.temporal.pacing import is_unanswered
 
-_OUTAGES = (
-    RPCStatusCode.CANCELLED,
-    RPCStatusCode.DEADLINE_EXCEEDED,
-    RPCStatusCode.RESOURCE_EXHAUSTED,
-    RPCStatusCode.UNAVAILABLE,
-)
 # The fields of `temporal.server.api.token.v1.Task`, in the order of their numbers.
 _TaskToken: Any = MakeSimpleProtoClass(
     OrderedDict(
@@ -81,7 +76,7 @@ class WorkflowTasks:
 
     async def _is_refusal(self, error: RPCError, run: DescribeWorkflowExecutionResponse) -> bool:
         if error.status != RPCStatusCode.NOT_FOUND:
-            return error.status not in _OUTAGES
+            return not is_unanswered(error)
         # The server says "not found" of a task that has just ended, and of a token that it
         # misreads. Only in the second case is the same task still there.
         execution = run.workflow_execution_info.execution

@@ -18,7 +18,7 @@ from sqlalchemy import Connection, bindparam, select
 from perdure.core.base_record import Json
 from perdure.core.errors import NotFound, PerdureError, StoreError, StoreUnavailable
 from perdure.core.events import EVENT, Event
-from perdure.plumbing.background import keep_running
+from perdure.plumbing.background import cancel_all, keep_running
 from perdure.store.changes import Changes, ChangeSignal
 from perdure.store.engine.database import Database, client_closed
 from perdure.store.engine.prepared_statements import IsAmong, Prepared
@@ -138,10 +138,8 @@ class Feed:
     async def close(self) -> None:
         for reader in self._all_readers():
             reader.fail(client_closed())
-        if task := self._task:
-            self._task = None
-            task.cancel()
-            await asyncio.wait([task])
+        task, self._task = self._task, None
+        await cancel_all([task])
 
     def _all_readers(self) -> list[LogCursor]:
         return [reader for readers in self._readers.values() for reader in readers]

@@ -10,6 +10,7 @@ from functools import partial
 from perdure.core.errors import PerdureError, StoreError, StoreUnavailable
 from perdure.core.records.session_records import News
 from perdure.observability.redaction import describe
+from perdure.plumbing.background import cancel_all
 from perdure.store.changes import NEWS, Changes, ChangeSignal
 from perdure.store.engine.database import Database, client_closed
 from perdure.store.feeds import news
@@ -85,9 +86,7 @@ class NewsFeed:
 
     async def close(self) -> None:
         self._fail(client_closed())
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        await cancel_all([self._task])
 
     async def _serve(self, since: float) -> None:
         try:
@@ -116,8 +115,7 @@ class NewsFeed:
                 now, highest = time.monotonic(), max([last, *found])
                 missing = range(max(last + 1, highest - news.PAGE), highest)
                 skipped |= dict.fromkeys(missing, now + _LONGEST_COMMIT)
-                skipped = {id: end for id, end in skipped.items() if end > now}
-                skipped = {id: end for id, end in skipped.items() if id not in found}
+                skipped = {id: end for id, end in skipped.items() if end > now and id not in found}
                 last = highest
             if found:
                 self._recent += found.values()

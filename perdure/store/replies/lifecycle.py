@@ -14,7 +14,7 @@ from perdure.core.inputs import ExternalResult
 from perdure.core.messages import CallState
 from perdure.core.records.results import INTERRUPTION_MESSAGE, Ending, FinishedReason, Result
 from perdure.core.records.session_details import SessionDetails
-from perdure.store.documents import Ancestor, ReplyProgress, Superseded
+from perdure.store.documents import ReplyProgress, Superseded
 from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.jobs import batch_items
 from perdure.store.replies import message_queue
@@ -57,11 +57,10 @@ def open_reply(tx: Transaction, opening: Opening) -> StoredReply:
         existing.run_id = opening.run_id
         return existing
 
-    progress = ReplyProgress(
-        token_budget=opening.token_budget,
-        notifies=opening.notifies,
-        ancestors=_ancestors(tx, opening.parent),
-    )
+    progress = ReplyProgress(token_budget=opening.token_budget, notifies=opening.notifies)
+    if opening.parent is not None:
+        parent = tx.unended_reply(opening.parent)
+        progress.ancestors = [*parent.progress.ancestors, parent.as_ancestor()]
     agents = [opening.agent, *(ancestor.agent for ancestor in progress.ancestors)]
     progress.awaits_configure = not opening.configurable.isdisjoint(agents)
     progress.received = message_queue.adopt(tx, session, opening.reply_id)
@@ -96,20 +95,10 @@ def open_reply(tx: Transaction, opening: Opening) -> StoredReply:
     return reply
 
 
-def keep_trace(tx: Transaction, reply_id: str, trace: str | None) -> None:
-    tx.reply(reply_id).progress.trace = trace
-
-
-def keep_configuration(
-    tx: Transaction, reply_id: str, token_budget: int | None, notifies: str | None
-) -> None:
-    progress = tx.reply(reply_id).progress
-    progress.token_budget, progress.notifies = token_budget, notifies
-    progress.awaits_configure = False
-
-
-def start_notifying(tx: Transaction, reply_id: str, task_queue: str) -> None:
-    tx.reply(reply_id).progress.notifies = task_queue
+def note(tx: Transaction, /, reply_id: str, **fields: object) -> None:
+    """Set some fields of a reply's progress."""
+    reply = tx.reply(reply_id)
+    reply.progress = reply.progress.model_copy(update=fields)
 
 
 def stop(tx: Transaction, reply_id: str, ending: Ending) -> None:
@@ -164,7 +153,7 @@ def close_reply(
     for call in [] if reply.progress.answered else reply.calls():
         if call.state != CallState.FINISHED:
             if call.child and tx.find_reply(call.child.id):
-                close_reply(tx, call.child.id, ORPHANED)
+                close_orphan(tx, call.child.id)
             reply.retract_output(change := _last_change(tx, reply, call))
             reply.apply(change)
     if reply.progress.read < reply.progress.received:
@@ -221,13 +210,6 @@ def result_of(tx: Transaction, reply_id: str) -> Result | None:
     return Result.model_validate(decode(stored)) if stored else None
 
 
-def _ancestors(tx: Transaction, parent_id: str | None) -> list[Ancestor]:
-    if parent_id is None:
-        return []
-    parent = tx.unended_reply(parent_id)
-    return [*parent.progress.ancestors, parent.as_ancestor()]
-
-
 def _take_session(tx: Transaction, opening: Opening, progress: ReplyProgress, at: float) -> None:
     """Make this the session's reply. Temporal ran it, so the run before it is closed."""
     session = opening.session
@@ -239,7 +221,7 @@ def _take_session(tx: Transaction, opening: Opening, progress: ReplyProgress, at
         if previous_id == opening.reply_id:
             raise Superseded(opening.reply_id)
         if (previous := tx.reply(previous_id)).ended_at is None:
-            close_reply(tx, previous.id, ORPHANED)
+            close_orphan(tx, previous.id)
         progress.earlier_turns = previous.progress.earlier_turns + previous.progress.turns
     if (state := tx.session_state(session)).cut:
         progress.earlier_turns = state.cut.turns

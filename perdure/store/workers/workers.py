@@ -69,11 +69,12 @@ def leave(tx: Transaction, worker_id: str) -> None:
     tx.execute(delete(workers).where(workers.c.id == worker_id))
 
 
-def peers_of(tx: Transaction, locks: WorkerLocks, worker: Registration) -> list[Peer]:
-    """The others on its queue that are not lost yet."""
+def peers_of(tx: Transaction, locks: WorkerLocks, worker: Registration) -> tuple[list[Peer], bool]:
+    """The others on its queue that are not lost yet, and whether the locks `have_recovered`."""
     rows = _PEERS.rows(tx.connection, queue=worker.task_queue, worker=worker.id)
     free = locks.free_among(tx.connection, [row[0] for row in rows]) if rows else ()
-    return [Peer(id, identity, at, lease, id in free) for id, identity, at, lease in rows]
+    peers = [Peer(id, identity, at, lease, id in free) for id, identity, at, lease in rows]
+    return peers, locks.have_recovered(tx.connection)
 
 
 def declare_lost(tx: Transaction, locks: WorkerLocks, peer: Peer) -> bool:
