@@ -90,7 +90,7 @@ class ReasonRequest(Record):
     is_last_attempt: bool = False
 
     @classmethod
-    def of(cls, state: LoopState) -> Self:
+    def of(cls, state: LoopState, **more: Any) -> Self:
         return cls(
             reply_id=state.reply_id,
             turn=state.turns,
@@ -98,15 +98,12 @@ class ReasonRequest(Record):
             on_fallback=state.step.on_fallback,
             compressed=bool(state.step.compressed),
             is_last_attempt=state.is_last_attempt,
+            **more,
         )
 
 
-class CompressRequest(Record):
-    reply_id: str
-    turn: int
+class CompressRequest(ReasonRequest):
     cause: Cause
-    on_fallback: bool = False
-    is_last_attempt: bool = False
 
 
 class ActRequest(Record):

@@ -134,10 +134,8 @@ class Reasoned(Record):
     """The outcome of a reasoning step: a stored turn, or why no model was called."""
 
     declined: Literal["context_full", "budget_spent"] | None = None
-    text: str = ""
     calls: tuple[CallOutline, ...] = ()
     answered: bool = False
-    tokens: tuple[int, int] = (0, 0)
     received: int = 0
     read: int = 0
 

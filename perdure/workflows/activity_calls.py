@@ -1,6 +1,7 @@
-"""How the workflows call their activities."""
+"""How the workflows call their activities, and wait between them."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -9,11 +10,10 @@ from temporalio.common import Priority, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import HANDED_BACK, Activity
-    from perdure.core.backoff import Backoff
-    from perdure.core.base_record import Record
-    from perdure.core.state import LoopSettings
+from perdure.contracts.internal import HANDED_BACK, Activity
+from perdure.core.backoff import Backoff
+from perdure.core.base_record import Record
+from perdure.core.state import LoopSettings
 
 # Tools and models keep their own time. A peer, or failing that a heartbeat, detects a lost worker.
 _NO_LIMIT = timedelta(days=365)
@@ -102,6 +102,13 @@ async def _local(name: Activity, request: Record, summary: str | None, retry: Re
         if cause_of(error).type != HANDED_BACK:
             raise
     return await remote(name, request, _HANDED_BACK_HEARTBEAT_TIMEOUT, summary)
+
+
+async def wait_at_most(
+    seconds: float | None, condition: Callable[[], bool], summary: str | None = None
+) -> None:
+    with suppress(TimeoutError):
+        await workflow.wait_condition(condition, timeout=seconds, timeout_summary=summary)
 
 
 def cause_of(error: FailureError) -> ApplicationError:

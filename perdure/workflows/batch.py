@@ -2,16 +2,13 @@
 list of them, so this history is as short for 100,000 items as for a few hundred.
 """
 
-from contextlib import suppress
 from typing import Any
 
 from temporalio import workflow
 
+from perdure.contracts.internal import BATCH_WORKFLOW, Activity, BatchRequest, Dispatched
+from perdure.contracts.public import Signal
 from perdure.workflows import activity_calls
-
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import BATCH_WORKFLOW, Activity, BatchRequest, Dispatched
-    from perdure.contracts.public import Signal
 
 _ROUNDS_PER_RUN = 100
 
@@ -37,12 +34,8 @@ class BatchWorkflow:
             elif dispatched.is_watched:
                 await workflow.wait_condition(lambda: self._woken)
             else:
-                with suppress(TimeoutError):
-                    await workflow.wait_condition(
-                        lambda: self._woken,
-                        timeout=next(pauses),
-                        timeout_summary="wait for the last items",
-                    )
+                summary = "wait for the last items"
+                await activity_calls.wait_at_most(next(pauses), lambda: self._woken, summary)
         return workflow.continue_as_new(payload)
 
     @workflow.signal(name=Signal.WAKE.value, description="For Perdure's own use")

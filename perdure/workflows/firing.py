@@ -5,10 +5,8 @@ from typing import Any
 from temporalio import workflow
 from temporalio.common import SearchAttributeKey
 
+from perdure.contracts.internal import FIRING_WORKFLOW, Activity, FiringRequest
 from perdure.workflows import activity_calls
-
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import FIRING_WORKFLOW, Activity, FiringRequest
 
 _DUE_AT = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
 

@@ -2,16 +2,14 @@
 
 from temporalio import workflow
 
+from perdure.contracts.internal import CloseRequest, Opened
+from perdure.contracts.public import REFUSALS_KEPT, PendingCall, Status
+from perdure.core.base_record import moment
+from perdure.core.loop import ActOnCalls, next_action, suspension, waiting_calls
+from perdure.core.records.results import Ending, FinishedReason
+from perdure.core.state import LoopState, Report
+from perdure.core.status import finished_turns, status_of_state
 from perdure.workflows import web_ui
-
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import CloseRequest, Opened
-    from perdure.contracts.public import REFUSALS_KEPT, PendingCall, Status
-    from perdure.core.base_record import moment
-    from perdure.core.loop import ActOnCalls, next_action, suspension, waiting_calls
-    from perdure.core.records.results import Ending, FinishedReason
-    from perdure.core.state import LoopState, Report
-    from perdure.core.status import finished_turns, status_of_state
 
 
 class LiveState:

@@ -10,28 +10,26 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
+from perdure.contracts.internal import (
+    INTERRUPTED,
+    MODEL_FAILURE,
+    Activity,
+    ActRequest,
+    CompressRequest,
+    Elsewhere,
+    ReasonRequest,
+    RefreshRequest,
+    StepsTaken,
+)
+from perdure.core.backoff import with_jitter
+from perdure.core.base_record import Record
+from perdure.core.loop import ActOnCalls, Compress, Park, Reason, begins_effect, can_carry_on
+from perdure.core.records.results import Ending
+from perdure.core.state import CallOutline, Failure, LoopState, Reasoned
 from perdure.workflows import activity_calls, web_ui
 from perdure.workflows.live_state import LiveState
 from perdure.workflows.signals import SignalHandler
 from perdure.workflows.sub_agents import SubAgents
-
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import (
-        INTERRUPTED,
-        MODEL_FAILURE,
-        Activity,
-        ActRequest,
-        CompressRequest,
-        Elsewhere,
-        ReasonRequest,
-        RefreshRequest,
-        StepsTaken,
-    )
-    from perdure.core.backoff import with_jitter
-    from perdure.core.base_record import Record
-    from perdure.core.loop import ActOnCalls, Compress, Park, Reason, begins_effect, can_carry_on
-    from perdure.core.records.results import Ending
-    from perdure.core.state import CallOutline, Failure, LoopState, Reasoned
 
 # How long cancelled work has to record its partial output before the reply closes without it.
 _STOP_SECONDS = 4
@@ -115,13 +113,7 @@ class Loop:
 
     async def _compress(self) -> None:
         state = self._live.state
-        request = CompressRequest(
-            reply_id=state.reply_id,
-            turn=state.turns,
-            cause=state.step.compressing,
-            on_fallback=state.step.on_fallback,
-            is_last_attempt=state.is_last_attempt,
-        )
+        request = CompressRequest.of(state, cause=state.step.compressing)
         await self._back_off()
         await self._work(Activity.COMPRESS, request, "compress the context")
         self._live.update(self._live.state.after_compression())
@@ -207,10 +199,7 @@ class Loop:
                     Activity.STOP, live.closing(ending), "stop", once=True
                 )
             task.cancel()
-            with suppress(TimeoutError):
-                await workflow.wait_condition(
-                    task.done, timeout=_STOP_SECONDS, timeout_summary="wait for work to stop"
-                )
+            await activity_calls.wait_at_most(_STOP_SECONDS, task.done, "wait for work to stop")
         if task.done() and not task.cancelled():
             task.result()
         return False

@@ -8,18 +8,16 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from perdure.contracts.internal import (
+    TASK_TIMEOUTS,
+    WATCH_WORKFLOW,
+    Activity,
+    Carried,
+    WatchRequest,
+)
+from perdure.contracts.public import Signal
 from perdure.workflows import activity_calls
 from perdure.workflows.signals import send_signal
-
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import (
-        TASK_TIMEOUTS,
-        WATCH_WORKFLOW,
-        Activity,
-        Carried,
-        WatchRequest,
-    )
-    from perdure.contracts.public import Signal
 
 _LOOKS_PER_RUN = 100
 
@@ -46,8 +44,7 @@ class WatchWorkflow:
                 Activity.CHECK_PARENT, request, "look for the parent"
             ):
                 return
-            with suppress(TimeoutError):
-                await workflow.wait_condition(lambda: self._is_released, timeout=pause)
+            await activity_calls.wait_at_most(pause, lambda: self._is_released)
         if not self._is_released:
             workflow.continue_as_new(payload)
 

@@ -3,17 +3,14 @@
 It is kept so that a run which that release left open replays. Its activity then lets it finish.
 """
 
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from temporalio import workflow
 
+from perdure.contracts.internal import QUEUE_WORKFLOW, Activity, QueueRequest
+from perdure.contracts.public import Signal
 from perdure.workflows import activity_calls
-
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import QUEUE_WORKFLOW, Activity, QueueRequest
-    from perdure.contracts.public import Signal
 
 _HEARTBEAT_TIMEOUT = timedelta(seconds=5)
 
@@ -33,8 +30,7 @@ class QueueWorkflow:
             ):
                 # A reply wakes the queue as it ends, but a terminated one cannot. The queue would
                 # wait for ever, so it also looks again on a timer.
-                with suppress(TimeoutError):
-                    await workflow.wait_condition(lambda: self._woken, timeout=next(pauses))
+                await activity_calls.wait_at_most(next(pauses), lambda: self._woken)
                 if self._woken:
                     pauses = iter(activity_calls.LOOKS)
             elif not self._woken:

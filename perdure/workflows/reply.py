@@ -9,18 +9,16 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, CancelledError, FailureError
 
+from perdure.contracts.internal import Activity, Carried, Opened, OpenRequest, Steered
+from perdure.contracts.public import REPLY_WORKFLOW, STATUS_QUERY, Signal, Status
+from perdure.core.base_record import Json
+from perdure.core.records.results import FinishedReason
+from perdure.core.state import LoopState, Report
 from perdure.workflows import activity_calls
 from perdure.workflows.live_state import LiveState
 from perdure.workflows.loop import Loop
 from perdure.workflows.signals import PendingSignals, SignalHandler, json_problem
 from perdure.workflows.sub_agents import SubAgents
-
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import Activity, Carried, Opened, OpenRequest, Steered
-    from perdure.contracts.public import REPLY_WORKFLOW, STATUS_QUERY, Signal, Status
-    from perdure.core.base_record import Json
-    from perdure.core.records.results import FinishedReason
-    from perdure.core.state import LoopState, Report
 
 _NO_INPUT = RawValue(Payload())
 _CARRIED = "perdure.carried"

@@ -8,22 +8,20 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import FailureError
 
+from perdure.contracts.internal import (
+    Activity,
+    DeliverRequest,
+    RawSignal,
+    RefreshRequest,
+    StoreUpdate,
+)
+from perdure.contracts.public import Signal
+from perdure.core.errors import InputRefused
+from perdure.core.messages import CallState
+from perdure.core.records.limits import DEEPEST_JSON, measure
+from perdure.core.state import CallOutline, Report
 from perdure.workflows import activity_calls, web_ui
 from perdure.workflows.live_state import LiveState
-
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import (
-        Activity,
-        DeliverRequest,
-        RawSignal,
-        RefreshRequest,
-        StoreUpdate,
-    )
-    from perdure.contracts.public import Signal
-    from perdure.core.errors import InputRefused
-    from perdure.core.messages import CallState
-    from perdure.core.records.limits import DEEPEST_JSON, measure
-    from perdure.core.state import CallOutline, Report
 
 
 class PendingSignals:
@@ -100,12 +98,11 @@ class SignalHandler:
         live = self._live
         while True:
             deadline = live.deadline
-            with suppress(TimeoutError):
-                await workflow.wait_condition(
-                    lambda: self._has_work() or live.deadline != deadline,  # noqa: B023
-                    timeout=deadline and max(deadline - workflow.time(), 0.001),
-                    timeout_summary=web_ui.timer_summary(live.state.calls, deadline),
-                )
+            await activity_calls.wait_at_most(
+                deadline and max(deadline - workflow.time(), 0.001),
+                lambda: self._has_work() or live.deadline != deadline,  # noqa: B023
+                web_ui.timer_summary(live.state.calls, deadline),
+            )
             self._is_busy, self._rounds = True, self._rounds + 1
             try:
                 await self._do_work()

@@ -20,15 +20,13 @@ from temporalio import workflow
 from temporalio.exceptions import ChildWorkflowError, FailureError, WorkflowAlreadyStartedError
 from temporalio.workflow import ParentClosePolicy
 
+from perdure.contracts.internal import TASK_TIMEOUTS, Activity, Carried, FindClosedRequest
+from perdure.contracts.public import REPLY_WORKFLOW, Parent, Start
+from perdure.core.markdown_escaping import excerpt
+from perdure.core.state import CallOutline, Report, SubAgent
 from perdure.workflows import activity_calls
 from perdure.workflows.live_state import LiveState
 from perdure.workflows.orphan_watch import Watches
-
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.internal import TASK_TIMEOUTS, Activity, Carried, FindClosedRequest
-    from perdure.contracts.public import REPLY_WORKFLOW, Parent, Start
-    from perdure.core.markdown_escaping import excerpt
-    from perdure.core.state import CallOutline, Report, SubAgent
 
 _POLL_AFTER_RESET = 10
 
@@ -125,10 +123,9 @@ class SubAgents:
     async def _poll(self) -> None:
         live = self._live
         for pause in activity_calls.LOOKS:
-            with suppress(TimeoutError):
-                await workflow.wait_condition(
-                    lambda: not self._adopted, timeout=pause, timeout_summary="wait for sub-agents"
-                )
+            await activity_calls.wait_at_most(
+                pause, lambda: not self._adopted, "wait for sub-agents"
+            )
             if not (adopted := dict(self._adopted)):
                 break
             self._is_looking = True

@@ -4,21 +4,13 @@ import json
 from collections.abc import Sequence
 from datetime import datetime
 
-from temporalio import workflow
 from temporalio.common import SearchAttributeKey
 
-with workflow.unsafe.imports_passed_through():
-    from perdure.contracts.public import (
-        AGENT_ATTRIBUTE,
-        STATUS_ATTRIBUTE,
-        PendingCall,
-        Signal,
-        Status,
-    )
-    from perdure.core.base_record import moment
-    from perdure.core.markdown_escaping import code, excerpt, label
-    from perdure.core.messages import CallState
-    from perdure.core.state import CallOutline, LoopState
+from perdure.contracts.public import AGENT_ATTRIBUTE, STATUS_ATTRIBUTE, PendingCall, Signal, Status
+from perdure.core.base_record import moment
+from perdure.core.markdown_escaping import code, excerpt, label
+from perdure.core.messages import CallState
+from perdure.core.state import CallOutline, LoopState
 
 AGENT = SearchAttributeKey.for_keyword(AGENT_ATTRIBUTE)
 STATUS = SearchAttributeKey.for_keyword(STATUS_ATTRIBUTE)

@@ -23,7 +23,7 @@ from tests.support.common import agent, both_executions, recorder
 
 @pytest.fixture(autouse=True)
 def nothing_passed_through(monkeypatch):
-    """The workflows import the core in these blocks, which would keep it from being checked."""
+    """The workflows are imported in such a block, which would keep them from being checked."""
     monkeypatch.setattr(workflow.unsafe, "imports_passed_through", nullcontext)
 
 
