@@ -51,31 +51,27 @@ class Cut(Record):
     is_for_regenerate: bool = False
 
 
-class SessionState(Record):
-    """What a session carries from one reply to the next, besides its transcript."""
+class Checkpoint(Record):
+    """The fields of a `SessionState` that a fork takes as they once were."""
 
     summary: str | None = None
     context_after: int = 0
     """The last transcript entry that the model no longer sees."""
-    epoch: str = Field(default_factory=new_id)
-    """Changes whenever the context changes other than by growing, which voids cached copies."""
     rules: list[PermissionRule] = Field(default_factory=list)
     limited_rules: list[LimitedRule] = Field(default_factory=list)
+
+
+class SessionState(Checkpoint):
+    """What a session carries from one reply to the next, besides its transcript."""
+
+    epoch: str = Field(default_factory=new_id)
+    """Changes whenever the context changes other than by growing, which voids cached copies."""
     has_offloads: bool = False
     models: dict[str, ModelProfile] = Field(default_factory=dict)
     failed_reply: str | None = None
     """The first reply in which a model call has failed since the last turn."""
     cut: Cut | None = None
     """Set from a fork, a rewind or an import until the next reply."""
-
-
-class Checkpoint(Record):
-    """The fields of a `SessionState` that a fork takes as they once were."""
-
-    summary: str | None = None
-    context_after: int = 0
-    rules: list[PermissionRule] = Field(default_factory=list)
-    limited_rules: list[LimitedRule] = Field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The tables. A change here needs a migration, and a new `REVISION`."""
 
 import json
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import BaseModel
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -22,6 +23,7 @@ from perdure.store.engine.large_transactions import count_document
 
 REVISION = "0006"
 
+M = TypeVar("M", bound=BaseModel)
 metadata = MetaData()
 _Serial = BigInteger().with_variant(Integer, "sqlite")
 
@@ -38,12 +40,18 @@ def decode(text: str) -> Any:
     return json.loads(count_document(text))
 
 
+def load(kind: type[M], text: str) -> M:
+    return kind.model_validate(decode(text))
+
+
 def _flag(name: str) -> Column[bool]:
     return Column(name, Boolean, nullable=False, server_default=false())
 
 
-def _partial_index(name: str, *columns: str, where: str) -> Index:
-    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
+def _partial_index(name: str, first: str, *more: str, where: str = "") -> Index:
+    """By default the index has the rows in which its first column is set."""
+    condition = text(where or f"{first} IS NOT NULL")
+    return Index(name, first, *more, sqlite_where=condition, postgresql_where=condition)
 
 
 identity = Table("perdure_identity", metadata, Column("id", Text, primary_key=True))
@@ -112,14 +120,11 @@ sessions = Table(
     Column("kept_for", Text),  # the session whose rewind made it, and with which it is erased
     Column("base", Text),  # see transcripts.py
     Column("base_until", BigInteger),
-    *(
-        _partial_index(f"perdure_sessions_{name}", name, where=f"{name} IS NOT NULL")
-        for name in ("source", "kept_for", "base")
-    ),
+    *(_partial_index(f"perdure_sessions_{name}", name) for name in ("source", "kept_for", "base")),
     Index("perdure_sessions_recent", "root", "updated_at"),
     Index("perdure_sessions_agent", "agent", "updated_at"),
     Index("perdure_sessions_hidden", "hidden", "updated_at"),
-    _partial_index("perdure_sessions_owner", "owner", "updated_at", where="owner IS NOT NULL"),
+    _partial_index("perdure_sessions_owner", "owner", "updated_at"),
 )
 
 # The sessions' labels again, so that a page of those with a label is read from one index.
@@ -220,22 +225,18 @@ calls = Table(
     Column("waits_for", Text),  # a WaitKind, or FOR_A_WORKER
     Column("in_doubt_since", Double),
     _partial_index("perdure_calls_doubts", "root_session", where="in_doubt_since IS NOT NULL"),
-    _partial_index(
-        "perdure_calls_oldest_doubt", "in_doubt_since", where="in_doubt_since IS NOT NULL"
-    ),
+    _partial_index("perdure_calls_oldest_doubt", "in_doubt_since"),
     Index("perdure_calls_turn", "reply_id", "turn"),
     _partial_index(
         "perdure_calls_suspended",
         "root_session",
         where="wakes_at IS NOT NULL OR awaits_host IS NOT NULL",
     ),
-    _partial_index("perdure_calls_host", "awaits_host", where="awaits_host IS NOT NULL"),
-    _partial_index("perdure_calls_answered", "answered_at", where="answered_at IS NOT NULL"),
+    _partial_index("perdure_calls_host", "awaits_host"),
+    _partial_index("perdure_calls_answered", "answered_at"),
     _partial_index("perdure_calls_waiting", "root_session", where="waiting_since IS NOT NULL"),
-    _partial_index("perdure_calls_asked", "answered_by", where="answered_by IS NOT NULL"),
-    _partial_index(
-        "perdure_calls_oldest", "waiting_since", "root_session", where="waiting_since IS NOT NULL"
-    ),
+    _partial_index("perdure_calls_asked", "answered_by"),
+    _partial_index("perdure_calls_oldest", "waiting_since", "root_session"),
     _partial_index(
         "perdure_calls_role", "root_session", "answered_by", where="answered_by IS NOT NULL"
     ),
@@ -307,7 +308,7 @@ usage = Table(
     Column("cache_write_tokens", BigInteger, nullable=False),
     Column("cost", Double),
     Index("perdure_usage_at", "at"),
-    _partial_index("perdure_usage_owner", "owner", "at", where="owner IS NOT NULL"),
+    _partial_index("perdure_usage_owner", "owner", "at"),
 )
 
 # What has lately happened in all sessions, for `Client.watch`.
@@ -336,7 +337,7 @@ outbox = Table(
     Column("body", Text, nullable=False),
     Index("perdure_outbox_line", "session_id", "destination", "id"),
     Index("perdure_outbox_due", "due_at"),
-    _partial_index("perdure_outbox_taken", "worker_id", where="worker_id IS NOT NULL"),
+    _partial_index("perdure_outbox_taken", "worker_id"),
     sqlite_autoincrement=True,  # or finishing an entry twice could delete a newer one
 )
 

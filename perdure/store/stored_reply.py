@@ -5,13 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import (
-    ColumnElement,
-    bindparam,
-    delete,
-    select,
-    update,
-)
+from sqlalchemy import ColumnElement, bindparam, delete, select, update
 
 from perdure.contracts.public import PendingCall, Signal
 from perdure.core.base_record import Json
@@ -35,15 +29,7 @@ from perdure.store.documents import (
 from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.outbox import Destination
 from perdure.store.replies import usage
-from perdure.store.schema import (
-    FOR_A_WORKER,
-    calls,
-    decode,
-    encode,
-    holds,
-    replies,
-    sessions,
-)
+from perdure.store.schema import FOR_A_WORKER, calls, decode, encode, holds, load, replies, sessions
 from perdure.store.workers import attempts
 
 if TYPE_CHECKING:
@@ -80,7 +66,7 @@ class StoredReply:
         self.created_at: float = row[4]
         self.ended_at: float | None = row[5]
         self.last_offset: int = row[6]
-        self.progress = ReplyProgress.model_validate(decode(row[7]))
+        self.progress = load(ReplyProgress, row[7])
         ancestors = self.progress.ancestors
         self.root_reply = ancestors[0].reply_id if ancestors else self.id
         self.root_session = ancestors[0].session if ancestors else self.session
@@ -194,13 +180,13 @@ class StoredReply:
         keys = {"root": self.root_session, "call": call_id, "reply": self.id}
         if (record := _CALL.value(self._tx.connection, **keys)) is None:
             raise lost(f"call {call_id!r} of reply {self.id!r}")
-        return CallRecord.model_validate(decode(record))
+        return load(CallRecord, record)
 
     def calls(self, turn: int | None = None) -> list[CallRecord]:
         """The calls of a turn; by default the latest."""
         keys = {"reply": self.id, "turn": self.progress.turns - 1 if turn is None else turn}
         rows = _TURN.rows(self._tx.connection, **keys)
-        return [CallRecord.model_validate(decode(record)) for (record,) in rows]
+        return [load(CallRecord, record) for (record,) in rows]
 
     def save(self, call: CallRecord, **columns: Any) -> None:
         row = {"root": self.root_session, "call": call.id, "record": encode(call.compact())}

@@ -4,7 +4,7 @@ from sqlalchemy import bindparam, delete, select
 
 from perdure.core.records.bearer_tokens import TokenInfo
 from perdure.store.engine.prepared_statements import Prepared
-from perdure.store.schema import decode, encode, tokens
+from perdure.store.schema import encode, load, tokens
 from perdure.store.transaction import Transaction
 
 _FIND = Prepared(select(tokens.c.body).where(tokens.c.hash == bindparam("hash")))
@@ -16,20 +16,15 @@ def add(tx: Transaction, hash: str, info: TokenInfo) -> None:
 
 def find(tx: Transaction, hash: str) -> TokenInfo | None:
     body = _FIND.value(tx.connection, hash=hash)
-    return _read(body) if body else None
+    return load(TokenInfo, body) if body else None
 
 
 def every(tx: Transaction) -> list[TokenInfo]:
-    found = map(_read, tx.execute(select(tokens.c.body)).scalars())
+    found = (load(TokenInfo, body) for (body,) in tx.execute(select(tokens.c.body)))
     return sorted(found, key=lambda info: info.created_at)
 
 
 def remove(tx: Transaction, id_or_name: str) -> list[TokenInfo]:
     these = (tokens.c.id == id_or_name) | (tokens.c.name == id_or_name)
-    found = list(map(_read, tx.execute(select(tokens.c.body).where(these)).scalars()))
-    tx.execute(delete(tokens).where(these))
-    return found
-
-
-def _read(body: str) -> TokenInfo:
-    return TokenInfo.model_validate(decode(body))
+    removed = tx.execute(delete(tokens).where(these).returning(tokens.c.body))
+    return [load(TokenInfo, body) for (body,) in removed]

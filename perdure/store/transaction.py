@@ -23,25 +23,11 @@ from perdure.core.calls import CallRecord
 from perdure.core.messages import Msg
 from perdure.core.records.session_records import News
 from perdure.store import changes, outbox
-from perdure.store.documents import (
-    Entry,
-    ReplyEnded,
-    RunSignal,
-    SessionState,
-    lost,
-)
+from perdure.store.documents import Entry, ReplyEnded, RunSignal, SessionState, lost
 from perdure.store.engine.prepared_statements import IsAmong, Prepared
 from perdure.store.feeds import news
 from perdure.store.outbox import Destination
-from perdure.store.schema import (
-    calls,
-    decode,
-    encode,
-    entries,
-    events,
-    replies,
-    sessions,
-)
+from perdure.store.schema import calls, encode, entries, events, load, replies, sessions
 from perdure.store.stored_reply import StoredReply
 
 __all__ = ["StoredReply", "Transaction"]
@@ -71,9 +57,9 @@ _ARE_WANTED = IsAmong(_own.c.id, bindparam("ids"))
 _WITH_ROOTS = union(*(select(id).where(_ARE_WANTED) for id in _own.c["id", "root_id"]))
 _LOCK_SOME = Prepared(_ROOTS_FIRST.where(replies.c.id.in_(_WITH_ROOTS)))
 _SAVE_REPLY = Prepared(update(replies).where(_IS_REPLY))
-_SESSION_STATE = Prepared(select(sessions.c.memory).where(sessions.c.id == bindparam("session")))
-_SAVE_SESSION_STATE = Prepared(update(sessions).where(sessions.c.id == bindparam("session")))
-_LATEST = Prepared(select(sessions.c.reply_id).where(sessions.c.id == bindparam("session")))
+_IS_SESSION = sessions.c.id == bindparam("session")
+_SESSION_COLUMNS = {one.name: Prepared(select(one).where(_IS_SESSION)) for one in sessions.c}
+_CHANGE_SESSION = Prepared(update(sessions).where(_IS_SESSION))
 _LOCK_SESSION = Prepared(
     select(func.pg_advisory_xact_lock(_SESSION_LOCKS, func.hashtext(bindparam("session"))))
 )
@@ -170,7 +156,7 @@ class Transaction:
         return self.replies([reply_id]).get(reply_id)
 
     def latest_reply(self, session: str) -> StoredReply | None:
-        reply_id = _LATEST.value(self.connection, session=session)
+        reply_id = self.session_column(session, "reply_id")
         return None if reply_id is None else self.reply(reply_id)
 
     def reply(self, reply_id: str) -> StoredReply:
@@ -183,16 +169,20 @@ class Transaction:
             raise ReplyEnded(reply_id)
         return reply
 
+    def session_column(self, session: str, name: str) -> Any:
+        """None if there is no such session."""
+        return _SESSION_COLUMNS[name].value(self.connection, session=session)
+
+    def change_session(self, session: str, /, **columns: Any) -> None:
+        _CHANGE_SESSION.run(self.connection, [{"session": session} | columns])
+
     def session_state(self, session: str) -> SessionState:
-        stored = _SESSION_STATE.value(self.connection, session=session)
-        if stored is None:
+        if (stored := self.session_column(session, "memory")) is None:
             raise lost(f"session {session!r}")
-        return SessionState.model_validate(decode(stored))
+        return load(SessionState, stored)
 
     def save_session_state(self, session: str, state: SessionState) -> None:
-        _SAVE_SESSION_STATE.run(
-            self.connection, [{"session": session, "memory": encode(state.dump())}]
-        )
+        self.change_session(session, memory=encode(state.dump()))
 
     def add_entry(self, session: str, entry: Json) -> None:
         """Add a dumped `Entry` to a transcript. It is written with the next flush."""

@@ -35,8 +35,8 @@ async def fire(rt: Runtime, request: FiringRequest) -> Json:
     except InputRefused as error:
         await api.store.write(firings.note, id, firing.at, None, str(error))
         raise
-    if isinstance(taken, firings.Skipped):
-        return {"skipped": taken.reason}
+    if isinstance(taken, str):
+        return {"skipped": taken}
     await start_next(rt, taken.session)
     await api.store.write(firings.note, id, firing.at, taken.session, None)
     return {"session": taken.session, "reply_id": taken.id}

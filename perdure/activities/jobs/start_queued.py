@@ -7,7 +7,7 @@ from perdure.runtime.runtime import Runtime
 from perdure.runtime.sweeper import NotOver
 from perdure.store.outbox import OutboxEntry
 from perdure.store.replies import message_queue
-from perdure.store.sessions import sessions
+from perdure.store.transaction import Transaction
 from perdure.store.workers import agent_registry
 
 
@@ -31,7 +31,7 @@ async def start_next(rt: Runtime, session: str) -> bool:
         start = Start.model_validate(message.start).but(reply_id=message.reply_id)
         task_queue = message.task_queue or api.task_queue
         local = await store.read(agent_registry.is_local, task_queue, start.agent)
-        owner = await store.read(sessions.owner_of, session)
+        owner = await store.read(Transaction.session_column, session, "owner")
         await api.start(session, start, task_queue, local=local, owner=owner)
     return True
 

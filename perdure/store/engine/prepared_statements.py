@@ -90,6 +90,11 @@ class IsAmong(FunctionElement[Any]):
         """The parameter's value."""
         return json.dumps(list(values), ensure_ascii=False)
 
+    @classmethod
+    def these(cls, column: ClauseElement, values: Iterable[str]) -> "IsAmong":
+        """For a statement that is not `Prepared`."""
+        return cls(column, cls.pack(values))
+
 
 @compiles(IsAmong)
 def _compile_is_among(element: IsAmong, compiler: SQLCompiler, **options: Any) -> str:

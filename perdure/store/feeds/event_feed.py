@@ -183,6 +183,11 @@ class Feed:
         return bool(pages)
 
 
+def read_events(connection: Connection, reply_id: str, first: int, last: int) -> list[Json]:
+    rows = _EVENTS.rows(connection, reply=reply_id, first=first, last=last)
+    return [decode(body) for (body,) in rows]
+
+
 def _read_pages(
     positions: Mapping[LogCursor, int], connection: Connection
 ) -> dict[LogCursor, tuple[list[Json] | None, int, bool]]:
@@ -192,8 +197,7 @@ def _read_pages(
     for reader, position in positions.items():
         last_offset, ended = heads.get(reader.reply_id, (0, False))
         if last_offset > position:
-            span = {"reply": reader.reply_id, "first": position + 1, "last": position + _PAGE}
-            batch = [decode(body) for (body,) in _EVENTS.rows(connection, **span)]
+            batch = read_events(connection, reader.reply_id, position + 1, position + _PAGE)
             pages[reader] = (batch or None, last_offset, ended)
         elif ended:
             pages[reader] = ([], last_offset, ended)

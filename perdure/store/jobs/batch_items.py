@@ -6,9 +6,9 @@ has a fixed reply id, so whoever finds it `starting` may start it, and it still 
 
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, func, select, update
+from sqlalchemy import ColumnElement, func, select, update
 
 from perdure.core.base_record import Json, new_id
 from perdure.core.messages import Msg, preview
@@ -19,10 +19,9 @@ from perdure.core.text import clip, visible
 from perdure.core.waits import WaitKind
 from perdure.store import changes, outbox
 from perdure.store.outbox import Destination
-from perdure.store.reads.filters import IS_SUSPENDED, IS_WAITING
+from perdure.store.reads.filters import IS_SUSPENDED, IS_WAITING, has_call
 from perdure.store.schema import batch_items as items
-from perdure.store.schema import batches, calls, decode, entries, replies, usage
-from perdure.store.schema import sessions as session_rows
+from perdure.store.schema import batches, calls, entries, load, replies, usage
 from perdure.store.sessions import blobs, sessions
 from perdure.store.transaction import Transaction
 
@@ -44,16 +43,6 @@ _PREFIX = "batch-"
 _AT_ONCE = 50
 _LONG_SLEEP = 60.0
 _CHECK_INTERVALS = {State.RUNNING: 10.0, State.SET_ASIDE: 60.0}
-
-
-def _has_call(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
-    own = select(calls.c.root_session).where(
-        calls.c.root_session == items.c.session_id, *conditions
-    )
-    return own.limit(1).scalar_subquery().is_not(None)
-
-
-IS_PARKED = _has_call(IS_WAITING) | _has_call(IS_SUSPENDED)
 
 
 class ItemRun(NamedTuple):
@@ -99,38 +88,31 @@ def lock(tx: Transaction, batch_id: str) -> None:
 
 
 def due_work(tx: Transaction, batch: BatchInfo, is_thorough: bool) -> DueWork:
-    has_queue = bool(_attempts(tx, _select(batch, State.QUEUED).limit(1)))
-    can_start = bool(_attempts(tx, _select(batch, State.STARTING).limit(1)))
+    has_queue = bool(_attempts(tx, in_state(batch.id, State.QUEUED), 1))
+    can_start = bool(_attempts(tx, in_state(batch.id, State.STARTING), 1))
     if has_queue and not can_start:
-        holding_places = _select(batch, State.RUNNING).where(~_gives_way(tx))
-        can_start = _count(tx, holding_places) < batch.concurrency
+        holding_places = _count(tx, in_state(batch.id, State.RUNNING), ~_gives_way(tx))
+        can_start = holding_places < batch.concurrency
     if not is_thorough:
         return DueWork(can_start, [], [], has_queue)
-    to_stop = _select(batch, State.RUNNING, State.SET_ASIDE).where(items.c.must_stop)
-    to_check = [
-        attempt
-        for state, interval in _CHECK_INTERVALS.items()
-        for attempt in _attempts(
-            tx,
-            _select(batch, state)
-            .where(items.c.checked_at < tx.now - interval)
-            .order_by(items.c.checked_at)
-            .limit(_AT_ONCE),
-        )
-    ]
-    return DueWork(can_start, _attempts(tx, to_stop.limit(_AT_ONCE)), to_check, has_queue)
+    to_check = []
+    for state, interval in _CHECK_INTERVALS.items():
+        is_due = in_state(batch.id, state) & (items.c.checked_at < tx.now - interval)
+        to_check += _attempts(tx, is_due, _AT_ONCE, items.c.checked_at)
+    must_stop = in_state(batch.id, State.RUNNING, State.SET_ASIDE) & items.c.must_stop
+    return DueWork(can_start, _attempts(tx, must_stop, _AT_ONCE), to_check, has_queue)
 
 
 def claim(tx: Transaction, batch: BatchInfo) -> list[Launch]:
     """Fill the free places from the queue, and return all that are to be started."""
     lock(tx, batch.id)
-    is_running = (items.c.batch_id == batch.id) & (items.c.state == State.RUNNING)
-    tx.execute(update(items).where(is_running, _gives_way(tx)).values(state=State.SET_ASIDE))
-    room = batch.concurrency - _count(tx, _select(batch, State.STARTING, State.RUNNING))
-    first = _select(batch, State.QUEUED).order_by(items.c.position)
-    claimed = _attempts(tx, first.limit(min(max(room, 0), _AT_ONCE)))
+    gives_way = in_state(batch.id, State.RUNNING) & _gives_way(tx)
+    tx.execute(update(items).where(gives_way).values(state=State.SET_ASIDE))
+    room = batch.concurrency - _count(tx, in_state(batch.id, State.STARTING, State.RUNNING))
+    most = min(max(room, 0), _AT_ONCE)
+    claimed = _attempts(tx, in_state(batch.id, State.QUEUED), most, items.c.position)
     _change(tx, claimed, [State.QUEUED], state=State.STARTING)
-    return [_launch(tx, batch, one) for one in _attempts(tx, _select(batch, State.STARTING))]
+    return [_launch(tx, batch, one) for one in _attempts(tx, in_state(batch.id, State.STARTING))]
 
 
 def note_started(tx: Transaction, attempts: Sequence[ItemRun]) -> None:
@@ -164,24 +146,22 @@ def settle(tx: Transaction, session: str, result: Result) -> None:
         blobs.discard(tx, session, INPUT)
     tx.changed(changes.ITEMS)
     its_batch = select(items.c.batch_id).where(items.c.session_id == session).scalar_subquery()
-    if (batch := tx.execute(select(batches).where(batches.c.id == its_batch)).first()) and is_done(
-        tx, batch.id
-    ):
+    batch = tx.execute(select(batches).where(batches.c.id == its_batch)).first()
+    if batch and is_done(tx, batch.id):
         outbox.remind(tx, Destination.BATCH, batch.id, batch.task_queue)
 
 
 def is_done(tx: Transaction, batch_id: str) -> bool:
     """Unlike counting the items, this takes no longer for a large batch."""
-    unended = (items.c.batch_id == batch_id) & items.c.state.in_([State.QUEUED, *UNDER_WAY])
-    return tx.execute(select(items.c.position).where(unended).limit(1)).first() is None
+    return not _attempts(tx, in_state(batch_id, State.QUEUED, *UNDER_WAY), 1)
 
 
 def _launch(tx: Transaction, batch: BatchInfo, attempt: ItemRun) -> Launch:
     session = attempt.session
     any_entry = select(entries.c.id).where(entries.c.session_id == session).limit(1)
     if attempt.number and tx.execute(any_entry).first():
-        its_agent = select(session_rows.c.agent).where(session_rows.c.id == session)
-        return Launch(attempt, tx.execute(its_agent).scalar() or batch.agent, _advice(tx, session))
+        agent = tx.session_column(session, "agent") or batch.agent
+        return Launch(attempt, agent, _advice(tx, session))
     if (messages := blobs.find(tx, session, INPUT)) is not None:
         asked = preview([Msg.model_validate(message) for message in messages[:1]])
         title = clip(visible(" ".join(asked.split())), 100) or None
@@ -196,9 +176,9 @@ def _advice(tx: Transaction, session: str) -> list[Json]:
     A plain resume would have it go on from that answer, and the result would be only the rest.
     Regenerating would drop the reply's calls, and have the model make them all again.
     """
-    latest = select(session_rows.c.reply_id).where(session_rows.c.id == session).scalar_subquery()
-    stored = tx.execute(select(replies.c.result).where(replies.c.id == latest)).scalar()
-    if not (stored and (flaw := flaw_of(Result.model_validate(decode(stored))))):
+    latest = replies.c.id == tx.session_column(session, "reply_id")
+    stored = tx.execute(select(replies.c.result).where(latest)).scalar()
+    if not (stored and (flaw := flaw_of(load(Result, stored)))):
         return []
     advice = f"{flaw} If you can, answer again from the start, briefly. Your tool calls stand."
     return [Msg(name="perdure", content=advice).dump()]
@@ -209,21 +189,23 @@ def _gives_way(tx: Transaction) -> ColumnElement[bool]:
     is_long_sleep = (calls.c.waits_for == WaitKind.SLEEP) & (
         calls.c.wakes_at > tx.now + _LONG_SLEEP
     )
-    is_long = calls.c.awaits_host.is_not(None) | is_long_sleep
-    return _has_call(IS_WAITING) | _has_call(IS_SUSPENDED, is_long)
+    session, is_long = items.c.session_id, calls.c.awaits_host.is_not(None) | is_long_sleep
+    return has_call(session, IS_WAITING) | has_call(session, IS_SUSPENDED, is_long)
 
 
-def _select(batch: BatchInfo, *states: State) -> Select[str, int]:
-    these = select(items.c.session_id, items.c.attempt)
-    return these.where(items.c.batch_id == batch.id, items.c.state.in_(states))
+def in_state(batch_id: str, *states: State) -> ColumnElement[bool]:
+    return (items.c.batch_id == batch_id) & items.c.state.in_(states)
 
 
-def _attempts(tx: Transaction, these: Select[str, int]) -> list[ItemRun]:
-    return [ItemRun(*row) for row in tx.execute(these)]
+def _attempts(
+    tx: Transaction, condition: ColumnElement[bool], most: int | None = None, order: Any = None
+) -> list[ItemRun]:
+    these = select(items.c.session_id, items.c.attempt).where(condition)
+    return [ItemRun(*row) for row in tx.execute(these.order_by(order).limit(most))]
 
 
-def _count(tx: Transaction, these: Select[str, int]) -> int:
-    return int(tx.execute(these.with_only_columns(func.count())).scalar_one())
+def _count(tx: Transaction, *conditions: ColumnElement[bool]) -> int:
+    return int(tx.execute(select(func.count()).select_from(items).where(*conditions)).scalar_one())
 
 
 def _change(

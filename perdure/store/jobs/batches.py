@@ -18,16 +18,17 @@ from perdure.core.records.lists import Page, Query
 from perdure.core.records.results import FinishedReason, Result
 from perdure.store import changes, outbox
 from perdure.store.jobs import batch_items, job_waits
-from perdure.store.jobs.batch_items import IS_PARKED, UNDER_WAY, State
+from perdure.store.jobs.batch_items import UNDER_WAY, State, in_state
 from perdure.store.outbox import Destination
 from perdure.store.reads import filters, pages
 from perdure.store.reads.pages import Sorted
 from perdure.store.schema import batch_items as items
-from perdure.store.schema import batches, blobs, decode, encode, replies, sessions
+from perdure.store.schema import batches, blobs, encode, load, replies, sessions
 from perdure.store.transaction import Transaction
 
+_IS_PARKED = filters.has_waiting_call(items.c.session_id)
 _STATUS = case(
-    (items.c.state.not_in(UNDER_WAY), items.c.state), (IS_PARKED, "parked"), else_="running"
+    (items.c.state.not_in(UNDER_WAY), items.c.state), (_IS_PARKED, "parked"), else_="running"
 )
 
 
@@ -39,7 +40,7 @@ def create(
     body = {"owner": info.owner, "labels": encode(info.labels), "body": encode(info.dump())}
     if not tx.insert_if_new(batches, id=info.id, **row, **body):
         known = tx.execute(select(batches).where(batches.c.id == info.id)).one()
-        if info.owner not in (None, _info(known).owner):
+        if info.owner not in (None, known.owner):
             raise InputRefused(
                 f"Batch {info.id!r} does not belong to {info.owner!r}. Use another id.",
                 code="wrong_owner",
@@ -65,13 +66,14 @@ def create(
 def find(tx: Transaction, id: str) -> tuple[BatchInfo, str] | None:
     """A batch without its progress, and its task queue."""
     row = tx.execute(select(batches).where(batches.c.id == id)).first()
-    return (_info(row), row.task_queue) if row else None
+    return (load(BatchInfo, row.body), row.task_queue) if row else None
 
 
 def newest_first(tx: Transaction, query: Query) -> Page[BatchInfo]:
     these = Sorted(filters.jobs(tx, batches, query), (batches.c.created_at, batches.c.id))
     page = pages.read(tx, "batches", query, these, latest_first=True)
-    return page.holding(info.but(progress=progress(tx, info.id)) for info in map(_info, page))
+    found = (load(BatchInfo, row.body) for row in page)
+    return page.holding(info.but(progress=progress(tx, info.id)) for info in found)
 
 
 def progress(tx: Transaction, id: str) -> BatchProgress:
@@ -80,12 +82,8 @@ def progress(tx: Transaction, id: str) -> BatchProgress:
     rows = tx.execute(sums).all()
     counts = {status: count for status, count, _ in rows}
     costs = [cost for *_, cost in rows if cost is not None]
-    fields = counts | waits(tx, id)
+    fields = counts | _count_waits(tx, items.c.batch_id, items.c.batch_id == id).get(id, {})
     return BatchProgress(total=sum(counts.values()), cost=sum(costs) if costs else None, **fields)
-
-
-def waits(tx: Transaction, id: str) -> Json:
-    return _count_waits(tx, items.c.batch_id, items.c.batch_id == id).get(id, {})
 
 
 def list_items(
@@ -111,13 +109,13 @@ def retry_failed(tx: Transaction, id: str) -> int:
     batch_items.lock(tx, id)
     again = {"state": State.QUEUED, "attempt": items.c.attempt + 1, "reply_id": None}
     _set_going(tx, id)
-    return tx.execute(update(items).where(_of(id, State.FAILED)).values(again)).rowcount
+    return tx.execute(update(items).where(in_state(id, State.FAILED)).values(again)).rowcount
 
 
 def cancel(tx: Transaction, id: str) -> None:
     batch_items.lock(tx, id)
-    tx.execute(update(items).where(_of(id, State.QUEUED)).values(state=State.FAILED))
-    tx.execute(update(items).where(_of(id, *UNDER_WAY)).values(must_stop=True))
+    tx.execute(update(items).where(in_state(id, State.QUEUED)).values(state=State.FAILED))
+    tx.execute(update(items).where(in_state(id, *UNDER_WAY)).values(must_stop=True))
     _set_going(tx, id)
 
 
@@ -146,14 +144,6 @@ def _set_going(tx: Transaction, id: str) -> None:
         tx.changed(changes.ITEMS)
 
 
-def _of(id: str, *states: State) -> ColumnElement[bool]:
-    return (items.c.batch_id == id) & items.c.state.in_(states)
-
-
-def _info(row: Row[Any]) -> BatchInfo:
-    return BatchInfo.model_validate(decode(row.body))
-
-
 def _item(row: Row[Any]) -> BatchItem:
     item = BatchItem(
         index=row.position,
@@ -164,7 +154,7 @@ def _item(row: Row[Any]) -> BatchItem:
     )
     if item.status not in ("completed", "failed"):
         return item
-    result = Result.model_validate(decode(row.result)) if row.result else _stand_in(row)
+    result = load(Result, row.result) if row.result else _stand_in(row)
     failure = flaw_of(result) or result.error or result.text
     return item.but(result=result, failure=failure if item.status == "failed" else None)
 

@@ -6,7 +6,6 @@ one with a queued reply is never erased.
 """
 
 from datetime import datetime
-from typing import NamedTuple
 
 from perdure.core.errors import InputRefused
 from perdure.core.firings import Firing, FiringLog, LastReplyStatus, ScheduledReply, why_skipped
@@ -23,17 +22,13 @@ from perdure.store.transaction import Transaction
 REMOVED = "The schedule has been removed."
 
 
-class Skipped(NamedTuple):
-    reason: str
-
-
-def take(tx: Transaction, id: str, firing: Firing, task_queue: str) -> ScheduledReply | Skipped:
-    """Queue the firing's reply, or record that it was skipped.
+def take(tx: Transaction, id: str, firing: Firing, task_queue: str) -> ScheduledReply | str:
+    """Queue the firing's reply, or record that it was skipped and return why.
 
     Raises `InputRefused` if the session that the schedule names is no longer fit for it.
     """
     if (info := schedules.locked(tx, id)) is None:
-        return Skipped(REMOVED)
+        return REMOVED
     log = schedules.ensure_log(tx, info)
     reply = ScheduledReply(session=info.session or firing.reply_id, id=firing.reply_id)
     if message_queue.is_queued(tx, reply.session, reply.id):
@@ -41,12 +36,12 @@ def take(tx: Transaction, id: str, firing: Firing, task_queue: str) -> Scheduled
     if opened := tx.peek_replies([reply.id]):
         return reply.but(session=opened[0].session)
     if firing.run_id in log.skips:
-        return Skipped("An earlier attempt at this firing has skipped it.")
+        return "An earlier attempt at this firing has skipped it."
     status = _status(tx, log.last_reply)
     reason = why_skipped(firing, log.served_until, status, overlap=info.overlap, only_at=info.at)
     if reason:
         _note_skip(tx, info, log, firing, reason)
-        return Skipped(reason)
+        return reason
     scheduled = schedules.input_of(tx, id)
     if info.session:
         _check_session(tx, info, info.session, log, scheduled.session_labels)

@@ -14,7 +14,7 @@ from perdure.store.jobs import job_waits
 from perdure.store.reads import filters, listings, pages
 from perdure.store.reads.pages import Sorted
 from perdure.store.schema import blobs as blob_rows
-from perdure.store.schema import decode, encode, schedules
+from perdure.store.schema import decode, encode, load, schedules
 from perdure.store.sessions import blobs, sessions
 from perdure.store.transaction import Transaction
 
@@ -90,7 +90,7 @@ def locked(tx: Transaction, id: str) -> ScheduleInfo | None:
 
 def input_of(tx: Transaction, id: str) -> ScheduledInput:
     stored = tx.execute(select(schedules.c.input).where(schedules.c.id == id)).scalar_one()
-    return ScheduledInput.model_validate(decode(stored))
+    return load(ScheduledInput, stored)
 
 
 def log_of(tx: Transaction, id: str) -> FiringLog | None:

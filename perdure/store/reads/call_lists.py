@@ -14,7 +14,7 @@ from perdure.store.reads import filters, pages
 from perdure.store.reads.filters import IS_WAITING
 from perdure.store.reads.pages import Sorted
 from perdure.store.replies import message_queue
-from perdure.store.schema import calls, decode, holds, sessions
+from perdure.store.schema import calls, decode, holds, load, sessions
 from perdure.store.transaction import Transaction
 
 _CALLS = (
@@ -47,7 +47,8 @@ def answered(tx: Transaction, query: Query) -> Page[AnsweredCall]:
     these = filters.calls_by(tx, _CALLS, query, calls.c.answered_at)
     page = pages.read(tx, "answered", query, these, latest_first=True)
     return page.holding(
-        AnsweredCall.of(_call(row), **_fields(row) | {"reply_id": row.reply_id}) for row in page
+        AnsweredCall.of(load(CallRecord, row.record), **_fields(row) | {"reply_id": row.reply_id})
+        for row in page
     )
 
 
@@ -91,17 +92,14 @@ def _of_inbox(tx: Transaction, query: Query) -> tuple[Sorted, Sorted]:
 def _as_pending(tx: Transaction, rows: list[Row[Any]]) -> Callable[[Row[Any]], PendingCall]:
     unread = message_queue.with_unread(tx, {row.root_session for row in rows}) if rows else {}
     return lambda row: PendingCall.of(
-        _call(row), **_fields(row), unread=unread.get(row.root_session, [])
+        load(CallRecord, row.record), **_fields(row), unread=unread.get(row.root_session, [])
     )
 
 
 def _as_unsettled(row: Row[Any]) -> UnsettledCall:
-    own = {"since": moment(row.in_doubt_since), "is_waiting": (call := _call(row)).is_waiting}
+    call = load(CallRecord, row.record)
+    own = {"since": moment(row.in_doubt_since), "is_waiting": call.is_waiting}
     return UnsettledCall.model_validate(dict(call) | _fields(row) | own)
-
-
-def _call(row: Row[Any]) -> CallRecord:
-    return CallRecord.model_validate(decode(row.record))
 
 
 def _fields(row: Row[Any]) -> Json:

@@ -36,7 +36,7 @@ IS_WAITING = calls.c.waiting_since.is_not(None)
 IS_IN_DOUBT = calls.c.in_doubt_since.is_not(None)
 IS_SUSPENDED = calls.c.wakes_at.is_not(None) | calls.c.awaits_host.is_not(None)
 # The filters' subqueries have names of their own for the tables, which the outer query may use too.
-_calls, _labels, _replies, _sessions = (one.alias() for one in (calls, labels, replies, sessions))
+_labels, _replies, _sessions = (one.alias() for one in (labels, replies, sessions))
 CALLER = select(_replies.c.agent).where(_replies.c.id == calls.c.reply_id).scalar_subquery()
 """The agent that made a call."""
 # This many matches are enough to tell a rare value from a common one.
@@ -128,11 +128,9 @@ def jobs(tx: Transaction, table: Table, query: Query) -> Select[Any]:
 
 def open_and(*, is_parked: bool, running: Collection[str]) -> Condition:
     """A session with a call that waits or is suspended is parked, unless it is among `running`."""
-    is_suspended = _calls.c.wakes_at.is_not(None) | _calls.c.awaits_host.is_not(None)
 
     def is_wanted(session: ColumnElement[Any]) -> ColumnElement[bool]:
-        waits = _has_call(session, _calls.c.waiting_since.is_not(None))
-        parked = (waits | _has_call(session, is_suspended)) & session.not_in(running)
+        parked = has_waiting_call(session) & session.not_in(running)
         return parked if is_parked else ~parked
 
     id = replies.c.session_id
@@ -177,9 +175,9 @@ def _labelled(name: str, value: str) -> Condition:
 
 def _having_asked(roles: Collection[str]) -> Condition:
     """A call of the session waits for one of the roles, or has waited."""
-    asks = _calls.c.answered_by.in_(roles)
-    holds = _has_call(sessions.c.id, _calls.c.answered_by.is_not(None), _row_by_row(asks))
-    return Condition(holds, Index(_calls.c.root_session, asks))
+    asks = calls.c.answered_by.in_(roles)
+    holds = has_call(sessions.c.id, calls.c.answered_by.is_not(None), _row_by_row(asks))
+    return Condition(holds, Index(calls.c.root_session, asks))
 
 
 def _called_by(agent: str) -> Condition:
@@ -223,7 +221,12 @@ def _on_sessions(condition: ColumnElement[bool]) -> Condition:
     return Condition(condition, Index(sessions.c.id, condition, sessions.c.updated_at))
 
 
-def _has_call(session: ColumnElement[Any], *conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+def has_waiting_call(session: ColumnElement[Any]) -> ColumnElement[bool]:
+    """Whether a call waits for a person, a time or a host. Each half has an index of its own."""
+    return has_call(session, IS_WAITING) | has_call(session, IS_SUSPENDED)
+
+
+def has_call(session: ColumnElement[Any], *conditions: ColumnElement[bool]) -> ColumnElement[bool]:
     """Postgres may answer an EXISTS by reading every such call first, but not this."""
-    own = select(_calls.c.root_session).where(_calls.c.root_session == session, *conditions)
-    return own.limit(1).scalar_subquery().is_not(None)
+    own = select(calls.c.root_session).where(calls.c.root_session == session, *conditions)
+    return own.correlate_except(calls).limit(1).scalar_subquery().is_not(None)

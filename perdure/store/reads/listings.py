@@ -1,7 +1,7 @@
 """Lists of sessions and of their replies, and the status of each."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import bindparam, func, select
@@ -16,7 +16,7 @@ from perdure.store.engine.prepared_statements import IsAmong, Prepared
 from perdure.store.reads import filters, pages
 from perdure.store.reads.filters import IS_SUSPENDED, IS_WAITING, Condition
 from perdure.store.replies import usage
-from perdure.store.schema import attempts, calls, decode, replies, sessions
+from perdure.store.schema import attempts, calls, decode, load, replies, sessions
 from perdure.store.transaction import StoredReply, Transaction
 
 _SESSIONS = select(*(column for column in sessions.c if column is not sessions.c.memory))
@@ -27,9 +27,6 @@ _SESSION_STATUS: dict[ReplyStatus, SessionStatus] = {
     "parked": "waiting",
     "ended": "ended",
 }
-_RESULTS = Prepared(
-    select(replies.c.id, replies.c.result).where(IsAmong(replies.c.id, bindparam("ids")))
-)
 _same_reply = calls.alias()
 _LAST_TURN = select(func.max(_same_reply.c.turn)).where(_same_reply.c.reply_id == replies.c.id)
 # The calls of each reply's last turn that has any. If a later turn has none, all are finished.
@@ -39,11 +36,6 @@ _LAST_CALLS = Prepared(
     .where(IsAmong(replies.c.id, bindparam("ids")), calls.c.turn == _LAST_TURN.scalar_subquery())
     .order_by(calls.c.position)
 )
-_ROLES = Prepared(
-    select(calls.c.root_session, calls.c.answered_by)
-    .where(IsAmong(calls.c.root_session, bindparam("ids")), calls.c.answered_by.is_not(None))
-    .distinct()
-)
 _ROOT_OF_STEP = (
     select(func.coalesce(sessions.c.root, sessions.c.id))
     .join_from(replies, sessions, sessions.c.id == replies.c.session_id)
@@ -51,21 +43,9 @@ _ROOT_OF_STEP = (
     .correlate(attempts)
     .scalar_subquery()
 )
-_WAITING_BESIDE_A_STEP = Prepared(
-    select(
-        func.coalesce(
-            *(
-                select(calls.c.root_reply)
-                .where(waits, calls.c.root_session == _ROOT_OF_STEP)
-                .limit(1)
-                .scalar_subquery()
-                for waits in (IS_WAITING, IS_SUSPENDED)
-            )
-        )
-    )
-    .select_from(attempts)
-    .distinct()
-)
+_ROOT_REPLY = select(calls.c.root_reply).where(calls.c.root_session == _ROOT_OF_STEP).limit(1)
+_WAITING_ROOT = (_ROOT_REPLY.where(waits).scalar_subquery() for waits in (IS_WAITING, IS_SUSPENDED))
+_WAITING_BESIDE_A_STEP = select(func.coalesce(*_WAITING_ROOT)).select_from(attempts).distinct()
 _SUSPENSIONS = Prepared(
     select(calls.c.root_reply, func.min(calls.c.wakes_at), func.max(calls.c.awaits_host))
     .where(IsAmong(calls.c.root_session, bindparam("ids")), IS_SUSPENDED)
@@ -136,7 +116,7 @@ def _statuses(tx: Transaction, stored: Collection[StoredReply]) -> dict[str, Rep
     latest: defaultdict[str, list[CallRecord]] = defaultdict(list)
     if open_ids := [reply.id for reply in stored if reply.ended_at is None]:
         for id, record in _LAST_CALLS.rows(tx.connection, ids=IsAmong.pack(open_ids)):
-            latest[id].append(CallRecord.model_validate(decode(record)))
+            latest[id].append(load(CallRecord, record))
     children = [call.child.id for own in latest.values() for call in own if call.child]
     below = _statuses(tx, tx.peek_replies(children)) if children else {}
     return {
@@ -152,8 +132,8 @@ def _statuses(tx: Transaction, stored: Collection[StoredReply]) -> dict[str, Rep
 
 def _endings(tx: Transaction, reply_ids: Iterable[str]) -> dict[str, Json]:
     """How each reply that has ended did so, by reply id."""
-    rows = _RESULTS.rows(tx.connection, ids=IsAmong.pack(reply_ids))
-    results = ((id, decode(result)) for id, result in rows if result)
+    these = select(replies.c.id, replies.c.result).where(IsAmong.these(replies.c.id, reply_ids))
+    results = ((id, decode(result)) for id, result in tx.execute(these) if result)
     fields = ("finished_reason", "stop_reason", "error")
     return {id: {name: result.get(name) for name in fields} for id, result in results}
 
@@ -163,19 +143,20 @@ def _with_status(tx: Transaction, status: SessionStatus) -> Condition:
     if status == "ended":
         return filters.ENDED
     # Only a session with a step under way can be running beside a wait, and those are few.
-    roots = tx.peek_replies(id for (id,) in _WAITING_BESIDE_A_STEP.rows(tx.connection) if id)
+    roots = tx.peek_replies(id for (id,) in tx.execute(_WAITING_BESIDE_A_STEP) if id)
     statuses = _statuses(tx, roots)
     running = [root.session for root in roots if statuses[root.id] == "running"]
     return filters.open_and(is_parked=status == "waiting", running=running)
 
 
-def _describe(tx: Transaction, found: Iterable[Any]) -> list[SessionInfo]:
-    rows = list(found)
+def _describe(tx: Transaction, rows: Sequence[Any]) -> list[SessionInfo]:
     stored = {reply.id: reply for reply in tx.peek_replies(r.reply_id for r in rows if r.reply_id)}
     endings, statuses = _endings(tx, stored), _statuses(tx, stored.values())
     suspended = suspensions(tx, stored.values())
     roles: dict[str, list[str]] = {}
-    for session, role in _ROLES.rows(tx.connection, ids=IsAmong.pack(row.id for row in rows)):
+    asked = select(calls.c.root_session, calls.c.answered_by).distinct()
+    is_listed = IsAmong.these(calls.c.root_session, (row.id for row in rows))
+    for session, role in tx.execute(asked.where(is_listed, calls.c.answered_by.is_not(None))):
         roles.setdefault(session, []).append(role)
 
     def describe(row: Any) -> SessionInfo:

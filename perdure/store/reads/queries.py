@@ -15,11 +15,12 @@ from perdure.core.records.session_records import CallAudit, Context
 from perdure.core.status import finished_turns
 from perdure.core.turns.draft import Draft
 from perdure.store.documents import Entry, ReplyDetails
+from perdure.store.feeds.event_feed import read_events
 from perdure.store.reads import call_lists, listings
 from perdure.store.reads.filters import IS_WAITING
 from perdure.store.replies import judge_signals, message_queue
 from perdure.store.replies.lifecycle import result_of
-from perdure.store.schema import calls, decode, events, replies
+from perdure.store.schema import calls, decode, load, replies
 from perdure.store.sessions import effects, transcripts
 from perdure.store.transaction import StoredReply, Transaction
 
@@ -40,11 +41,11 @@ def history(tx: Transaction, session: str, limit: int | None = None, offset: int
     """Entries stay plain data until the page is known, which makes those before it cheap."""
     end = None if limit is None else offset + limit
     page = _whole_replies(_stream_messages(tx, session), end)[offset:end]
-    return _completed(tx, session, list(map(_message_of, page)))
+    return _completed(tx, session, page)
 
 
 def latest_messages(tx: Transaction, session: str, blocks: int) -> list[Msg]:
-    return group(map(_entry, transcripts.latest(tx, session, blocks)), [])
+    return group((load(Entry, body) for body in transcripts.latest(tx, session, blocks)), [])
 
 
 def stored_events(
@@ -53,20 +54,15 @@ def stored_events(
     if (reply := tx.find_reply(reply_id)) is None or reply.session != session:
         return None
     last = reply.last_offset if before is None else min(before - 1, reply.last_offset)
-    these = select(events.c.body).where(
-        events.c.reply_id == reply_id, events.c.position.between(last - limit + 1, last)
-    )
-    bodies = tx.execute(these.order_by(events.c.position)).scalars()
-    return [EVENT.validate_python(decode(body)) for body in bodies]
+    found = read_events(tx.connection, reply_id, max(last - limit + 1, 0), max(last, 0))
+    return list(map(EVENT.validate_python, found))
 
 
 def context(tx: Transaction, session: str) -> Context:
     if listings.find_session(tx, session) is None:
         return Context(messages=[])
     state = tx.session_state(session)
-    messages = group(
-        (_entry(body) for _, body in transcripts.read(tx, session, state.context_after)), []
-    )
+    messages = _stream_messages(tx, session, state.context_after)
     return Context(summary=state.summary, messages=_completed(tx, session, messages))
 
 
@@ -76,13 +72,12 @@ def snapshot(tx: Transaction, session: str) -> Snapshot | None:
     reply, draft = tx.latest_reply(session), None
     if reply and reply.ended_at is None:
         draft = Draft()
-        logged = select(events.c.body).where(events.c.reply_id == reply.id)
-        for body in tx.execute(logged.order_by(events.c.position)).scalars():
-            draft.add(EVENT.validate_python(decode(body)))
+        for event in read_events(tx.connection, reply.id, 0, reply.last_offset):
+            draft.add(EVENT.validate_python(event))
     split = list(_stream_messages(tx, session))
-    transcript = whole = _completed(tx, session, list(map(_message_of, split)))
+    transcript = whole = _completed(tx, session, split)
     if len(joined := _whole_replies(split)) < len(split):
-        whole = _completed(tx, session, list(map(_message_of, joined)))
+        whole = _completed(tx, session, joined)
     return Snapshot(
         session=info,
         history=list(whole),
@@ -146,28 +141,22 @@ def status_and_unjudged(
 
 
 def audit(tx: Transaction, session: str) -> list[CallAudit]:
-    every = (
-        select(calls.c.record, calls.c.reply_id, calls.c.late_result, calls.c.answered_by)
-        .join_from(calls, replies, replies.c.id == calls.c.reply_id)
-        .where(calls.c.root_session == session)
-        .order_by(replies.c.created_at, calls.c.turn, calls.c.position)
-    )
     return [
         CallAudit.of(
-            CallRecord.model_validate(decode(record)),
-            reply_id=reply_id,
-            late_result=late and decode(late),
-            answered_by=role,
+            load(CallRecord, row.record),
+            reply_id=row.reply_id,
+            late_result=row.late_result and decode(row.late_result),
+            answered_by=row.answered_by,
         )
-        for record, reply_id, late, role in tx.execute(every)
+        for row in effects.in_order(tx, session)
     ]
 
 
-def _stream_messages(tx: Transaction, session: str) -> Iterator[list[Json]]:
+def _stream_messages(tx: Transaction, session: str, after: int = 0) -> Iterator[list[Json]]:
     """The entries of each message, as `group` has them. It reads no further than its caller."""
     last = None
     message: list[Json] = []
-    for body in (decode(text) for _, text in transcripts.read(tx, session)):
+    for body in (decode(text) for _, text in transcripts.read(tx, session, after)):
         key = body["head"]["id"], body["head"]["role"]
         if message and (body.get("opens") or key != last):
             yield message
@@ -194,16 +183,12 @@ def _whole_replies(split: Iterable[list[Json]], enough: int | None = None) -> li
     return messages
 
 
-def _entry(body: str) -> Entry:
-    return Entry.model_validate(decode(body))
-
-
-def _message_of(bodies: list[Json]) -> Msg:
-    return Msg.model_validate(bodies[0]["head"] | {"content": [body["block"] for body in bodies]})
-
-
-def _completed(tx: Transaction, session: str, messages: list[Msg]) -> list[Msg]:
-    """With what only the replies' own rows know."""
+def _completed(tx: Transaction, session: str, grouped: Iterable[list[Json]]) -> list[Msg]:
+    """A message for each group of entries, with what only the replies' own rows know."""
+    messages = [
+        Msg.model_validate(bodies[0]["head"] | {"content": [body["block"] for body in bodies]})
+        for bodies in grouped
+    ]
     holders = [part.session for part in transcripts.parts(tx, session)]
     ids = select(replies.c.id).where(replies.c.session_id.in_(holders))
     stored = tx.replies(set(tx.execute(ids).scalars()) & {message.id for message in messages})

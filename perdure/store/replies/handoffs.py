@@ -1,6 +1,6 @@
 """Handing a reply, and its session, to another agent."""
 
-from sqlalchemy import select, update
+from sqlalchemy import update
 
 from perdure.core import calls as life
 from perdure.core.base_record import new_id
@@ -9,7 +9,7 @@ from perdure.core.events import Handoff
 from perdure.core.messages import ResultState
 from perdure.store.documents import EventBatch
 from perdure.store.replies import tool_calls
-from perdure.store.schema import decode, encode, replies, sessions
+from perdure.store.schema import decode, encode, replies
 from perdure.store.transaction import StoredReply, Transaction
 
 
@@ -32,10 +32,9 @@ def hand_off(tx: Transaction, batch: EventBatch, change: Change) -> CallRecord:
 
 def _change_agent(tx: Transaction, reply: StoredReply, to: str) -> None:
     if not reply.progress.ancestors:
-        is_session = sessions.c.id == reply.session
-        earlier = decode(tx.execute(select(sessions.c.handoffs).where(is_session)).scalar() or "[]")
+        earlier = decode(tx.session_column(reply.session, "handoffs") or "[]")
         pairs = earlier if [reply.agent, to] in earlier else [*earlier, [reply.agent, to]]
-        tx.execute(update(sessions).where(is_session).values(agent=to, handoffs=encode(pairs)))
+        tx.change_session(reply.session, agent=to, handoffs=encode(pairs))
     tx.execute(update(replies).where(replies.c.id == reply.id).values(agent=to))
     if reply.agent not in reply.progress.earlier_agents:
         reply.progress.earlier_agents.append(reply.agent)

@@ -24,7 +24,7 @@ from perdure.store import outbox
 from perdure.store.documents import Entry
 from perdure.store.replies import doubts, interrupts, message_queue
 from perdure.store.replies.message_queue import Submission
-from perdure.store.schema import calls, decode, encode, entries, replies, sessions, signal_outcomes
+from perdure.store.schema import calls, encode, entries, load, replies, sessions, signal_outcomes
 from perdure.store.sessions import blobs, checkpoints, effects
 from perdure.store.transaction import StoredReply, Transaction
 from perdure.store.workers import workers
@@ -41,7 +41,7 @@ def find_outcome(tx: Transaction, reply_id: str, key: str) -> SignalOutcome | No
         signal_outcomes.c.reply_id == reply_id, signal_outcomes.c.key == key
     )
     body = tx.execute(this).scalar()
-    return SignalOutcome.model_validate(decode(body)) if body else None
+    return load(SignalOutcome, body) if body else None
 
 
 def judged(tx: Transaction, reply_id: str, key: str) -> StoreUpdate | None:
@@ -334,7 +334,7 @@ def _replace_input(tx: Transaction, session: str, call: CallRecord) -> None:
         entries.c.call_id == call.id,
     )
     id, body = tx.execute(this).one()
-    entry = Entry.model_validate(decode(body))
+    entry = load(Entry, body)
     block = entry.block
     assert isinstance(block, ToolCallBlock)
     proposed = block.input if entry.proposed_input is None else entry.proposed_input

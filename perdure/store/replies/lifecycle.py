@@ -19,7 +19,7 @@ from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.jobs import batch_items
 from perdure.store.replies import message_queue
 from perdure.store.replies.message_queue import ReplyInput
-from perdure.store.schema import decode, encode, replies
+from perdure.store.schema import encode, load, replies
 from perdure.store.sessions import blobs, effects, sessions
 from perdure.store.transaction import StoredReply, Transaction
 
@@ -207,7 +207,7 @@ def result_for(reply: StoredReply, ending: Ending, interruption_message: str | N
 
 def result_of(tx: Transaction, reply_id: str) -> Result | None:
     stored = _RESULT.value(tx.connection, reply=reply_id)
-    return Result.model_validate(decode(stored)) if stored else None
+    return load(Result, stored) if stored else None
 
 
 def _take_session(tx: Transaction, opening: Opening, progress: ReplyProgress, at: float) -> None:

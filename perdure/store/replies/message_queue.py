@@ -23,25 +23,19 @@ from perdure.store.engine.prepared_statements import IsAmong, Prepared
 from perdure.store.outbox import Destination
 from perdure.store.replies import interrupts, steering_effects
 from perdure.store.schema import decode, encode, pending_messages
-from perdure.store.sessions import blobs, sessions
+from perdure.store.sessions import blobs
 from perdure.store.transaction import StoredReply, Transaction
 from perdure.store.workers import agent_registry
 
 _IN_SESSION = pending_messages.c.session_id == bindparam("session")
 _IN_STATE = (
-    select(*pending_messages.c["position", "reply_id", "start", "task_queue", "id"])
+    select(*pending_messages.c["start", "position", "reply_id", "task_queue", "id"])
     .where(_IN_SESSION, pending_messages.c.state == bindparam("state"))
     .order_by(pending_messages.c.position)
 )
 _ALL, _FIRST = Prepared(_IN_STATE), Prepared(_IN_STATE.limit(1))
 _DESTINATION = Prepared(
     select(pending_messages.c.reply_id).where(_IN_SESSION, pending_messages.c.id == bindparam("id"))
-)
-_WITH_UNREAD = Prepared(
-    select(pending_messages.c.session_id)
-    .where(IsAmong(pending_messages.c.session_id, bindparam("ids")))
-    .where((pending_messages.c.state == "steering") | (pending_messages.c.state == "queued"))
-    .distinct()
 )
 _CHANGE = Prepared(update(pending_messages).where(pending_messages.c.position == bindparam("row")))
 
@@ -89,10 +83,10 @@ class Survey:
 
 @dataclass(frozen=True)
 class PendingMessage:
-    position: int
-    reply_id: str
     start: Json
     """The workflow input, should it start a reply."""
+    position: int
+    reply_id: str
     task_queue: str | None
     id: str
 
@@ -107,7 +101,7 @@ def survey(tx: Transaction, submission: Submission) -> Survey:
         has_queue=next_queued(tx, session) is not None,
         looks_busy=bool((latest and latest.ended_at is None) or _steering(tx, session)),
         is_local=agent_registry.is_local(tx, submission.task_queue, submission.agent),
-        owner=sessions.owner_of(tx, session),
+        owner=tx.session_column(session, "owner"),
     )
 
 
@@ -170,7 +164,7 @@ def adopt(tx: Transaction, session: str, reply_id: str) -> int:
 
 def unread(tx: Transaction, session: str) -> list[Msg]:
     """The steering and queued messages that are not in the transcript yet, oldest first."""
-    queued = map(_message, _ALL.rows(tx.connection, session=session, state="queued"))
+    queued = _read(tx, _ALL, session, "queued")
     waiting = sorted([*_steering(tx, session), *queued], key=lambda message: message.position)
     inputs = (ReplyInput.model_validate(blobs.get(tx, session, m.start["parcel"])) for m in waiting)
     return [message for one in inputs if not one.withdrawn for message in one.messages]
@@ -233,19 +227,20 @@ def withdraw_all(tx: Transaction, session: str) -> list[Msg]:
     for message in (steering := _steering(tx, session)):
         blobs.discard(tx, session, message.start["parcel"])
     _change(tx, steering, state="taken")
-    for row in _ALL.rows(tx.connection, session=session, state="queued"):
-        withdraw(tx, session, _message(row).reply_id)
+    for message in _read(tx, _ALL, session, "queued"):
+        withdraw(tx, session, message.reply_id)
     return messages
 
 
 def with_unread(tx: Transaction, sessions: Iterable[str]) -> dict[str, list[Msg]]:
     """The unread messages of those sessions that have any."""
-    rows = _WITH_UNREAD.rows(tx.connection, ids=IsAmong.pack(sessions))
-    return {session: unread(tx, session) for (session,) in rows}
+    id, state = pending_messages.c["session_id", "state"]
+    these = select(id).where(IsAmong.these(id, sessions), state.in_(["steering", "queued"]))
+    return {session: unread(tx, session) for (session,) in tx.execute(these.distinct()).all()}
 
 
 def next_queued(tx: Transaction, session: str) -> PendingMessage | None:
-    return next(map(_message, _FIRST.rows(tx.connection, session=session, state="queued")), None)
+    return next(iter(_read(tx, _FIRST, session, "queued")), None)
 
 
 def is_queued(tx: Transaction, session: str, reply_id: str) -> bool:
@@ -275,13 +270,13 @@ def _destination(tx: Transaction, submission: Submission) -> str | None:
 
 
 def _steering(tx: Transaction, session: str, reply_id: str | None = None) -> list[PendingMessage]:
-    unread = map(_message, _ALL.rows(tx.connection, session=session, state="steering"))
+    unread = _read(tx, _ALL, session, "steering")
     return [message for message in unread if reply_id in (None, message.reply_id)]
 
 
-def _message(row: tuple[int, str, str, str | None, str]) -> PendingMessage:
-    position, reply_id, start, task_queue, id = row
-    return PendingMessage(position, reply_id, decode(start), task_queue, id)
+def _read(tx: Transaction, these: Prepared, session: str, state: str) -> list[PendingMessage]:
+    rows = these.rows(tx.connection, session=session, state=state)
+    return [PendingMessage(decode(start), *rest) for start, *rest in rows]
 
 
 def _queued(session: str, reply_id: str) -> ColumnElement[bool]:

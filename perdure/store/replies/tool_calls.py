@@ -17,7 +17,7 @@ from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.reads.filters import IS_IN_DOUBT
 from perdure.store.replies import interrupts, lifecycle, steering_effects
 from perdure.store.replies.message_queue import ReplyInput
-from perdure.store.schema import calls, decode, encode, entries, sessions
+from perdure.store.schema import calls, encode, entries, load, sessions
 from perdure.store.sessions import blobs, effects
 from perdure.store.transaction import StoredReply, Transaction
 
@@ -67,7 +67,7 @@ def call_inputs(tx: Transaction, reply_id: str, call_id: str, known_version: int
 
 def _grounds(tx: Transaction, reply: StoredReply, tool: str) -> Grounds:
     [(memory, may_hold)] = _SESSION.rows(tx.connection, session=reply.root_session)
-    state = SessionState.model_validate(decode(memory))
+    state = load(SessionState, memory)
     earlier = effects.that_may_hold(tx, reply.root_session, tool) if may_hold else []
     has_unread = reply.progress.read < reply.progress.received
     return Grounds(state.rules, state.limited_rules, earlier, has_unread)
@@ -149,7 +149,7 @@ def last_text(tx: Transaction, session: str) -> str:
 
     bodies = select(entries.c.body).where(entries.c.session_id == session)
     with tx.execute(bodies.order_by(entries.c.id.desc())) as rows:
-        newest_first = (Entry.model_validate(decode(body)) for (body,) in rows)
+        newest_first = (load(Entry, body) for (body,) in rows)
         stretch = list(takewhile(is_text, dropwhile(says_nothing, newest_first)))
     return text_of([entry.block for entry in reversed(stretch)])
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from sqlalchemy import delete, func, insert, select
 
 from perdure.store.documents import Checkpoint, SessionState
-from perdure.store.schema import checkpoints, decode, encode, entries
+from perdure.store.schema import checkpoints, encode, entries, load
 from perdure.store.transaction import Transaction
 
 
@@ -22,7 +22,7 @@ def read(tx: Transaction, session: str) -> dict[int, Checkpoint]:
     """By their last entries, oldest first."""
     these = select(checkpoints.c.last_entry, checkpoints.c.body)
     these = these.where(checkpoints.c.session_id == session).order_by(checkpoints.c.last_entry)
-    return {last: Checkpoint.model_validate(decode(body)) for last, body in tx.execute(these)}
+    return {last: load(Checkpoint, body) for last, body in tx.execute(these)}
 
 
 def replace(tx: Transaction, session: str, new: Mapping[int, Checkpoint]) -> None:

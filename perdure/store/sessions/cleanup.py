@@ -2,39 +2,25 @@
 
 from sqlalchemy import delete, select, update
 
+from perdure.store import schema
 from perdure.store.outbox import Destination
 from perdure.store.replies import doubts
 from perdure.store.replies.message_queue import next_queued
-from perdure.store.schema import (
-    blobs,
-    calls,
-    checkpoints,
-    effects,
-    entries,
-    events,
-    interrupts,
-    labels,
-    moves,
-    news,
-    outbox,
-    pending_messages,
-    replies,
-    sessions,
-    signal_outcomes,
-)
+from perdure.store.schema import calls, outbox, replies, sessions
 from perdure.store.sessions import forks
 from perdure.store.sessions.effects import own_calls
 from perdure.store.transaction import Transaction
 
+_LOGS_OF_A_REPLY = (schema.events, schema.signal_outcomes, schema.interrupts)
+_TRANSCRIPT = (schema.entries, schema.checkpoints, schema.effects)
+
 
 def runs_of(tx: Transaction, session: str) -> dict[str, list[str]]:
     """The first run of every reply of a session and of its sub-agents, by workflow id."""
-    runs: dict[str, list[str]] = {id: [] for id in _with_sub_agents(tx, session)}
-    for member, its_runs in runs.items():
-        its_runs += tx.execute(
-            select(replies.c.run_id).where(replies.c.session_id == member)
-        ).scalars()
-    return runs
+    return {
+        id: list(tx.execute(select(replies.c.run_id).where(replies.c.session_id == id)).scalars())
+        for id in _with_sub_agents(tx, session)
+    }
 
 
 def erase(tx: Transaction, session: str) -> bool:
@@ -59,18 +45,18 @@ def erase(tx: Transaction, session: str) -> bool:
 
 def _delete(tx: Transaction, session: str) -> None:
     # Its id may be taken again, by a stranger whose calls must hold nothing in these forks.
-    source = tx.execute(select(sessions.c.source).where(sessions.c.id == session)).scalar()
+    source = tx.session_column(session, "source")
     tx.execute(update(sessions).where(sessions.c.source == session).values(source=source))
     for member in _with_sub_agents(tx, session):
         its_replies = select(replies.c.id).where(replies.c.session_id == member)
-        for table in (events, signal_outcomes, interrupts):
+        for table in _LOGS_OF_A_REPLY:
             tx.execute(delete(table).where(table.c.reply_id.in_(its_replies)))
-        for table in (entries, checkpoints, effects, labels, pending_messages, blobs, replies):
+        for table in (*_TRANSCRIPT, schema.labels, schema.pending_messages, schema.blobs, replies):
             tx.execute(delete(table).where(table.c.session_id == member))
         not_a_batch = outbox.c.destination != Destination.BATCH
         tx.execute(delete(outbox).where(outbox.c.session_id == member, not_a_batch))
         tx.execute(delete(sessions).where(sessions.c.id == member))
-    for table in (news, moves):
+    for table in (schema.news, schema.moves):
         tx.execute(delete(table).where(table.c.session_id == session))
     tx.execute(delete(calls).where(calls.c.root_session == session))
 
@@ -86,7 +72,7 @@ def prune(tx: Transaction, ended_before: float) -> int:
     # A few at a time, so that running replies never wait long for the lock. Without the order,
     # Postgres would look for them by a scan, past all that are pruned already.
     ids = tx.execute(old.order_by(replies.c.ended_at).limit(100)).scalars().all()
-    for table in (events, signal_outcomes, interrupts):
+    for table in _LOGS_OF_A_REPLY:
         tx.execute(delete(table).where(table.c.reply_id.in_(ids)))
     tx.execute(update(replies).where(replies.c.id.in_(ids)).values(pruned=True))
     return len(ids)

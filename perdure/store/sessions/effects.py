@@ -7,8 +7,9 @@ A call in doubt is read from its own row, so that settling it once ends it for e
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
-from sqlalchemy import bindparam, delete, insert, select, update
+from sqlalchemy import ColumnElement, Row, bindparam, delete, insert, select, update
 
 from perdure.core.base_record import Json
 from perdure.core.calls import CallRecord
@@ -16,10 +17,9 @@ from perdure.core.safety.effects import effect_of, notice_of
 from perdure.core.safety.holds import CallRef, EarlierCall, Effect
 from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.reads.filters import IS_IN_DOUBT
-from perdure.store.schema import calls, decode, effects, encode, replies, sessions
+from perdure.store.schema import calls, effects, encode, load, replies, sessions
 from perdure.store.transaction import StoredReply, Transaction
 
-_SOURCE = Prepared(select(sessions.c.source).where(sessions.c.id == bindparam("session")))
 _DOUBTS = Prepared(
     select(calls.c.record)
     .where(calls.c.root_session == bindparam("session"), IS_IN_DOUBT)
@@ -29,13 +29,11 @@ _ADD = Prepared(insert(effects).inline())
 _OF_SESSION = select(effects.c.id, effects.c.body).order_by(effects.c.id)
 _OF_SESSION = _OF_SESSION.where(effects.c.session_id == bindparam("session"))
 _TOLD = Prepared(_OF_SESSION.where(effects.c.is_told))
-_OF_TOOL = _OF_SESSION.where(effects.c.tool == bindparam("name"))
 
 
 def that_may_hold(tx: Transaction, session: str, tool: str) -> list[Effect]:
     """A tool's calls that are in doubt here or in a source, or that were dropped or settled."""
-    rows = tx.execute(_OF_TOOL, {"session": session, "name": tool})
-    known = {(effect := _effect(body)).ref: effect for _, body in rows}
+    known = {effect.ref: effect for effect in read(tx, session, effects.c.tool == tool)}
     found = {ref: effect for ref, effect in known.items() if effect.is_told}
     for doubt in doubts(tx, [session, *sources(tx, session)]):
         if doubt.name == tool:
@@ -49,12 +47,12 @@ def that_may_hold(tx: Transaction, session: str, tool: str) -> list[Effect]:
 def doubts(tx: Transaction, of_sessions: Iterable[str]) -> Iterator[Effect]:
     for session in of_sessions:
         for (record,) in _DOUBTS.rows(tx.connection, session=session):
-            if effect := effect_of(CallRecord.model_validate(decode(record)), session):
+            if effect := effect_of(load(CallRecord, record), session):
                 yield effect
 
 
 def told(tx: Transaction, session: str) -> list[Effect]:
-    return [_effect(body) for _, body in _TOLD.rows(tx.connection, session=session)]
+    return [load(Effect, body) for _, body in _TOLD.rows(tx.connection, session=session)]
 
 
 def dropped(tx: Transaction, session: str) -> list[EarlierCall]:
@@ -73,7 +71,7 @@ def standing(tx: Transaction, session: str, some: Sequence[Effect]) -> list[Earl
 
 def sources(tx: Transaction, session: str) -> Iterator[str]:
     """The session that this one was forked from, that one's source, and so on."""
-    while session := _SOURCE.value(tx.connection, session=session):
+    while session := tx.session_column(session, "source"):
         yield session
 
 
@@ -86,8 +84,9 @@ def forks(tx: Transaction, session: str) -> list[str]:
     return found
 
 
-def read(tx: Transaction, session: str) -> list[Effect]:
-    return [_effect(body) for _, body in tx.execute(_OF_SESSION, {"session": session})]
+def read(tx: Transaction, session: str, *conditions: ColumnElement[bool]) -> list[Effect]:
+    rows = tx.execute(_OF_SESSION.where(*conditions), {"session": session})
+    return [load(Effect, body) for _, body in rows]
 
 
 def replace(tx: Transaction, session: str, new: Sequence[Effect]) -> None:
@@ -99,7 +98,7 @@ def replace(tx: Transaction, session: str, new: Sequence[Effect]) -> None:
 @contextmanager
 def revise(tx: Transaction, session: str) -> Iterator[dict[CallRef, Effect]]:
     """Yield what a session keeps about each call, and then save what the block has set."""
-    rows = {id: _effect(body) for id, body in tx.execute(_OF_SESSION, {"session": session})}
+    rows = {id: load(Effect, body) for id, body in tx.execute(_OF_SESSION, {"session": session})}
     ids = {effect.ref: id for id, effect in rows.items()}
     yield (known := {effect.ref: effect for effect in rows.values()})
     changed = [effect for ref, effect in known.items() if effect != rows.get(ids.get(ref))]
@@ -129,15 +128,16 @@ def drop_with_sub_agent(tx: Transaction, sub_agent: StoredReply) -> None:
                     known[done.ref] = known.get(done.ref, done).but(is_dropped=True, under=None)
 
 
+def in_order(tx: Transaction, session: str) -> Sequence[Row[Any]]:
+    """The rows of all calls of a session and its sub-agents, oldest first."""
+    every = select(calls).join(replies, replies.c.id == calls.c.reply_id)
+    every = every.order_by(replies.c.created_at, calls.c.turn, calls.c.position)
+    return tx.execute(every.where(calls.c.root_session == session)).all()
+
+
 def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]:
     """Each call of a session or its sub-agents, with the session's own call that it came under."""
-    every = (
-        select(calls.c.reply_id, calls.c.record)
-        .join_from(calls, replies, replies.c.id == calls.c.reply_id)
-        .where(calls.c.root_session == session)
-        .order_by(replies.c.created_at, calls.c.turn, calls.c.position)
-    )
-    found = [(id, CallRecord.model_validate(decode(record))) for id, record in tx.execute(every)]
+    found = [(row.reply_id, load(CallRecord, row.record)) for row in in_order(tx, session)]
     parents = {call.child.id: (reply_id, call.id) for reply_id, call in found if call.child}
     for reply_id, call in found:
         under = call.id
@@ -148,14 +148,9 @@ def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]
 
 def _tell_model(tx: Transaction, session: str, kept: Sequence[Effect]) -> None:
     some = [effect for effect in kept if effect.is_told]
-    this = update(sessions).where(sessions.c.id == session)
-    tx.execute(this.values(dropped_calls=encode(notice_of(some) or "") if some else None))
+    tx.change_session(session, dropped_calls=encode(notice_of(some) or "") if some else None)
 
 
 def _row(session: str, effect: Effect) -> Json:
     body = encode(effect.compact())
     return {"session_id": session, "tool": effect.name, "is_told": effect.is_told, "body": body}
-
-
-def _effect(body: str) -> Effect:
-    return Effect.model_validate(decode(body))

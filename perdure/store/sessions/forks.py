@@ -1,10 +1,9 @@
 """Making a session from part of another's transcript: fork and rewind."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sqlalchemy import bindparam, delete, select, update
+from sqlalchemy import delete, select, update
 
 from perdure.core.base_record import Json, new_id
 from perdure.core.calls import CallRecord
@@ -21,45 +20,53 @@ from perdure.core.records.session_details import SessionDetails
 from perdure.core.records.session_records import SessionInfo
 from perdure.core.safety.effects import effect_of
 from perdure.core.safety.holds import EarlierCall, Effect
-from perdure.store.documents import Checkpoint, Cut, Origin, SessionState
-from perdure.store.engine.prepared_statements import Prepared
+from perdure.store.documents import Checkpoint, Cut, Origin
 from perdure.store.reads import listings
 from perdure.store.replies import message_queue
 from perdure.store.schema import decode, encode, entries, replies
 from perdure.store.schema import sessions as session_rows
 from perdure.store.sessions import blobs, checkpoints, effects, sessions, transcripts
-from perdure.store.transaction import StoredReply, Transaction
-
-_KEPT_FOR = Prepared(
-    select(session_rows.c.kept_for).where(session_rows.c.id == bindparam("session"))
-)
+from perdure.store.transaction import Transaction
 
 
-@dataclass(frozen=True)
 class _Source:
     """A session that is about to be cut, read under its lock."""
 
-    info: SessionInfo
-    home: str
-    """The session that has its replies, calls and blobs: itself, unless it has a base."""
-    state: SessionState
-    latest: StoredReply | None
-    ids: list[int]
-    bodies: list[Json]
-    outlines: list[EntryOutline]
-    checkpoints: dict[int, Checkpoint]
-    effects: list[Effect]
-    approved: set[str]
-    """The calls that someone approved, or under which someone did."""
-    holders: dict[str, str]
-    """For each call of a sub-agent, the session's own call that it came under."""
+    def __init__(self, tx: Transaction, session: str, *, locked: bool = True) -> None:
+        self.home = transcripts.parts(tx, session)[0].session
+        """The session that has its replies, calls and blobs: itself, unless it has a base."""
+        if locked:
+            tx.lock_session(self.home)
+        self.latest = tx.latest_reply(session)
+        self.info = _root(tx, session)
+        self.state = tx.session_state(session)
+        rows = list(transcripts.read(tx, session))
+        self.ids = [id for id, _ in rows]
+        # They are only copied, so they are left as plain data, which is several times as quick.
+        self.bodies: list[Json] = [decode(body) for _, body in rows]
+        self.outlines = [
+            EntryOutline(b["head"]["id"], b["head"]["role"], b["block"]["type"], b["block"]["id"])
+            for b in self.bodies
+        ]
+        self.checkpoints = {
+            last: checkpoint
+            for holder, until in transcripts.parts(tx, session)
+            for last, checkpoint in checkpoints.read(tx, holder).items()
+            if last <= until
+        }
+        made = list(effects.own_calls(tx, self.home))
+        self.effects = _as_of(_all_effects(tx, self.home, made), self.outlines)
+        self.approved = {under for call, under in made if call.was_approved}
+        """The calls that someone approved, or under which someone did."""
+        self.holders = {call.id: under for call, under in made}
+        """For each call of a sub-agent, the session's own call that it came under."""
 
 
 def fork(
     tx: Transaction, session: str, before: str | None, to: str, details: SessionDetails
 ) -> SessionInfo:
     """The fork has its source's owner and title, unless `details` gives others."""
-    source = _read(tx, session)
+    source = _Source(tx, session)
     cut = len(source.ids) if before is None else _cut_before(source, before)
     if (latest := source.latest) and latest.ended_at is None:
         inside = find_cut(source.outlines, latest.id)
@@ -75,7 +82,7 @@ def fork(
 
 
 def would_drop(tx: Transaction, session: str, before: str | None) -> list[EarlierCall]:
-    source = _read(tx, session, locked=False)
+    source = _Source(tx, session, locked=False)
     cut = _before_last_reply(source) if before is None else _cut_before(source, before)
     going = set() if cut is None else call_ids(source.outlines[cut:])
     found = [e for e in source.effects if e.under in going and not e.is_dropped]
@@ -97,33 +104,30 @@ def change(
 
 def set_apart(tx: Transaction, session: str) -> None:
     """Someone has a use for a session that a rewind has kept, so it must outlast its source."""
-    if not (kept_for := _KEPT_FOR.value(tx.connection, session=session)):
+    if not (kept_for := tx.session_column(session, "kept_for")):
         return
     tx.lock_session(kept_for)
-    this = session_rows.c.id == session
     if len(transcripts.parts(tx, session)) > 1:
-        source = _read(tx, session)
+        source = _Source(tx, session)
         leave(tx, session)
         tx.execute(delete(entries).where(entries.c.session_id == session))
-        tx.execute(update(session_rows).where(this).values(base=None, base_until=None))
+        tx.change_session(session, base=None, base_until=None)
         _fill(tx, source, len(source.ids), session)
-    tx.execute(update(session_rows).where(this).values(kept_for=None))
+    tx.change_session(session, kept_for=None)
 
 
 def leave(tx: Transaction, session: str) -> None:
     """Before a kept session's entries go, give a copy to each that has it as its base."""
-    dependants = select(session_rows.c.id, session_rows.c.kept_for).where(
-        session_rows.c.base == session
-    )
+    dependants = select(*session_rows.c["id", "kept_for"]).where(session_rows.c.base == session)
     for id, kept_for in tx.execute(dependants).all():
         set_apart(tx, id)
-        tx.execute(update(session_rows).where(session_rows.c.id == id).values(kept_for=kept_for))
+        tx.change_session(id, kept_for=kept_for)
 
 
 def rewind(tx: Transaction, session: str, before: str) -> SessionInfo:
     """Returns the session that keeps the whole transcript as it was."""
     set_apart(tx, session)
-    source = _read(tx, session)
+    source = _Source(tx, session)
     cut = _cut_before(source, before)
     _check_idle(tx, source)
     return _drop(tx, source, cut)
@@ -135,7 +139,7 @@ def drop_last_reply(tx: Transaction, session: str, successor: str | None) -> Non
     The same request may come again, before or after its `successor` has opened.
     """
     set_apart(tx, session)
-    source = _read(tx, session)
+    source = _Source(tx, session)
     if successor and (existing := tx.find_reply(successor)):
         existing.check_session(session)
         return
@@ -154,7 +158,7 @@ def drop_last_reply(tx: Transaction, session: str, successor: str | None) -> Non
 
 def agent_to_regenerate(tx: Transaction, session: str) -> str:
     """The agent that began the last reply, which may have been handed to another since."""
-    source = _read(tx, session, locked=False) if _root(tx, session).handoffs else None
+    source = _Source(tx, session, locked=False) if _root(tx, session).handoffs else None
     if source and (cut := _before_last_reply(source)) is not None:
         return _cut_at(tx, source, cut).origin.agent
     return what_to_start(tx, session)[0].agent
@@ -183,40 +187,6 @@ def _root(tx: Transaction, session: str) -> SessionInfo:
     if info.root:
         raise InputRefused(f"That is a sub-agent's. Use session {info.root!r}.", code="sub_agent")
     return info
-
-
-def _read(tx: Transaction, session: str, *, locked: bool = True) -> _Source:
-    home = transcripts.parts(tx, session)[0].session
-    if locked:
-        tx.lock_session(home)
-    latest = tx.latest_reply(session)
-    info = _root(tx, session)
-    rows = list(transcripts.read(tx, session))
-    # They are only copied, so they are left as plain data, which is several times as quick.
-    bodies = [decode(body) for _, body in rows]
-    outlines = [
-        EntryOutline(b["head"]["id"], b["head"]["role"], b["block"]["type"], b["block"]["id"])
-        for b in bodies
-    ]
-    made = list(effects.own_calls(tx, home))
-    return _Source(
-        info=info,
-        home=home,
-        state=tx.session_state(session),
-        latest=latest,
-        ids=[id for id, _ in rows],
-        bodies=bodies,
-        outlines=outlines,
-        checkpoints={
-            last: checkpoint
-            for holder, until in transcripts.parts(tx, session)
-            for last, checkpoint in checkpoints.read(tx, holder).items()
-            if last <= until
-        },
-        effects=_as_of(_all_effects(tx, home, made), outlines),
-        approved={under for call, under in made if call.was_approved},
-        holders={call.id: under for call, under in made},
-    )
 
 
 def _all_effects(

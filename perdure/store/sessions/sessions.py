@@ -13,9 +13,7 @@ from perdure.store.schema import encode, labels, moves, sessions
 from perdure.store.transaction import Transaction
 
 _IS_SESSION = sessions.c.id == bindparam("session")
-_OWNER = Prepared(select(sessions.c.owner).where(_IS_SESSION))
 _LOCK = Prepared(select(sessions.c.reply_id).where(_IS_SESSION).with_for_update())
-_CHANGE = Prepared(update(sessions).where(_IS_SESSION))
 _PLACE = select(*sessions.c["id", "updated_at"], bindparam("at", type_=Double)).where(_IS_SESSION)
 _NOTE_MOVE = Prepared(insert(moves).from_select(["session_id", "was_at", "moved_at"], _PLACE))
 _TOUCH_LABELS = Prepared(update(labels).where(labels.c.session_id == bindparam("session")))
@@ -39,7 +37,7 @@ def ensure(tx: Transaction, /, session: str, details: SessionDetails, **columns:
     """Like `create`, but refuse an owner that is not the session's. Of two that race, one is."""
     if create(tx, session, details, **columns):
         return True
-    if details.owner not in (None, owner_of(tx, session)):
+    if details.owner not in (None, tx.session_column(session, "owner")):
         raise InputRefused(
             f"Session {session!r} does not belong to {details.owner!r}, and its owner cannot "
             "change. Use another session id.",
@@ -54,13 +52,8 @@ def busy(session: str) -> SessionBusy:
     )
 
 
-def owner_of(tx: Transaction, session: str) -> str | None:
-    owner: str | None = _OWNER.value(tx.connection, session=session)
-    return owner
-
-
 def exists(tx: Transaction, session: str) -> bool:
-    return bool(_OWNER.rows(tx.connection, session=session))
+    return tx.session_column(session, "id") is not None
 
 
 def lock(tx: Transaction, session: str) -> str | None:
@@ -72,7 +65,7 @@ def lock(tx: Transaction, session: str) -> str | None:
 def touch(tx: Transaction, session: str, at: float, **columns: Any) -> None:
     """Move a session to the top of every list that it is in."""
     _NOTE_MOVE.run(tx.connection, [{"session": session, "at": at}])
-    _CHANGE.run(tx.connection, [{"session": session, "updated_at": at} | columns])
+    tx.change_session(session, updated_at=at, **columns)
     _TOUCH_LABELS.run(tx.connection, [{"session": session, "updated_at": at}])
 
 
@@ -95,7 +88,7 @@ def change(
         tx.execute(delete(labels).where(labels.c.session_id == session))
         _index_labels(tx, session, new_labels, row.updated_at)
     if given := {name: value for name, value in columns.items() if value is not None}:
-        _CHANGE.run(tx.connection, [{"session": session} | given])
+        tx.change_session(session, **given)
 
 
 def _index_labels(tx: Transaction, session: str, values: Mapping[str, str], at: Any) -> None:

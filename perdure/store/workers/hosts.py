@@ -1,6 +1,6 @@
 """Keeping a session's tool calls on one host."""
 
-from sqlalchemy import ColumnElement, select, update
+from sqlalchemy import ColumnElement, select
 
 from perdure.core import suspensions
 from perdure.core.calls import CallRecord
@@ -17,10 +17,9 @@ _AT_ONCE = 100
 def bind(tx: Transaction, session: str, host: str) -> str:
     """Give a session this host, unless it has one. Returns the one that it has."""
     tx.lock_session(session)
-    is_session = sessions.c.id == session
-    if bound := tx.execute(select(sessions.c.host).where(is_session)).scalar():
+    if bound := tx.session_column(session, "host"):
         return str(bound)
-    tx.execute(update(sessions).where(is_session).values(host=host))
+    tx.change_session(session, host=host)
     return host
 
 
@@ -57,7 +56,7 @@ def release(tx: Transaction, session: str) -> None:
     tx.lock_session(session)
     awaits_host = IS_SUSPENDED & calls.c.awaits_host.is_not(None)
     _resume(tx.calls(calls.c.root_session == session, awaits_host))
-    tx.execute(update(sessions).where(sessions.c.id == session).values(host=None))
+    tx.change_session(session, host=None)
 
 
 def _awaiting(worker: Registration) -> ColumnElement[bool]:
