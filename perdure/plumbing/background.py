@@ -72,7 +72,7 @@ async def cancel_all(tasks: Iterable[asyncio.Future[Any] | None]) -> None:
 
 
 def detach(work: Awaitable[T]) -> asyncio.Future[T]:
-    """Run a task that nobody awaits, to which the event loop itself would hold too weakly."""
+    """Keep a task that nobody awaits alive, since the event loop holds its tasks only weakly."""
     _detached.add(task := asyncio.ensure_future(work))
     task.add_done_callback(_detached.discard)
     return task

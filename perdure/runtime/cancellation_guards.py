@@ -1,9 +1,13 @@
 """Keeping users' code from ending more than its own step, and a commit from being cut short."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
+
+from perdure.core.records.limits import Limits
+from perdure.observability.log import log
+from perdure.observability.redaction import describe, traceback_of
 
 T = TypeVar("T")
 _CANCEL_GRACE = 2.0
@@ -33,6 +37,22 @@ def as_ordinary_failures() -> Iterator[None]:
             "CancelledError was raised, though this step was not cancelled. Its code may have "
             "awaited a task that something else had cancelled."
         ) from error
+
+
+@asynccontextmanager
+async def setting_up(
+    limits: Limits, name: str, what: str, failure: type[Exception]
+) -> AsyncIterator[None]:
+    """Give the user's `configure` or `deps` its time, and raise `failure` however that fails."""
+    try:
+        async with asyncio.timeout(limits.setup_seconds) as deadline:
+            with as_ordinary_failures():
+                yield
+    except Exception as error:
+        if deadline.expired():
+            raise failure(str(limits.too_slow(what))) from None
+        log().error(f"{name} raised", error=describe(error), traceback=traceback_of(error))
+        raise failure(f"{what} raised {describe(error)}") from None
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:

@@ -32,19 +32,14 @@ class CachedContext:
         return (self.epoch, self.entries[-1][0]) if self.entries else None
 
     async def catch_up(self, new: Sequence[tuple[int, Entry]], count: Counter) -> None:
-        def update() -> None:
-            self._count_with(count)
-            self._extend(new)
-
         counted = new if count == self.count else [*self.entries, *new]
-        await off_loop_if(are_large(entry.block for _, entry in counted), update)
+        is_large = are_large(entry.block for _, entry in counted)
+        await off_loop_if(is_large, lambda: self._extend(new, count))
 
-    def _count_with(self, count: Counter) -> None:
+    def _extend(self, new: Sequence[tuple[int, Entry]], count: Counter) -> None:
         if count != self.count:
             self.count = count
             self.tokens = sum(count_block(entry.block, count) for _, entry in self.entries)
-
-    def _extend(self, new: Sequence[tuple[int, Entry]]) -> None:
         new = list(_with_edits_told(new))
         # An earlier request may still hold these lists.
         last = [message.but(content=list(message.content)) for message in self.messages[-1:]]

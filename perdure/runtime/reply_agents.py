@@ -15,8 +15,8 @@ from perdure.core.text import clip
 from perdure.middleware import Middleware
 from perdure.models.base import Model
 from perdure.observability.log import log
-from perdure.observability.redaction import describe, traceback_of
-from perdure.runtime.cancellation_guards import as_ordinary_failures
+from perdure.observability.redaction import describe
+from perdure.runtime.cancellation_guards import setting_up
 from perdure.store.documents import Ancestor, ReplyDetails
 from perdure.store.transaction import StoredReply
 from perdure.tools.base import Toolset
@@ -134,17 +134,10 @@ class ReplyAgents:
 
     async def _run(self, configure: Configure, base: Agent, ctx: ReplyContext) -> Agent:
         what = f"The configure of agent {base.name!r}"
-        try:
-            async with asyncio.timeout(self._limits.setup_seconds) as deadline:
-                with as_ordinary_failures():
-                    agent = await _call(partial(configure, base, ctx))
-                    if isinstance(agent, Agent):
-                        await self._adopt(agent, self._configured[ctx.reply_id, ctx.agent])
-        except Exception as error:
-            if deadline.expired():
-                raise ConfigurationError(str(self._limits.too_slow(what))) from None
-            log().error("configure raised", error=describe(error), traceback=traceback_of(error))
-            raise ConfigurationError(f"{what} raised {describe(error)}") from None
+        async with setting_up(self._limits, "configure", what, ConfigurationError):
+            agent = await _call(partial(configure, base, ctx))
+            if isinstance(agent, Agent):
+                await self._adopt(agent, self._configured[ctx.reply_id, ctx.agent])
         if not isinstance(agent, Agent):
             raise ConfigurationError(
                 f"{what} returned {type(agent).__name__}. Return the agent, or agent.replace(...)."

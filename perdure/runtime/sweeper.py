@@ -62,10 +62,10 @@ class Sweeper:
                 while True:
                     with suppress(StoreUnavailable):
                         is_busy = len(running) >= _AT_ONCE
-                        wanted = worker.task_queue, not is_busy
+                        queue, takes_slow = worker.task_queue, not is_busy
                         room = _AT_ONCE + _KEPT_FOR_RUNS * is_busy - len(running)
-                        if room and await store.read(outbox.any_due, *wanted):
-                            taking = (*wanted, worker.id, room, self._lease)
+                        if room and await store.read(outbox.any_due, queue, takes_slow):
+                            taking = (queue, takes_slow, worker.id, room, self._lease)
                             for entry in await store.write(outbox.take, *taking):
                                 running.add(task := group.create_task(self._see_to(entry)))
                                 task.add_done_callback(forget)

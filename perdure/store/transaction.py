@@ -1,6 +1,6 @@
 """A transaction, and the replies that it has locked."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
@@ -113,16 +113,12 @@ class Transaction:
     def replies(self, reply_ids: Iterable[str]) -> dict[str, StoredReply]:
         """The replies that exist. If this transaction writes, they are locked, roots first."""
         wanted = list(reply_ids)
-        rows: Iterable[Sequence[Any]]
-        missing = {id for id in wanted if id not in self._replies}
-        match list(missing):
-            case []:
-                rows = ()
-            case [id]:
-                rows = (_LOCK_ONE if self._writes else _ONE).rows(self.connection, reply=id)
-            case ids:
-                statement = _LOCK_SOME if self._writes else _SOME
-                rows = statement.rows(self.connection, ids=IsAmong.pack(ids))
+        missing, rows = {id for id in wanted if id not in self._replies}, []
+        one, some = (_LOCK_ONE, _LOCK_SOME) if self._writes else (_ONE, _SOME)
+        if len(missing) == 1:
+            rows = one.rows(self.connection, reply=min(missing))
+        elif missing:
+            rows = some.rows(self.connection, ids=IsAmong.pack(missing))
         self._replies |= {row[0]: StoredReply(self, row) for row in rows if row[0] in missing}
         return {id: self._replies[id] for id in wanted if id in self._replies}
 

@@ -19,9 +19,7 @@ from perdure.agent import Deps
 from perdure.core.errors import PerdureError
 from perdure.core.records.limits import Limits
 from perdure.core.records.reply_context import ReplyContext
-from perdure.observability.log import log
-from perdure.observability.redaction import describe, traceback_of
-from perdure.runtime.cancellation_guards import as_ordinary_failures
+from perdure.runtime.cancellation_guards import setting_up
 from perdure.tools.running import ToolThread, sync_code_on
 
 
@@ -48,8 +46,9 @@ async def open_deps(
         yield opened
         return
     stack = AsyncExitStack()
+    bounded = partial(setting_up, limits, "deps", "The agent's deps", DepsFailed)
     try:
-        async with _bounded(limits):
+        async with bounded():
             opened.value = await _enter(stack, opened, deps, ctx)
         yield opened
     except BaseException as error:
@@ -58,7 +57,7 @@ async def open_deps(
     finally:
         cause = opened.tool_error
         try:
-            async with _bounded(limits):
+            async with bounded():
                 await stack.__aexit__(type(cause) if cause else None, cause, None)
         except DepsFailed as error:
             opened.closing_error = error
@@ -101,16 +100,3 @@ async def _enter_on(
 
     stack.push_async_exit(leave_on_thread)
     return await asyncio.wrap_future(entering)
-
-
-@asynccontextmanager
-async def _bounded(limits: Limits) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(limits.setup_seconds) as deadline:
-            with as_ordinary_failures():
-                yield
-    except Exception as error:
-        if deadline.expired():
-            raise DepsFailed(str(limits.too_slow("The agent's deps"))) from None
-        log().error("deps raised", error=describe(error), traceback=traceback_of(error))
-        raise DepsFailed(f"The agent's deps raised {describe(error)}") from None

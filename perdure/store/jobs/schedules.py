@@ -74,7 +74,7 @@ def describe(tx: Transaction, id: str) -> ScheduleInfo | None:
 def by_id(tx: Transaction, query: Query) -> Page[ScheduleInfo]:
     these = Sorted(filters.jobs(tx, schedules, query), (schedules.c.id,))
     page = pages.read(tx, "schedules", query, these)
-    return page.holding(_with_waits(tx, [ScheduleInfo(**decode(row.body)) for row in page]))
+    return page.holding(_with_waits(tx, [load(ScheduleInfo, row.body) for row in page]))
 
 
 def remove(tx: Transaction, id: str) -> bool:

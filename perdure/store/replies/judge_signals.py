@@ -280,13 +280,10 @@ def refresh(tx: Transaction, request: RefreshRequest) -> StoreUpdate:
     for id, version in request.versions.items():
         call = reply.call(id)
         if id in request.overdue and call.version == version:
-            at = tx.moment
-            change = (
-                suspensions.wake(call, at.timestamp())
-                if call.wakes_at
-                else answering.expire(call, at)
-            )
-            reply.apply(change)
+            if call.wakes_at:
+                reply.apply(change := suspensions.wake(call, tx.now))
+            else:
+                reply.apply(change := answering.expire(call, tx.moment))
             call = change.call
         if call.version > version:
             moved.append(call.outline())

@@ -134,7 +134,7 @@ def conclude(
 def child_result(tx: Transaction, child_id: str, run_closed: bool) -> Result | None:
     """A sub-agent's result. If its run has closed without one, it ends as interrupted."""
     if run_closed and tx.find_reply(child_id):
-        return lifecycle.close_reply(tx, child_id, lifecycle.ORPHANED)
+        return lifecycle.close_orphan(tx, child_id)
     return lifecycle.result_of(tx, child_id)
 
 
