@@ -82,8 +82,12 @@ def progress(tx: Transaction, id: str) -> BatchProgress:
     rows = tx.execute(sums).all()
     counts = {status: count for status, count, _ in rows}
     costs = [cost for *_, cost in rows if cost is not None]
-    fields = counts | _count_waits(tx, items.c.batch_id, items.c.batch_id == id).get(id, {})
+    fields = counts | waits(tx, id)
     return BatchProgress(total=sum(counts.values()), cost=sum(costs) if costs else None, **fields)
+
+
+def waits(tx: Transaction, id: str) -> Json:
+    return _count_waits(tx, items.c.batch_id, items.c.batch_id == id).get(id, {})
 
 
 def list_items(
