@@ -18,8 +18,8 @@ def reach(point):
     folder = Path(os.environ["FOLDER"])
     with (folder / "reached").open("a") as reached:
         print(point, file=reached)
-    if (trap := folder / point).exists():
-        trap.unlink()
+    if (trap := folder / point).exists() or point == os.environ.get("DIES_AT"):
+        trap.unlink(missing_ok=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -30,8 +30,8 @@ class Stage:
         return [line.removeprefix(prefix).strip() for line in lines if line.startswith(prefix)]
 
     async def die_sending(self, act, point):
-        self.trap(point)
-        command, env = ["-m", APP, act, self.session], os.environ | self.env
+        """The point is the sender's alone: a worker that sent a signal again would take a trap."""
+        command, env = ["-m", APP, act, self.session], os.environ | self.env | {"DIES_AT": point}
         done = await asyncio.to_thread(run_forked, command, env=env, cwd=ROOT)
         assert done.returncode == -9, done
 
