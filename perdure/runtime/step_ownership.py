@@ -13,14 +13,7 @@ from perdure.observability.log import log
 from perdure.runtime.isolation import Isolation
 from perdure.store import Store
 from perdure.store.workers import attempts
-from perdure.store.workers.attempts import (
-    FATAL_DEATHS,
-    SUSPECT_DEATHS,
-    Attempt,
-    HeldBy,
-    StepId,
-    Taken,
-)
+from perdure.store.workers.attempts import FATAL_DEATHS, SUSPECT_DEATHS, Attempt, HeldBy
 
 BlockedTimeout = Callable[[], Awaitable[float]]
 """Gives the seconds for which to wait for a worker that is alive, but whose loop is blocked."""
@@ -45,8 +38,6 @@ class StepOwnership:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._isolation = Isolation()
-        self._owned: dict[StepId, tuple[Attempt, int]] = {}
-        """Each step's attempt, and how many workers the step has lost."""
         self._finished: set[Attempt] = set()
         self._releasing: asyncio.Task[None] | None = None
 
@@ -55,38 +46,27 @@ class StepOwnership:
         self, attempt: Attempt, blocked_timeout: BlockedTimeout | None
     ) -> AsyncIterator[int]:
         """Yields how many workers were lost while they ran the step."""
-        step = attempt.step
         try:
             await self._isolation.until_open()
-            deaths = (await self._take(attempt, blocked_timeout)).deaths
-            self._owned[step] = attempt, deaths
+            deaths = await self._take(attempt, blocked_timeout)
             if not SUSPECT_DEATHS <= deaths < FATAL_DEATHS:
                 with self._isolation.shared():
                     yield deaths
                 return
-            log().warning("running a step apart from others", step=step.name, deaths=deaths)
+            log().warning("running a step apart from others", step=attempt.step.name, deaths=deaths)
             is_last_run = deaths + 1 == FATAL_DEATHS
             async with self._isolation.alone() if is_last_run else self._isolation.in_small_group():
                 await self._store.write(attempts.count_run, attempt, deaths + 1)
                 yield deaths
         finally:
-            self._owned.pop(step, None)
             self._release_soon(attempt)
-
-    @asynccontextmanager
-    async def idling(self, step: StepId) -> AsyncIterator[None]:
-        """While a step only waits, the loss of this worker does not count against it."""
-        attempt, deaths = self._owned[step]
-        await self._store.write(attempts.count_run, attempt, deaths)
-        yield
-        await self._store.write(attempts.count_run, attempt, deaths + 1)
 
     def close(self) -> None:
         """The worker releases all its steps as it leaves."""
         if self._releasing:
             self._releasing.cancel()
 
-    async def _take(self, attempt: Attempt, blocked_timeout: BlockedTimeout | None) -> Taken:
+    async def _take(self, attempt: Attempt, blocked_timeout: BlockedTimeout | None) -> int:
         """Temporal also retries a step whose worker is only slow, or out of its reach.
 
         Going ahead would then call a model twice, or make a healthy call's outcome unknown. So the
@@ -108,7 +88,7 @@ class StepOwnership:
                 is_logged = True
             await asyncio.sleep(next(delays))
 
-    async def _try_to_take(self, attempt: Attempt, force: bool) -> Taken | HeldBy:
+    async def _try_to_take(self, attempt: Attempt, force: bool) -> int | HeldBy:
         finished, self._finished = self._finished, set()
         taking = asyncio.create_task(self._store.write(attempts.take, attempt, finished, force))
         try:

@@ -1,6 +1,6 @@
 """The agents and the sender of test_outbox.py.
 
-A file named after a point kills the worker at that point, and the variable DIES kills a sender.
+A file named after a point kills the worker at that point, and the variable DIES_AT a sender.
 """
 
 import asyncio
@@ -21,11 +21,8 @@ def reach(point):
     folder = Path(os.environ["FOLDER"])
     with (folder / "reached").open("a") as reached:
         print(point, file=reached)
-    if "DIES" in os.environ:
-        if point == os.environ["DIES"]:
-            os.kill(os.getpid(), signal.SIGKILL)
-    elif (trap := folder / point).exists():
-        trap.unlink()
+    if (trap := folder / point).exists() or point == os.environ.get("DIES_AT"):
+        trap.unlink(missing_ok=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -14,7 +14,7 @@ from perdure.cli.process.trace_export import export_traces
 from perdure.client import Client
 from perdure.core.errors import ServerUnavailable
 from perdure.plumbing.background import first_of
-from perdure.temporal.api import pollers
+from perdure.temporal.pollers import pollers
 from perdure.worker import Worker
 
 T = TypeVar("T")

@@ -4,36 +4,36 @@ A call in doubt is read from its own row, so that settling it once ends it for e
 `effects` has the rest: the calls that came from a fork or an import, were dropped or were settled.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
-from sqlalchemy import bindparam, delete, insert, select, update
+from sqlalchemy import ColumnElement, Row, bindparam, delete, insert, select, update
 
+from perdure.core.base_record import Json
 from perdure.core.calls import CallRecord
 from perdure.core.safety.effects import effect_of, notice_of
 from perdure.core.safety.holds import CallRef, EarlierCall, Effect
 from perdure.store.engine.prepared_statements import Prepared
 from perdure.store.reads.filters import IS_IN_DOUBT
-from perdure.store.schema import calls, decode, effects, encode, replies, sessions
+from perdure.store.schema import calls, effects, encode, load, replies, sessions
 from perdure.store.transaction import StoredReply, Transaction
 
-_SOURCE = Prepared(select(sessions.c.source).where(sessions.c.id == bindparam("session")))
 _DOUBTS = Prepared(
     select(calls.c.record)
     .where(calls.c.root_session == bindparam("session"), IS_IN_DOUBT)
     .order_by(calls.c.in_doubt_since)
 )
+_ADD = Prepared(insert(effects).inline())
 _OF_SESSION = select(effects.c.id, effects.c.body).order_by(effects.c.id)
 _OF_SESSION = _OF_SESSION.where(effects.c.session_id == bindparam("session"))
 _TOLD = Prepared(_OF_SESSION.where(effects.c.is_told))
-_OF_TOOL = _OF_SESSION.where(effects.c.tool == bindparam("name"))
 
 
 def that_may_hold(tx: Transaction, session: str, tool: str) -> list[Effect]:
     """A tool's calls that are in doubt here or in a source, or that were dropped or settled."""
-    rows = tx.execute(_OF_TOOL, {"session": session, "name": tool})
-    known = {(effect := _effect(body)).ref: effect for _, body in rows}
+    known = {effect.ref: effect for effect in read(tx, session, effects.c.tool == tool)}
     found = {ref: effect for ref, effect in known.items() if effect.is_told}
     for doubt in doubts(tx, [session, *sources(tx, session)]):
         if doubt.name == tool:
@@ -47,12 +47,12 @@ def that_may_hold(tx: Transaction, session: str, tool: str) -> list[Effect]:
 def doubts(tx: Transaction, of_sessions: Iterable[str]) -> Iterator[Effect]:
     for session in of_sessions:
         for (record,) in _DOUBTS.rows(tx.connection, session=session):
-            if effect := effect_of(CallRecord.model_validate(decode(record)), session):
+            if effect := effect_of(load(CallRecord, record), session):
                 yield effect
 
 
 def told(tx: Transaction, session: str) -> list[Effect]:
-    return [_effect(body) for _, body in _TOLD.rows(tx.connection, session=session)]
+    return [load(Effect, body) for _, body in _TOLD.rows(tx.connection, session=session)]
 
 
 def dropped(tx: Transaction, session: str) -> list[EarlierCall]:
@@ -71,7 +71,7 @@ def standing(tx: Transaction, session: str, some: Sequence[Effect]) -> list[Earl
 
 def sources(tx: Transaction, session: str) -> Iterator[str]:
     """The session that this one was forked from, that one's source, and so on."""
-    while session := _SOURCE.value(tx.connection, session=session):
+    while session := tx.session_column(session, "source"):
         yield session
 
 
@@ -84,62 +84,60 @@ def forks(tx: Transaction, session: str) -> list[str]:
     return found
 
 
-def read(tx: Transaction, session: str) -> list[Effect]:
-    return [_effect(body) for _, body in tx.execute(_OF_SESSION, {"session": session})]
+def read(tx: Transaction, session: str, *conditions: ColumnElement[bool]) -> list[Effect]:
+    rows = tx.execute(_OF_SESSION.where(*conditions), {"session": session})
+    return [load(Effect, body) for _, body in rows]
 
 
 def replace(tx: Transaction, session: str, new: Sequence[Effect]) -> None:
     tx.execute(delete(effects).where(effects.c.session_id == session))
-    if rows := [{"tool": e.name, "is_told": e.is_told, "body": encode(e.compact())} for e in new]:
-        tx.execute(insert(effects).values(session_id=session), rows)
-    _tell_model(tx, session, [effect for effect in new if effect.is_told])
+    _ADD.run(tx.connection, [_row(session, effect) for effect in new])
+    _tell_model(tx, session, new)
 
 
-def revise(
-    tx: Transaction, session: str, ref: CallRef, revised: Callable[[Effect | None], Effect | None]
-) -> None:
-    """Change what a session keeps about one call, or begin to keep something."""
-    rows = ((id, _effect(body)) for id, body in tx.execute(_OF_SESSION, {"session": session}).all())
-    id, old = next(((id, effect) for id, effect in rows if effect.ref == ref), (None, None))
-    if (new := revised(old)) is None or new == old:
-        return
-    row = {"tool": new.name, "is_told": new.is_told, "body": encode(new.compact())}
-    if old:
-        tx.execute(update(effects).where(effects.c.id == id).values(row))
-    else:
-        tx.execute(insert(effects).values(session_id=session, **row))
-    _tell_model(tx, session, told(tx, session))
+@contextmanager
+def revise(tx: Transaction, session: str) -> Iterator[dict[CallRef, Effect]]:
+    """Yield what a session keeps about each call, and then save what the block has set."""
+    rows = {id: load(Effect, body) for id, body in tx.execute(_OF_SESSION, {"session": session})}
+    ids = {effect.ref: id for id, effect in rows.items()}
+    yield (known := {effect.ref: effect for effect in rows.values()})
+    changed = [effect for ref, effect in known.items() if effect != rows.get(ids.get(ref))]
+    for effect in changed:
+        if id := ids.get(effect.ref):
+            tx.execute(update(effects).where(effects.c.id == id), _row(session, effect))
+        else:
+            _ADD.run(tx.connection, [_row(session, effect)])
+    if changed:
+        _tell_model(tx, session, told(tx, session))
 
 
 def clear(tx: Transaction, session: str, refs: Collection[CallRef]) -> None:
     """A person has approved a call in the place of these."""
-    for ref in refs:
-        revise(tx, session, ref, lambda effect: effect and effect.but(is_cleared=True))
+    with revise(tx, session) as known:
+        known |= {ref: known[ref].but(is_cleared=True) for ref in refs if ref in known}
 
 
 def drop_with_sub_agent(tx: Transaction, sub_agent: StoredReply) -> None:
     """A sub-agent has ended with no answer, so its parent will never hear what it has done."""
     session, below = sub_agent.root_session, [sub_agent]
-    for reply in below:
-        for call in chain.from_iterable(map(reply.calls, range(reply.progress.turns))):
-            below += tx.peek_replies([call.child.id]) if call.child else ()
-            if (effect := effect_of(call, session)) and effect.status == "happened":
-                revise(tx, session, effect.ref, partial(_dropped, effect))
+    with revise(tx, session) as known:
+        for reply in below:
+            for call in chain.from_iterable(map(reply.calls, range(reply.progress.turns))):
+                below += tx.peek_replies([call.child.id]) if call.child else ()
+                if (done := effect_of(call, session)) and done.status == "happened":
+                    known[done.ref] = known.get(done.ref, done).but(is_dropped=True, under=None)
 
 
-def _dropped(effect: Effect, known: Effect | None) -> Effect:
-    return (known or effect).but(is_dropped=True, under=None)
+def in_order(tx: Transaction, session: str) -> Sequence[Row[Any]]:
+    """The rows of all calls of a session and its sub-agents, oldest first."""
+    every = select(calls).join(replies, replies.c.id == calls.c.reply_id)
+    every = every.order_by(replies.c.created_at, calls.c.turn, calls.c.position)
+    return tx.execute(every.where(calls.c.root_session == session)).all()
 
 
 def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]:
     """Each call of a session or its sub-agents, with the session's own call that it came under."""
-    every = (
-        select(calls.c.reply_id, calls.c.record)
-        .join_from(calls, replies, replies.c.id == calls.c.reply_id)
-        .where(calls.c.root_session == session)
-        .order_by(replies.c.created_at, calls.c.turn, calls.c.position)
-    )
-    found = [(id, CallRecord.model_validate(decode(record))) for id, record in tx.execute(every)]
+    found = [(row.reply_id, load(CallRecord, row.record)) for row in in_order(tx, session)]
     parents = {call.child.id: (reply_id, call.id) for reply_id, call in found if call.child}
     for reply_id, call in found:
         under = call.id
@@ -148,11 +146,11 @@ def own_calls(tx: Transaction, session: str) -> Iterator[tuple[CallRecord, str]]
         yield call, under
 
 
-def _tell_model(tx: Transaction, session: str, some: Sequence[Effect]) -> None:
-    notice = notice_of(some)
-    this = update(sessions).where(sessions.c.id == session)
-    tx.execute(this.values(dropped_calls=encode(notice or "") if some else None))
+def _tell_model(tx: Transaction, session: str, kept: Sequence[Effect]) -> None:
+    some = [effect for effect in kept if effect.is_told]
+    tx.change_session(session, dropped_calls=encode(notice_of(some) or "") if some else None)
 
 
-def _effect(body: str) -> Effect:
-    return Effect.model_validate(decode(body))
+def _row(session: str, effect: Effect) -> Json:
+    body = encode(effect.compact())
+    return {"session_id": session, "tool": effect.name, "is_told": effect.is_told, "body": body}
