@@ -27,6 +27,8 @@ class Prepared:
 
     def run(self, connection: Connection, rows: Sequence[Parameters]) -> int:
         """Returns how many rows it changed."""
+        if not rows:
+            return 0
         sql, bind = self._for(connection.dialect, rows[0])
         cursor = driver_of(connection).cursor()
         if len(rows) == 1:
@@ -87,6 +89,11 @@ class IsAmong(FunctionElement[Any]):
     def pack(values: Iterable[str]) -> str:
         """The parameter's value."""
         return json.dumps(list(values), ensure_ascii=False)
+
+    @classmethod
+    def these(cls, column: ClauseElement, values: Iterable[str]) -> "IsAmong":
+        """For a statement that is not `Prepared`."""
+        return cls(column, cls.pack(values))
 
 
 @compiles(IsAmong)

@@ -18,7 +18,7 @@ from sqlalchemy import Connection, bindparam, select
 from perdure.core.base_record import Json
 from perdure.core.errors import NotFound, PerdureError, StoreError, StoreUnavailable
 from perdure.core.events import EVENT, Event
-from perdure.plumbing.background import keep_running
+from perdure.plumbing.background import cancel_all, keep_running
 from perdure.store.changes import Changes, ChangeSignal
 from perdure.store.engine.database import Database, client_closed
 from perdure.store.engine.prepared_statements import IsAmong, Prepared
@@ -138,10 +138,8 @@ class Feed:
     async def close(self) -> None:
         for reader in self._all_readers():
             reader.fail(client_closed())
-        if task := self._task:
-            self._task = None
-            task.cancel()
-            await asyncio.wait([task])
+        task, self._task = self._task, None
+        await cancel_all([task])
 
     def _all_readers(self) -> list[LogCursor]:
         return [reader for readers in self._readers.values() for reader in readers]
@@ -185,6 +183,11 @@ class Feed:
         return bool(pages)
 
 
+def read_events(connection: Connection, reply_id: str, first: int, last: int) -> list[Json]:
+    rows = _EVENTS.rows(connection, reply=reply_id, first=first, last=last)
+    return [decode(body) for (body,) in rows]
+
+
 def _read_pages(
     positions: Mapping[LogCursor, int], connection: Connection
 ) -> dict[LogCursor, tuple[list[Json] | None, int, bool]]:
@@ -194,8 +197,7 @@ def _read_pages(
     for reader, position in positions.items():
         last_offset, ended = heads.get(reader.reply_id, (0, False))
         if last_offset > position:
-            span = {"reply": reader.reply_id, "first": position + 1, "last": position + _PAGE}
-            batch = [decode(body) for (body,) in _EVENTS.rows(connection, **span)]
+            batch = read_events(connection, reader.reply_id, position + 1, position + _PAGE)
             pages[reader] = (batch or None, last_offset, ended)
         elif ended:
             pages[reader] = ([], last_offset, ended)
