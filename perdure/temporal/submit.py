@@ -43,7 +43,10 @@ async def submit(api: TemporalApi, submission: Submission) -> Recipient:
             return Recipient(run.reply_id, run.first_run_id)
         if run or survey.has_queue:
             running = run.reply_id if run else None
-            return Recipient(await store.write_durably(message_queue.submit, submission, running))
+            # A batch tries again by itself, and could not cancel an item that was queued.
+            is_closing = bool(run and run.has_ended and not submission.is_background)
+            filed = store.write_durably(message_queue.submit, submission, running, is_closing)
+            return Recipient(await filed)
         if may_start and await api.is_held_by_another(session):
             raise id_taken(session)
         is_free = True

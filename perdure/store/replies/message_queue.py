@@ -105,11 +105,15 @@ def survey(tx: Transaction, submission: Submission) -> Survey:
     )
 
 
-def submit(tx: Transaction, submission: Submission, running: str | None) -> str:
+def submit(
+    tx: Transaction, submission: Submission, running: str | None, is_closing: bool = False
+) -> str:
     """File a message for a session that was found busy, and return the reply that reads it.
 
     Args:
         running: The reply whose run the sender found open. No worker may have opened it yet.
+        is_closing: That run has outlasted its reply, as when its worker is lost. The session is
+            not busy then, so the first message waits for the run instead of being refused.
     """
     session, on_busy = submission.session, submission.on_busy
     tx.lock_session(session)
@@ -121,9 +125,8 @@ def submit(tx: Transaction, submission: Submission, running: str | None) -> str:
             f"This is a sub-agent. Send to session {latest.root_session!r}.", code="sub_agent"
         )
     first_queued = next_queued(tx, session)
-    # A run may outlast its reply, as when its worker is lost. The message then waits for it.
-    has_ended = latest and latest.id == running and latest.ended_at is not None
-    if on_busy == "refuse" and (not has_ended or first_queued or _steering(tx, session)):
+    is_next = is_closing and latest and latest.id == running and not first_queued
+    if on_busy == "refuse" and not (is_next and not _steering(tx, session)):
         raise SessionBusy(
             f"Session {session!r} is busy with {'queued messages' if first_queued else 'a reply'}. "
             "Answer its pending calls, wait for it or interrupt it; or send with on_busy set to "

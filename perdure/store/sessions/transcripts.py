@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sqlalchemy import Integer, bindparam, select
 
 from perdure.store.engine.prepared_statements import Prepared
-from perdure.store.schema import entries
+from perdure.store.schema import entries, sessions
 from perdure.store.transaction import Transaction
 
 _NO_END = 2**63 - 1
@@ -22,6 +22,9 @@ _PAGE = Prepared(
     _ENTRIES.where(entries.c.id > bindparam("after"), entries.c.id <= bindparam("until"))
     .order_by(entries.c.id)
     .limit(bindparam("most", type_=Integer))
+)
+_BASE = Prepared(
+    select(sessions.c.base, sessions.c.base_until).where(sessions.c.id == bindparam("session"))
 )
 
 
@@ -35,9 +38,9 @@ class Stretch(NamedTuple):
 def parts(tx: Transaction, session: str) -> list[Stretch]:
     """In the transcript's order. The last is the session's own."""
     found = [Stretch(session, _NO_END)]
-    while base := tx.session_column(session, "base"):
-        until = min(tx.session_column(session, "base_until"), found[0].until)
-        found.insert(0, Stretch(session := base, until))
+    # One statement reads both columns, since another transaction may clear them at any moment.
+    while (rows := _BASE.rows(tx.connection, session=found[0].session)) and rows[0][0]:
+        found.insert(0, Stretch(rows[0][0], min(rows[0][1], found[0].until)))
     return found
 
 
