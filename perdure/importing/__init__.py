@@ -51,9 +51,12 @@ def read_history(messages: Sequence[Any], format: HistoryFormat, limits: Limits)
         raise refusal(system[0], f"is a system message, with no other to be kept with. {_ADVICE}")
     if system:
         more = f" and {len(system) - 1} more" if system[1:] else ""
-        warnings.warn(
+        # With no registry, Python shows this for each import, and not only for the first.
+        warnings.warn_explicit(
             f"import_history keeps a system message ({system[0]}{more}) only as metadata, and "
             f"the model will not see it. {_ADVICE}",
-            stacklevel=1,  # the caller's frames are in another thread
+            UserWarning,
+            __name__,  # the caller's frames are in another thread
+            0,
         )
     return known

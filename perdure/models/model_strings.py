@@ -63,8 +63,11 @@ def _guess(text: str) -> str | None:
     prefix, *rest = re.split("[:/]", text.strip(), maxsplit=1)
     if not rest and text.startswith(("claude", "gemini-")):
         return f"{'anthropic' if text.startswith('claude') else 'google'}:{text}"
+    if not rest and re.match(r"gpt|o\d", text):
+        return (
+            f"openai-responses:{text}"  # OpenAI's current models refuse tools on Chat Completions
+        )
     known = (*_PREFIXES, *PYDANTIC_AI_PREFIXES, *_OTHER_NAMES)
     if near := get_close_matches(prefix.lower(), known, n=1):
         return f"{_OTHER_NAMES.get(near[0], near[0])}:{''.join(rest).strip() or 'NAME'}"
-    # OpenAI's current models refuse tools on Chat Completions.
-    return f"openai-responses:{text}" if re.match(r"gpt|o\d", text) else None
+    return None

@@ -26,7 +26,10 @@ def read_delimited(text: str, span: Span | None = None) -> Sheet:
     lines = [line.lstrip("\ufeff") for line in lines]
     declared = _DECLARATION.fullmatch(lines[0]) if lines else None
     skipped = max(span.first - 1 if span else 0, 1 if declared else 0)
-    lines = lines[skipped : span.last if span else None]
+    last = (span and span.last) or len(lines)
+    # What is below the table may be anything, so it is only counted.
+    below = [Row(n, [line], False) for n, line in enumerate(lines[last:], last + 1) if line.strip()]
+    lines = lines[skipped:last]
     if declared:
         delimiter = declared[1]
     else:
@@ -35,7 +38,7 @@ def read_delimited(text: str, span: Span | None = None) -> Sheet:
         fits = {one: _fit(lines, one) for one in possible}
         delimiter = max(fits, key=fits.__getitem__, default=_NO_DELIMITER)
         delimiter = delimiter if any(fits.get(delimiter, ())) else _NO_DELIMITER
-    rows = list(_rows(lines, delimiter, skipped))
+    rows = [*_rows(lines, delimiter, skipped), *below]
     return Sheet(rows, delimiter="," if delimiter == _NO_DELIMITER else delimiter)
 
 

@@ -7,18 +7,18 @@ settles it by giving the table's rows.
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from perdure.core.text import clip
 from perdure.tables.sheets import Row, Sheet, Span, Unreadable
+from perdure.tables.totals import totals
 
-_ROWS_SAMPLED = 100
-# A number, an amount, a date or a time, none of which is likely as the name of a column.
-_VALUE = re.compile(r"[-+(]?[$€£]? ?\d[\d\s.,:/'T-]*[%$€£)Z]?")
-_TOTAL = re.compile(
-    r"(?:(?:grand |sub-? ?)?total[es]?|totaal|sum(?:me|ma|a)?|gesamt(?:summe)?|итого|合計|合计)\b",
-    re.IGNORECASE,
+_ROWS_SAMPLED, _MOST_NAMED = 100, 5
+# A number, an amount, a date, a time, an IBAN or an error, none of which is likely as a heading.
+_VALUE = re.compile(
+    r"[-+(]?(?:[$€£] ?|[A-Z]{3} )?\d[\d\s.,:/'T-]*(?:[%$€£)Z]|(?<= )[A-Z]{3})?"
+    r"|[A-Z]{2}\d\d(?: ?[A-Z\d]){11,30}|#[A-Z/0]+[!?]?"
 )
 
 
@@ -27,7 +27,8 @@ class Table:
     columns: list[str]
     rows: list[Row]
     """The records, each with one cell for each column."""
-    header_number: int
+    remarks: list[str]
+    """What was taken for granted, worded to follow the file's name."""
 
 
 def find_table(sheet: Sheet, span: Span | None = None, known: Collection[str] = ()) -> Table:
@@ -37,19 +38,35 @@ def find_table(sheet: Sheet, span: Span | None = None, known: Collection[str] = 
         raise Unreadable("has nothing in those rows. Give others" if span else "is empty. Fill it")
     at = 0 if span else _header_at(sheet, rows, known)
     header = rows[at]
-    # Files that were joined into one repeat their header.
-    body = [row for row in rows[at + 1 :] if row.cells != header.cells]
+    body = [row for row in rows[at + 1 :] if not _repeats(sheet, header, row)]
     places = _columns(sheet, header, body)
     _check_cells(sheet, header, body)
-    if not (span and span.last):
-        _check_records(sheet, header, body, known)
+    suspects = list(_suspects(sheet, header, body))
+    if suspects and not (span and span.last):
+        raise _not_an_item(sheet, header, body, suspects)
+    remarks = list(_remarks(sheet, span, header, body, suspects))
     if list(places.values()) != list(range(width := len(places))):
         body = [row._replace(cells=[_cell(row, at) for at in places.values()]) for row in body]
     body = [
         row if len(row.cells) == width else row._replace(cells=(row.cells + [""] * width)[:width])
         for row in body
     ]
-    return Table(list(places), body, header.number)
+    return Table(list(places), body, remarks)
+
+
+def _repeats(sheet: Sheet, header: Row, row: Row) -> bool:
+    """Files that were joined into one repeat their header, and may have another order."""
+    if _first(row).casefold() not in map(str.casefold, header.cells):
+        return False
+    ours, theirs = (
+        [cell.casefold() for cell in one.cells[: _extent(one)]] for one in (header, row)
+    )
+    if ours != theirs and len(ours) > 1 and sorted(ours) == sorted(theirs):
+        raise Unreadable(
+            f"has {_shown(sheet, row)}, which is its header in another order. "
+            "Put the columns below it in the order of those above"
+        )
+    return ours == theirs
 
 
 def _header_at(sheet: Sheet, rows: Sequence[Row], known: Collection[str]) -> int:
@@ -133,28 +150,61 @@ def _check_cells(sheet: Sheet, header: Row, body: Sequence[Row]) -> None:
             )
 
 
-def _check_records(sheet: Sheet, header: Row, body: Sequence[Row], known: Collection[str]) -> None:
-    """Refuse a row that may be a total, a note or another header."""
-    width = _filled(header)
+def _suspects(sheet: Sheet, header: Row, body: Sequence[Row]) -> Iterator[tuple[Row, str]]:
+    """The rows that may be no items, each with what is the matter with it."""
+    width, hidden = _filled(header), set(sheet.hidden_rows)
+    sums = {row.number for row in totals(body)}
     for at, row in enumerate(body):
-        filled, first, is_last = _filled(row), _first(row), row is body[-1]
-        if (total := _TOTAL.match(first)) and (filled < width or len(first) <= total.end() + 1):
-            kind = "a total"
-        elif filled == 1 < width and (
+        first, is_last = _first(row), row is body[-1]
+        if row.number in sums:
+            yield row, "looks like a total"
+        elif row.number in hidden:
+            yield row, "is hidden or filtered out"
+        elif _filled(row) == 1 < width and (
             first.startswith("#")
             or (row.follows_gap and is_last)
             or (width > 2 and _cell(header, row.cells.index(first)).lower() != "input")
         ):
-            kind = "a note"
+            yield row, "looks like a note"
         elif (row.follows_gap or not at) and _heads(row, body[at + 1 : at + 10]):
-            kind = "another header"
-        else:
-            continue
-        without = f"end the table before it with --rows {header.number}-{row.number - 1}, "
-        raise Unreadable(
-            f"has {_shown(sheet, row)}, which looks like {kind}. Delete it, {without if at else ''}"
-            f"or make it an item with --rows {header.number}-{body[-1].number}"
-        )
+            yield row, "looks like another header"
+
+
+def _not_an_item(
+    sheet: Sheet, header: Row, body: Sequence[Row], suspects: Sequence[tuple[Row, str]]
+) -> Unreadable:
+    (row, matter), more = suspects[0], _numbers([row for row, _ in suspects[1:]])
+    # Ending the table before a subtotal or a hidden row would lose the items below it.
+    ends_it = "header" in matter or body[-len(suspects)] is row
+    without = f"end the table before it with --rows {header.number}-{row.number - 1}, "
+    return Unreadable(
+        f"has {_shown(sheet, row)}, which {matter}. "
+        f"{f'See also {sheet.unit} {more}. ' if more else ''}"
+        f"Delete it, {without if ends_it and row is not body[0] else ''}"
+        f"or make it an item with --rows {header.number}-{body[-1].number}"
+    )
+
+
+def _remarks(
+    sheet: Sheet,
+    span: Span | None,
+    header: Row,
+    body: Sequence[Row],
+    suspects: Sequence[tuple[Row, str]],
+) -> Iterator[str]:
+    if not span and sheet.rows[0] is not header:
+        yield f"has a header that is at {sheet.unit} {header.number}. All above it is left out"
+    if below := [row for row in sheet.rows if span and span.last and row.number > span.last]:
+        yield f"goes on below --rows, at {sheet.unit} {_numbers(below)}. That is left out"
+    for row, matter in suspects[:_MOST_NAMED]:
+        yield f"has {_shown(sheet, row)}, which {matter}. By --rows it is an item"
+    if short := [row for row in body if sheet.delimiter and len(row.cells) < _extent(header)]:
+        yield f"has fewer values than columns at line {_numbers(short)}. The last count as empty"
+
+
+def _numbers(rows: Sequence[Row]) -> str:
+    more = f" and {len(rows) - _MOST_NAMED:,} more" if rows[_MOST_NAMED:] else ""
+    return ", ".join(str(row.number) for row in rows[:_MOST_NAMED]) + more
 
 
 def _heads(row: Row, below: Sequence[Row]) -> bool:

@@ -38,8 +38,11 @@ class Sheet:
     """The rows into which a cell of a row above is merged."""
     uncalculated_rows: Sequence[int] = ()
     """The rows with a formula whose value was never saved. The formula stands in its cell."""
+    hidden_rows: Sequence[int] = ()
     pointed_texts: Sequence[str] = ()
     """A workbook's cells such as 1.234 that are text, and so may not have a decimal point."""
+    pointed_numbers: Sequence[str] = ()
+    """Those of `pointed_texts` that another cell has as a number."""
 
     @property
     def unit(self) -> str:

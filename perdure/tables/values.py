@@ -20,7 +20,8 @@ DecimalMark = Literal["point", "comma", "text"]
 Readings = Mapping[str, str]
 """What a cell stands for, under each convention that it fits."""
 
-_TIME = r"(?:,? (\d\d?):(\d\d)(?::(\d\d))?(?: ?([AP]M))?)?"
+_FRACTION_AND_ZONE = r"(?:\.\d+)?(?: ?[A-Z]{1,5})?(?: ?[-+][\d:]+)?"
+_TIME = rf"(?:,? (\d\d?):(\d\d)(?::(\d\d))?(?: ?([AP]M))?({_FRACTION_AND_ZONE}))?"
 _DATE = re.compile(rf"(\d\d?|\d{{4}})([./-])(\d\d?)\2(\d\d?|\d{{4}}){_TIME}", re.I | re.ASCII)
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _MONTH = rf"(?P<month>{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
@@ -64,13 +65,16 @@ def plain_values(
     places = [at for at, name in enumerate(table.columns) if name.lower() not in untouched]
     columns = {at: _distinct(table, at) for at in places}
     changes: dict[int, dict[str, str]] = {at: {} for at in places}
+    remarks = list(table.remarks)
     if dates != "text":
-        _respell(_Kind(_date, "--dates", _ORDERS), columns, dates, sheet, changes)
+        remarks += _respell(_Kind(_date, "--dates", _ORDERS), columns, dates, sheet, changes)
     if decimal != "text":
         _check_not_rounded(table, sheet)
         read = _number_reader(sheet, decimal)
         amounts = {at: cells for at, cells in columns.items() if any(map(_is_amount, cells))}
-        _respell(_Kind(read, "--decimal", ("point", "comma")), amounts, decimal, sheet, changes)
+        numbers = _Kind(read, "--decimal", ("point", "comma"))
+        remarks += _respell(numbers, amounts, decimal, sheet, changes)
+    table = replace(table, remarks=remarks)
     if not any(changes.values()):
         return table
     spellings = [changes.get(at, {}) for at in range(len(table.columns))]
@@ -98,8 +102,12 @@ def _respell(
     given: str | None,
     sheet: Sheet,
     changes: dict[int, dict[str, str]],
-) -> None:
-    """A column follows the given convention, or else its own cells, or else the other columns."""
+) -> list[str]:
+    """A column follows the given convention, or else its own cells, or else the other columns.
+
+    Returns a remark on each column that only the others have settled.
+    """
+    remarks = []
     read: dict[int, dict[str, Readings]] = {}
     for at, cells in columns.items():
         found = {cell: one for cell in cells if (one := kind.read(cell)) is not None}
@@ -114,6 +122,13 @@ def _respell(
                 raise _unclear(kind, cell, readings, f"{sheet.unit} {columns[at][cell]}", proven)
             if meaning != cell:
                 changes[at][cell] = meaning
+        open_cells = (cell for cell, readings in found.items() if len(set(readings.values())) > 1)
+        if not (given or _proven(found.values())) and (example := next(open_cells, None)):
+            remarks.append(
+                f"has {example!r} at {sheet.unit} {columns[at][example]}, which is read as "
+                f"{changes[at].get(example, example)} by its other columns. See {kind.option}"
+            )
+    return remarks
 
 
 def _proven(cells: Iterable[Readings]) -> list[str]:
@@ -158,7 +173,7 @@ def _named_date(cell: str) -> Readings | None:
     for pattern in _NAMED_DATES:
         if found := pattern.fullmatch(cell):
             month = str(_MONTHS.index(found["month"].lower()) + 1)
-            iso = _iso(found["year"], month, found["day"], [None] * 4)
+            iso = _iso(found["year"], month, found["day"], [None] * 5)
             return dict.fromkeys(_ORDERS, iso) if iso else {}
     return None
 
@@ -171,7 +186,7 @@ def _iso(year: str, month: str, day: str, time: list[str | None]) -> str | None:
         moment = datetime(int(year), int(month), int(day), hours, minutes, seconds)
     except ValueError:
         return None
-    return str(moment if time[0] else moment.date())
+    return f"{moment}{time[4]}" if time[0] else str(moment.date())
 
 
 def _number_reader(sheet: Sheet, given: DecimalMark | None) -> Callable[[str], Readings | None]:
@@ -182,14 +197,14 @@ def _number_reader(sheet: Sheet, given: DecimalMark | None) -> Callable[[str], R
         """A cell that was a number there has a decimal point, whatever the option says."""
         if _PLAIN.fullmatch(cell) and cell not in pointed_texts:
             return dict.fromkeys(_NUMBERS, cell)
-        return _number(cell)
+        return {"point": cell} if given and cell in sheet.pointed_numbers else _number(cell)
 
     def among_commas(cell: str) -> Readings | None:
         """Where commas delimit, a point is a decimal point, and "3,4" is as likely a list."""
         readings = _number(cell)
         if readings and "," not in cell:
             return dict.fromkeys(_NUMBERS, readings.get("point", cell))
-        if readings and "point" not in readings:
+        if readings and "point" not in readings and "." not in cell:
             return {"comma": readings["comma"], "text": cell}
         return readings
 
@@ -213,6 +228,8 @@ def _number(cell: str) -> Readings | None:
 
 def _is_amount(cell: str) -> bool:
     """Unless some cell has a fraction, groups of digits may be a phone number or an address."""
+    if (negative := _NEGATIVE.fullmatch(cell)) and (negative[1] or negative[2]).isdigit():
+        return True
     readings = _number(cell) if "." in cell or "," in cell else None
     return any("." in one for one in (readings or {}).values())
 

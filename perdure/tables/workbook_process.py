@@ -21,6 +21,7 @@ from zipfile import ZipFile
 _PADDING = re.compile(r"0[0 -]*0")
 _UNSAVED_FORMULA = re.compile(rb"f>\s*(?:<(?:\w+:)?v\s*/>|<(?:\w+:)?v></|</(?:\w+:)?c>)")
 _POINTED = re.compile(r"\s*[-+]?[1-9]\d{0,2}\.\d{3}\s*")
+_HIDDEN_ROW = re.compile(rb'<(?:\w+:)?row (?=[^>]*\bhidden="(?:1|true)")[^>]*?\br="(\d+)"')
 _REFERENCE = re.compile(r"([A-Z]+)(\d+)")
 Place = tuple[int, int]
 
@@ -83,20 +84,24 @@ def _lines(data: bytes, job: dict[str, Any]) -> Iterator[Any]:
         if (cells := cells + sheet.height * sheet.width) > job["cells"]:
             raise Refused("cells")
         paddings, formulas = xlsx.overlooked(name) if xlsx else ({}, {})
-        pointed: set[str] = set()
+        pointed: dict[type, set[str]] = {str: set(), float: set()}
         for number, values in _rows(sheet, paddings, formulas, job["cells"]):
             row = [_text(value) for value in values]
             if (characters := characters + sum(map(len, row)) + len(row)) > job["characters"]:
                 raise Refused("characters")
             if any(row):
                 yield [number, row]
-            pointed.update(v.strip() for v in values if type(v) is str and _POINTED.fullmatch(v))
+            for value, text in zip(values, row, strict=True):
+                if text[-4:-3] == "." and type(value) in pointed and _POINTED.fullmatch(text):
+                    pointed[type(value)].add(text)
         merges = sheet.merged_cell_ranges if has_merges else []
         yield {
             "name": name,
             "merged_rows": [top + 2 for (top, _), (bottom, _) in merges if bottom > top],
             "uncalculated_rows": sorted({row + 1 for row, _ in formulas}),
-            "pointed_texts": sorted(pointed),
+            "hidden_rows": xlsx.hidden_rows(name) if xlsx else [],
+            "pointed_texts": sorted(pointed[str]),
+            "pointed_numbers": sorted(pointed[str] & pointed[float]),
         }
 
 
@@ -166,7 +171,7 @@ def _padded(value: Any, padding: str) -> Any:
 
 
 class _Xlsx:
-    """What calamine does not tell: leading zeros that a format adds, and formulas with no value."""
+    """What calamine does not tell: a format's leading zeros, hidden rows, unsaved formulas."""
 
     def __init__(self, archive: ZipFile) -> None:
         self._archive = archive
@@ -204,6 +209,10 @@ class _Xlsx:
                 if formula is not None and not is_text and not cell.findtext("{*}v"):
                     formulas[place] = f"={formula.text or ''}"
         return paddings, formulas
+
+    def hidden_rows(self, sheet: str) -> list[int]:
+        xml = self._read(self._paths.get(sheet, ""))
+        return [int(number) for number in _HIDDEN_ROW.findall(xml)] if b" hidden=" in xml else []
 
     def _read(self, path: str) -> bytes:
         try:

@@ -1,4 +1,4 @@
-"""The files that `batch` reads and writes. Only the last test needs a server."""
+"""The files that `batch` reads and writes. Only the last tests need a server."""
 
 import csv
 import json
@@ -200,6 +200,73 @@ def test_a_broken_file_is_refused_with_the_cause(read, content, options, cause):
         read(content, **options)
 
 
+@pytest.mark.parametrize(
+    "last",
+    [
+        "Total due,x,30.00",
+        "Gesamtbetrag,,30.00",
+        "Closing balance,,30.00",
+        "2 payments,Total,30.00",
+        ",,30.00",
+        "All,,30",
+    ],
+)
+def test_a_total_is_known_by_its_label_or_its_sum(read, last):
+    with pytest.raises(ConfigurationError, match=r"line 4.*a total.*--rows 1-3"):
+        read(f"n,iban,v\na,x,10.00\nb,x,20.00\n{last}\n")
+
+
+@pytest.mark.parametrize(
+    "last", ["3,c,x,30.00", "3,c,,7", "3,Total Energies,x,7", "3,c,in total,7"]
+)
+def test_a_record_is_not_taken_for_a_total(read, last):
+    assert len(read(f"id,n,memo,v\n1,a,x,10.00\n2,b,x,20.00\n{last}\n").lines) == 3
+
+
+def test_subtotals_are_refused_with_no_advice_that_would_pay_them(read):
+    table = "n,iban,v\nAnn,x,10\nAnn Total,,10\nBob,x,20\nBob Total,,20\nGrand Total,,30\n"
+    with pytest.raises(ConfigurationError, match=r"line 3.*See also line 5, 6. Delete it, or make"):
+        read(table)
+    below, *totals = read(table, rows="1-5").remarks
+    assert "at line 6" in below and len(totals) == 2
+
+
+def hide_row(sheet):
+    sheet.row_dimensions[2].hidden = True
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "cause"),
+    [
+        (xlsx(ROWS, hide_row), {}, "row 2.*hidden or filtered out"),
+        ("n,iban,v\na,x,1\nN,V,IBAN\nb,2,x\n", {}, "header in another order"),
+        ("Ann;DE89370400440532013000;10,00 EUR\nBob;x;20,00 EUR\n", {}, "no header"),
+        ("n,v\na,01/02/2030 10:00:00.123 CET\n", {}, "2030-02-01 10:00:00.123 CET or"),
+        (xlsx([["rate", "v"], [1.125, "1.125"]]), {"decimal": "comma"}, "does not fit"),
+        ("n,status,in_doubt,waits_for,unpriced_calls\na,completed,0,,0\n", {}, "--retry-failed"),
+    ],
+    ids=range(6),
+)
+def test_what_could_pay_a_row_wrongly_is_refused(read, content, options, cause):
+    with pytest.raises(ConfigurationError, match=cause):
+        read(content, **options)
+
+
+@pytest.mark.parametrize(
+    ("content", "values", "remark"),
+    [
+        ("n,v\na,1\nN,V,\nb,(2)\n", ["1", "-2"], ""),
+        ('n,v\na,#N/A\nb,"1.234,50"\n', ["#N/A", "1234.50"], ""),
+        ("n;v\n5,5;24.001\n", ["24001"], "'24.001' at line 2, which is read as 24001"),
+        ("n,v,fee\na,1,2\nb,2\n", ["1", "2"], "fewer values than columns at line 3"),
+    ],
+)
+def test_what_is_read_says_where_it_had_to_assume(read, content, values, remark):
+    file = read(content)
+    assert column(file, "v") == values
+    assert [remark in one for one in file.remarks] == [True] * bool(remark)
+
+
 def rows_of(path, delimiter=","):
     with Path(path).open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file, delimiter=delimiter))
@@ -223,6 +290,7 @@ def test_results_stand_beside_their_inputs_as_those_were_written(read, tmp_path)
         "in_doubt": "1",
         "session": "s",
         "cost": "0,5",
+        "unpriced_calls": "0",
         "failure": "",
         "output.cents": "5",
         "output.tags": '["a"]',
@@ -244,3 +312,13 @@ async def test_a_workbook_is_previewed_and_then_run(perdure, client):
     await perdure(*command)
     [row] = rows_of("out.csv")
     assert list(row.values())[:4] == ["7", "café", "completed", "Heard café on turn 1."]
+
+
+async def test_an_edited_file_does_not_run_its_rows_again_unasked(perdure, client):
+    Path("in.csv").write_text("input\none\ntwo\n")
+    await perdure("batch", APP, "in.csv", "-o", "out.csv")
+    Path("in.csv").write_text("input\none\ntwo\nthree\n")
+    assert "begins with the 2 items" in (await perdure("batch", APP, "in.csv", code=2)).err
+    Path("in.csv").write_text("input\none\ntoo\n")
+    edited = await perdure("batch", APP, "in.csv", "-o", "out.csv", code=2)
+    assert "results of other items" in edited.err and len(await client.batches()) == 1

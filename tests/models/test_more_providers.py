@@ -548,7 +548,8 @@ async def test_a_reply_goes_on_as_each_provider_requires_after_its_worker_is_kil
                 assert outcome.text == "Paid."
                 assert sent(sky.requests[-1])[1] == turns[cloud]
                 assert "paid 5" in json.dumps(sent(sky.requests[-1])[2])
-                assert bool(await cost_of(client, reply.session)) == (cloud == "google")
+                cost, unpriced = await cost_of(client, reply.session)
+                assert (bool(cost), unpriced) == ((True, 0) if cloud == "google" else (False, 2))
 
 
 def test_an_attachment_by_url_is_reported_as_unreadable():

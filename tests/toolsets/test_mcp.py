@@ -8,11 +8,13 @@ import httpx
 import httpx2
 import psutil
 import pytest
+from mcp.shared.exceptions import MCPError
 
 from perdure.core.errors import ConfigurationError, InputRefused, OutcomeUnknown, PerdureError
 from perdure.core.safety.lost_requests import may_have_taken_effect
 from perdure.observability import redaction
 from perdure.toolsets.mcp import MCPServer
+from perdure.toolsets.mcp.delivery import Delivery
 from tests.tools.harness import call, is_gone, until, verdict
 from tests.toolsets.mcp_server import NOTES, TOOLS, Rig
 
@@ -176,15 +178,20 @@ async def test_a_call_that_is_turned_away_was_not_called_and_one_beside_it_goes_
         tools = await tools_of(server)
         slow = asyncio.create_task(call(tools["append_and_wait"], {"text": "slow"}))
         await until(lambda: shared.ledger)
-        for status in (400, 401, 403, 404, 413, 429, 408, 500):
+        for status in (400, 401, 403, 404, 413, 429, 408, 409, 500):
             shared.set("status", str(status))
             with pytest.raises(PerdureError, match=f"HTTP status {status}") as caught:
                 await call(tools["append"], {"text": "a"})
-            is_unknown = status in (408, 500)
+            is_unknown = status in (408, 409, 500)
             assert may_have_taken_effect(caught.value) == is_unknown
             assert ("append was not called" in str(caught.value)) != is_unknown
         shared.set("release")
         assert (await slow).text == "slow"
+
+
+@pytest.mark.parametrize(("status", "message"), [(303, "See other"), (400, "The ledger failed")])
+def test_an_answer_that_may_follow_a_run_does_not_rule_it_out(status, message):
+    assert not Delivery([status]).rules_out_a_run(MCPError(-32603, message))
 
 
 async def test_a_refusal_of_a_second_sending_does_not_clear_the_first(shared):

@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,16 +20,18 @@ from perdure.cli.process.signals import catching
 from perdure.cli.terminal import prompts
 from perdure.cli.terminal.batch_display import progress_bar
 from perdure.cli.terminal.follow_reply import is_long_wait
-from perdure.cli.terminal.screen import command, count, err, out
+from perdure.cli.terminal.screen import command, count, err
 from perdure.client import Client
 from perdure.client.batch import Batch
+from perdure.core.errors import ConfigurationError, NotFound
 from perdure.core.records.batch_records import BatchItem, BatchProgress
 from perdure.core.records.session_details import SessionDetails
 from perdure.core.text import clip
 from perdure.in_process import connected
 from perdure.plumbing.background import first_of
 
-_FAILURES_SHOWN = 5
+_FAILURES_SHOWN, _BATCHES_COMPARED = 5, 20
+_ALL_AGAIN = "give a new --id to run them all."
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,10 @@ class BatchOptions:
 def preview(file: BatchFile) -> None:
     """Print what each item's agent would get."""
     for line in file.lines:
-        out.json({"line": line.number} | line.passed_on | {"input": line.input}, indent=None)
+        item = {"line": line.number} | line.passed_on | {"input": line.input}
+        # Accents stay as they are, since they show whether the encoding is the right one.
+        text = json.dumps(item, ensure_ascii=False)
+        print("".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text))
     _remark_on(file)
     err.say(f"{count(len(file.lines), 'item')}. Nothing was started.")
 
@@ -103,15 +108,38 @@ async def _take_up(
 ) -> Batch:
     inputs = [one.input for one in lines]
     owner, labels = options.details.owner, options.details.labels
-    # The lines' numbers are left out, so that a blank line more or less makes no new batch.
-    content = json.dumps([client.task_queue, agent, owner, labels, [one[1:] for one in lines]])
-    id = options.id or f"{agent}-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
+
+    def id_of(these: Sequence[Line]) -> str:
+        # The lines' numbers are left out, so that a blank line more or less makes no new batch.
+        content = json.dumps([client.task_queue, agent, owner, labels, [one[1:] for one in these]])
+        return f"{agent}-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
+
+    if not (id := options.id) and not await _exists(client, id := id_of(lines)):
+        # An edited file is another batch, which would run the items of the first one again.
+        for earlier in await client.batches(owner=owner, labels=labels, limit=_BATCHES_COMPARED):
+            size = earlier.progress.total
+            if earlier.agent == agent and size < len(lines) and earlier.id == id_of(lines[:size]):
+                raise ConfigurationError(
+                    f"The file begins with the {count(size, 'item')} of batch {earlier.id}, which "
+                    f"would run again. Take those out of it, or {_ALL_AGAIN}"
+                )
+        if options.output and batch_results.holds_results(options.output):
+            raise ConfigurationError(
+                f"{options.output} has the results of other items, and any row in both would "
+                f"run again. Take such rows out and give another --output, or {_ALL_AGAIN}"
+            )
     batch = await client.batch(
         agent, inputs, id=id, concurrency=options.concurrency, owner=owner, labels=labels
     )
     if options.retry_failed:
         await batch.retry_failed()
     return batch
+
+
+async def _exists(client: Client, id: str) -> bool:
+    with suppress(NotFound):
+        return bool(await client.get_batch(id))
+    return False
 
 
 async def _follow(client: Client, batch: Batch) -> None:

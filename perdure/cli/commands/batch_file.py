@@ -25,6 +25,8 @@ from perdure.tables.workbooks import Workbook
 
 _FORM = 'Write each item on one line, as a "string" or an {object}.'
 _OWN_COLUMNS = ("input", "id")
+RESULT_COLUMNS = ("in_doubt", "waits_for", "unpriced_calls")
+"""The columns by which a table of results is known."""
 _JSON_START = re.compile(r'\s*(?:[\[{]|"(?:[^"\\\r\n]|\\.)*+"[ \t]*(?:[\r\n]|$))')
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"|[^\s"]')
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
@@ -144,6 +146,11 @@ def _only_sheet(workbook: Workbook) -> Sheet:
 
 def _from_sheet(name: str, sheet: Sheet, span: Span | None, options: FileOptions) -> BatchFile:
     written = find_table(sheet, span, _OWN_COLUMNS)
+    if set(RESULT_COLUMNS) <= set(written.columns):
+        raise Unreadable(
+            "holds a batch's results, and every row of it would run again. To resume what failed, "
+            "give the first file and --retry-failed. Otherwise delete the results' columns"
+        )
     table = plain_values(
         written, sheet, dates=options.dates, decimal=options.decimal, untouched=_OWN_COLUMNS
     )
@@ -152,13 +159,8 @@ def _from_sheet(name: str, sheet: Sheet, span: Span | None, options: FileOptions
         raise Unreadable("has two columns named input, or two named id. Rename one")
     records = ((row.number, dict(zip(keys, row.cells, strict=True))) for row in table.rows)
     lines = _checked(name, sheet.unit, records)
-    file = BatchFile(lines, sheet.unit, written, sheet.delimiter or ",")
-    if not span and sheet.rows[0].number < table.header_number:
-        file.remarks.append(
-            f"The header of {name} is at {sheet.unit} {table.header_number}. "
-            "What stands above it is left out."
-        )
-    return file
+    remarks = [f"{name} {remark}." for remark in table.remarks]
+    return BatchFile(lines, sheet.unit, written, sheet.delimiter or ",", remarks)
 
 
 def _array_elements(text: str) -> list[str] | None:

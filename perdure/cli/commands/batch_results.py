@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from perdure.cli.commands.batch_file import BatchFile, Line
+from perdure.cli.commands.batch_file import RESULT_COLUMNS, BatchFile, Line
 from perdure.cli.terminal.screen import out
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError
@@ -32,6 +32,15 @@ def check_output(output: Path | None, file: str) -> Path | None:
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
         raise ConfigurationError(f"Cannot write {output}. Give a file in a folder that you have.")
     return output
+
+
+def holds_results(output: Path) -> bool:
+    """Whether this is a table that `write` has made."""
+    if output.suffix.lower() not in (".csv", ".tsv") or not output.is_file():
+        return False
+    with output.open("rb") as file:
+        header = file.readline(2**20)
+    return all(name.encode() in header for name in RESULT_COLUMNS)
 
 
 def write(file: BatchFile, items: Sequence[BatchItem], output: Path | None) -> None:

@@ -12,11 +12,14 @@ from dataclasses import dataclass, field
 
 import httpx2
 from mcp.shared.exceptions import MCPError
+from mcp.types import INTERNAL_ERROR
 
 from perdure.toolsets.mcp.credentials import CredentialsFailed
 
-# A proxy answers with one of these when it, or its client, has given up on a request under way.
-_GAVE_UP = (408, 499)
+# These turn a request away unread. Others, such as 303, 408 or 409, may follow its taking effect.
+_TURNED_AWAY = (301, 307, 308, *range(400, 408), 410, 411, *range(413, 418), 421, 422, 429, 431)
+# The SDK's own words for an HTTP error that has no JSON-RPC error in its body.
+_NO_BODY = "Server returned an error response"
 
 
 @dataclass
@@ -35,12 +38,14 @@ class Delivery:
         if not isinstance(error, MCPError):  # after a timeout, the SDK may yet send the call
             return False
         statuses = self.statuses
+        if self.status and error.code == INTERNAL_ERROR and not error.message.startswith(_NO_BODY):
+            return False  # whatever its status, the server says that it failed along the way
         if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
             statuses = statuses[:-1] if statuses[-1:] == [None] else statuses
         elif not statuses:  # there is nothing to go by, as with a stdio server
             return isinstance(error.__cause__, CredentialsFailed)
         # An `Auth` may send a call twice, and a refusal of the second does not undo the first.
-        return all(s and 300 <= s < 500 and s not in _GAVE_UP for s in statuses)
+        return all(status in _TURNED_AWAY for status in statuses)
 
 
 _current: ContextVar[Delivery | None] = ContextVar("delivery", default=None)
