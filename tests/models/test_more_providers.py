@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from perdure.cli.process.clients import cost_of
+from perdure.cli.commands.lists import cost_of
 from perdure.core.errors import ConfigurationError
 from perdure.core.messages import DataBlock, Msg
 from perdure.core.records.limits import Limits

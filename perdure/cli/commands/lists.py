@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from perdure.cli.process.clients import NoStore, cost_of, find_reply, reading
+from perdure.cli.process.clients import NoStore, find_reply, reading
 from perdure.cli.terminal import call_display
 from perdure.cli.terminal.screen import command, count, err, exact, local_time, out
 from perdure.client import Client, Reply
 from perdure.contracts.public import PendingCall
 from perdure.core.base_record import Json, Record
-from perdure.core.costs import dollars, what_is_left_out
+from perdure.core.costs import Cost, dollars, total_cost, what_is_left_out
+from perdure.core.errors import NotFound
 from perdure.core.events import Event
 from perdure.core.records.bearer_tokens import TokenInfo
 from perdure.core.records.lists import Page
@@ -105,6 +106,13 @@ def _show_calls(
             out.line()
         for show in (head, call_display.show_origin, answers):
             show(out, call)
+
+
+async def cost_of(client: Client, session: str) -> Cost:
+    """What the replies that a session holds have cost."""
+    with suppress(NotFound):  # it was deleted a moment ago
+        return total_cost(await client.replies(session))
+    return Cost()
 
 
 async def sessions(query: Json, as_json: bool) -> None:

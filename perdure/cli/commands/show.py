@@ -2,12 +2,12 @@
 
 from itertools import pairwise
 
-from perdure.cli.process.clients import cost_of, reading
+from perdure.cli.process.clients import reading
 from perdure.cli.terminal import call_display, content_display
 from perdure.cli.terminal.screen import exact, label_list, local_time, out
 from perdure.contracts.snapshot import Snapshot
 from perdure.core.calls import Decision
-from perdure.core.costs import dollars
+from perdure.core.costs import dollars, total_cost
 from perdure.core.messages import (
     CallState,
     DataBlock,
@@ -30,7 +30,7 @@ async def show(session: str, as_json: bool) -> None:
     async with reading() as client:
         snapshot, audits = await client.snapshot(session), await client.calls(session)
         info, messages = snapshot.session, snapshot.history
-        replies, cost = await client.replies(session), await cost_of(client, session)
+        cost = total_cost(replies := await client.replies(session))
     latest = next((reply for reply in replies if reply.id == info.reply_id), None)
     error = latest.error if latest and latest.finished_reason == FinishedReason.ERROR else None
     usage = sum((message.usage for message in messages if message.usage), Usage())

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import perdure
 from perdure import NotFound, settings
-from perdure.core.costs import Cost, total_cost
 from perdure.embedded.server_record import read_record
 
 
@@ -60,13 +59,6 @@ async def signalling() -> AsyncIterator["perdure.Client"]:
     else:
         async with await perdure.Client.connect() as client:
             yield client
-
-
-async def cost_of(client: "perdure.Client", session: str) -> Cost:
-    """What the replies that a session holds have cost."""
-    with suppress(NotFound):  # it was deleted a moment ago
-        return total_cost(await client.replies(session))
-    return Cost()
 
 
 async def find_reply(client: "perdure.Client", session: str) -> "perdure.Reply | None":
