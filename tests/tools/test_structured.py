@@ -157,6 +157,7 @@ def test_a_type_checker_knows_the_output(tmp_path):
     # Reading these would take most of the time. A type that depended on one would become Any.
     unread = ("alembic", "anthropic", "mcp", "mcp_types", "numpy", "openai", "opentelemetry")
     unread += ("pytest", "rattler", "rich", "sqlalchemy", "structlog", "temporalio", "psycopg")
+    unread += ("genai_prices", "google", "pydantic_ai")
     sections = ",".join(f"{package}.*" for package in unread)
     (tmp_path / "mypy.ini").write_text(f"[mypy]\n[mypy-{sections}]\nfollow_imports = skip\n")
     env = os.environ | {"MYPYPATH": str(Path(perdure.__file__).parents[1])}

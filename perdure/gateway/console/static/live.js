@@ -35,7 +35,8 @@ export function connect() {
     // A page that is concealed may be someone else's, who has been refused what it shows.
     if (status === 401 || document.documentElement.hidden) {
       disconnect();
-      return leave();
+      // Signing out goes to a page of its own, which must not lead the next person back here.
+      return document.querySelector("#sign-out[aria-busy]") || leave();
     }
     report(detail);
     reconnectIn(status < 500 ? BACKGROUND_MS : RETRY_MS);
@@ -96,4 +97,5 @@ export function refresh() {
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 addEventListener("offline", () => source && lose());
 addEventListener("pagehide", disconnect);
+document.addEventListener("done", ({ target }) => target.matches("#sign-out") && disconnect());
 onDoubt(refresh);

@@ -47,6 +47,15 @@ async def test_a_link_survives_signing_in_and_the_decision_can_be_looked_up(cons
     await console.check_accessibility(page)
     await page.get_by_role("link", name="Approved by maria").click()
     await expect(page.get_by_role("article")).to_contain_text(re.compile("Order\\s+42"))
+
+    async def answer_after_the_stream_is_refused(route):
+        answer = await route.fetch()
+        async with page.expect_response("**/call?*"):
+            await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+        await asyncio.sleep(0.3)
+        await route.fulfill(response=answer)
+
+    await page.route("**/sign-out", answer_after_the_stream_is_refused)
     await press(page, "Sign out maria")
     await page.wait_for_url("**/sign-in")
     await page.goto("inbox")
