@@ -40,9 +40,7 @@ class ReplyWorkflow:
         self._live: LiveState | None = None
         self._early_stop: Json = {}
         self._early_reports: list[Report] = []
-        # After a reset the store is ahead of this history, which may show a call as waiting for an
-        # answer that has come. A reset alone changes the seed, so that is the cue to catch up.
-        workflow.register_random_seed_callback(lambda seed: self.wake())
+        self._reset_watch = asyncio.create_task(self._wake_on_reset())
 
     @workflow.run
     async def run(self, start: RawValue = _NO_INPUT) -> Any:
@@ -113,6 +111,15 @@ class ReplyWorkflow:
         if self._live is None:
             return Status(reply_id=self._reply_id, status="running").dump()
         return self._live.status().as_answer()
+
+    async def _wake_on_reset(self) -> None:
+        """After a reset the store is ahead of this history, which may show a call as waiting for
+        an answer that has come. A reset alone changes the seed, so that is the cue to catch up.
+        """
+        # On replay, a patch's marker makes the SDK build this object before a seed that it did not
+        # hear of the first time. The SDK checks no condition for a patch, so both now hear alike.
+        await workflow.wait_condition(lambda: True)
+        workflow.register_random_seed_callback(lambda seed: self.wake())
 
     def _stop(self, **flags: bool) -> None:
         if live := self._live:

@@ -7,9 +7,11 @@ from contextlib import closing
 import pytest
 from temporalio.api.enums.v1 import EventType
 from temporalio.client import WorkflowFailureError
+from temporalio.worker import Replayer
 
 from perdure import InputRefused, NotFound, PerdureError, tool
 from perdure.testing import call
+from perdure.workflows import WORKFLOWS
 from tests.support.common import (
     agent,
     both_stores,
@@ -47,6 +49,27 @@ async def test_a_reset_repeats_no_effect_and_no_model_call(world, task, reapply)
         assert await events_of(reply) == events
     assert (pay.runs, len(helper.model.requests)) == (["1", "2"], 3)
     assert "INPUT_REFUSED" not in [event.type for event in events]
+
+
+@pytest.mark.parametrize("reapply", [True, False], ids=["with its signal", "without"])
+@pytest.mark.parametrize("execution", ["activities", "local"])
+async def test_a_run_that_was_reset_to_its_start_replays(world, execution, reapply):
+    turns = call("pay", x="1"), call("pay", x="2"), "Done."
+    helper = agent(*turns, tools=[recorder()], execution=execution)
+    async with world.serve(helper) as client:
+        reply = await client.start("helper", "go", session=world.session)
+        await reply.wait()
+        await reply.confirm("call_1")
+        await reply.wait()
+        run = await reset(client, world.session, 0, reapply=reapply)
+        await reply.confirm((await reply.wait()).pending[0].id)
+        await run.result()
+        history = await run.fetch_history()
+
+    replayed = await Replayer(workflows=WORKFLOWS).replay_workflow(
+        history, raise_on_replay_failure=False
+    )
+    assert replayed.replay_failure is None
 
 
 async def test_an_answer_that_overtakes_a_stored_turn_after_a_reset_is_not_lost(world):
