@@ -59,12 +59,13 @@ async def test_a_recorded_store_opens_whole_and_its_parked_reply_goes_on(world, 
     async with world.connect(await world.bare_namespace(), task_queue="perdure") as client:
         assert holds(await contents(client), expected)
 
+        # Its run stayed behind on the recording's server, so give the reply a new one. A worker
+        # that came first would find no run, and start the queued message in its place.
+        start = {"agent": "parked", "reply_id": expected["parked"]["info"]["reply_id"]}
+        await client.temporal.start_workflow(
+            "Reply", start, id="parked", task_queue=client.task_queue
+        )
         async with Worker(client, [parked_agent(pay)]):
-            # Its run stayed behind on the recording's server, so give the reply a new one.
-            start = {"agent": "parked", "reply_id": expected["parked"]["info"]["reply_id"]}
-            await client.temporal.start_workflow(
-                "Reply", start, id="parked", task_queue=client.task_queue
-            )
             await parked_status(client, "parked")
             reply = await client.reply("parked")
             await reply.confirm("call_2")
