@@ -12,7 +12,9 @@ import threading
 import zlib
 from collections import deque
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
+
+from tests.models.servers import QuietHandler
 
 NAMES = {"google": "gemini-3.8-flash", "bedrock": "us.anthropic.claude-sonnet-4-5-20250929-v1:0"}
 KEY = "loopback-key-0123456789"
@@ -111,19 +113,7 @@ class FakeCloud(ThreadingHTTPServer):
         }
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-
-    def log_message(self, *_):
-        pass
-
-    def handle(self):
-        try:
-            super().handle()
-        except ConnectionError:
-            self.close_connection = True
-
+class _Handler(QuietHandler):
     def do_GET(self):
         self.server.broken_rules.append(f"{self.path} was fetched")
         self._send(404, {})

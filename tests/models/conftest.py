@@ -9,10 +9,14 @@ def api(request):
 
 
 @pytest.fixture
-def server(monkeypatch, tmp_path):
+def no_certificates(monkeypatch, tmp_path):
     # Nothing here uses TLS, and loading certificates would take most of each test's time.
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+
+
+@pytest.fixture
+def server(monkeypatch, no_certificates):
     with FakeProvider() as server:
         for name, value in server.env.items():
             monkeypatch.setenv(name, value)

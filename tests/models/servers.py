@@ -105,7 +105,9 @@ class _Server(ThreadingHTTPServer):
     request_queue_size = 512
 
 
-class _Handler(BaseHTTPRequestHandler):
+class QuietHandler(BaseHTTPRequestHandler):
+    """Logs nothing, and lets a client hang up."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -118,6 +120,8 @@ class _Handler(BaseHTTPRequestHandler):
         except ConnectionError:
             self.close_connection = True
 
+
+class _Handler(QuietHandler):
     def do_POST(self):
         provider, request = self.server.provider, self._request()
         try:

@@ -66,13 +66,10 @@ GROUNDING = {
 
 
 @pytest.fixture
-def sky(monkeypatch, tmp_path):
+def sky(monkeypatch, no_certificates):
     for name in list(os.environ):
         if name.startswith(("AWS_", "GOOGLE_", "GEMINI_")):
             monkeypatch.delenv(name)
-    # Nothing here uses TLS, and loading certificates would take most of each test's time.
-    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
     with FakeCloud() as server:
         for name, value in server.env.items():
             monkeypatch.setenv(name, value)
