@@ -144,6 +144,9 @@ class PerdurePlugin(SimplePlugin):
         if config.get("max_heartbeat_throttle_interval") == timedelta(seconds=60):
             lease = timedelta(seconds=self._runtime.lease_seconds)
             config["max_heartbeat_throttle_interval"] = lease / 2
+        if not temporal.data_converter.external_storage:
+            # Above 1, the SDK starts a task for each payload, even with nothing to fetch.
+            config["max_workflow_task_external_storage_concurrency"] = 1
         worker_versioning.configure(config)
         given: dict[str, Any] = dict(config)
         self._host_options = {key: given[key] for key in _SHARED_WITH_HOST if key in given}

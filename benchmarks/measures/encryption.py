@@ -13,12 +13,17 @@ from benchmarks.script import Cue
 from benchmarks.stage import Player, Stage
 from perdure.plumbing.keys import create_key
 
+# Two processes of the same code differ by a percent or two, so both are started several times.
+_STARTS = 4
+
 
 async def measure(stage: Stage, options: Options) -> Section:
     rows = [("", "No keys, ms", "With keys, ms", "Added, %", "Added processor time, ms")]
     targets, samples = [], {}
     for name in (one for one in (PERDURE, PERDURE_LOCAL) if one in options.contestants):
-        plain, keyed, cpu = await _pairs(stage, options, name)
+        runs = [await _pairs(stage, options, name) for _ in range(_STARTS)]
+        plain, keyed = ([time for run in runs for time in run[which]] for which in (0, 1))
+        cpu = statistics.mean(run[2] for run in runs)
         added = statistics.median(100 * (b / a - 1) for a, b in zip(plain, keyed, strict=True))
         rows.append((name, summary(plain), summary(keyed), number(added), number(cpu)))
         targets.append(Target.judge(f"Encryption adds to ten steps of {name}, %", added, "≤", 5))

@@ -57,8 +57,10 @@ class _WithoutContent:
         return partial(self._call, name)
 
     def _call(self, name: str, /, *given: Any, **fields: Any) -> Any:
-        is_of_a_session = "session" in fields or "session" in get_contextvars()
-        for key in fields.keys() & (_CAUSES if is_of_a_session else {"traceback"}):
+        causes = fields.keys() & _CAUSES
+        if causes and not ("session" in fields or "session" in get_contextvars()):
+            causes &= {"traceback"}
+        for key in causes:
             kept = _TYPE_OR_FRAME.findall(str(fields[key]))
             fields[key] = (
                 "\n".join(kept) if key == "traceback" else " ".join([*kept[:1], _WITHHELD])

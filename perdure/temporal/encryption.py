@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from google.protobuf.message import Message
@@ -13,6 +13,7 @@ from temporalio.api.failure.v1 import Failure
 from temporalio.client import Client, ClientConfig, Plugin
 from temporalio.common import HeaderCodecBehavior
 from temporalio.converter import (
+    DataConverter,
     FailureConverter,
     PayloadCodec,
     PayloadConverter,
@@ -30,6 +31,7 @@ _ENCODING = b"binary/perdure-encrypted"
 _ENCODED_FAILURE = "Encoded failure"
 # A schedule's input is encrypted once, and each run has the schedule's id and then its time.
 _TIME = re.compile(rb"-\d{4}-\d\d-\d\dT[\d:.]+Z")
+_WORKFLOWS_BOUND = 1024
 
 
 class Codec(PayloadCodec, WithSerializationContext):
@@ -48,7 +50,7 @@ class Codec(PayloadCodec, WithSerializationContext):
         inner = self.inner
         if isinstance(inner, WithSerializationContext):
             inner = inner.with_context(context)
-        return Codec(self.vault, inner, (getattr(context, "workflow_id", None) or "").encode())
+        return Codec(self.vault, inner, _workflow_of(context))
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
         key, workflow = self.vault.current, self._workflow
@@ -63,9 +65,9 @@ class Codec(PayloadCodec, WithSerializationContext):
         return await self.inner.decode(opened) if self.inner else opened
 
     def _open(self, payload: Payload) -> Payload:
-        if payload.metadata.get("encoding") != _ENCODING:
+        if (metadata := payload.metadata).get("encoding") != _ENCODING:
             return payload
-        id, workflow = payload.metadata.get("key", b""), payload.metadata.get("workflow", b"")
+        id, workflow = metadata.get("key", b""), metadata.get("workflow", b"")
         if (key := self.vault.keys.get(name := id[:8].decode(errors="replace"))) is None:
             raise InputRefused(
                 f"A payload needs the key {name}, which {VARIABLE} lacks. Add it there.",
@@ -137,12 +139,14 @@ class _Encrypting(Plugin):
         return "perdure-keys"
 
     def configure_client(self, config: ClientConfig) -> ClientConfig:
-        converter = config["data_converter"]
-        config["data_converter"] = replace(
-            converter,
-            payload_codec=Codec(self._vault, converter.payload_codec),
-            failure_converter_class=_hiding_texts(converter.failure_converter_class),
+        theirs = config["data_converter"]
+        ours = replace(
+            theirs,
+            payload_codec=Codec(self._vault, theirs.payload_codec),
+            failure_converter_class=_hiding_texts(theirs.failure_converter_class),
         )
+        is_default = theirs is DataConverter.default
+        config["data_converter"] = _bound_once(ours, self._vault) if is_default else ours
         config["header_codec_behavior"] = HeaderCodecBehavior.CODEC
         return config
 
@@ -150,6 +154,25 @@ class _Encrypting(Plugin):
         self, config: ConnectConfig, next: Callable[[ConnectConfig], Awaitable[ServiceClient]]
     ) -> ServiceClient:
         return await next(config)
+
+
+def _bound_once(converter: DataConverter, vault: Vault) -> DataConverter:
+    """The SDK builds its converters anew several times for each step, once there is a codec.
+
+    That costs more than the encryption. The SDK's default converters keep no state and need no
+    context, so all workflows share them, and each workflow has one codec.
+    """
+    shared: Any = cache(converter.payload_converter_class)
+
+    @lru_cache(_WORKFLOWS_BOUND)
+    def bound_to(workflow: bytes) -> DataConverter:
+        return BoundOnce(shared, Codec(vault, None, workflow), converter.failure_converter_class)
+
+    class BoundOnce(DataConverter):
+        def with_context(self, context: SerializationContext) -> Any:
+            return bound_to(_workflow_of(context))
+
+    return bound_to(b"")
 
 
 @cache
@@ -171,6 +194,10 @@ def _hiding_texts(base: Any) -> type[FailureConverter]:
                 failure = failure.cause
 
     return HidingTexts
+
+
+def _workflow_of(context: SerializationContext) -> bytes:
+    return (getattr(context, "workflow_id", None) or "").encode()
 
 
 def _place(workflow: bytes) -> bytes:

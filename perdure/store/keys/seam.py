@@ -80,19 +80,25 @@ def serial_of(statement: Any) -> str | None:
 
 
 def with_ids(connection: Connection, table: Table, rows: Sequence[Any]) -> list[Values]:
-    assert table.autoincrement_column is not None
-    name, driver = table.autoincrement_column.name, connection.connection.driver_connection
-    assert driver is not None
+    name, query = _next_ids(connection.dialect.name, table)
+    driver: Any = connection.connection.driver_connection
     if connection.dialect.name == "postgresql":
-        sequence = f"pg_get_serial_sequence('{table.name}', '{name}')"
-        query = f"SELECT nextval({sequence}) FROM generate_series(1, %s)"
         ids: Sequence[int] = sorted(id for (id,) in driver.execute(query, [len(rows)]))
     else:  # there is one writer at a time
-        query = f"SELECT max({name}) FROM {table.name}"
-        query += f" UNION ALL SELECT seq FROM sqlite_sequence WHERE name = '{table.name}'"
-        first = max(id or 0 for (id,) in driver.execute(query)) + 1
+        [(first,)] = driver.execute(query)
         ids = range(first, first + len(rows))
     return [{**row, name: id} for row, id in zip(rows, ids, strict=True)]
+
+
+@cache
+def _next_ids(dialect: str, table: Table) -> tuple[str, str]:
+    assert table.autoincrement_column is not None
+    name = table.autoincrement_column.name
+    if dialect == "postgresql":
+        sequence = f"pg_get_serial_sequence('{table.name}', '{name}')"
+        return name, f"SELECT nextval({sequence}) FROM generate_series(1, %s)"
+    used = f"SELECT seq FROM sqlite_sequence WHERE name = '{table.name}'"
+    return name, f"SELECT max(ifnull(max({name}), 0), ifnull(({used}), 0)) + 1 FROM {table.name}"
 
 
 def _sealer(compiled: Any, vault: "Vault") -> Callable[[Values], Values]:
