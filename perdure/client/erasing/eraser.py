@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.client import file_snapshots
-from perdure.core.errors import PerdureError, StoreUnavailable
+from perdure.core.errors import DamagedValue, PerdureError, StoreUnavailable
 from perdure.core.records.erasures import ErasureStage, Selection
 from perdure.embedded import leftovers
 from perdure.embedded.server_record import read_record
@@ -22,7 +22,7 @@ from perdure.observability.redaction import describe
 from perdure.plumbing import sqlite_files
 from perdure.runtime.sweeper import NotOver
 from perdure.store.engine.database import FilesNotCleared
-from perdure.store.erasure import accounts, finding, jobs, removing
+from perdure.store.erasure import accounts, finding, jobs, removing, salvage
 from perdure.store.erasure.coverage import Condition
 from perdure.store.erasure.jobs import Job
 from perdure.store.jobs import batches, schedules
@@ -70,6 +70,8 @@ class Eraser:
         except StoreUnavailable:
             raise
         except Exception as error:
+            if isinstance(error, DamagedValue) and job.wanted and await self._salvage(job):
+                return True
             reason = str(error) if isinstance(error, Waiting | PerdureError) else describe(error)
             await self._store.write(jobs.note_wait, id, reason)
             raise
@@ -105,6 +107,15 @@ class Eraser:
                     return "sessions", ids[-1]
                 return ("snapshots" if wanted.is_by_age else "accounts"), ""
         return await self._strip_accounts(job, wanted)
+
+    async def _salvage(self, job: Job) -> bool:
+        """Says whether the selection had any damaged value."""
+        found = [await self._write(salvage.outside_sessions, job.wanted)]
+        job = job.but(after="")
+        while ids := await self._page(job, finding.every):
+            found += [await self._write(salvage.session, id) for id in ids]
+            job = job.but(after=ids[-1])
+        return any(found)
 
     async def _end_jobs(self, job: Job, wanted: Selection) -> None:
         id = job.info.id
@@ -209,7 +220,7 @@ class Eraser:
         """An id that is in the store again has been taken by somebody else."""
         found: set[RunRef] = set()
         for id in job.batches:
-            if not await self._store.read(batches.find, id):
+            if not await self._store.read(batches.task_queue_of, id):
                 found |= await histories.of_batch(self._api, id)
         for id in job.schedules:
             if not await self._store.read(schedules.find, id):

@@ -126,7 +126,8 @@ def rows_of(tx: Transaction, table: Table, wanted: Selection) -> Iterator[Row[An
                 yield row
     elif table is schema.pauses:
         for row in tx.execute(select(table)).all():
-            if wanted.covers(None, load(Pause, row.body).labels):
+            labels = {} if isinstance(row.body, Refused) else load(Pause, row.body).labels
+            if wanted.covers(None, labels):
                 yield row
     else:
         yield from tx.execute(select(table).where(matching(tx, table, wanted))).all()

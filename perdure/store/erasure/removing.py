@@ -13,6 +13,7 @@ from perdure.store.erasure.accounts import Names
 from perdure.store.erasure.coverage import matching, rows_of
 from perdure.store.jobs import batch_items, batches, replays, schedules
 from perdure.store.jobs.batch_items import UNENDED, State, in_state
+from perdure.store.keys.damage import each_sound
 from perdure.store.ledger import pauses
 from perdure.store.outbox import Destination
 from perdure.store.reads.filters import IS_IN_DOUBT
@@ -54,7 +55,7 @@ def batch(tx: Transaction, id: str, batch_id: str) -> None:
     """Remove a batch. The sessions of its items are stopped and erased as any others are."""
     job = jobs.locked(tx, id)
     batch_items.lock(tx, batch_id)
-    if job.wanted and batches.find(tx, batch_id):
+    if job.wanted and batches.task_queue_of(tx, batch_id):
         unended = in_state(batch_id, *UNENDED)
         tx.execute(update(schema.batch_items).where(unended).values(state=State.FAILED))
         batches.remove(tx, batch_id)
@@ -157,9 +158,10 @@ def lift_pauses(tx: Transaction, id: str) -> None:
 
 
 def _unsign_pauses(tx: Transaction, wanted: Selection) -> None:
-    for row in tx.execute(select(schema.pauses)).all():
-        if (pause := load(Pause, row.body)).by and wanted.covers(pause.by, pause.labels):
-            this = update(schema.pauses).where(schema.pauses.c.scope == row.scope)
+    rows = tx.execute(select(schema.pauses)).all()
+    for scope, pause in each_sound(lambda row: (row.scope, load(Pause, row.body)), rows):
+        if pause.by and wanted.covers(pause.by, pause.labels):
+            this = update(schema.pauses).where(schema.pauses.c.scope == scope)
             tx.execute(this, {"body": encode(pause.but(by=None).dump())})
 
 

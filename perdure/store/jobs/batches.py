@@ -72,6 +72,11 @@ def find(tx: Transaction, id: str) -> tuple[BatchInfo, str] | None:
     return (load(BatchInfo, row.body), row.task_queue) if row else None
 
 
+def task_queue_of(tx: Transaction, id: str) -> str | None:
+    """None if there is no such batch."""
+    return tx.execute(select(batches.c.task_queue).where(batches.c.id == id)).scalar()
+
+
 def newest_first(tx: Transaction, query: Query) -> Page[BatchInfo]:
     these = Sorted(filters.jobs(tx, batches, query), (batches.c.created_at, batches.c.id))
     page = pages.read(tx, "batches", query, these, latest_first=True)
@@ -169,8 +174,8 @@ def _count_waits(
 
 
 def _set_going(tx: Transaction, id: str) -> None:
-    if found := find(tx, id):
-        outbox.remind(tx, Destination.BATCH, id, found[1])
+    if task_queue := task_queue_of(tx, id):
+        outbox.remind(tx, Destination.BATCH, id, task_queue)
         tx.changed(changes.ITEMS)
 
 

@@ -87,13 +87,17 @@ def every(tx: Transaction) -> list[ScheduleInfo]:
 
 def remove(tx: Transaction, id: str) -> bool:
     """The lock keeps a firing that is being taken from queuing its reply afterwards."""
-    locked(tx, id)
+    _lock(tx, id)
     return bool(tx.execute(delete(schedules).where(schedules.c.id == id)).rowcount)
 
 
 def locked(tx: Transaction, id: str) -> ScheduleInfo | None:
-    tx.lock_session(f"perdure-schedule-{id}")
+    _lock(tx, id)
     return find(tx, id)
+
+
+def _lock(tx: Transaction, id: str) -> None:
+    tx.lock_session(f"perdure-schedule-{id}")
 
 
 def input_of(tx: Transaction, id: str) -> ScheduledInput:

@@ -95,7 +95,8 @@ def _drop_reminders(tx: Transaction, session: str) -> None:
 def _with_sub_agents(tx: Transaction, session: str) -> list[str]:
     """A sub-agent that never opened has no row. Only its call tells that its task is stored."""
     made = each_sound(lambda row: load(CallRecord, row.record), in_order(tx, session))
-    return [session, *(call.child.id for call in made if call.child)]
+    opened = tx.execute(select(sessions.c.id).where(sessions.c.root == session)).scalars()
+    return sorted({session, *opened, *(call.child.id for call in made if call.child)})
 
 
 def prune(tx: Transaction, ended_before: float) -> int:
