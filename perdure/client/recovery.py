@@ -8,7 +8,7 @@ from perdure.core.safety.restores import Repair
 from perdure.store.restores import continuity, inventory
 from perdure.store.restores.continuity import State
 from perdure.temporal.api import TemporalApi
-from perdure.temporal.restores import catching_up, rebuilding, trails, witness
+from perdure.temporal.restores import catching_up, rebuilding, trails, unwitnessed, witness
 
 Trouble = Literal["backup", "older_store", "older_temporal"]
 
@@ -72,6 +72,7 @@ async def _diagnose(api: TemporalApi, from_backup: bool) -> tuple[State | None, 
     if from_backup or footing.state in (State.BLIND, State.COPY):
         return State.BLIND, True, heard.witness
     is_behind = footing.state or footing.beat < heard.witness
+    is_behind = is_behind or await unwitnessed.has_lost_work(api, heard.at)
     return State.BEHIND if is_behind else None, heard.is_temporal_older, heard.witness
 
 

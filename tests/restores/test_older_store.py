@@ -1,6 +1,7 @@
 """The store goes back in time while Temporal does not, and nobody runs any command."""
 
 from datetime import UTC, datetime, timedelta
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -154,6 +155,49 @@ async def test_what_was_paid_and_then_erased_is_not_paid_again_after_a_restore(w
 
         await until(is_quiet)
     assert sorted(office.paid) == [*"ADELPQS"]
+
+
+@both_executions
+@pytest.mark.parametrize("noticer", ["worker", "recover"])
+@pytest.mark.parametrize("lost", ["the whole reply", "its approval and its end"])
+async def test_a_restore_that_loses_only_work_after_the_last_beat_is_noticed(
+    world, execution, noticer, lost, request, monkeypatch
+):
+    """A worker that is killed just after a payment never tells the witness of it."""
+    office = Office(execution)
+    async with world.serve(office.agent) as client:
+        await (await client.start("helper", "pay A")).result()
+        if lost != "the whole reply":
+            await park(client, world.session, "refund R, wire W")
+    restore = await back_up_store(world.store, request)
+    with monkeypatch.context() as patch:
+        patch.setattr(continuity_guard.ContinuityGuard, "_count_beat", AsyncMock())
+        async with world.serve(office.agent) as client:
+            if lost == "the whole reply":
+                await client.start("helper", "wire W", session=world.session)
+            else:
+                await approve(client, world.session)
+            await client.temporal.get_workflow_handle(world.session).result()
+
+            async def is_listed_as_closed():
+                query = f"WorkflowId = '{world.session}' AND ExecutionStatus = 'Completed'"
+                return (await client.temporal.count_workflows(query)).count
+
+            await until(is_listed_as_closed)
+            assert (await recovery.plan(client)).trouble is None
+    await restore()
+
+    if noticer == "recover":
+        async with world.connect() as client:
+            assert (await recovery.recover(client)).trouble == "older_store"
+            assert not (await recovery.plan(client)).is_needed
+    async with world.serve(office.agent) as client:
+        assert await is_paused(client)
+        assert any(one.startswith("wire") for one in await doubts(client))
+        await client.unpause(tool="@once-or-quota")
+    async with world.serve(office.agent) as client:
+        assert await client.pauses() == []
+    assert office.twice == []
 
 
 async def test_a_session_that_is_erased_just_after_it_paid_is_no_sign_of_a_restore(

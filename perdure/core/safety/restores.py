@@ -1,7 +1,7 @@
 """What may have happened since a restored store was copied, as far as Temporal's histories show."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -18,6 +18,8 @@ ENDING = (
     "The store has lost what this reply did after a backup was made, so the reply was ended. "
     "Find out what it did, and settle its calls in doubt, before you resume it or ask again."
 )
+CLOCK_MARGIN = 60.0
+"""The store's clock and Temporal's may differ by this many seconds."""
 _NOT_LET_THROUGH = (WaitKind.APPROVAL, WaitKind.KEY, WaitKind.PAUSE)
 
 
@@ -88,6 +90,17 @@ def seen_calls(trails: Iterable[Trail], stored_turns: dict[str, int]) -> dict[st
         for call in (*trail.calls.values(), *(one for at, one in trail.passed if at >= turns)):
             seen[call.id] = later_of(seen.get(call.id, call), call)
     return seen
+
+
+def is_ahead(
+    trails: Sequence[Trail], stored_turns: dict[str, int], stored: Iterable[CallRecord]
+) -> bool:
+    """Whether some runs know of a turn, or of a change of a call, that the store lacks."""
+    versions = {call.id: call.version for call in stored}
+    seen = seen_calls(trails, stored_turns).values()
+    return any(call.version > versions.get(call.id, -1) for call in seen) or any(
+        trail.turns > stored_turns.get(trail.reply_id, 0) for trail in trails
+    )
 
 
 def may_have_run(stored: CallRecord | None, seen: CallOutline | None, *, is_whole: bool) -> bool:

@@ -29,7 +29,7 @@ from perdure.store.restores.continuity import Claimed, Evidence, Footing, State
 from perdure.store.workers import workers
 from perdure.store.workers.workers import Registration
 from perdure.temporal.api import TemporalApi
-from perdure.temporal.restores import catching_up, witness
+from perdure.temporal.restores import catching_up, unwitnessed, witness
 
 _LOOK_SECONDS, _BRIEFLY, _LAST_BEAT_SECONDS = 0.5, 0.05, 1.0
 # Temporal bills each beat, so there is none without work, and at most one in this many seconds.
@@ -133,6 +133,7 @@ class ContinuityGuard:
         store = self._store
         self._is_sure.clear()
         known = await self._evidence()
+        known = replace(known, has_lost_work=await unwitnessed.has_lost_work(self._api, known.at))
         incarnation = await store.write_durably(continuity.vouch, self._worker.id, known)
         await self._hear_peers(incarnation)
         footing = await store.read(continuity.footing)

@@ -23,6 +23,7 @@ from perdure.store.replies import requests
 from perdure.store.schema.columns import Content, Digest, Name, Tokens, place_of, spell_place
 from perdure.store.schema.json_text import Refused
 from perdure.store.transaction import Transaction
+from perdure.store.workers import agent_registry
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 200, 2_000_000
 _RowId = tuple[Any, ...]
@@ -76,7 +77,7 @@ def open_work(tx: Transaction) -> tuple[set[str], set[str]]:
     """The sessions that have an open reply, and the task queues that workers have served."""
     replies = schema.replies
     sessions = tx.execute(select(replies.c.session_id).where(replies.c.ended_at.is_(None)))
-    return set(sessions.scalars()), set(tx.execute(select(schema.agents.c.task_queue)).scalars())
+    return set(sessions.scalars()), agent_registry.task_queues(tx)
 
 
 def _state(tx: Transaction, guard: Guard) -> KeyState:

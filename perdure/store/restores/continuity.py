@@ -93,6 +93,8 @@ class Evidence:
     """The claims that this process has committed since that beat."""
     at: float = math.inf
     """When Temporal took its last beat, if it has any."""
+    has_lost_work: bool = False
+    """Whether a history has work from after that beat, which the store lacks."""
 
 
 def footing(tx: Transaction) -> Footing:
@@ -106,7 +108,8 @@ def row(tx: Transaction) -> Any:
 def vouch(tx: Transaction, worker_id: str, known: Evidence) -> str:
     """Judge the store by what a worker knows, and note for its peers that it has."""
     found = _locked(tx, known)
-    if found.beat < max(known.witness, known.beat) or any(_lacks(tx, c) for c in known.claims):
+    is_behind = known.has_lost_work or found.beat < max(known.witness, known.beat)
+    if is_behind or any(_lacks(tx, claim) for claim in known.claims):
         state = State.BLIND if known.is_witness_behind else State.BEHIND
         declare(tx, state, max(known.witness, known.beat))
     tx.execute(update(workers).where(workers.c.id == worker_id), {"vouched": found.incarnation})

@@ -92,3 +92,10 @@ def restart_batch(tx: Transaction, batch_id: str, task_queue: str) -> None:
 
 def note_run(tx: Transaction, reply_id: str, run_id: str) -> None:
     tx.reply(reply_id).run_id = run_id
+
+
+def ends_of_runs(tx: Transaction, sessions: Iterable[str]) -> dict[str, bool]:
+    """Whether each reply of some sessions has ended, by the id of its first run."""
+    these = select(*replies.c["run_id", "ended_at"])
+    rows = tx.execute(these.where(IsAmong.these(replies.c.session_id, sessions)))
+    return {run_id: ended_at is not None for run_id, ended_at in rows}

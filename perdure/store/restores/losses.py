@@ -14,7 +14,7 @@ from sqlalchemy import select, update
 from perdure.core import calls as life
 from perdure.core.base_record import Json, digest
 from perdure.core.calls import CallRecord, Change
-from perdure.core.errors import InputRefused
+from perdure.core.errors import DamagedValue, InputRefused
 from perdure.core.inputs import read_messages
 from perdure.core.messages import ResultState
 from perdure.core.records.limits import Limits
@@ -31,7 +31,7 @@ from perdure.store.replies import lifecycle, message_queue, turns
 from perdure.store.replies.message_queue import ReplyInput
 from perdure.store.schema import batch_items as items
 from perdure.store.schema import batches, calls, decode, load, replies
-from perdure.store.sessions import blobs, forks
+from perdure.store.sessions import blobs, forks, tombstones
 from perdure.store.transaction import StoredReply, Transaction
 
 _ENDING = Ending(reason=FinishedReason.ERROR, error=restores.ENDING, error_type="StoreError")
@@ -91,6 +91,22 @@ def end(tx: Transaction, case: Case) -> Repair | None:
     return _repair(case, loss)
 
 
+def is_proof_of_loss(tx: Transaction, trail: Trail) -> bool:
+    """Whether the history of a root reply has a turn or a call that the store should have too."""
+    with suppress(DamagedValue):  # a damaged reply harms only its own session
+        if reply := tx.find_reply(trail.reply_id):
+            is_kept = not reply.ended_at
+        else:
+            began = trail.started_at - restores.CLOCK_MARGIN
+            is_erased = tombstones.is_erased_since(tx, trail.session, began)
+            is_kept = trail.start.get("store") is not None and not is_erased
+        if trail.is_root and is_kept:
+            stored = _stored_calls(tx, Case(trail.session, trail.reply_id, [trail]))
+            turns = {reply.id: reply.progress.turns} if reply else {}
+            return restores.is_ahead([trail], turns, [call for _, call in stored])
+    return False
+
+
 def has_ended(tx: Transaction, reply_id: str) -> bool:
     """Whether the reply was ended by `end`, after a restore."""
     result = lifecycle.result_of(tx, reply_id)
@@ -117,18 +133,13 @@ def _loss(tx: Transaction, case: Case) -> _Loss | None:
     root = tx.find_reply(case.reply_id)
     if root and (root.session != case.session or (root.ended_at or case.since) < case.since):
         return None
-    rows = select(calls.c.reply_id, calls.c.record).where(
-        calls.c.root_session == case.session, calls.c.root_reply == case.reply_id
-    )
-    stored = [(reply_id, load(CallRecord, record)) for reply_id, record in tx.execute(rows).all()]
-    versions = {call.id: call.version for _, call in stored}
+    stored = _stored_calls(tx, case)
+    stored_ids = {call.id for _, call in stored}
     tree = tx.peek_replies({trail.reply_id for trail in case.trails})
     stored_turns = {reply.id: reply.progress.turns for reply in tree}
     seen = restores.seen_calls(case.trails, stored_turns)
     is_whole = bool(case.own) and not (case.is_blind or any(t.is_opaque for t in case.trails))
-    is_ahead = any(call.version > versions.get(id, -1) for id, call in seen.items()) or any(
-        trail.turns > stored_turns.get(trail.reply_id, 0) for trail in case.trails
-    )
+    is_ahead = restores.is_ahead(case.trails, stored_turns, [call for _, call in stored])
     has_ended = bool(root and root.ended_at)
 
     def is_unsure(call: CallRecord) -> bool:
@@ -148,7 +159,7 @@ def _loss(tx: Transaction, case: Case) -> _Loss | None:
         [
             call
             for call in seen.values()
-            if versions.keys().isdisjoint([call.id, _other_id(case, call)])
+            if stored_ids.isdisjoint([call.id, _other_id(case, call)])
             and restores.may_have_run(None, call, is_whole=is_whole)
         ],
     )
@@ -160,6 +171,13 @@ def _loss(tx: Transaction, case: Case) -> _Loss | None:
         return loss if is_ahead or not _sleeps_on([call for _, call in stored], tx.now) else None
     is_running = any(trail.is_open for trail in case.own)
     return loss if is_ahead or not (is_whole and is_running) else None
+
+
+def _stored_calls(tx: Transaction, case: Case) -> list[tuple[str, CallRecord]]:
+    rows = select(calls.c.reply_id, calls.c.record).where(
+        calls.c.root_session == case.session, calls.c.root_reply == case.reply_id
+    )
+    return [(reply_id, load(CallRecord, record)) for reply_id, record in tx.execute(rows).all()]
 
 
 def _sleeps_on(stored: Sequence[CallRecord], now: float) -> bool:

@@ -21,6 +21,10 @@ def register(tx: Transaction, task_queue: str, served: Iterable[AgentInfo]) -> N
             tx.execute(update(agents).where(_IS_AGENT), keys | row)
 
 
+def task_queues(tx: Transaction) -> set[str]:
+    return set(tx.execute(select(agents.c.task_queue)).scalars())
+
+
 def is_local(tx: Transaction, task_queue: str, agent: str) -> bool:
     return bool(_EXECUTION.value(tx.connection, queue=task_queue, agent=agent) == "local")
 

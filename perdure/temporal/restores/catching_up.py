@@ -8,12 +8,11 @@ do it at once, and any of them may be killed.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
 from functools import partial
 
 from perdure.core.errors import StoreUnavailable
 from perdure.core.ledger.pauses import ONCE_OR_QUOTA
-from perdure.core.safety.restores import ENDING, Repair, Trail
+from perdure.core.safety.restores import CLOCK_MARGIN, ENDING, Repair, Trail
 from perdure.observability.log import log
 from perdure.observability.redaction import describe
 from perdure.store.reads import queries
@@ -26,8 +25,6 @@ from perdure.temporal import schedules
 from perdure.temporal.api import TemporalApi
 from perdure.temporal.restores import trails, witness
 
-# The store's clock and Temporal's may differ by this much.
-_CLOCK_MARGIN = 60.0
 _ITEMS_AT_ONCE = 50
 _PAUSE = Repair(
     action="pause",
@@ -105,7 +102,7 @@ async def _of_jobs(
     firings = "Its firings up to now may have run, so none is made up for."
     is_blind, seen = state is State.BLIND, {case.session for case in cases if case.trails}
     jobs: dict[Repair, Callable[[Transaction], None]] = {}
-    worked_until = math.inf if is_blind else (await witness.hear(api)).at + _CLOCK_MARGIN
+    worked_until = math.inf if is_blind else (await witness.hear(api)).at + CLOCK_MARGIN
     for id in await api.store.read(inventory.batches_before, held.batches, worked_until):
         unsure = await api.store.bulk.read(inventory.unfinished_items, id)
         queued = 0 if is_blind else await trails.queued_items(api, id)
@@ -126,7 +123,7 @@ async def _gather(api: TemporalApi, state: State) -> tuple[list[Case], Inventory
     """Every reply that may have moved since the store was copied, oldest first."""
     stored, held = await api.store.read(continuity.row), await api.store.bulk.read(inventory.read)
     noticed_at = stored.noticed_at if stored.state == state else api.store.now()
-    since, is_blind = max((stored.beat_at or 0) - _CLOCK_MARGIN, 0), state is State.BLIND
+    since, is_blind = max((stored.beat_at or 0) - CLOCK_MARGIN, 0), state is State.BLIND
     by_reply: dict[str, list[Trail]] = defaultdict(list)
     for trail in sorted(await _trails(api, held, since, noticed_at), key=lambda t: t.started_at):
         by_reply[trail.reply_id].append(trail)
@@ -166,8 +163,7 @@ async def _trails(api: TemporalApi, held: Inventory, since: float, at: float) ->
         return bool(await read((session, None) for session in unknown)) or unknown != wanted
 
     queues = {api.task_queue, *held.queues}
-    closed = f"CloseTime > '{datetime.fromtimestamp(since, UTC):%Y-%m-%dT%H:%M:%SZ}'"
-    for where in (trails.RUNNING, closed):
+    for where in (trails.RUNNING, f"CloseTime > {trails.as_time(since)}"):
         await read((run.id, run.run_id) for run in await trails.listed(api, queues, where))
     sessions = {one.session for one in held.replies} | {session for session, *_ in held.queued}
     await read((one, None) for one in sessions - {t.session for t in found.values() if t.is_open})

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -34,6 +35,11 @@ async def each(work: Callable[[A], Awaitable[T | None]], subjects: Iterable[A]) 
     while some := list(islice(rest, _AT_ONCE)):
         results += await asyncio.gather(*map(work, some))
     return [result for result in results if result is not None]
+
+
+def as_time(seconds: float) -> str:
+    """A moment as Temporal's queries spell it."""
+    return quoted(datetime.fromtimestamp(seconds, UTC).isoformat())
 
 
 async def listed(api: TemporalApi, queues: Iterable[str], where: str) -> list[WorkflowExecution]:
