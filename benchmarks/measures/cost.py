@@ -4,6 +4,7 @@ import asyncio
 import re
 import sqlite3
 import urllib.request
+from collections import Counter
 from contextlib import closing
 
 from temporalio.client import Client
@@ -18,16 +19,19 @@ from benchmarks.stage import Stage, note
 _STEPS, _REPLIES = 10, 8
 _SECONDS_TO_SETTLE = 3
 # The server counts these by Temporal Cloud's rules, for those who mean to move there.
-_ACTIONS = re.compile(r'^(?:temporal_)?action(?:_total)?\{.*namespace="default".*\} (\S+)', re.M)
+_ACTIONS = re.compile(r'^(?:temporal_)?action(?:_total)?\{(.*namespace="default".*)\} (\S+)', re.M)
+_KIND = re.compile(r'action_type="(?:grpc_|command_)?([^"]*)"')
 
 
 async def measure(stage: Stage, options: Options) -> Section:
-    rows, actions = [("Contestant", "Actions", "Temporal's history, KB", "Own store, KB")], {}
+    rows = [("Contestant", "Actions", "Temporal's history, KB", "Own store, KB", "Actions by kind")]
+    actions = {}
     temporal = await Client.connect(stage.temporal)
     for name in [FIRST_RELEASE, *(one for one in options.contestants if one != FLOOR)]:
         async with stage.player(name, layout=1) as player:
             await play(player, [Cue()])  # so that its tables are there
             await asyncio.sleep(_SECONDS_TO_SETTLE)
+            kinds_before = _actions_by_kind(stage)
             before = (
                 billed_actions(stage),
                 await _history(temporal, player.seat),
@@ -40,9 +44,12 @@ async def measure(stage: Stage, options: Options) -> Section:
                 await _history(temporal, player.seat),
                 _stored(player.seat),
             )
+            kinds = (_actions_by_kind(stage) - kinds_before).most_common()
         actions[name], *sizes = ((b - a) / _REPLIES for a, b in zip(before, after, strict=True))
         billed = "" if name == LANGGRAPH else number(actions[name])
-        rows.append((name, billed, *(number(size / 1000) if size else "" for size in sizes)))
+        kilobytes = (number(size / 1000) if size else "" for size in sizes)
+        by_kind = ", ".join(f"{kind} {number(count / _REPLIES)}" for kind, count in kinds)
+        rows.append((name, billed, *kilobytes, by_kind))
         note(" ".join(rows[-1]))
     share = actions[PERDURE] / actions[FIRST_RELEASE] if PERDURE in actions else None
     return Section(
@@ -55,8 +62,15 @@ async def measure(stage: Stage, options: Options) -> Section:
 
 
 def billed_actions(stage: Stage) -> float:
+    return _actions_by_kind(stage).total()
+
+
+def _actions_by_kind(stage: Stage) -> Counter[str]:
+    kinds: Counter[str] = Counter()
     with urllib.request.urlopen(stage.metrics) as response:
-        return sum(map(float, _ACTIONS.findall(response.read().decode())))
+        for labels, count in _ACTIONS.findall(response.read().decode()):
+            kinds["".join(_KIND.findall(labels))] += round(float(count))
+    return kinds
 
 
 async def _history(temporal: Client, seat: Seat) -> int:
