@@ -24,19 +24,12 @@ from perdure.core.turns.routed_calls import CALL_TOOL
 from perdure.middleware import Middleware, Offloader
 from perdure.models.base import Model
 from perdure.models.model_strings import resolve_model
-from perdure.tools.base import (
-    PORTABLE_NAME,
-    Escalation,
-    Tool,
-    ToolOptions,
-    Toolset,
-    escalation,
-    seconds,
-)
+from perdure.tools.base import Tool, Toolset
 from perdure.tools.functions.callables import label
 from perdure.tools.functions.function_tool import FunctionTool, as_bound
 from perdure.tools.handoff import PREFIX, HandoffTool
 from perdure.tools.hidden import HiddenTools, unfolded
+from perdure.tools.options import PORTABLE_NAME, Escalation, ToolOptions, escalation, seconds
 from perdure.tools.rule_checks import check_rules
 from perdure.tools.structured_output import StructuredTool
 from perdure.tools.sub_agent import AgentTool, sub_agents_of

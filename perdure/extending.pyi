@@ -8,6 +8,7 @@ from .core.costs import what_is_left_out as what_is_left_out
 from .core.errors import NotSent as NotSent
 from .core.ledger.bounds import in_words as in_words
 from .core.ledger.bounds import names_in as names_in
+from .core.media_types import media_type_of as media_type_of
 from .core.passages import joined as joined
 from .core.passages import name_of as name_of
 from .core.passages import sources_of as sources_of
@@ -43,7 +44,7 @@ from .plumbing.text_decoding import open_text as open_text
 from .settings import private_paths as private_paths
 from .tables.ledger import ledger_csv as ledger_csv
 from .tables.writing import csv_lines as csv_lines
-from .tools.base import PORTABLE_NAME as PORTABLE_NAME
-from .tools.base import seconds as seconds
 from .tools.functions.secret_masking import CREDENTIAL_NAME as CREDENTIAL_NAME
+from .tools.options import PORTABLE_NAME as PORTABLE_NAME
+from .tools.options import seconds as seconds
 from .tools.validation.json_schema import schema_errors as schema_errors

@@ -55,7 +55,8 @@ from perdure.temporal import versioning as worker_versioning
 from perdure.temporal.api import TemporalApi
 from perdure.temporal.encryption import check_encrypts
 from perdure.temporal.workflow_sandbox import knowing_contexts, passing_perdure_through
-from perdure.tools.base import Tool, seconds
+from perdure.tools.base import Tool
+from perdure.tools.options import seconds
 from perdure.workflows import WORKFLOWS
 
 Duration = timedelta | float

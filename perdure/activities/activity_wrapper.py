@@ -32,7 +32,7 @@ from perdure.observability.log import log, loggable
 from perdure.observability.redaction import describe, redact, traceback_of
 from perdure.runtime.rate_limiter import NoRoomToWait
 from perdure.runtime.runtime import HandedBack, Runtime
-from perdure.runtime.step_ownership import Step, WorkerStopping
+from perdure.runtime.step import Step, WorkerStopping
 from perdure.store.documents import (
     FailedAhead,
     Interrupted,

@@ -35,7 +35,7 @@ from perdure.observability.log import log, loggable
 from perdure.observability.redaction import describe, traceback_of
 from perdure.runtime.cancellation_guards import as_ordinary_failures
 from perdure.runtime.runtime import Runtime
-from perdure.runtime.step_ownership import Step, StepKillsWorkers
+from perdure.runtime.step import Step, StepKillsWorkers
 from perdure.store.documents import Interrupted, ReplyDetails, ReplyEnded, Superseded
 from perdure.store.feeds.event_writer import write_events
 from perdure.store.reads import queries

@@ -24,7 +24,7 @@ from perdure.core.loop import Action, can_run_ahead
 from perdure.core.state import CallOutline, LoopState, Reasoned
 from perdure.plumbing.background import detach
 from perdure.runtime.runtime import Runtime
-from perdure.runtime.step_ownership import NotAhead
+from perdure.runtime.step import NotAhead
 
 # A run that is terminated, or cut off from Temporal, stops after at most this many rounds.
 MOST_AHEAD = 3

@@ -15,7 +15,7 @@ from perdure.core.loop import Action, ActOnCalls, begins_effect, can_carry_on, n
 from perdure.core.state import LoopState, Reasoned
 from perdure.core.text import clip
 from perdure.runtime.runtime import Runtime
-from perdure.runtime.step_ownership import Step
+from perdure.runtime.step import Step
 
 # No step begins past these, so the workflow is never far behind. Under local execution it would
 # see no signal for about that long anyway.

@@ -17,7 +17,7 @@ from perdure.contracts.internal import ActRequest, ReasonRequest
 from perdure.core.loop import Action, ActOnCalls, next_action
 from perdure.core.state import CallOutline, LoopState, Reasoned
 from perdure.runtime.runtime import Runtime
-from perdure.runtime.step_ownership import Step
+from perdure.runtime.step import Step
 
 Request = ReasonRequest | ActRequest
 Outcome = Reasoned | CallOutline

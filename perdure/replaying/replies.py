@@ -30,7 +30,7 @@ from perdure.replaying import recorded_calls
 from perdure.replaying.recorded_calls import Departed, Judge, failed
 from perdure.replaying.stage import Cast, Stage, as_activities_of, staged
 from perdure.runtime.cancellation_guards import uninterrupted
-from perdure.runtime.step_ownership import Step
+from perdure.runtime.step import Step
 from perdure.store.documents import Ancestor, ReplyDetails, ReplyProgress
 from perdure.store.replies import lifecycle, staging, tool_calls, usage
 from perdure.store.schema import encode

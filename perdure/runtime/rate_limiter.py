@@ -14,7 +14,7 @@ from perdure.core.records.rate_limits import RateLimit
 from perdure.observability.log import log
 from perdure.plumbing.background import cancel_all, first_of
 from perdure.runtime.load import USUAL_SLOTS
-from perdure.runtime.step_ownership import WorkerStopping
+from perdure.runtime.step import WorkerStopping
 from perdure.store import Store
 from perdure.store.changes import ChangeSignal
 from perdure.store.workers import permits

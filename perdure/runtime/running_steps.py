@@ -23,7 +23,8 @@ from perdure.plumbing.background import cancel_all, detach
 from perdure.plumbing.fair_semaphore import FairSemaphore
 from perdure.runtime.cancellation_guards import as_ordinary_failures
 from perdure.runtime.reply_storage import StepRun
-from perdure.runtime.step_ownership import Step, StepKillsWorkers, StepOwnership, WorkerStopping
+from perdure.runtime.step import Step, StepKillsWorkers, WorkerStopping
+from perdure.runtime.step_ownership import StepOwnership
 from perdure.store import changes
 from perdure.store.documents import Interrupted, ReplyEnded
 from perdure.store.feeds.event_writer import EventBuffer, EventWriter

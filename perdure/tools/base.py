@@ -1,51 +1,33 @@
 """What the runtime asks of a tool."""
 
-import inspect
-import re
 import threading
 from abc import ABC
 from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from datetime import timedelta
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Literal, TypedDict, Unpack, cast, get_args
+from typing import Any, Generic, Unpack, cast, get_args
 
 from typing_extensions import TypeVar
 
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError
-from perdure.core.ledger.bounds import Quota
-from perdure.core.ledger.keys import Once
 from perdure.core.ledger.terms import Terms
-from perdure.core.records.rate_limits import RateLimit, adopt
+from perdure.core.records.rate_limits import adopt
 from perdure.core.records.reply_context import ReplyContext
 from perdure.core.safety.effects import subject_key
 from perdure.core.safety.permissions import (
     PermissionContext,
     PermissionDecision,
     PermissionRule,
-    check_approvals,
-    check_role,
-    is_role,
 )
 from perdure.core.text import clip
 from perdure.tools.effect_options import EffectOptions, bind
+from perdure.tools.options import PermissionAnswer, ToolOptions, check_options, escalation, seconds
 from perdure.tools.running import call_off_loop
 from perdure.tools.validation.json_schema import JsonSchema, Shape
-
-PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_FOR_EFFECTS, _REPEATABLE = ("once", "reconcile", "undo", "external"), ("read_only", "storage_only")
-_Answer = Literal["allow", "ask", "deny", "passthrough"]
-PermissionFunction = Callable[
-    [Json, PermissionContext],
-    _Answer | PermissionDecision | Awaitable[_Answer | PermissionDecision],
-]
-"""A permission function gets a call's checked input, converted to its declared types."""
-Escalation = tuple[timedelta | float, str]
-"""After how long a further role may answer a call, and that role."""
 
 DepsT = TypeVar("DepsT", default=Any, covariant=True)
 """What an agent's `deps` gives."""
@@ -83,32 +65,10 @@ class ToolContext(ReplyContext, Generic[DepsT]):
         return self.cancellation.is_set()
 
 
-class ToolOptions(TypedDict, total=False):
-    """The keyword options that `tool` and `Tool` take."""
-
-    read_only: bool
-    storage_only: bool
-    concurrency_safe: bool
-    idempotent: bool
-    permission: _Answer | PermissionDecision | PermissionFunction
-    external: bool
-    timeout: timedelta | float | None
-    retries: int
-    on_unknown: Literal["report", "ask"]
-    confirm_timeout: timedelta | float | None
-    external_timeout: timedelta | float | None
-    answered_by: str | None
-    rate_limit: RateLimit | None
-    subject: str | Sequence[str] | Callable[[Json], object] | None
-    once: Once | str | Sequence[str] | Callable[[Json], object] | None
-    quota: Quota | Sequence[Quota] | None
-    reconcile: Callable[..., Any] | None
-    reconcile_after: timedelta | float | None
-    undo: Callable[..., Any] | None
-    approvals: int | None
-    remind_after: timedelta | float | None
-    escalate: Escalation | None
-    background: bool | Callable[[Json], object]
+def exactly(properties: Json, *required: str) -> Json:
+    """The input schema of a built-in tool. A field that it would ignore is refused."""
+    schema = {"type": "object", "properties": properties, "additionalProperties": False}
+    return schema | {"required": [*required]} if required else schema
 
 
 class StepKind(Enum):
@@ -159,7 +119,7 @@ class Tool:
             self._effects.check(input_schema["properties"])
 
     def _set_options(self, name: str, options: ToolOptions) -> None:
-        _check_options(name, options)
+        check_options(name, options)
         read_only, external = options.get("read_only", False), options.get("external", False)
         self.is_storage_only = storage_only = options.get("storage_only", False)
         is_free = (read_only or external or storage_only) and not options.get("approvals")
@@ -218,12 +178,12 @@ class Tool:
         )
         if isinstance(answer, PermissionDecision):
             return answer
-        if not (isinstance(answer, str) and answer in get_args(_Answer)):
+        if not (isinstance(answer, str) and answer in get_args(PermissionAnswer)):
             raise ConfigurationError(
                 f"The permission function of {self.name} returned {clip(repr(answer), 80)}. "
-                f"Return a PermissionDecision, or one of {', '.join(get_args(_Answer))}."
+                f"Return a PermissionDecision, or one of {', '.join(get_args(PermissionAnswer))}."
             )
-        return PermissionDecision(cast(_Answer, answer))
+        return PermissionDecision(cast(PermissionAnswer, answer))
 
     def _with_defaults(self, input: Json) -> Json:
         fields = self.input_schema.get("properties", {}).items()
@@ -334,74 +294,3 @@ class Toolset(ABC):  # noqa: B024 (a subclass may mark abstract methods of its o
 
     async def aclose(self) -> None:  # noqa: B027
         """Release connections. Runs when a worker stops; the set may be used again later."""
-
-
-def seconds(duration: timedelta | float | None, name: str) -> float | None:
-    """A setting's duration in seconds. Raises `ConfigurationError` unless it is positive."""
-    value = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if value is not None and not (isinstance(value, int | float) and 0 < value < 3e9):
-        raise ConfigurationError(f"{name} is {duration!r}. Give a positive timedelta, or None.")
-    return value
-
-
-def escalation(given: Escalation | None, of: str) -> tuple[float, str] | None:
-    if given is None:
-        return None
-    if not (isinstance(given, tuple | list) and len(given) == 2 and is_role(given[1])):
-        raise ConfigurationError(
-            f"{of}: escalate is {given!r}. Give a time and a role: (timedelta(days=1), 'director')."
-        )
-    return seconds(given[0] or 0, "The time of escalate") or 0, given[1]
-
-
-def _is_subject(subject: object) -> bool:
-    if isinstance(subject, list | tuple):
-        return bool(subject) and all(isinstance(name, str) for name in subject)
-    return subject is None or isinstance(subject, str) or callable(subject)
-
-
-def _takes_two(function: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(function).bind(None, None)
-    except (TypeError, ValueError):
-        return False
-    return True
-
-
-def _check_options(name: str, options: ToolOptions) -> None:
-    check_role(options.get("answered_by"), f"Tool {name!r}")
-    check_approvals(options.get("approvals"), f"Tool {name!r}")
-    permission, retries = options.get("permission", "ask"), options.get("retries", 0)
-    background = options.get("background", False)
-    if not (isinstance(name, str) and PORTABLE_NAME.fullmatch(name)):
-        problem = "providers reject that name. Use up to 64 of A-Z, a-z, 0-9, _ and -"
-    elif unknown := options.keys() - ToolOptions.__optional_keys__:
-        known = ", ".join(ToolOptions.__annotations__)
-        problem = f"there is no option {min(unknown)!r}. The options are {known}"
-    elif callable(permission) and not _takes_two(permission):
-        problem = (
-            "its permission function must take the input and a PermissionContext. Give it both"
-        )
-    elif not (
-        callable(permission)
-        or isinstance(permission, PermissionDecision)
-        or permission in get_args(_Answer)
-    ):
-        problem = f"permission is {permission!r}. Use a function, or {', '.join(get_args(_Answer))}"
-    elif options.get("on_unknown", "report") not in ("report", "ask"):
-        problem = f"on_unknown is {options['on_unknown']!r}. Use 'report' or 'ask'"
-    elif not _is_subject(options.get("subject")):
-        problem = f"subject is {options['subject']!r}. Give parameters' names, or a function"
-    elif not (isinstance(background, bool) or callable(background)):
-        problem = f"background is {background!r}. Give True, False or a function of the input"
-    elif not isinstance(retries, int) or retries < 0:
-        problem = f"retries is {retries!r}. Give a whole number, 0 or more"
-    elif options.get("storage_only") and (misfits := [*filter(options.get, _FOR_EFFECTS)]):
-        problem = f"it only uses ctx.storage, so {misfits[0]} does not apply. Drop one of them"
-    elif retries and not options.get("idempotent", any(map(options.get, _REPEATABLE))):
-        problem = "a retry could repeat its effect. Add idempotent=True, or drop retries"
-    elif options.get("rate_limit") and options.get("external"):
-        problem = "no worker runs an external tool, so it can have no rate_limit. Drop that"
-    else:
-        return
-    raise ConfigurationError(f"Tool {name!r}: {problem}.")

@@ -20,6 +20,7 @@ from pydantic.dataclasses import is_pydantic_dataclass
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from perdure.core.media_types import media_type_of
 from perdure.core.messages import Content, DataBlock, TextBlock
 from perdure.core.records.limits import DEEPEST_JSON, Limits
 from perdure.core.turns.chunks import ToolChunk
@@ -29,13 +30,6 @@ _ADDRESS = re.compile(r"\bat 0x[0-9a-fA-F]{4,}")
 _ELLIPSIS = re.compile(r"\.\.\.|…")
 _QUOTED = re.compile(r"""'[^']*+'|"[^"]*+\"""")
 _BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-_MEDIA_TYPES = {
-    rb"\x89PNG\r\n": "image/png",
-    rb"\xff\xd8\xff": "image/jpeg",
-    rb"GIF8[79]a": "image/gif",
-    rb"(?s)RIFF....WEBP": "image/webp",
-    rb"%PDF-": "application/pdf",
-}
 _LONGEST_HEX = 64
 # An iterator may never end. Each of its items counts as at least this many bytes of output.
 _ITEM_BYTES = 64
@@ -210,9 +204,8 @@ class _Conversion:
         return items
 
     def _bytes(self, data: bytes) -> str:
-        for signature, media_type in _MEDIA_TYPES.items():
-            if re.match(signature, data):
-                return self._attach(DataBlock.from_bytes(data, media_type))
+        if media_type := media_type_of(data):
+            return self._attach(DataBlock.from_bytes(data, media_type))
         with suppress(UnicodeDecodeError):
             if not _BINARY.search(data):
                 return str(self.convert(data.decode()))

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING, Unpack
 
 from perdure.core.errors import ConfigurationError
-from perdure.tools.base import StepKind, Tool, ToolOptions, Toolset
+from perdure.tools.base import StepKind, Tool, Toolset, exactly
+from perdure.tools.options import ToolOptions
 
 if TYPE_CHECKING:
     from perdure.agent import Agent
@@ -38,7 +39,7 @@ class AgentTool(Tool):
         super().__init__(
             name or agent.name,
             description or f"Hand a task to the agent {agent.name}, and get its answer.",
-            {"type": "object", "properties": {"task": _TASK}, "required": ["task"]},
+            exactly({"task": _TASK}, "task"),
             **options,
         )
         self.agent = agent

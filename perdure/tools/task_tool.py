@@ -1,7 +1,7 @@
 """The tool with which a model looks after its background tasks."""
 
 from perdure.core.tasks import TASK_TOOL
-from perdure.tools.base import StepKind, Tool
+from perdure.tools.base import StepKind, Tool, exactly
 
 USUAL_WAIT = 600
 
@@ -21,7 +21,7 @@ class TaskTool(Tool):
             "Look at a background task's output so far, wait for it to end, or stop it. A task's "
             "result comes as a message by itself. You cannot finish while a task is open, so stop "
             "any that would never end, such as a server.",
-            {"type": "object", "properties": properties, "required": ["id", "action"]},
+            exactly(properties, "id", "action"),
             read_only=True,
             concurrency_safe=False,  # the calls after it are meant for after it
         )

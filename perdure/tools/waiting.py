@@ -6,7 +6,8 @@ from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError, InputRefused
 from perdure.core.safety.permissions import OWNER
 from perdure.core.text import clip
-from perdure.tools.base import StepKind, Tool, seconds
+from perdure.tools.base import StepKind, Tool, exactly
+from perdure.tools.options import seconds
 
 
 class Later(Exception):
@@ -48,7 +49,7 @@ class SleepTool(Tool):
             "sleep",
             f"Wait, and then go on. Give either seconds or until, at most {longest:,.10g} seconds "
             "from now. A message from the user wakes you early.",
-            {"type": "object", "properties": properties, "additionalProperties": False},
+            exactly(properties),
             read_only=True,
             concurrency_safe=False,  # the calls after it are meant for after it
         )
@@ -92,7 +93,7 @@ class QuestionTool(Tool):
         super().__init__(
             "ask_user",
             "Ask the user a question, and wait for the answer.",
-            {"type": "object", "properties": properties, "required": ["question"]},
+            exactly(properties, "question"),
             external=True,
             read_only=True,
             concurrency_safe=False,  # one at a time, so that it is plain which a message answers

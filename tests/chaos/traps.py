@@ -20,6 +20,7 @@ from temporalio import activity
 from perdure.activities import open_and_close, take_steps
 from perdure.core import calls
 from perdure.runtime import step_ownership
+from perdure.runtime.step import end_and_take_next, take
 from perdure.store import Store, outbox
 from perdure.store.feeds import event_writer
 from perdure.store.replies import judge_signals, lifecycle, tool_calls, turns
@@ -56,7 +57,7 @@ def _taking(kind, detail=""):
 
 
 def _point_of(work, *arguments, **keywords):
-    if work is step_ownership.end_and_take_next:
+    if work is end_and_take_next:
         _, _, work, *arguments = arguments
     name_of = _COMMITS.get(work)
     return name_of(*arguments, **keywords) if name_of else (work.__name__, "")
@@ -68,7 +69,7 @@ _COMMITS = {
     for transaction, name_of in {
         open_and_close._open: lambda: ("open", ""),
         lifecycle.close: lambda: ("close", ""),
-        step_ownership.take: lambda step: _taking(*step.id.name.split(":", 1)),
+        take: lambda step: _taking(*step.id.name.split(":", 1)),
         turns.commit: lambda turn: ("turn commit", turn),
         turns.commit_compression: lambda: ("compression", ""),
         tool_calls.advance: lambda change: (_CHANGES[change.call.state], change.call.id),
@@ -156,10 +157,10 @@ def trap_commits(traps, ledger):
             await traps.reach(f"before {name}", detail)
             if name == "claim":
                 ledger.note("claim", session=activity.info().workflow_id, call=detail)
-            if work is step_ownership.take:
+            if work is take:
                 note_take(arguments[0].id)
             result = await write(store, transact)
-            if work is step_ownership.end_and_take_next and (taken := result[1]):
+            if work is end_and_take_next and (taken := result[1]):
                 note_take(taken.attempt.step)
             if name != "events":
                 ledger.note("commit", name=f"{name} {detail}".strip())

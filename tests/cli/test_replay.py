@@ -32,6 +32,13 @@ async def test_replaying_an_app_that_has_changed_and_exporting_a_case(perdure, w
         "Score: 1, the mean of 1 reply",
     ]
 
+    assert "replayed:" not in ran.err
+
+    (tmp_path / "two.py").write_text(APP.format(prompt="") + 'other = helper.replace(name="other")')
+    assert "several agents" in (await perdure("replay", "two.py", "--rules-only", code=2)).err
+    ran = await perdure("replay", "two.py", "--rules-only", "--session", world.session, "--json")
+    assert ran.json["agent"] == "helper"
+
     report = (await perdure("replay", "changed.py", "--rules-only", "--json")).json
     assert [row["verdict"] for row in report["results"]] == ["same", "same"]
     assert (await perdure("replays", report["id"], "--json")).json == report

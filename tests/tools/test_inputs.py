@@ -31,9 +31,11 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
-from perdure import ConfigurationError, InputRefused, Limits, Tool, tool
+from perdure import ConfigurationError, InputRefused, Limits, Tool, ask_user_tool, tool
 from perdure.core.turns.arguments import dump_json
 from perdure.tools.inputs import read_input
+from perdure.tools.task_tool import TaskTool
+from tests.support.common import agent
 from tests.tools.calling import output_of, received, refusal, taking
 
 LONG = "12345678901234567890.123456789012345678900"
@@ -391,3 +393,15 @@ async def test_a_valid_value_of_any_signature_arrives_unchanged(kinds, by_positi
     assert got == values
     assert list(map(type, got)) == list(map(type, values))
     assert read_input(made, text, Limits()).text == text
+
+
+@pytest.mark.parametrize(
+    ("made", "input"),
+    [
+        (ask_user_tool(), {"question": "Which?", "choices": ["red", "blue"]}),
+        (TaskTool(), {"id": "a", "action": "wait", "timeout": 5}),
+        (agent("Done.").as_tool(), {"task": "Pay it.", "context": "At most 20 euros."}),
+    ],
+)
+def test_a_built_in_tool_refuses_a_field_that_it_would_ignore(made, input):
+    assert [*input][-1] in refusal(made, input)

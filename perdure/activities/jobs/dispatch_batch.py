@@ -12,7 +12,7 @@ from perdure.core.messages import Msg, as_plain_text
 from perdure.core.records.batch_records import BatchInfo, BatchProgress
 from perdure.observability.log import log
 from perdure.runtime.runtime import Runtime
-from perdure.runtime.step_ownership import WorkerStopping
+from perdure.runtime.step import WorkerStopping
 from perdure.runtime.sweeper import NotOver
 from perdure.store import changes
 from perdure.store.jobs import batch_items, batches

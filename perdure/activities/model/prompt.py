@@ -25,7 +25,7 @@ from perdure.models.base import Model, ModelRequest, ToolSchema
 from perdure.models.refusal_recovery import Circumstances
 from perdure.runtime.context_cache import CachedContext
 from perdure.runtime.runtime import Runtime
-from perdure.runtime.step_ownership import Step
+from perdure.runtime.step import Step
 from perdure.store.documents import EventBatch
 from perdure.store.feeds.event_writer import EventBuffer
 from perdure.store.replies import turns

@@ -25,7 +25,7 @@ from perdure.models.refusal_recovery import calls_for_compression
 from perdure.observability.log import log
 from perdure.runtime.cancellation_guards import uninterrupted
 from perdure.runtime.runtime import Runtime
-from perdure.runtime.step_ownership import Step
+from perdure.runtime.step import Step
 from perdure.store.documents import FailedAhead
 from perdure.store.feeds.event_writer import EventBuffer
 from perdure.store.replies import turns

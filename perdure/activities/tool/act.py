@@ -32,7 +32,7 @@ from perdure.observability.redaction import describe, traceback_of
 from perdure.runtime.cancellation_guards import as_ordinary_failures
 from perdure.runtime.running_steps import TaskStopped
 from perdure.runtime.runtime import Runtime
-from perdure.runtime.step_ownership import NotAhead, Step
+from perdure.runtime.step import NotAhead, Step
 from perdure.store.documents import EventBatch
 from perdure.store.replies import tool_calls
 from perdure.store.replies.tool_calls import CallInputs, JudgeAgain

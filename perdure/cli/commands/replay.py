@@ -20,6 +20,7 @@ from perdure.cli.process.exit_codes import Exit
 from perdure.cli.process.signals import catching
 from perdure.cli.terminal.batch_display import progress_bar
 from perdure.cli.terminal.screen import count, err, local_time, out, report
+from perdure.client import Client
 from perdure.client.replay import Replay
 from perdure.core.base_record import Json
 from perdure.core.costs import Cost, dollars
@@ -35,11 +36,12 @@ _STYLES = {"effects": "red", "incomplete": "yellow", "wording": "cyan"}
 
 
 async def run(app: App, name: str | None, options: Json, score: str | None, as_json: bool) -> Exit:
-    agent, scorer = app.choose(name), app.function(score, "--score") if score else None
+    scorer = app.function(score, "--score") if score else None
     if scorer and options["rules_only"]:
         raise ConfigurationError("With --rules-only there is no new reply, so leave --score out.")
     with redirect_stdout(sys.stderr):  # what the app prints must not end up in the report
         async with reading() as client:
+            agent = app.choose(name or await _agent_of_sessions(client, app, options))
             with catching(signal.SIGINT) as ctrl_c:
                 replay = await client.replay(agent, others=app.agents.values(), **options)
                 if await first_of(_follow(replay), ctrl_c.wait()):
@@ -96,8 +98,14 @@ def _write(file: Path, case: Json) -> None:
     file.write_bytes(json.dumps(case, indent=1).encode() + b"\n")
 
 
+async def _agent_of_sessions(client: Client, app: App, options: Json) -> str | None:
+    """The agent of the sessions that were named, if they all have the same and it leads the app."""
+    names = {(await client.session(id)).agent for id in options.get("sessions") or ()}
+    return next((agent.name for agent in app.leaders if names == {agent.name}), None)
+
+
 async def _follow(replay: Replay) -> None:
-    with progress_bar(replay.id, "Replay") as show:
+    with progress_bar(replay.id, "Replay", sums_up=False) as show:
 
         async def watch() -> None:
             while True:
@@ -105,7 +113,6 @@ async def _follow(replay: Replay) -> None:
                 await asyncio.sleep(0.5)
 
         await first_of(replay.wait(), watch())
-        show(await replay.progress())
 
 
 async def _score(scorer: Callable[..., Any], results: Sequence[ReplayResult]) -> Scores:

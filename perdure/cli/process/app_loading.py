@@ -53,10 +53,15 @@ class App:
             if name not in self.agents:
                 raise UnknownAgent(f"{self.name} has no agent {name!r}. {self._choice}")
             return self.agents[name]
-        targets = [target for agent in self.agents.values() for target in agent.handoffs]
-        if len(leaders := [agent for agent in self.served if agent not in targets]) != 1:
+        if len(leaders := self.leaders) != 1:
             raise ConfigurationError(f"{self.name} has several agents. {self._choice}")
         return leaders[0]
+
+    @property
+    def leaders(self) -> list[Agent]:
+        """The agents that no other agent delegates to or hands off to."""
+        targets = [target for agent in self.agents.values() for target in agent.handoffs]
+        return [agent for agent in self.served if agent not in targets]
 
     @property
     def served(self) -> list[Agent]:

@@ -16,7 +16,9 @@ _SECONDS_A_LINE = 10
 
 
 @contextmanager
-def progress_bar(id: str, kind: str = "Batch") -> Iterator[Callable[[_Progress], None]]:
+def progress_bar(
+    id: str, kind: str = "Batch", *, sums_up: bool = True
+) -> Iterator[Callable[[_Progress], None]]:
     """Show the progress for as long as the block runs. Gives the function that updates it."""
     err.say(f"{kind} ", (id, "bold"))
     columns = (BarColumn(24), TextColumn("{task.description}", markup=False), TimeRemainingColumn())
@@ -36,4 +38,5 @@ def progress_bar(id: str, kind: str = "Batch") -> Iterator[Callable[[_Progress],
         with bar:
             yield show
     finally:
-        err.say(summary)
+        if sums_up:
+            err.say(summary)

@@ -1,23 +1,18 @@
 """Images and files, sorted into what providers can read and what they cannot."""
 
 import base64
+from base64 import b64decode
+from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
 from pathlib import PurePosixPath
 from urllib.parse import unquote, unquote_to_bytes
 
+from perdure.core.media_types import MEDIA_TYPES, media_type_of
 from perdure.core.messages import DataBlock
 from perdure.models.formatting.sanitising import clean
 
 _PDF = "application/pdf"
-# How each format that all providers read begins, in base64.
-_SIGNATURES = {
-    "iVBORw0KGg": "image/png",
-    "/9j/": "image/jpeg",
-    "R0lGOD": "image/gif",
-    "JVBERi": _PDF,
-}
-_READABLE = {*_SIGNATURES.values(), "image/webp"}
 _TEXT_ENDINGS = ("json", "jsonl", "/xml", "+xml", "yaml", "/toml", "/javascript", "/sql", "/csv")
 _TABLE_TYPES = ("spreadsheet", "excel", "csv", "-separated-values")
 # Browsers and mail programs give these where they do not know a file's type.
@@ -84,7 +79,7 @@ def _read(block: DataBlock) -> tuple[Part, str | None]:
         (header, data), url = _split_data_url(url), None
     media_type = _media_type(block.source.media_type, data or "")
     file = Attachment(media_type, block.name and clean(block.name), data, url and clean(url))
-    if media_type in _READABLE and (data or (url or "").startswith(("https://", "http://"))):
+    if media_type in MEDIA_TYPES and (data or (url or "").startswith(("https://", "http://"))):
         return file, None
     charset = _charset(header) or _charset(block.source.media_type)
     if data is None:
@@ -129,7 +124,7 @@ def _charset(media_type: str) -> str | None:
 
 def _media_type(declared: str, data: str) -> str:
     # A mislabelled image would be rejected in every later request of the session.
-    for signature, media_type in _SIGNATURES.items():
-        if data.startswith(signature):
+    with suppress(ValueError):
+        if media_type := media_type_of(b64decode(data[:16])):
             return media_type
     return clean(declared).partition(";")[0].strip().lower().replace("image/jpg", "image/jpeg")

@@ -21,7 +21,7 @@ from perdure.core.errors import (
 )
 from perdure.core.ledger.pauses import ONCE_OR_QUOTA
 from perdure.observability.log import log
-from perdure.runtime.step_ownership import WorkerStopping
+from perdure.runtime.step import WorkerStopping
 from perdure.store import Store
 from perdure.store.changes import ChangeSignal
 from perdure.store.restores import continuity

@@ -10,12 +10,13 @@ from weakref import WeakValueDictionary
 
 from perdure.core.base_record import Json
 from perdure.core.errors import ConfigurationError
-from perdure.tools.base import Tool, ToolContext, ToolOptions
+from perdure.tools.base import Tool, ToolContext
 from perdure.tools.functions.annotations import Scope
 from perdure.tools.functions.callables import Target, label, target_of
 from perdure.tools.functions.docstrings import Docstring
 from perdure.tools.functions.parameters import Parameters, check_parameters
 from perdure.tools.functions.secret_masking import mask
+from perdure.tools.options import ToolOptions
 from perdure.tools.running import call_off_loop
 from perdure.tools.validation.json_schema import JsonSchema
 from perdure.tools.validation.time_limit import run_check

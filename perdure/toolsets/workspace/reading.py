@@ -1,13 +1,12 @@
 """The `read` tool."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
 from perdure import DataBlock, InputRefused, ToolContext
-from perdure.extending import is_flawed, scrub
+from perdure.extending import is_flawed, media_type_of, scrub
 from perdure.toolsets import MB
 from perdure.toolsets.workspace.paths import Workspace
 from perdure.toolsets.workspace.text_files import HEAD_BYTES, lines_of, open_regular
@@ -19,14 +18,6 @@ _FLAWED = (
     "[\ufffd stands for bytes that are not UTF-8 text. To see them, convert the file with iconv. "
     "To change the file, use edit, which keeps them.]"
 )
-# By content, not by name: a provider rejects the whole request over a mislabelled image.
-_SIGNATURES = {
-    "image/png": rb"\x89PNG\r\n\x1a\n",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a",
-    "image/webp": rb"RIFF.{4}WEBP",
-    "application/pdf": rb"%PDF-\d",
-}
 
 
 def read(
@@ -49,8 +40,7 @@ def read(
 def _media(path: Path) -> DataBlock | None:
     with open_regular(path) as file:
         head = file.read(HEAD_BYTES)
-        kinds = (kind for kind, magic in _SIGNATURES.items() if re.match(magic, head, re.DOTALL))
-        if not (kind := next(kinds, None)):
+        if not (kind := media_type_of(head)):
             return None
         data = head + file.read(_MEDIA_BYTES)
     if len(data) > _MEDIA_BYTES:
