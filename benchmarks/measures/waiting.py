@@ -13,7 +13,8 @@ from benchmarks.script import Cue
 from benchmarks.stage import Stage
 
 _REPLIES, _QUEUED = 5, 3
-_SETTLE_SECONDS, _WATCHED_SECONDS = 5, 130
+# The beat that reports the last work comes up to 5.5 s after that work, and only once.
+_SETTLE_SECONDS, _WATCHED_SECONDS = 8, 130
 _DAY = 86_400
 
 

@@ -4,9 +4,12 @@ from datetime import UTC, datetime, timedelta
 from unittest.mock import AsyncMock
 
 import pytest
+from temporalio.client import WorkflowExecutionAsyncIterator
+from temporalio.service import RPCError, RPCStatusCode
 
 from perdure import PerdureError
 from perdure.client import recovery
+from perdure.plumbing.keys import create_key
 from perdure.runtime.liveness import continuity_guard
 from tests.restores.office import Office, approve, back_up_store, doubts, park
 from tests.support.common import both_executions, both_stores, parked_status, until
@@ -210,3 +213,38 @@ async def test_a_session_that_is_erased_just_after_it_paid_is_no_sign_of_a_resto
         await client.erase(owner="alice")  # which rewrites the file, as a restore does
         await (await client.start("helper", "pay C")).result()
         assert await client.pauses() == []
+
+
+@pytest.mark.parametrize("oddity", ["no list", "another store's key", "an id that is used again"])
+async def test_what_only_looks_like_lost_work_neither_stops_nor_pauses_a_worker(
+    world, oddity, monkeypatch, tmp_path
+):
+    async def is_listed(client):
+        return (await client.temporal.count_workflows(f"WorkflowId = '{world.session}'")).count
+
+    office, ids = Office(), {"session": world.session, "reply_id": "first"}
+    async with world.serve(office.agent) as client:
+        await (await client.start("helper", "pay A")).result()
+        if oddity == "an id that is used again":  # a cluster takes a while to delete a history
+            await (await client.start("helper", "pay B, pay C", **ids)).result()
+            await client.temporal.get_workflow_handle(world.session).result()
+            service = type(client.temporal.workflow_service)
+            monkeypatch.setattr(service, "delete_workflow_execution", AsyncMock())
+            await client.delete(world.session)
+            await (await client.start("helper", "refund D", **ids)).wait()
+    if oddity == "no list":
+        refusal = RPCError("no lists", RPCStatusCode.PERMISSION_DENIED, b"")
+        listing = AsyncMock(side_effect=refusal)
+        monkeypatch.setattr(WorkflowExecutionAsyncIterator, "fetch_next_page", listing)
+    if oddity == "another store's key":
+        with monkeypatch.context() as patch:
+            patch.setenv("PERDURE_KEYS", create_key())
+            async with world.connect(store=f"sqlite:///{tmp_path}/other.db") as other:
+                await other.start("helper", "pay X", session=world.session)
+                await other.temporal.get_workflow_handle(world.session).terminate()
+                await until(lambda: is_listed(other))
+
+    async with world.serve(office.agent) as client:
+        assert await client.pauses() == []
+        await (await client.start("helper", "wire W")).result()
+    assert office.paid[-1] == "W"

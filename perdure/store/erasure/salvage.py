@@ -1,16 +1,19 @@
 """Clearing values that cannot be decrypted out of an erasure's way, since they are to go anyway.
 
-A business key stays held. Nobody can tell any more how its call ended, so it counts as spent.
+If nothing tells any more how a call ended, its business key counts as spent.
 """
 
 from typing import Any
 
 from sqlalchemy import Row, Table, delete, select, update
 
+from perdure.core.calls import close
 from perdure.core.ledger.postings import Phase, Posting
+from perdure.core.messages import CallState
 from perdure.core.records.erasures import Selection
 from perdure.store.engine.prepared_statements import IsAmong
 from perdure.store.erasure.coverage import OF_A_SESSION, Condition, family_of, matching
+from perdure.store.keys.damage import each_sound
 from perdure.store.ledger import postings
 from perdure.store.schema import calls, ledger, replies, sessions, storage, storage_changes
 from perdure.store.schema.columns import Content, Digest, content_of
@@ -27,8 +30,12 @@ def session(tx: Transaction, id: str) -> bool:
     places = {table: is_its(family) for table, is_its in OF_A_SESSION.items()}
     if not _clear(tx, places | {ledger: ledger.c.home == id}):
         return False
+    for reply, call in tx.calls(calls.c.root_session == id):
+        if call.state != CallState.FINISHED:
+            reply.apply(close(call))
     are_open = IsAmong.these(replies.c.id, family.replies) & replies.c.ended_at.is_(None)
-    tx.execute(update(replies).where(are_open).values(ended_at=tx.now))
+    for reply in tx.replies(tx.execute(select(replies.c.id).where(are_open)).scalars()).values():
+        reply.ended_at = tx.now
     its_calls = select(calls.c.id).where(calls.c.root_session == id)
     in_line = select(ledger).where(ledger.c.home == id, ledger.c.line.is_not(None))
     for row in tx.execute(in_line.where(ledger.c.call_id.not_in(its_calls))).all():
@@ -51,8 +58,10 @@ def _clear(tx: Transaction, places: dict[Table, Condition]) -> bool:
         if any(isinstance(value, Refused) for value in row)
     ]
     for table, row in damaged:
-        if table is ledger:
+        if table is ledger and isinstance(row.body, Refused):
             _replace_posting(tx, row)
+        elif table is ledger:
+            tx.execute(update(ledger).where(ledger.c.id == row.id).values(output=None))
         elif table is sessions or table is replies:  # these rows lead to the histories
             blank = {column.name: None if column.nullable else "{}" for column in content_of(table)}
             tx.execute(update(table).where(table.c.id == row.id).values(blank))
@@ -78,3 +87,6 @@ def _replace_posting(tx: Transaction, row: Row[Any]) -> None:
     )
     columns = postings.columns_of(posting) | {"output": None}
     tx.execute(update(ledger).where(ledger.c.id == row.id), columns)
+    behind = tx.execute(postings.POSTINGS.where(ledger.c.line == (row.line or ""))).all()
+    for key in {waiting.key for waiting in each_sound(postings.read, behind) if waiting.key}:
+        postings.remind_of_key(tx, key)

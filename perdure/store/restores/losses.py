@@ -94,13 +94,9 @@ def end(tx: Transaction, case: Case) -> Repair | None:
 def is_proof_of_loss(tx: Transaction, trail: Trail) -> bool:
     """Whether the history of a root reply has a turn or a call that the store should have too."""
     with suppress(DamagedValue):  # a damaged reply harms only its own session
-        if reply := tx.find_reply(trail.reply_id):
-            is_kept = not reply.ended_at
-        else:
-            began = trail.started_at - restores.CLOCK_MARGIN
-            is_erased = tombstones.is_erased_since(tx, trail.session, began)
-            is_kept = trail.start.get("store") is not None and not is_erased
-        if trail.is_root and is_kept:
+        reply, began = tx.find_reply(trail.reply_id), trail.started_at - restores.CLOCK_MARGIN
+        is_kept = not reply.ended_at if reply else trail.start.get("store") is not None
+        if trail.is_root and is_kept and not tombstones.is_erased_since(tx, trail.session, began):
             stored = _stored_calls(tx, Case(trail.session, trail.reply_id, [trail]))
             turns = {reply.id: reply.progress.turns} if reply else {}
             return restores.is_ahead([trail], turns, [call for _, call in stored])
