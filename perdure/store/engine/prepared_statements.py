@@ -97,6 +97,7 @@ def _compile(statement: ClauseElement, dialect: Dialect, names: list[str]) -> _C
 
     if not vault_of(dialect):
         return _Compiled(str(compiled), bind, None)
+    seal = compiled.seal
     forms = {
         name: one.type.bind_processor(dialect)
         for one, name in compiled.bind_names.items()
@@ -109,7 +110,9 @@ def _compile(statement: ClauseElement, dialect: Dialect, names: list[str]) -> _C
     ]
 
     def bind_sealed(parameters: Parameters) -> Any:
-        values = compiled.seal({**constants, **parameters})
+        values = {**constants, **parameters}
+        if seal:
+            seal(values)
         for name, convert in forms.items():
             values[name] = convert(values[name])  # type: ignore[misc]
         return [values[name] for name in order] if order else values
@@ -120,7 +123,7 @@ def _compile(statement: ClauseElement, dialect: Dialect, names: list[str]) -> _C
             values[at] = read(values[at])  # type: ignore[misc]
         return tuple(values)
 
-    is_plain = not (forms or compiled.isinsert or compiled.isupdate)
+    is_plain = not (forms or seal)
     return _Compiled(str(compiled), bind if is_plain else bind_sealed, opened if readers else None)
 
 

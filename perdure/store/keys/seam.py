@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from perdure.store.keys.vault import Vault
 
 Values = dict[str, Any]
+Sealer = Callable[[Values], Values]
 
 
 def install(engine: Engine, vault: "Vault") -> None:
@@ -47,12 +48,12 @@ def install(engine: Engine, vault: "Vault") -> None:
 
     class Sealing(dialect.statement_compiler):  # type: ignore[misc]
         @cached_property
-        def seal(self) -> Callable[[Values], Values]:
+        def seal(self) -> Sealer | None:
             return _sealer(self, vault)
 
         def construct_params(self, *given: Any, **options: Any) -> Any:
             values = super().construct_params(*given, **options)
-            return self.seal(values) if options.get("_check", True) else values
+            return self.seal(values) if self.seal and options.get("_check", True) else values
 
     @event.listens_for(engine, "before_execute", retval=True)
     def number(connection: Connection, statement: Any, many: Any, one: Any, _: Any) -> Any:
@@ -101,11 +102,11 @@ def _next_ids(dialect: str, table: Table) -> tuple[str, str]:
     return name, f"SELECT max(ifnull(max({name}), 0), ifnull(({used}), 0)) + 1 FROM {table.name}"
 
 
-def _sealer(compiled: Any, vault: "Vault") -> Callable[[Values], Values]:
-    """What encrypts the parameters of a compiled statement."""
+def _sealer(compiled: Any, vault: "Vault") -> Sealer | None:
+    """What encrypts a compiled statement's parameters in place, if any of them needs that."""
     statement = compiled.statement
     if not (isinstance(statement, Insert | Update) and isinstance(table := statement.table, Table)):
-        return lambda values: values
+        return None
     written = [column for column in table.c if column.name in compiled.binds]
     sources = dict(_equalities(compiled, getattr(statement, "whereclause", None)))
     sources |= {column.name: column.name for column in written}
@@ -119,6 +120,7 @@ def _sealer(compiled: Any, vault: "Vault") -> Callable[[Values], Values]:
     _check_nothing_moves(statement, table, {column.name for column in written})
 
     unknown = [one for one in place if one not in sources]
+    parameters = [sources[one] for one in place if one in sources]
 
     def seal(values: Values) -> Values:
         for name, convert in keyed:
@@ -131,11 +133,11 @@ def _sealer(compiled: Any, vault: "Vault") -> Callable[[Values], Values]:
                         f"{table.name}.{name} is bound to {unknown[0]}, which this statement does "
                         "not give. Name that with = in its WHERE, or use Transaction.rewrite."
                     )
-                parts = [values[sources[one]] for one in place]
+                parts = map(values.__getitem__, parameters)
                 values[name] = vault.seal(values[name], spell_place(table.name, name, parts))
         return values
 
-    return seal
+    return seal if keyed or content else None
 
 
 def _check_nothing_moves(statement: Insert | Update, table: Table, written: set[str]) -> None:

@@ -9,6 +9,7 @@ import hashlib
 import hmac
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from perdure.core.base_record import Record
@@ -24,6 +25,8 @@ KEYED = "~k"
 _KINDS_OF_NAME = (NOTE_PREFIX, RESERVED)
 _KEYED_TOKENS = {"p": "u", "q": "v"}
 _ID_END = len(SEALED) + 8
+# Each transaction of a step reads the same few short values again.
+_REMEMBERED_VALUES, _REMEMBERED_LENGTH = 512, 4096
 
 
 class KeyState(Record):
@@ -58,6 +61,7 @@ class Vault:
         self.keys = keys
         self.statements: dict[tuple[object, ...], Any] = {}
         """What `Prepared` has compiled for these keys."""
+        self._unseal_again = lru_cache(_REMEMBERED_VALUES)(self.unseal)
 
     def follow(self, state: KeyState) -> None:
         self._secret = bytes.fromhex(state.secret)
@@ -79,7 +83,8 @@ class Vault:
         try:
             if self.state.has_clear_text and not stored.startswith(SEALED):
                 return stored
-            return self.unseal(stored, place)
+            is_short = len(stored) <= _REMEMBERED_LENGTH
+            return (self._unseal_again if is_short else self.unseal)(stored, place)
         except ValueError:
             return Refused.at(place)
 
