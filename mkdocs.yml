@@ -41,4 +41,5 @@ nav:
   - Applications: [replies.md, many-users.md, channels.md, long-work.md, tasks.md, jobs.md, tables.md, importing.md]
   - Serving: [gateway.md, sign-in.md, front-ends.md, console.md, cli.md, temporal.md]
   - Operating: [guarantees.md, record.md, deploying.md, runbook.md, encryption.md, erasing.md, metrics.md, performance.md]
-  - Reference: [reference-agents.md, reference-tools.md, reference-effects.md, reference-client.md, reference-serving.md, reference-operations.md, reference.md, contributing.md]
+  - Reference: [reference-agents.md, reference-tools.md, reference-effects.md, reference-client.md, reference-serving.md, reference-operations.md, reference.md]
+  - Contributing: [contributing.md, architecture.md]

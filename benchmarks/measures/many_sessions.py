@@ -26,6 +26,7 @@ from perdure import Agent, Client, Worker, tool
 from perdure.models import ModelRequest
 from perdure.store import schema
 from perdure.store.engine.prepared_statements import driver_of
+from perdure.store.schema.columns import Content
 from perdure.store.transaction import Transaction
 from perdure.testing import ScriptedModel, call
 
@@ -130,7 +131,8 @@ def _copy(tx: Transaction, mix: list[dict[str, Any]]) -> None:
 
     def copy(table: Table, key: str, *where: Any, **changes: Any) -> None:
         def value(column: Column[Any]) -> Any:
-            same = func.replace(column, new.of, new.id) if isinstance(column.type, Text) else column
+            is_text = isinstance(column.type, Text | Content)
+            same = func.replace(column, new.of, new.id) if is_text else column
             return changes.get(column.name, same)
 
         columns = [column for column in table.c if column is not table.autoincrement_column]

@@ -12,6 +12,7 @@ from perdure.testing import ScriptedModel
 from tests.compatibility import public_names
 from tests.support.releases import export, importing_from
 
+FOR_CONTRIBUTORS = ("contributing.md", "architecture.md")
 MANUALS = ["7ed4647"]
 """The commits of the releases whose manuals still hold."""
 # The manual has each of these words, but only for something else.
@@ -24,7 +25,7 @@ _CODE = re.compile(r"^```.*?^```|`[^`]+`", re.DOTALL | re.MULTILINE)
 def shown_by(tree):
     """The public names of the release in `tree` whose words all appear as code in its manual."""
     pages = [tree / "README.md", *tree.glob("docs/*.md")]
-    text = "\n".join(page.read_text() for page in pages if page.name != "contributing.md")
+    text = "\n".join(page.read_text() for page in pages if page.name not in FOR_CONTRIBUTORS)
     code = " ".join(_CODE.findall(text))
     words = {*re.findall(r"\w+", code), *re.findall(r"[\w-]+", code)}
     command = [sys.executable, "-m", public_names.__name__]
