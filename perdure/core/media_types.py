@@ -3,7 +3,7 @@
 import re
 
 _SIGNATURES = {
-    "image/png": rb"\x89PNG\r\n",
+    "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
     "image/gif": rb"GIF8[79]a",
     "image/webp": rb"(?s)RIFF.{4}WEBP",

@@ -1,7 +1,6 @@
 """Images and files, sorted into what providers can read and what they cannot."""
 
 import base64
-from base64 import b64decode
 from contextlib import suppress
 from dataclasses import dataclass
 from email.message import Message
@@ -125,6 +124,6 @@ def _charset(media_type: str) -> str | None:
 def _media_type(declared: str, data: str) -> str:
     # A mislabelled image would be rejected in every later request of the session.
     with suppress(ValueError):
-        if media_type := media_type_of(b64decode(data[:16])):
+        if media_type := media_type_of(base64.b64decode(data[:16])):
             return media_type
     return clean(declared).partition(";")[0].strip().lower().replace("image/jpg", "image/jpeg")
