@@ -159,8 +159,8 @@ class _Encrypting(Plugin):
 def _bound_once(converter: DataConverter, vault: Vault) -> DataConverter:
     """The SDK builds its converters anew several times for each step, once there is a codec.
 
-    That costs more than the encryption. The SDK's default converters keep no state and need no
-    context, so all workflows share them, and each workflow has one codec.
+    Its default converters keep no state and need no context, so all workflows share them here, and
+    each workflow has one codec.
     """
     shared: Any = cache(converter.payload_converter_class)
 

@@ -120,7 +120,6 @@ def _sealer(compiled: Any, vault: "Vault") -> Sealer | None:
     _check_nothing_moves(statement, table, {column.name for column in written})
 
     unknown = [one for one in place if one not in sources]
-    parameters = [sources[one] for one in place if one in sources]
 
     def seal(values: Values) -> Values:
         for name, convert in keyed:
@@ -133,7 +132,7 @@ def _sealer(compiled: Any, vault: "Vault") -> Sealer | None:
                         f"{table.name}.{name} is bound to {unknown[0]}, which this statement does "
                         "not give. Name that with = in its WHERE, or use Transaction.rewrite."
                     )
-                parts = map(values.__getitem__, parameters)
+                parts = [values[sources[one]] for one in place]
                 values[name] = vault.seal(values[name], spell_place(table.name, name, parts))
         return values
 

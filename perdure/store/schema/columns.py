@@ -121,10 +121,7 @@ def place_of(table: Table) -> list[str]:
 
 def spell_place(table: str, column: str, values: Iterable[object]) -> str:
     """No two places are spelt alike, whatever their ids hold. `_with_place` does this in SQL."""
-    place = f"{table}.{column}"
-    for value in values:
-        place += "|," + str(value).replace("|", "|_")
-    return place
+    return "|,".join([f"{table}.{column}", *[str(one).replace("|", "|_") for one in values]])
 
 
 def among(column: str, values: str, dialect: Dialect) -> str:
